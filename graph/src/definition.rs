@@ -1,0 +1,143 @@
+//! A graph as somebody wrote it, not yet checked.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{DType, printable};
+
+/// Named inputs, named nodes in any order, and the names whose values come out.
+///
+/// ```
+/// use telegpu_graph::{DType, Dim, Graph, GraphDef, NodeDef};
+///
+/// let layer = GraphDef::default()
+///     .input("x", DType::F32, [Dim::from("batch"), Dim::from(384)])
+///     .input("w", DType::F32, [1536, 384])
+///     .node(NodeDef::new("h", "Gemm", ["x", "w"]).with("trans_b", true))
+///     .node(NodeDef::new("y", "Relu", ["h"]))
+///     .output("y");
+/// assert_eq!(Graph::check(&layer)?.nodes().len(), 2);
+/// # Ok::<(), telegpu_graph::Error>(())
+/// ```
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct GraphDef {
+    pub inputs: Vec<InputDef>,
+    pub nodes: Vec<NodeDef>,
+    pub outputs: Vec<String>,
+}
+
+impl GraphDef {
+    pub fn input(
+        mut self,
+        name: impl Into<String>,
+        dtype: DType,
+        shape: impl IntoIterator<Item = impl Into<Dim>>,
+    ) -> Self {
+        self.inputs.push(InputDef {
+            name: name.into(),
+            dtype,
+            shape: shape.into_iter().map(Into::into).collect(),
+        });
+        self
+    }
+
+    pub fn node(mut self, node: NodeDef) -> Self {
+        self.nodes.push(node);
+        self
+    }
+
+    pub fn output(mut self, name: impl Into<String>) -> Self {
+        self.outputs.push(name.into());
+        self
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct InputDef {
+    pub name: String,
+    pub dtype: DType,
+    pub shape: Vec<Dim>,
+}
+
+/// One extent of an input. A symbol takes its value from the tensors of each launch.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Dim {
+    Fixed(u64),
+    Symbol(String),
+}
+
+impl From<u64> for Dim {
+    fn from(extent: u64) -> Self {
+        Dim::Fixed(extent)
+    }
+}
+
+impl From<&str> for Dim {
+    fn from(symbol: &str) -> Self {
+        Dim::Symbol(symbol.to_owned())
+    }
+}
+
+impl fmt::Display for Dim {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Dim::Fixed(extent) => extent.fmt(f),
+            Dim::Symbol(symbol) => printable(symbol).fmt(f),
+        }
+    }
+}
+
+/// One operation. Other nodes refer to its result by its name.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct NodeDef {
+    pub name: String,
+    pub op: String,
+    pub inputs: Vec<String>,
+    pub attributes: BTreeMap<String, Attribute>,
+}
+
+impl NodeDef {
+    pub fn new(
+        name: impl Into<String>,
+        op: impl Into<String>,
+        inputs: impl IntoIterator<Item = impl Into<String>>,
+    ) -> Self {
+        let inputs = inputs.into_iter().map(Into::into).collect();
+        Self { name: name.into(), op: op.into(), inputs, attributes: BTreeMap::new() }
+    }
+
+    pub fn with(mut self, attribute: impl Into<String>, value: impl Into<Attribute>) -> Self {
+        self.attributes.insert(attribute.into(), value.into());
+        self
+    }
+}
+
+/// A setting of a node. As in ONNX, a flag is the integer 0 or 1.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Attribute {
+    Int(i64),
+    Float(f64),
+}
+
+impl From<bool> for Attribute {
+    fn from(flag: bool) -> Self {
+        Attribute::Int(flag.into())
+    }
+}
+
+impl From<i64> for Attribute {
+    fn from(value: i64) -> Self {
+        Attribute::Int(value)
+    }
+}
+
+impl From<f64> for Attribute {
+    fn from(value: f64) -> Self {
+        Attribute::Float(value)
+    }
+}

@@ -1,0 +1,151 @@
+//! The one error type that travels from a worker to a caller.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+macro_rules! reasons {
+    ($($(#[$doc:meta])* $variant:ident = $name:literal,)*) => {
+        /// Why something failed. The names are stable, so programs may match on them.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+        #[non_exhaustive]
+        pub enum Reason {
+            $($(#[$doc])* $variant,)*
+        }
+
+        impl Reason {
+            pub const ALL: &[Reason] = &[$(Reason::$variant,)*];
+
+            /// The name that `google.rpc.ErrorInfo` carries.
+            pub fn name(self) -> &'static str {
+                match self {
+                    $(Reason::$variant => $name,)*
+                }
+            }
+        }
+    };
+}
+
+reasons! {
+    /// A field is missing or makes no sense.
+    InvalidRequest = "INVALID_REQUEST",
+    /// An unknown type, or bytes that do not match the type and shape.
+    InvalidTensor = "INVALID_TENSOR",
+    /// A shape has too many dimensions, or a size that cannot be counted.
+    ShapeOverflow = "SHAPE_OVERFLOW",
+    /// Shapes do not fit the operation or the graph's inputs.
+    ShapeMismatch = "SHAPE_MISMATCH",
+    /// Element types do not fit the operation or the graph's inputs.
+    TypeMismatch = "TYPE_MISMATCH",
+    /// A graph has an unknown name, operation or attribute.
+    InvalidGraph = "INVALID_GRAPH",
+    /// A graph's nodes depend on each other in a circle.
+    GraphCycle = "GRAPH_CYCLE",
+    /// The lease has no such tensor or graph.
+    HandleNotFound = "HANDLE_NOT_FOUND",
+    /// The handle already names something else.
+    HandleInUse = "HANDLE_IN_USE",
+    /// The server knows no such lease.
+    LeaseNotFound = "LEASE_NOT_FOUND",
+    /// The lease was not renewed in time.
+    LeaseExpired = "LEASE_EXPIRED",
+    /// The device's worker ended, and its leases with it.
+    WorkerLost = "WORKER_LOST",
+    /// The server has no such device.
+    DeviceNotFound = "DEVICE_NOT_FOUND",
+    /// The device has no working worker at the moment.
+    DeviceUnavailable = "DEVICE_UNAVAILABLE",
+    /// The driver or a library refused a call.
+    DeviceFault = "DEVICE_FAULT",
+    /// The device has no room.
+    OutOfMemory = "OUT_OF_MEMORY",
+    /// The request is past a limit, and would be again.
+    LimitExceeded = "LIMIT_EXCEEDED",
+    /// Too much is queued; the same request may pass later.
+    QueueFull = "QUEUE_FULL",
+    /// An upload or download stopped before its last byte.
+    TransferIncomplete = "TRANSFER_INCOMPLETE",
+    /// No upload or download is open under that sequence number.
+    TransferNotFound = "TRANSFER_NOT_FOUND",
+    /// A command skipped a sequence number.
+    OutOfSequence = "OUT_OF_SEQUENCE",
+    /// A newer command stream took over the lease.
+    StreamFenced = "STREAM_FENCED",
+    /// The command ran, but its reply is no longer kept.
+    ReplyLost = "REPLY_LOST",
+    /// The caller withdrew the command.
+    Cancelled = "CANCELLED",
+    /// The client could not reach the server.
+    Unreachable = "UNREACHABLE",
+    /// A fault in telegpu itself.
+    Internal = "INTERNAL",
+    /// A failure that this version has no name for.
+    Unknown = "UNKNOWN",
+}
+
+impl Reason {
+    pub fn from_name(name: &str) -> Option<Self> {
+        Self::ALL.iter().copied().find(|reason| reason.name() == name)
+    }
+
+    pub fn error(self, message: impl Into<String>) -> Error {
+        Error { reason: self, message: message.into(), inherited: false }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Error {
+    reason: Reason,
+    message: String,
+    inherited: bool,
+}
+
+impl Error {
+    /// What the message of an inherited error is shown behind.
+    pub const INHERITED_PREFIX: &str = "a command that this one depends on failed: ";
+
+    pub fn reason(&self) -> Reason {
+        self.reason
+    }
+
+    /// The first cause, with the values at fault.
+    pub fn message(&self) -> &str {
+        &self.message
+    }
+
+    /// Whether the cause lies in an earlier command that this one depended on.
+    pub fn is_inherited(&self) -> bool {
+        self.inherited
+    }
+
+    /// This error as a dependent command reports it.
+    pub fn inherited(&self) -> Self {
+        Self { inherited: true, ..self.clone() }
+    }
+
+    /// Says where the error arose.
+    pub fn within(self, place: impl fmt::Display) -> Self {
+        Self { message: format!("{place}: {}", self.message), ..self }
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.inherited {
+            f.write_str(Self::INHERITED_PREFIX)?;
+        }
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Error {}
+
+/// Returns early with an [`Error`] of the named [`Reason`] and a formatted message.
+#[macro_export]
+macro_rules! refuse {
+    ($reason:ident, $($message:tt)+) => {
+        return Err($crate::Reason::$reason.error(format!($($message)+)))
+    };
+}

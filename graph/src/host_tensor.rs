@@ -1,0 +1,126 @@
+//! A tensor in host memory.
+
+use std::fmt;
+
+use bytes::Bytes;
+
+use crate::{DType, Element, Result, TensorSpec, refuse, with_element};
+
+const _: () = assert!(cfg!(target_endian = "little"), "tensor bytes are read in place as little-endian");
+
+/// Row-major, little-endian values with their type and shape. Cloning shares the bytes.
+#[derive(Clone, PartialEq)]
+pub struct HostTensor {
+    spec: TensorSpec,
+    bytes: Bytes,
+}
+
+struct Values<T>(Vec<T>);
+
+impl<T: Element> AsRef<[u8]> for Values<T> {
+    fn as_ref(&self) -> &[u8] {
+        bytemuck::cast_slice(&self.0)
+    }
+}
+
+impl HostTensor {
+    /// Takes a `Vec` without copying it, or copies a slice.
+    pub fn new<T: Element>(shape: impl Into<Vec<u64>>, values: impl Into<Vec<T>>) -> Result<Self> {
+        let (spec, values) = (TensorSpec::new(T::DTYPE, shape)?, values.into());
+        if values.len() as u64 != spec.elements() {
+            refuse!(
+                InvalidTensor,
+                "a {spec} tensor has {} values, but {} were given; correct the shape or the values",
+                spec.elements(),
+                values.len()
+            );
+        }
+        Ok(Self { spec, bytes: Bytes::from_owner(Values(values)) })
+    }
+
+    pub fn from_bytes(spec: TensorSpec, bytes: impl Into<Bytes>) -> Result<Self> {
+        let bytes = bytes.into();
+        if bytes.len() as u64 != spec.bytes() {
+            refuse!(
+                InvalidTensor,
+                "a {spec} tensor takes {} bytes, but {} were given; correct the type, the shape or the data",
+                spec.bytes(),
+                bytes.len()
+            );
+        }
+        Ok(Self { spec, bytes })
+    }
+
+    pub fn spec(&self) -> &TensorSpec {
+        &self.spec
+    }
+
+    pub fn dtype(&self) -> DType {
+        self.spec.dtype()
+    }
+
+    pub fn shape(&self) -> &[u64] {
+        self.spec.shape()
+    }
+
+    pub fn bytes(&self) -> &Bytes {
+        &self.bytes
+    }
+
+    /// Copies the values out. `T` must be the tensor's own type: see [`cast`](Self::cast).
+    pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
+        if T::DTYPE != self.dtype() {
+            refuse!(TypeMismatch, "the tensor holds {}, not {}; cast it first", self.dtype(), T::DTYPE);
+        }
+        Ok(bytemuck::pod_collect_to_vec(&self.bytes))
+    }
+
+    /// Every value, widened exactly.
+    pub fn to_f64_vec(&self) -> Vec<f64> {
+        with_element!(self.dtype(), T => self.values::<T>().map(Element::to_f64).collect())
+    }
+
+    /// Converts to another type, rounding to nearest even.
+    pub fn cast(&self, dtype: DType) -> Result<Self> {
+        if dtype == self.dtype() {
+            return Ok(self.clone());
+        }
+        with_element!(self.dtype(), From => with_element!(dtype, To => {
+            let values = self.values::<From>().map(|value| <To as Element>::from_f64(Element::to_f64(value)));
+            Self::new(self.shape(), values.collect::<Vec<To>>())
+        }))
+    }
+
+    fn values<T: Element>(&self) -> impl Iterator<Item = T> {
+        self.bytes.chunks_exact(size_of::<T>()).map(bytemuck::pod_read_unaligned)
+    }
+}
+
+impl fmt::Debug for HostTensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "HostTensor({})", self.spec)
+    }
+}
+
+#[cfg(feature = "ndarray")]
+impl HostTensor {
+    /// Copies an array of any memory layout.
+    pub fn from_array<T: Element, D: ndarray::Dimension>(array: &ndarray::ArrayRef<T, D>) -> Result<Self> {
+        let shape: Vec<u64> = array.shape().iter().map(|&extent| extent as u64).collect();
+        let values = array.as_slice().map_or_else(|| array.iter().copied().collect(), <[T]>::to_vec);
+        Self::new(shape, values)
+    }
+
+    /// Copies the values into an array of the rank that `D` names.
+    pub fn to_array<T: Element, D: ndarray::Dimension>(&self) -> Result<ndarray::Array<T, D>> {
+        let shape: Vec<usize> = self.shape().iter().map(|&extent| extent as usize).collect();
+        match ndarray::ArrayD::from_shape_vec(shape, self.to_vec()?)
+            .and_then(|array| array.into_dimensionality())
+        {
+            Ok(array) => Ok(array),
+            Err(_) => {
+                refuse!(ShapeMismatch, "a {} tensor does not have that array's rank; use ArrayD", self.spec)
+            }
+        }
+    }
+}

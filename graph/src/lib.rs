@@ -1,0 +1,23 @@
+//! What telegpu's client and server agree on: element types, shapes, operations, graphs and errors.
+//!
+//! Both sides run the same checks, so a client hears of most mistakes without a round trip.
+
+mod definition;
+mod dtype;
+mod error;
+mod file;
+mod graph;
+mod host_tensor;
+pub mod limits;
+pub mod ops;
+mod spec;
+mod text;
+
+pub use definition::{Attribute, Dim, GraphDef, InputDef, NodeDef};
+pub use dtype::{DType, Element};
+pub use error::{Error, Reason, Result};
+pub use graph::{Graph, Node, ValueId};
+pub use half::{bf16, f16};
+pub use host_tensor::HostTensor;
+pub use spec::{Dims, TensorSpec, broadcast};
+pub use text::{Quoted, Size, printable, quoted_list};

@@ -1,0 +1,8 @@
+//! Limits that are part of the protocol, and so the same on every server.
+
+/// Dimensions of one tensor.
+pub const MAX_RANK: usize = 8;
+/// Bytes in the name of an input, a node or a dimension.
+pub const MAX_NAME_BYTES: usize = 256;
+/// Each of a GEMM's m, n and k. BLAS libraries count them in 32 bits.
+pub const MAX_GEMM_EXTENT: u64 = i32::MAX as u64;

@@ -1,0 +1,95 @@
+//! A tensor's type and shape.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::limits::MAX_RANK;
+use crate::{DType, Result, refuse};
+
+/// A type and a shape whose size in bytes is known to fit in 63 bits.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct TensorSpec {
+    dtype: DType,
+    shape: Vec<u64>,
+}
+
+impl TensorSpec {
+    pub fn new(dtype: DType, shape: impl Into<Vec<u64>>) -> Result<Self> {
+        let shape = shape.into();
+        check_rank(shape.len())?;
+        // Empty axes are skipped, so that strides over the other axes cannot overflow either.
+        let bytes =
+            shape.iter().try_fold(dtype.size() as u64, |bytes, &extent| bytes.checked_mul(extent.max(1)));
+        if bytes.is_none_or(|bytes| bytes > i64::MAX as u64) {
+            refuse!(
+                ShapeOverflow,
+                "a {} tensor of {dtype} would pass 2⁶³ bytes; check the shape",
+                Dims(&shape)
+            );
+        }
+        Ok(Self { dtype, shape })
+    }
+
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    pub fn shape(&self) -> &[u64] {
+        &self.shape
+    }
+
+    pub fn elements(&self) -> u64 {
+        self.shape.iter().product()
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.elements() * self.dtype.size() as u64
+    }
+}
+
+impl fmt::Display for TensorSpec {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", Dims(&self.shape), self.dtype)
+    }
+}
+
+pub(crate) fn check_rank(rank: usize) -> Result<()> {
+    if rank > MAX_RANK {
+        refuse!(
+            ShapeOverflow,
+            "the shape has {rank} dimensions and the limit is {MAX_RANK}; merge some of them"
+        );
+    }
+    Ok(())
+}
+
+/// A shape, shown as `3×4`.
+pub struct Dims<'a, T>(pub &'a [T]);
+
+impl<T: fmt::Display> fmt::Display for Dims<'_, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.0 {
+            [] => f.write_str("scalar"),
+            [length] => write!(f, "[{length}]"),
+            [first, rest @ ..] => {
+                write!(f, "{first}")?;
+                rest.iter().try_for_each(|extent| write!(f, "×{extent}"))
+            }
+        }
+    }
+}
+
+/// The shape that NumPy's rules stretch both shapes to, if there is one.
+pub fn broadcast(left: &[u64], right: &[u64]) -> Option<Vec<u64>> {
+    let (long, short) = if left.len() >= right.len() { (left, right) } else { (right, left) };
+    let mut shape = long.to_vec();
+    for (extent, &other) in shape.iter_mut().rev().zip(short.iter().rev()) {
+        if *extent == 1 {
+            *extent = other;
+        } else if other != 1 && other != *extent {
+            return None;
+        }
+    }
+    Some(shape)
+}
