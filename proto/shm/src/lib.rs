@@ -1,0 +1,15 @@
+//! Memory that two processes share, and a message channel through it.
+//!
+//! Neither side trusts the other: regions cannot be resized, every access is checked against the
+//! region's length, and bytes are copied out before anyone looks at them.
+
+#![cfg(target_os = "linux")]
+
+mod channel;
+mod descriptors;
+mod region;
+mod ring;
+
+pub use channel::{Channel, Side};
+pub use descriptors::{receive_regions, send_regions};
+pub use region::Region;

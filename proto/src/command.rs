@@ -1,0 +1,74 @@
+//! Commands and replies as checked types.
+
+use std::collections::HashMap;
+use std::num::NonZeroU64;
+use std::sync::Arc;
+use std::time::Duration;
+
+use telegpu_graph::ops::Gemm;
+use telegpu_graph::{Graph, HostTensor, TensorSpec};
+
+/// A caller's name for a tensor or a graph in its lease.
+pub type Handle = NonZeroU64;
+
+#[derive(Debug)]
+pub enum Operand {
+    Inline(HostTensor),
+    Resident(Handle),
+}
+
+#[derive(Debug)]
+pub enum Command {
+    CreateTensor(Handle, HostTensor),
+    ReadTensor(Handle),
+    FreeTensor(Handle),
+    BeginUpload(Handle, TensorSpec),
+    BeginDownload(Handle),
+    Gemm {
+        gemm: Gemm,
+        operands: Vec<Operand>,
+        output: Option<Handle>,
+    },
+    CreateGraph(Handle, Arc<Graph>),
+    LaunchGraph {
+        graph: Handle,
+        inputs: HashMap<String, Operand>,
+        outputs: HashMap<String, Handle>,
+        times: u32,
+    },
+    FreeGraph(Handle),
+}
+
+/// The handles that a command makes or overwrites, known even when the rest of it is malformed.
+#[derive(Debug, Default)]
+pub enum Targets {
+    #[default]
+    None,
+    NewTensor(Handle),
+    NewGraph(Handle),
+    Outputs(Vec<Handle>),
+}
+
+#[derive(Clone, Debug)]
+pub enum Reply {
+    Done,
+    Tensor(HostTensor),
+    Gemm { result: Option<HostTensor>, run: RunReport },
+    Launch { outputs: HashMap<String, HostTensor>, run: RunReport },
+}
+
+/// Where some work ran, and for how long.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct RunReport {
+    /// Such as `cuda:0` or `cpu:0`.
+    pub device: String,
+    /// Between events recorded on the device before and after the work, over all repeats.
+    pub device_time: Duration,
+}
+
+impl RunReport {
+    pub fn new(device: String, device_time: Duration) -> Self {
+        Self { device, device_time }
+    }
+}

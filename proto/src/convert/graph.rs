@@ -1,0 +1,79 @@
+use telegpu_graph::{Attribute, Dim, Error, GraphDef, InputDef, NodeDef, Quoted, Result};
+
+use super::{required, tensor};
+use crate::v1::{self, attribute::Value, dimension::Kind};
+
+impl From<&GraphDef> for v1::Graph {
+    fn from(graph: &GraphDef) -> Self {
+        Self {
+            inputs: graph.inputs.iter().map(input).collect(),
+            nodes: graph.nodes.iter().map(node).collect(),
+            outputs: graph.outputs.clone(),
+        }
+    }
+}
+
+fn input(input: &InputDef) -> v1::GraphInput {
+    let kind = |dim: &Dim| match dim {
+        Dim::Fixed(extent) => Kind::Extent(*extent),
+        Dim::Symbol(symbol) => Kind::Symbol(symbol.clone()),
+    };
+    v1::GraphInput {
+        name: input.name.clone(),
+        dtype: v1::DataType::from(input.dtype).into(),
+        shape: input.shape.iter().map(|dim| v1::Dimension { kind: Some(kind(dim)) }).collect(),
+    }
+}
+
+fn node(node: &NodeDef) -> v1::Node {
+    let attribute = |(name, attribute): (&String, &Attribute)| {
+        let value = match attribute {
+            Attribute::Int(value) => Value::IntValue(*value),
+            Attribute::Float(value) => Value::FloatValue(*value),
+        };
+        (name.clone(), v1::Attribute { value: Some(value) })
+    };
+    v1::Node {
+        name: node.name.clone(),
+        op: node.op.clone(),
+        inputs: node.inputs.clone(),
+        attributes: node.attributes.iter().map(attribute).collect(),
+    }
+}
+
+impl TryFrom<v1::Graph> for GraphDef {
+    type Error = Error;
+
+    fn try_from(message: v1::Graph) -> Result<Self> {
+        let mut graph = GraphDef::default();
+        for input in message.inputs {
+            let within = |error: Error| error.within(format_args!("input {}", Quoted(&input.name)));
+            let dtype = tensor::dtype(input.dtype).map_err(within)?;
+            let shape = input.shape.into_iter().map(dim).collect::<Result<Vec<_>>>().map_err(within)?;
+            graph = graph.input(input.name, dtype, shape);
+        }
+        graph.nodes = message.nodes.into_iter().map(node_def).collect::<Result<_>>()?;
+        graph.outputs = message.outputs;
+        Ok(graph)
+    }
+}
+
+fn dim(dimension: v1::Dimension) -> Result<Dim> {
+    Ok(match required(dimension.kind, "a dimension's extent or symbol")? {
+        Kind::Extent(extent) => Dim::Fixed(extent),
+        Kind::Symbol(symbol) => Dim::Symbol(symbol),
+    })
+}
+
+fn node_def(message: v1::Node) -> Result<NodeDef> {
+    let mut node = NodeDef::new(message.name, message.op, message.inputs);
+    for (name, attribute) in message.attributes {
+        let place = format_args!("node {}, attribute {}", Quoted(&node.name), Quoted(&name));
+        let value = match required(attribute.value, "the value").map_err(|error| error.within(place))? {
+            Value::IntValue(value) => Attribute::Int(value),
+            Value::FloatValue(value) => Attribute::Float(value),
+        };
+        node.attributes.insert(name, value);
+    }
+    Ok(node)
+}

@@ -1,0 +1,14 @@
+mod command;
+pub mod error;
+mod graph;
+mod reply;
+mod tensor;
+
+use telegpu_graph::{Reason, Result};
+
+fn required<T>(field: Option<T>, name: &str) -> Result<T> {
+    field.ok_or_else(|| {
+        Reason::InvalidRequest
+            .error(format!("{name} is missing, or of a kind that this version does not know"))
+    })
+}

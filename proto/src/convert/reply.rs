@@ -1,0 +1,52 @@
+use std::time::Duration;
+
+use telegpu_graph::{HostTensor, Result};
+
+use super::required;
+use crate::command::{Reply, RunReport};
+use crate::v1::{self, execute_response::Outcome};
+
+impl Reply {
+    pub fn encode(self) -> Option<Outcome> {
+        let nanoseconds = |run: &RunReport| run.device_time.as_nanos() as u64;
+        Some(match self {
+            Reply::Done => return None,
+            Reply::Tensor(tensor) => {
+                Outcome::ReadTensor(v1::ReadTensorResponse { tensor: Some((&tensor).into()) })
+            }
+            Reply::Gemm { result, run } => Outcome::Gemm(v1::GemmResponse {
+                result: result.as_ref().map(Into::into),
+                device_time_ns: nanoseconds(&run),
+                device: run.device,
+            }),
+            Reply::Launch { outputs, run } => Outcome::LaunchGraph(v1::LaunchGraphResponse {
+                outputs: outputs.into_iter().map(|(name, tensor)| (name, (&tensor).into())).collect(),
+                device_time_ns: nanoseconds(&run),
+                device: run.device,
+            }),
+        })
+    }
+
+    pub fn decode(outcome: Option<Outcome>) -> Result<Self> {
+        let run = |device, nanoseconds| RunReport::new(device, Duration::from_nanos(nanoseconds));
+        Ok(match outcome {
+            None => Reply::Done,
+            Some(Outcome::Error(error)) => return Err(error.into()),
+            Some(Outcome::ReadTensor(response)) => {
+                Reply::Tensor(required(response.tensor, "the tensor")?.try_into()?)
+            }
+            Some(Outcome::Gemm(response)) => Reply::Gemm {
+                result: response.result.map(HostTensor::try_from).transpose()?,
+                run: run(response.device, response.device_time_ns),
+            },
+            Some(Outcome::LaunchGraph(response)) => Reply::Launch {
+                outputs: response
+                    .outputs
+                    .into_iter()
+                    .map(|(name, tensor)| Ok((name, tensor.try_into()?)))
+                    .collect::<Result<_>>()?,
+                run: run(response.device, response.device_time_ns),
+            },
+        })
+    }
+}

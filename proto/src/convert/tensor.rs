@@ -1,0 +1,73 @@
+use telegpu_graph::{DType, Error, HostTensor, Reason, Result, TensorSpec, refuse};
+
+use super::required;
+use crate::command::{Handle, Operand};
+use crate::v1::{self, operand::Source};
+
+impl From<DType> for v1::DataType {
+    fn from(dtype: DType) -> Self {
+        match dtype {
+            DType::F64 => Self::F64,
+            DType::F32 => Self::F32,
+            DType::F16 => Self::F16,
+            DType::BF16 => Self::Bf16,
+        }
+    }
+}
+
+pub fn dtype(number: i32) -> Result<DType> {
+    Ok(match v1::DataType::try_from(number) {
+        Ok(v1::DataType::F64) => DType::F64,
+        Ok(v1::DataType::F32) => DType::F32,
+        Ok(v1::DataType::F16) => DType::F16,
+        Ok(v1::DataType::Bf16) => DType::BF16,
+        Ok(v1::DataType::Unspecified) | Err(_) => refuse!(
+            InvalidTensor,
+            "dtype is {number}, which names no type; use a value of DataType other than 0"
+        ),
+    })
+}
+
+pub fn handle(number: u64) -> Result<Handle> {
+    Handle::new(number)
+        .ok_or_else(|| Reason::InvalidRequest.error("the handle is 0 or missing; pick any other number"))
+}
+
+impl From<&HostTensor> for v1::Tensor {
+    fn from(tensor: &HostTensor) -> Self {
+        Self {
+            dtype: v1::DataType::from(tensor.dtype()).into(),
+            shape: tensor.shape().to_vec(),
+            data: tensor.bytes().clone(),
+        }
+    }
+}
+
+impl TryFrom<v1::Tensor> for HostTensor {
+    type Error = Error;
+
+    fn try_from(tensor: v1::Tensor) -> Result<Self> {
+        HostTensor::from_bytes(TensorSpec::new(dtype(tensor.dtype)?, tensor.shape)?, tensor.data)
+    }
+}
+
+impl From<Operand> for v1::Operand {
+    fn from(operand: Operand) -> Self {
+        let source = match operand {
+            Operand::Inline(tensor) => Source::InlineTensor((&tensor).into()),
+            Operand::Resident(handle) => Source::Handle(handle.get()),
+        };
+        Self { source: Some(source) }
+    }
+}
+
+impl TryFrom<v1::Operand> for Operand {
+    type Error = Error;
+
+    fn try_from(operand: v1::Operand) -> Result<Self> {
+        match required(operand.source, "the tensor or handle")? {
+            Source::InlineTensor(tensor) => tensor.try_into().map(Operand::Inline),
+            Source::Handle(number) => handle(number).map(Operand::Resident),
+        }
+    }
+}

@@ -1,0 +1,30 @@
+//! The `telegpu.v1` protocol, and every conversion between its messages and checked types.
+
+pub mod command;
+mod convert;
+
+pub use convert::error::{describe_foreign, error_from_status, grpc_code, status_from_error};
+
+pub mod v1 {
+    #![allow(clippy::large_enum_variant)]
+    tonic::include_proto!("telegpu.v1");
+}
+
+/// The protocol's own description, for gRPC reflection.
+pub const FILE_DESCRIPTOR_SET: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
+
+/// The header that keeps a lease's calls on its server, behind a proxy.
+pub const SERVER_ID_HEADER: &str = "telegpu-server";
+
+/// HTTP/2 settings that both sides use. The defaults halve a transfer's speed.
+pub mod http2 {
+    use std::time::Duration;
+
+    pub const STREAM_WINDOW: u32 = 4 << 20;
+    pub const MAX_STREAMS: u32 = 256;
+    /// Room for every stream's window, so that stalled streams never block the others.
+    pub const CONNECTION_WINDOW: u32 = STREAM_WINDOW * MAX_STREAMS;
+    pub const MAX_FRAME: u32 = 1 << 20;
+    /// Short enough to keep a NAT's or a proxy's entry alive.
+    pub const KEEP_ALIVE: Duration = Duration::from_secs(20);
+}
