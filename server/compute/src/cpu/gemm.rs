@@ -1,0 +1,172 @@
+//! GEMM on faer. Half-precision operands are widened to f32 a tile at a time.
+
+use std::ops::Range;
+
+use faer::linalg::matmul::matmul;
+use faer::traits::ComplexField;
+use faer::{Accum, MatMut, MatRef, Par};
+use half::slice::HalfFloatSliceExt;
+use telegpu_graph::{DType, Element, Result, bf16, f16};
+
+use super::memory::Frozen;
+use crate::plan::GemmStep;
+
+const TILE: usize = 768;
+/// Below this many multiplications, waking other threads costs more than it saves.
+const PARALLEL_FROM: usize = 1 << 21;
+
+/// One product of a batch. `output` holds C if there is a `beta`.
+struct Product<'a, T> {
+    a: Matrix<'a, T>,
+    b: Matrix<'a, T>,
+    alpha: f64,
+    beta: Option<f64>,
+    output: &'a mut [T],
+}
+
+/// `rows` and `columns` count after the transposition.
+#[derive(Clone, Copy)]
+struct Matrix<'a, T> {
+    values: &'a [T],
+    rows: usize,
+    columns: usize,
+    transposed: bool,
+}
+
+pub fn run(step: &GemmStep, bindings: &Frozen) -> Result<()> {
+    match step.dtype {
+        DType::F64 => for_each_product(step, bindings, multiply::<f64>),
+        DType::F32 => for_each_product(step, bindings, multiply::<f32>),
+        DType::F16 => for_each_product(step, bindings, Tiles::default().multiplier::<f16>()),
+        DType::BF16 => for_each_product(step, bindings, Tiles::default().multiplier::<bf16>()),
+    }
+}
+
+fn for_each_product<T: Element>(
+    step: &GemmStep,
+    bindings: &Frozen,
+    mut multiply: impl FnMut(Product<T>),
+) -> Result<()> {
+    let [m, n, k, batch] = [step.m, step.n, step.k, step.batch].map(|extent| extent as usize);
+    let (a, b, output) = (bindings.memory(step.a)?, bindings.memory(step.b)?, bindings.memory(step.output)?);
+    let (a, b, mut output) = (a.read::<T>(), b.read::<T>(), output.write::<T>());
+    let output = &mut output[..batch * m * n];
+    if let Some((c, _)) = step.c.filter(|&(c, _)| c != step.output) {
+        output.copy_from_slice(&bindings.memory(c)?.read::<T>()[..batch * m * n]);
+    }
+    for (index, output) in output.chunks_exact_mut(m * n).enumerate() {
+        multiply(Product {
+            a: Matrix {
+                values: &a[index * step.stride_a as usize..][..m * k],
+                rows: m,
+                columns: k,
+                transposed: step.trans_a,
+            },
+            b: Matrix {
+                values: &b[index * step.stride_b as usize..][..k * n],
+                rows: k,
+                columns: n,
+                transposed: step.trans_b,
+            },
+            alpha: bindings.scalar(step.alpha, step.dtype),
+            beta: step.c.map(|(_, beta)| bindings.scalar(beta, step.dtype)),
+            output,
+        });
+    }
+    Ok(())
+}
+
+fn multiply<T: Element + ComplexField>(Product { a, b, alpha, beta, output }: Product<T>) {
+    if let Some(beta) = beta.filter(|&beta| beta != 1.0) {
+        output.iter_mut().for_each(|c| *c = <T as Element>::from_f64(beta * c.to_f64()));
+    }
+    let is_large = output.len().saturating_mul(a.columns) >= PARALLEL_FROM;
+    // The transposed product, since faer is tuned for column-major results.
+    matmul(
+        MatMut::from_column_major_slice_mut(output, b.columns, a.rows),
+        if beta.is_some() { Accum::Add } else { Accum::Replace },
+        b.view().transpose(),
+        a.view().transpose(),
+        <T as Element>::from_f64(alpha),
+        if is_large { Par::rayon(0) } else { Par::Seq },
+    );
+}
+
+impl<'a, T> Matrix<'a, T> {
+    fn view(self) -> MatRef<'a, T> {
+        if self.transposed {
+            MatRef::from_column_major_slice(self.values, self.rows, self.columns)
+        } else {
+            MatRef::from_row_major_slice(self.values, self.rows, self.columns)
+        }
+    }
+
+    fn widen<'t>(
+        &self,
+        rows: &Range<usize>,
+        columns: &Range<usize>,
+        tile: &'t mut Vec<f32>,
+    ) -> Matrix<'t, f32>
+    where
+        [T]: HalfFloatSliceExt,
+    {
+        let (lines, within, pitch) =
+            if self.transposed { (columns, rows, self.rows) } else { (rows, columns, self.columns) };
+        tile.resize(lines.len() * within.len(), 0.0);
+        for (line, widened) in lines.clone().zip(tile.chunks_exact_mut(within.len())) {
+            self.values[line * pitch..][within.clone()].convert_to_f32_slice(widened);
+        }
+        Matrix { values: tile, rows: rows.len(), columns: columns.len(), transposed: self.transposed }
+    }
+}
+
+#[derive(Default)]
+struct Tiles {
+    a: Vec<f32>,
+    b: Vec<f32>,
+    sums: Vec<f32>,
+}
+
+impl Tiles {
+    fn multiplier<T: Element>(mut self) -> impl FnMut(Product<T>)
+    where
+        [T]: HalfFloatSliceExt,
+    {
+        move |mut product| {
+            for rows in tiles(product.a.rows) {
+                tiles(product.b.columns).for_each(|columns| self.finish_tile(&mut product, &rows, &columns));
+            }
+        }
+    }
+
+    fn finish_tile<T: Element>(
+        &mut self,
+        product: &mut Product<T>,
+        rows: &Range<usize>,
+        columns: &Range<usize>,
+    ) where
+        [T]: HalfFloatSliceExt,
+    {
+        self.sums.resize(rows.len() * columns.len(), 0.0);
+        for inner in tiles(product.a.columns) {
+            multiply(Product {
+                a: product.a.widen(rows, &inner, &mut self.a),
+                b: product.b.widen(&inner, columns, &mut self.b),
+                alpha: product.alpha,
+                beta: (inner.start > 0).then_some(1.0),
+                output: &mut self.sums,
+            });
+        }
+        for (row, sums) in rows.clone().zip(self.sums.chunks_exact_mut(columns.len())) {
+            let output = &mut product.output[row * product.b.columns..][columns.clone()];
+            if let Some(beta) = product.beta {
+                sums.iter_mut().zip(&*output).for_each(|(sum, c)| *sum += (beta * c.to_f64()) as f32);
+            }
+            output.convert_from_f32_slice(sums);
+        }
+    }
+}
+
+fn tiles(extent: usize) -> impl Iterator<Item = Range<usize>> {
+    (0..extent).step_by(TILE).map(move |start| start..extent.min(start + TILE))
+}

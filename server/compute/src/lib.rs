@@ -1,0 +1,11 @@
+//! Turns a graph into a plan, and says what a back end must do to run one. Holds the CPU back end.
+
+mod backend;
+pub mod cpu;
+mod device;
+mod ledger;
+pub mod plan;
+
+pub use backend::{Backend, Bindings, Buffer, Compiled, Work};
+pub use device::{DeviceInfo, Finding, MemoryReport, Platform, Rates};
+pub use ledger::{Charge, Ledger};
