@@ -1,0 +1,15 @@
+//! Owning types for the driver's objects. None is `Send`: all live on the thread whose context is current.
+//!
+//! A `Drop` cannot report an error. One that matters has ruined the context, and fails the next call.
+
+mod device;
+mod graph;
+mod memory;
+mod module;
+mod stream;
+
+pub use device::Device;
+pub use graph::{Graph, GraphExec};
+pub use memory::{DeviceBuffer, PinnedArena, Pool};
+pub use module::{Kernel, Module};
+pub use stream::{Event, Stream};

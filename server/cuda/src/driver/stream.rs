@@ -1,0 +1,71 @@
+use std::time::Duration;
+
+use cudarc::driver::sys::{CUevent, CUresult, CUstream, CUstream_flags};
+use telegpu_graph::{Reason, Result};
+
+use super::Device;
+use crate::api::{Status, cu, fetch};
+
+pub struct Stream(pub(crate) CUstream);
+
+impl Stream {
+    pub fn new(_: &Device) -> Result<Self> {
+        let flags = CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+        // SAFETY: the call writes the handle.
+        unsafe { fetch("make a stream", |stream| cu::cuStreamCreate(stream, flags)) }.map(Self)
+    }
+
+    pub fn record(&self, event: &Event) -> Result<()> {
+        // SAFETY: both handles are live.
+        unsafe { cu::cuEventRecord(event.0, self.0) }.or_fail("record an event")
+    }
+
+    pub fn wait_for(&self, event: &Event) -> Result<()> {
+        // SAFETY: both handles are live.
+        unsafe { cu::cuStreamWaitEvent(self.0, event.0, 0) }.or_fail("order two streams")
+    }
+
+    pub fn synchronize(&self) -> Result<()> {
+        // SAFETY: the handle is live.
+        unsafe { cu::cuStreamSynchronize(self.0) }.or_fail("finish a stream's work")
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        // SAFETY: the handle is live, and not used again.
+        unsafe { cu::cuStreamDestroy_v2(self.0) };
+    }
+}
+
+pub struct Event(CUevent);
+
+impl Event {
+    pub fn new(_: &Device) -> Result<Self> {
+        // SAFETY: the call writes the handle.
+        unsafe { fetch("make an event", |event| cu::cuEventCreate(event, 0)) }.map(Self)
+    }
+
+    pub fn has_happened(&self) -> Result<bool> {
+        // SAFETY: the handle is live.
+        match unsafe { cu::cuEventQuery(self.0) } {
+            CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+            status => status.or_fail("finish its work").map(|()| true),
+        }
+    }
+
+    pub fn since(&self, earlier: &Event) -> Result<Duration> {
+        let elapsed = cu::EVENT_ELAPSED_TIME
+            .ok_or_else(|| Reason::DeviceFault.error("the driver cannot time events"))?;
+        // SAFETY: both handles are live, and the call writes the time.
+        let milliseconds: f32 = unsafe { fetch("time its work", |time| elapsed(time, earlier.0, self.0)) }?;
+        Ok(Duration::try_from_secs_f64(f64::from(milliseconds) / 1e3).unwrap_or_default())
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        // SAFETY: the handle is live, and not used again.
+        unsafe { cu::cuEventDestroy_v2(self.0) };
+    }
+}
