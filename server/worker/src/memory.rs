@@ -1,0 +1,65 @@
+//! Device memory: admission, and making room.
+
+use std::rc::Rc;
+
+use telegpu_compute::{Backend, MemoryReport};
+use telegpu_graph::{Result, Size, refuse};
+
+use crate::worker::Worker;
+
+impl<B: Backend + 'static> Worker<B> {
+    pub(crate) fn memory(&self) -> Result<MemoryReport> {
+        let device = self.backend.memory()?;
+        let (total, used) = (self.ledger.capacity(), self.ledger.used());
+        Ok(MemoryReport { total, free: device.free.min(total - used), ..device })
+    }
+
+    /// All of the buffers or none, and only from what is free now.
+    pub(crate) fn try_allocate(&self, sizes: &[u64]) -> Result<Option<Vec<Rc<B::Buffer>>>> {
+        let Some(charges) = sizes.iter().map(|&bytes| self.ledger.charge(bytes)).collect::<Option<Vec<_>>>()
+        else {
+            return Ok(None);
+        };
+        charges.into_iter().map(|charge| Ok(self.backend.allocate(charge)?.map(Rc::new))).collect()
+    }
+
+    /// Before it gives up, this waits for running work, which may hold freed tensors, and evicts plans.
+    pub(crate) fn allocate(
+        &mut self,
+        sizes: &[u64],
+        purpose: impl FnOnce() -> String,
+    ) -> Result<Vec<Rc<B::Buffer>>> {
+        let needed = sizes.iter().fold(0, |sum: u64, &bytes| sum.saturating_add(bytes));
+        while needed <= self.ledger.capacity() {
+            if let Some(buffers) = self.try_allocate(sizes)? {
+                return Ok(buffers);
+            }
+            if !self.make_room(needed)? {
+                break;
+            }
+        }
+        let memory = self.memory()?;
+        refuse!(
+            OutOfMemory,
+            "{} needs {}, and the device has {} free of {}; free some tensors, or work in smaller pieces",
+            purpose(),
+            Size(needed),
+            Size(memory.free),
+            Size(memory.total)
+        )
+    }
+
+    /// `false` when nothing is left to give.
+    fn make_room(&mut self, needed: u64) -> Result<bool> {
+        if !self.streams.is_idle() {
+            self.wait_for_a_job()?;
+            return Ok(true);
+        }
+        let used = self.ledger.used();
+        let mut has_evicted = false;
+        while used - self.ledger.used() < needed && self.cache.evict_oldest() {
+            has_evicted = true;
+        }
+        Ok(has_evicted)
+    }
+}

@@ -1,0 +1,152 @@
+//! What the front and a worker say to each other. Both are one binary, so there are no versions.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use telegpu_compute::{DeviceInfo, Finding, MemoryReport, Platform};
+use telegpu_graph::ops::Gemm;
+use telegpu_graph::{Error, Graph, Result, TensorSpec};
+
+/// Chosen by the front and never used twice, unlike a caller's handles.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct TensorId(pub u64);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct GraphId(pub u64);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum BackendKind {
+    Cuda,
+    Cpu,
+}
+
+impl BackendKind {
+    pub fn name(self) -> &'static str {
+        match self {
+            BackendKind::Cuda => "cuda",
+            BackendKind::Cpu => "cpu",
+        }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Settings {
+    pub backend: BackendKind,
+    pub device: u32,
+    /// How many devices the server has. CPU devices divide the machine's memory among them.
+    pub devices: u32,
+    pub memory_cap: Option<u64>,
+    pub streams: usize,
+    pub cache: CacheLimits,
+    /// How long to poll after activity before sleeping.
+    pub spin: Duration,
+    /// How long the device must be idle before pooled memory goes back to the driver.
+    pub trim_after: Duration,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct CacheLimits {
+    pub plans: usize,
+    pub bytes: u64,
+    pub instances_per_plan: usize,
+}
+
+/// Messages take effect in the order in which they are sent.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum ToWorker {
+    /// As the first message: load the libraries, answer `Probed`, and exit.
+    Probe(BackendKind),
+    /// As the first message: open the device, answer `Started`, and serve.
+    Start(Settings),
+    /// Answered by `Done` with the same number.
+    Request(u64, Request),
+    DefineGraph(GraphId, Arc<Graph>),
+    ForgetGraph(GraphId),
+    Free(TensorId),
+    /// Frees the tensor's memory, and fails whatever reads it until it is written again.
+    Spoil(TensorId, Error),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Request {
+    Allocate(TensorId, TensorSpec),
+    Write(Transfer),
+    /// An empty one finishes when the tensor has been written.
+    Read(Transfer),
+    Run(Run),
+    Report,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Transfer {
+    pub tensor: TensorId,
+    pub offset: u64,
+    pub arena: Range<usize>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Run {
+    pub source: Source,
+    pub inputs: Vec<TensorId>,
+    /// Each is written in place, or allocated if it has no memory.
+    pub outputs: Vec<TensorId>,
+    pub times: u32,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Source {
+    Gemm(Gemm),
+    Graph(GraphId),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum FromWorker {
+    Probed(Result<Platform, Finding>),
+    Started(Result<(DeviceInfo, MemoryReport)>),
+    Done(u64, Result<Outcome>),
+    /// The last message of a worker whose device is beyond use.
+    Dying(Error),
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Outcome {
+    pub device_time: Duration,
+    /// Device memory that tensors, instances and running work hold.
+    pub bytes_in_use: u64,
+    pub report: Option<Box<Report>>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Report {
+    pub memory: MemoryReport,
+    pub bytes_in_use: u64,
+    pub tensors: u64,
+    pub graphs: u64,
+    pub cache: CacheCounters,
+    pub streams: StreamCounters,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct CacheCounters {
+    pub plans: u64,
+    pub instances: u64,
+    pub bytes: u64,
+    pub hits: u64,
+    pub misses: u64,
+    pub evictions: u64,
+    pub instantiations: u64,
+    pub updates: u64,
+    pub direct_runs: u64,
+    pub replays: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct StreamCounters {
+    pub limit: u64,
+    pub created: u64,
+    pub busy: u64,
+    pub loans: u64,
+    pub waits: u64,
+}

@@ -1,0 +1,85 @@
+//! A worker's start and end.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::process::{Signal, getpid, kill_process};
+use telegpu_compute::Backend;
+use telegpu_compute::cpu::Cpu;
+use telegpu_cuda::Cuda;
+use telegpu_graph::Result;
+use telegpu_shm::{Side, receive_regions};
+
+use crate::Mailbox;
+use crate::messages::{BackendKind, FromWorker, Settings, ToWorker};
+use crate::worker::Worker;
+
+pub type Front = Mailbox<FromWorker, ToWorker>;
+
+/// Runs a worker whose standard input is its socket to the front, until the front closes that.
+pub fn main() -> io::Result<()> {
+    abort_on_panic();
+    let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+    let [channel, arena] = receive_regions(&socket)?;
+    let arena = Arc::new(arena);
+    die_with_front(socket.try_clone()?);
+    let mut front = Front::open(channel, socket, Side::Child)?;
+    front.channel.start_polling();
+
+    let outcome = match first_message(&mut front)? {
+        ToWorker::Probe(BackendKind::Cuda) => front.send(&FromWorker::Probed(telegpu_cuda::platform())),
+        ToWorker::Probe(BackendKind::Cpu) => front.send(&FromWorker::Probed(Ok(Cpu::platform()))),
+        ToWorker::Start(settings) => match settings.backend {
+            BackendKind::Cuda => serve(Cuda::open(settings.device, arena), front, &settings),
+            BackendKind::Cpu => serve(Ok(Cpu::new(arena, settings.devices)), front, &settings),
+        },
+        _ => Err(io::Error::other("the front's first message was not a start")),
+    };
+    match outcome {
+        Err(error)
+            if matches!(error.kind(), io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset) =>
+        {
+            Ok(())
+        }
+        outcome => outcome,
+    }
+}
+
+fn first_message(front: &mut Front) -> io::Result<ToWorker> {
+    loop {
+        match front.receive()? {
+            Some(message) => return Ok(message),
+            None => front.channel.sleep(Duration::from_secs(1))?,
+        }
+    }
+}
+
+fn serve<B: Backend + 'static>(backend: Result<B>, mut front: Front, settings: &Settings) -> io::Result<()> {
+    match backend.and_then(|backend| Ok((backend.memory()?, backend))) {
+        Ok((memory, backend)) => Worker::new(backend, memory.total, front, settings).serve(),
+        Err(error) => front.send(&FromWorker::Started(Err(error))),
+    }
+}
+
+/// A thread that unwound alone would leave its callers waiting; a dead process is replaced.
+fn abort_on_panic() {
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        std::process::abort();
+    }));
+}
+
+/// The main thread leaves when the socket closes, unless it is stuck in the driver.
+fn die_with_front(socket: UnixStream) {
+    const TIME_TO_LEAVE: Duration = Duration::from_secs(2);
+    std::thread::spawn(move || {
+        while poll(&mut [PollFd::new(&socket, PollFlags::RDHUP)], None).is_err() {}
+        std::thread::sleep(TIME_TO_LEAVE);
+        kill_process(getpid(), Signal::KILL)
+    });
+}

@@ -1,0 +1,204 @@
+//! The worker's loop.
+
+use std::any::Any;
+use std::collections::HashMap;
+use std::io;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use telegpu_compute::{Backend, Ledger, Work};
+use telegpu_graph::{Error, Graph, Reason, Result, TensorSpec, refuse};
+
+use crate::cache::PlanCache;
+use crate::messages::{
+    FromWorker, GraphId, Outcome, Report, Request, Settings, TensorId, ToWorker, Transfer,
+};
+use crate::process::Front;
+use crate::streams::{JobRef, StreamPool};
+use crate::tensors::Tensors;
+
+/// Messages taken between two looks at the device, so that neither side starves.
+const MESSAGES_PER_ROUND: usize = 8;
+const SHORTEST_NAP: Duration = Duration::from_micros(20);
+const LONGEST_NAP: Duration = Duration::from_millis(1);
+
+pub struct Worker<B: Backend> {
+    pub(crate) streams: StreamPool<B>,
+    pub(crate) tensors: Tensors<B>,
+    pub(crate) graphs: HashMap<GraphId, Arc<Graph>>,
+    pub(crate) cache: PlanCache<B>,
+    pub(crate) ledger: Ledger,
+    pub(crate) backend: B,
+    front: Front,
+    spin: Duration,
+    trim_after: Duration,
+}
+
+impl<B: Backend + 'static> Worker<B> {
+    pub fn new(backend: B, device_bytes: u64, front: Front, settings: &Settings) -> Self {
+        Self {
+            streams: StreamPool::new(settings.streams),
+            tensors: Tensors::new(),
+            graphs: HashMap::new(),
+            cache: PlanCache::new(settings.cache),
+            ledger: Ledger::new(settings.memory_cap.unwrap_or(u64::MAX).min(device_bytes)),
+            backend,
+            front,
+            spin: settings.spin,
+            trim_after: settings.trim_after,
+        }
+    }
+
+    /// Returns when the front has gone, or the device is beyond use.
+    pub fn serve(mut self) -> io::Result<()> {
+        self.front
+            .send(&FromWorker::Started(self.memory().map(|memory| (self.backend.describe(), memory))))?;
+        let (mut last_activity, mut last_use) = (Instant::now(), None);
+        loop {
+            let mut was_active = false;
+            for _ in 0..MESSAGES_PER_ROUND {
+                let Some(message) = self.front.receive()? else { break };
+                // Being watched is not being used, or a dashboard would keep the pool full.
+                if !matches!(message, ToWorker::Request(_, Request::Report)) {
+                    last_use = Some(Instant::now());
+                }
+                self.handle(message).map_err(|fatal| self.die(fatal))?;
+                was_active = true;
+            }
+            if self.reap().map_err(|fatal| self.die(fatal))? || was_active {
+                last_activity = Instant::now();
+            } else if last_use
+                .take_if(|last_use| last_use.elapsed() >= self.trim_after && self.streams.is_idle())
+                .is_some()
+            {
+                self.backend.trim().map_err(|fatal| self.die(fatal))?;
+            } else if let Some(nap) = self.nap(last_activity) {
+                let until_trim = last_use.map_or(Duration::from_secs(3600), |last_use| {
+                    self.trim_after.saturating_sub(last_use.elapsed())
+                });
+                self.front.channel.sleep(if self.streams.is_idle() { until_trim } else { nap })?;
+            }
+        }
+    }
+
+    /// How long to sleep before looking at the device again: not at all at first, then a small
+    /// share of the wait so far.
+    fn nap(&self, since: Instant) -> Option<Duration> {
+        let waited = since.elapsed();
+        (waited >= self.spin).then(|| (waited / 32).clamp(SHORTEST_NAP, LONGEST_NAP))
+    }
+
+    fn die(&mut self, cause: Error) -> io::Error {
+        self.front.send(&FromWorker::Dying(cause.clone())).err().unwrap_or_else(|| io::Error::other(cause))
+    }
+
+    /// An error here is fatal. A request's own failure goes into its reply.
+    fn handle(&mut self, message: ToWorker) -> Result<()> {
+        match message {
+            ToWorker::Request(id, request) => return self.answer(id, request),
+            ToWorker::DefineGraph(id, graph) => drop(self.graphs.insert(id, graph)),
+            ToWorker::ForgetGraph(id) => {
+                self.graphs.remove(&id);
+                self.cache.forget(id);
+            }
+            ToWorker::Free(id) => self.tensors.free(id),
+            ToWorker::Spoil(id, cause) => self.tensors.spoil(id, cause),
+            ToWorker::Probe(_) | ToWorker::Start(_) => refuse!(Internal, "the worker was started twice"),
+        }
+        Ok(())
+    }
+
+    fn answer(&mut self, id: u64, request: Request) -> Result<()> {
+        use std::slice::from_ref;
+        let (started, written) = match &request {
+            Request::Allocate(tensor, spec) => (self.create(id, *tensor, spec), from_ref(tensor)),
+            Request::Write(transfer) => (self.copy(id, transfer, true), from_ref(&transfer.tensor)),
+            Request::Read(transfer) => (self.copy(id, transfer, false), &[][..]),
+            Request::Run(run) => (self.launch(id, run), &run.outputs[..]),
+            Request::Report => (self.report(id), &[][..]),
+        };
+        let Err(error) = started else { return Ok(()) };
+        if error.reason() == Reason::DeviceFault {
+            // A fault that ruined the context fails every call, this one too.
+            self.backend.memory().map_err(|_| error.clone())?;
+        }
+        written.iter().for_each(|&tensor| self.tensors.spoil(tensor, error.clone()));
+        self.reply(id, Err(error))
+    }
+
+    fn create(&mut self, id: u64, tensor: TensorId, spec: &TensorSpec) -> Result<()> {
+        let buffer = self.allocate(&[spec.bytes()], || format!("a {spec} tensor"))?.remove(0);
+        self.tensors.insert(tensor, spec.clone(), buffer);
+        self.reply(id, Ok(Outcome::default()))
+    }
+
+    fn copy(&mut self, id: u64, transfer: &Transfer, to_device: bool) -> Result<()> {
+        let tensor = self.tensors.get(transfer.tensor)?;
+        let (buffer, offset, arena) = (tensor.buffer.clone(), transfer.offset, transfer.arena.clone());
+        if offset.checked_add(arena.len() as u64).is_none_or(|end| end > tensor.spec.bytes()) {
+            refuse!(Internal, "{} bytes at {offset} lie outside a {} tensor", arena.len(), tensor.spec);
+        }
+        let touched = [transfer.tensor];
+        let (reads, writes, work) = if to_device {
+            (&[][..], &touched[..], Work::Write { buffer: &*buffer, offset, arena })
+        } else {
+            (&touched[..], &[][..], Work::Read { buffer: &*buffer, offset, arena })
+        };
+        let job = self.start(id, &self.tensors.conflicts(reads, writes), work, buffer.clone())?;
+        self.tensors.record(&job, reads, writes);
+        Ok(())
+    }
+
+    fn report(&mut self, id: u64) -> Result<()> {
+        let report = Report {
+            memory: self.memory()?,
+            bytes_in_use: self.ledger.used(),
+            tensors: self.tensors.count(),
+            graphs: self.graphs.len() as u64,
+            cache: self.cache.report(),
+            streams: self.streams.counters(),
+        };
+        self.reply(id, Ok(Outcome { report: Some(Box::new(report)), ..Outcome::default() }))
+    }
+
+    /// Puts work on a stream, first waiting for one if all are lent out.
+    pub(crate) fn start(
+        &mut self,
+        id: u64,
+        after: &[JobRef<B>],
+        work: Work<'_, B>,
+        in_use: impl Any,
+    ) -> Result<JobRef<B>> {
+        loop {
+            if let Some(loan) = self.streams.lend(&self.backend, after)? {
+                return self.streams.start(&self.backend, loan, id, after, work, in_use);
+            }
+            self.streams.count_wait();
+            self.wait_for_a_job()?;
+        }
+    }
+
+    pub(crate) fn wait_for_a_job(&mut self) -> Result<()> {
+        let since = Instant::now();
+        while !self.reap()? {
+            self.nap(since).into_iter().for_each(std::thread::sleep);
+        }
+        Ok(())
+    }
+
+    /// Reports the jobs that have finished, and says whether there were any.
+    fn reap(&mut self) -> Result<bool> {
+        let finished = self.streams.reap(&self.backend)?;
+        for &(id, device_time) in &finished {
+            self.reply(id, Ok(Outcome { device_time, ..Outcome::default() }))?;
+        }
+        Ok(!finished.is_empty())
+    }
+
+    fn reply(&mut self, id: u64, outcome: Result<Outcome>) -> Result<()> {
+        let outcome = outcome.map(|outcome| Outcome { bytes_in_use: self.ledger.used(), ..outcome });
+        self.front
+            .send(&FromWorker::Done(id, outcome))
+            .map_err(|error| Reason::Internal.error(error.to_string()))
+    }
+}
