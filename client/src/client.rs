@@ -1,0 +1,99 @@
+//! The object that a program holds.
+
+use std::sync::Arc;
+
+use parking_lot::RwLock;
+use telegpu_graph::{GraphDef, HostTensor, Result};
+
+use crate::lease::Lease;
+use crate::{Connection, Gemm, Graph, Operand, Progress, Tensor};
+
+/// How to connect.
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    device: Option<u32>,
+}
+
+impl Options {
+    /// The device to hold. By default, or with `None`, the one with the most room.
+    pub fn device(mut self, index: impl Into<Option<u32>>) -> Self {
+        self.device = index.into();
+        self
+    }
+
+    pub async fn connect(self, address: impl AsRef<str>) -> Result<Client> {
+        let connection = Connection::new(address.as_ref())?;
+        let lease = Lease::open(connection, self.device).await?;
+        Ok(Client { lease: Arc::new(RwLock::new(lease)), options: self })
+    }
+}
+
+/// A lease on one device of a server. Clones share it.
+///
+/// A background task renews the lease and reconnects after a loss, so the runtime must keep running.
+/// The lease closes when the last clone, tensor, graph and pending reply are gone.
+#[derive(Clone)]
+pub struct Client {
+    lease: Arc<RwLock<Arc<Lease>>>,
+    options: Options,
+}
+
+impl Client {
+    /// Takes `HOST:PORT` for this machine, and `http://HOST:PORT` for any. See [`Options`] for more.
+    pub async fn connect(address: impl AsRef<str>) -> Result<Self> {
+        Options::default().connect(address).await
+    }
+
+    /// `alpha · A · B + beta · C`, for operands here or on the device.
+    pub fn gemm(&self, a: impl Into<Operand>, b: impl Into<Operand>) -> Gemm {
+        Gemm::new(self.lease(), a.into(), b.into())
+    }
+
+    /// Starts to copy a tensor of any size to the device. It can be used at once.
+    pub fn upload(&self, values: &HostTensor) -> Result<Tensor> {
+        Tensor::upload(&self.lease(), values)
+    }
+
+    /// Checks a graph, and sends it to the server. It can be launched at once.
+    pub fn create_graph(&self, definition: &GraphDef) -> Result<Graph> {
+        Graph::create(self.lease(), definition)
+    }
+
+    /// Such as `cuda:0` or `cpu:0`.
+    pub fn device(&self) -> String {
+        self.lease().terms.device.clone()
+    }
+
+    /// What the device calls itself.
+    pub fn device_name(&self) -> String {
+        self.lease().terms.device_name.clone()
+    }
+
+    /// For the server's diagnostics.
+    pub fn connection(&self) -> Connection {
+        self.lease().route.connection.clone()
+    }
+
+    /// How far this lease's chunked uploads and downloads have come, all together.
+    pub fn progress(&self) -> Progress {
+        self.lease().transfers.progress()
+    }
+
+    /// Takes a new lease, as is needed after `WorkerLost` or `LeaseExpired`. Tensors and graphs do not carry over.
+    pub async fn reopen(&self) -> Result<()> {
+        let lease = Lease::open(self.connection(), self.options.device).await?;
+        *self.lease.write() = lease;
+        Ok(())
+    }
+
+    /// Closes the lease now, for every clone, and drops its queued work.
+    ///
+    /// A program that exits without this leaves its tensors on the device until the lease expires.
+    pub async fn close(self) -> Result<()> {
+        self.lease().close().await
+    }
+
+    fn lease(&self) -> Arc<Lease> {
+        self.lease.read().clone()
+    }
+}

@@ -1,0 +1,127 @@
+//! A matrix product, being put together.
+
+use std::sync::Arc;
+
+use futures_util::future::BoxFuture;
+use telegpu_graph::{HostTensor, Result, TensorSpec, ops};
+use telegpu_proto::command::{Reply, RunReport};
+use telegpu_proto::v1::GemmRequest;
+use telegpu_proto::v1::command::Kind;
+
+use crate::commands::Ticket;
+use crate::lease::Lease;
+use crate::pending::unexpected_reply;
+use crate::{Operand, Pending, Tensor};
+
+/// `alpha · A · B + beta · C`. The last two axes are the matrices, and those before them broadcast as batches.
+///
+/// Await it to get the result here, or keep the result on the device with [`resident`](Self::resident)
+/// or [`write_to`](Self::write_to).
+#[must_use = "nothing is sent until the product is awaited or submitted"]
+pub struct Gemm {
+    lease: Arc<Lease>,
+    settings: ops::Gemm,
+    operands: Vec<Operand>,
+}
+
+impl Gemm {
+    pub(crate) fn new(lease: Arc<Lease>, a: Operand, b: Operand) -> Self {
+        Self { lease, settings: ops::Gemm::default(), operands: vec![a, b] }
+    }
+
+    /// Adds C, which broadcasts to the result's shape.
+    pub fn c(mut self, c: impl Into<Operand>) -> Self {
+        self.operands.truncate(2);
+        self.operands.push(c.into());
+        self
+    }
+
+    /// Scales the product; 1 by default.
+    pub fn alpha(mut self, alpha: f64) -> Self {
+        self.settings.alpha = alpha;
+        self
+    }
+
+    /// Scales C; 1 by default. With 0, C is not read.
+    pub fn beta(mut self, beta: f64) -> Self {
+        self.settings.beta = beta;
+        self
+    }
+
+    pub fn trans_a(mut self, is_transposed: bool) -> Self {
+        self.settings.trans_a = is_transposed;
+        self
+    }
+
+    pub fn trans_b(mut self, is_transposed: bool) -> Self {
+        self.settings.trans_b = is_transposed;
+        self
+    }
+
+    /// Queues the product, and the download of its result.
+    pub fn submit(mut self) -> Result<Pending<(HostTensor, RunReport)>> {
+        let spec = self.result()?;
+        let (ticket, download) = if self.lease.inline_room().take(&spec) {
+            (self.send(0)?, None)
+        } else {
+            let (ticket, result) = self.send_to_new(spec)?;
+            (ticket, Some(result.start_download()?))
+        };
+        Ok(Pending::new(self.lease, ticket, async |reply| match (reply, download) {
+            (Reply::Gemm { run, .. }, Some(download)) => Ok((download.await?, run)),
+            (Reply::Gemm { result: Some(result), run }, None) => Ok((result, run)),
+            _ => Err(unexpected_reply()),
+        }))
+    }
+
+    /// Queues the product, and keeps its result on the device.
+    pub fn resident(mut self) -> Result<Tensor> {
+        Ok(self.send_to_new(self.result()?)?.1)
+    }
+
+    /// Queues the product, and overwrites a tensor of the result's type and shape, which may be an operand.
+    pub fn write_to(mut self, output: &Tensor) -> Result<Pending<RunReport>> {
+        let ticket = self.send(output.handle_for(&self.lease, &self.result()?)?)?;
+        let pending = Pending::new(self.lease, ticket, async |reply| match reply {
+            Reply::Gemm { run, .. } => Ok(run),
+            _ => Err(unexpected_reply()),
+        });
+        Ok(pending.outliving_drop(true))
+    }
+
+    fn result(&self) -> Result<TensorSpec> {
+        Ok(self.settings.shape(&self.operands.iter().map(Operand::spec).collect::<Vec<_>>())?.result)
+    }
+
+    fn send_to_new(&mut self, spec: TensorSpec) -> Result<(Ticket, Tensor)> {
+        let handle = self.lease.new_handle();
+        let ticket = self.send(handle)?;
+        // Operands that were uploaded for this product alone are freed ahead of whatever comes next.
+        self.operands.clear();
+        Ok((ticket.clone(), Tensor::new(&self.lease, handle, spec, ticket)))
+    }
+
+    fn send(&mut self, output_handle: u64) -> Result<Ticket> {
+        let mut operands = Operand::encode_all(&mut self.operands, &self.lease)?.into_iter();
+        self.lease.commands.submit(Kind::Gemm(GemmRequest {
+            a: operands.next(),
+            b: operands.next(),
+            c: operands.next(),
+            alpha: Some(self.settings.alpha),
+            beta: Some(self.settings.beta),
+            trans_a: self.settings.trans_a,
+            trans_b: self.settings.trans_b,
+            output_handle,
+            ..Default::default()
+        }))
+    }
+}
+
+impl IntoFuture for Gemm {
+    type Output = Result<HostTensor>;
+    type IntoFuture = BoxFuture<'static, Self::Output>;
+
+    fn into_future(self) -> Self::IntoFuture {
+        Box::pin(async { Ok(self.submit()?.await?.0) })
+    }
+}

@@ -1,0 +1,130 @@
+//! The client's side of a lease.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use telegpu_graph::{Reason, Result, TensorSpec};
+use telegpu_proto::SERVER_ID_HEADER;
+use telegpu_proto::v1::lease_service_client::LeaseServiceClient;
+use telegpu_proto::v1::{CloseLeaseRequest, OpenLeaseRequest, OpenLeaseResponse, RenewLeaseRequest};
+use tokio::sync::oneshot;
+use tonic::Request;
+use tonic::metadata::AsciiMetadataValue;
+use tonic::transport::Channel;
+
+use crate::commands::Commands;
+use crate::transfer::Transfers;
+use crate::{Connection, stream};
+
+/// Above this, tensors travel in chunks on other connections, where they hold up no small command.
+const INLINE_BYTES: u64 = 4 << 20;
+/// Room for a tensor's name, type and shape.
+const ENVELOPE_BYTES: u64 = 512;
+const RENEWALS_PER_LIFETIME: u32 = 5;
+
+pub struct Lease {
+    pub terms: OpenLeaseResponse,
+    pub route: Route,
+    pub commands: Arc<Commands>,
+    pub transfers: Transfers,
+    next_handle: AtomicU64,
+    /// Its drop tells the background task to close the lease.
+    _in_use: oneshot::Sender<()>,
+}
+
+/// What every call for one lease needs.
+#[derive(Clone)]
+pub struct Route {
+    pub connection: Connection,
+    pub lease_id: String,
+    server_id: AsciiMetadataValue,
+}
+
+/// What is left of one message for inline tensors.
+pub struct InlineRoom(u64);
+
+impl InlineRoom {
+    /// Takes room for the tensor, if there is enough.
+    pub fn take(&mut self, spec: &TensorSpec) -> bool {
+        self.0.checked_sub(spec.bytes() + ENVELOPE_BYTES).map(|left| self.0 = left).is_some()
+    }
+}
+
+impl Lease {
+    pub async fn open(connection: Connection, device_index: Option<u32>) -> Result<Arc<Self>> {
+        let mut service = LeaseServiceClient::new(connection.channel.clone());
+        let terms = connection.promptly(service.open_lease(OpenLeaseRequest { device_index })).await?;
+        let server_id =
+            terms.server_id.parse().map_err(|_| connection.unreachable("its id is not fit for a header"))?;
+        let route = Route { connection, lease_id: terms.lease_id.clone(), server_id };
+        let commands = Commands::new(terms.max_message_bytes);
+        let (in_use, unused) = oneshot::channel();
+        tokio::spawn(maintain(
+            route.clone(),
+            commands.clone(),
+            Duration::from_millis(terms.time_to_live_ms),
+            unused,
+        ));
+        let transfers = Transfers::new(route.clone(), commands.clone());
+        Ok(Arc::new(Self { terms, route, commands, transfers, next_handle: 1.into(), _in_use: in_use }))
+    }
+
+    pub fn new_handle(&self) -> u64 {
+        self.next_handle.fetch_add(1, Relaxed)
+    }
+
+    pub fn inline_room(&self) -> InlineRoom {
+        InlineRoom(INLINE_BYTES.min(self.terms.max_message_bytes / 2))
+    }
+
+    pub async fn close(&self) -> Result<()> {
+        close(&self.route, &self.commands).await
+    }
+}
+
+impl Route {
+    pub fn request<T>(&self, message: T) -> Request<T> {
+        let mut request = Request::new(message);
+        request.metadata_mut().insert(SERVER_ID_HEADER, self.server_id.clone());
+        request
+    }
+
+    pub fn service(&self) -> LeaseServiceClient<Channel> {
+        LeaseServiceClient::new(self.connection.channel.clone()).max_decoding_message_size(usize::MAX)
+    }
+}
+
+async fn maintain(
+    route: Route,
+    commands: Arc<Commands>,
+    time_to_live: Duration,
+    unused: oneshot::Receiver<()>,
+) {
+    tokio::select! {
+        biased;
+        cause = stream::carry(&route, &commands, time_to_live) => commands.end(cause),
+        _ = unused => drop(close(&route, &commands).await),
+        () = keep_renewing(&route, time_to_live) => {}
+    }
+}
+
+/// Failures are left to the command stream, which hears of the same causes.
+async fn keep_renewing(route: &Route, time_to_live: Duration) {
+    loop {
+        tokio::time::sleep(time_to_live / RENEWALS_PER_LIFETIME).await;
+        let request = route.request(RenewLeaseRequest { lease_id: route.lease_id.clone() });
+        drop(route.connection.promptly(route.service().renew_lease(request)).await);
+    }
+}
+
+async fn close(route: &Route, commands: &Commands) -> Result<()> {
+    commands.end(Reason::LeaseNotFound.error("the lease was closed; connect again"));
+    let request = route.request(CloseLeaseRequest { lease_id: route.lease_id.clone() });
+    match route.connection.promptly(route.service().close_lease(request)).await {
+        Err(error) if error.reason() == Reason::Unreachable => Err(error),
+        // Any other answer says that the lease is gone.
+        _ => Ok(()),
+    }
+}

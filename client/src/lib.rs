@@ -1,0 +1,48 @@
+//! A thin async client for a telegpu server.
+//!
+//! ```no_run
+//! use telegpu_client::{Client, HostTensor};
+//!
+//! # async fn example(a: &[f32], b: &[f32]) -> telegpu_client::Result<()> {
+//! let gpu = Client::connect("127.0.0.1:7171").await?;
+//! let a = HostTensor::new([2, 3], a)?;
+//! let b = HostTensor::new([3, 2], b)?;
+//! let product: Vec<f32> = gpu.gemm(&a, &b).await?.to_vec()?;
+//! # Ok(()) }
+//! ```
+//!
+//! Moving operands takes far longer than multiplying them, so [`Client::upload`] what you reuse.
+//! Methods that are not `async` only queue a command. Commands take effect in the order in which
+//! they were queued, and one that fails passes its error to those that depend on it.
+
+mod client;
+mod commands;
+mod connection;
+mod gemm;
+mod graph;
+mod lease;
+mod pending;
+mod stream;
+mod tensor;
+mod transfer;
+
+pub use client::{Client, Options};
+pub use connection::Connection;
+pub use gemm::Gemm;
+pub use graph::{Graph, Launch, Outputs};
+pub use pending::Pending;
+pub use telegpu_graph::{
+    Attribute, DType, Dim, Element, Error, GraphDef, HostTensor, NodeDef, Reason, Result, TensorSpec, bf16,
+    f16,
+};
+pub use telegpu_proto::command::RunReport;
+pub use tensor::{Operand, Tensor};
+pub use transfer::Progress;
+
+/// What a server says about itself.
+pub mod diagnostics {
+    pub use telegpu_proto::v1::{
+        CacheCounters, Device, Finding, GetServerInfoResponse as ServerInfo, Library, MemoryCounters,
+        Severity, StreamCounters,
+    };
+}

@@ -1,0 +1,181 @@
+//! Tensors on the device.
+
+use std::fmt;
+use std::sync::Arc;
+
+use telegpu_graph::{DType, HostTensor, Result, TensorSpec, refuse};
+use telegpu_proto::command::Reply;
+use telegpu_proto::v1::command::Kind;
+use telegpu_proto::v1::operand::Source;
+use telegpu_proto::v1::{self, CreateTensorRequest, FreeTensorRequest, ReadTensorRequest};
+
+use crate::Pending;
+use crate::commands::Ticket;
+use crate::lease::Lease;
+use crate::pending::unexpected_reply;
+
+/// A tensor on the device. It is freed when its last clone is dropped; queued commands still get it.
+#[derive(Clone)]
+pub struct Tensor(Arc<Resident>);
+
+struct Resident {
+    lease: Arc<Lease>,
+    handle: u64,
+    spec: TensorSpec,
+    /// The command that makes it.
+    origin: Ticket,
+}
+
+impl Tensor {
+    pub(crate) fn new(lease: &Arc<Lease>, handle: u64, spec: TensorSpec, origin: Ticket) -> Self {
+        Self(Arc::new(Resident { lease: lease.clone(), handle, spec, origin }))
+    }
+
+    pub(crate) fn upload(lease: &Arc<Lease>, values: &HostTensor) -> Result<Self> {
+        let handle = lease.new_handle();
+        let origin = if lease.inline_room().take(values.spec()) {
+            lease.commands.submit(Kind::CreateTensor(CreateTensorRequest {
+                handle,
+                tensor: Some(values.into()),
+                ..Default::default()
+            }))?
+        } else {
+            lease.transfers.upload(handle, values)?
+        };
+        Ok(Self::new(lease, handle, values.spec().clone(), origin))
+    }
+
+    pub fn spec(&self) -> &TensorSpec {
+        &self.0.spec
+    }
+
+    pub fn dtype(&self) -> DType {
+        self.0.spec.dtype()
+    }
+
+    pub fn shape(&self) -> &[u64] {
+        self.0.spec.shape()
+    }
+
+    /// Waits for the command that made the tensor, and gives its error, if any.
+    pub async fn ready(&self) -> Result<()> {
+        self.0.origin.wait().await.map(drop)
+    }
+
+    /// The values as the commands queued so far leave them.
+    pub async fn download(&self) -> Result<HostTensor> {
+        self.start_download()?.await
+    }
+
+    /// Queues a download, so that later commands can overwrite the tensor without waiting for it.
+    pub fn start_download(&self) -> Result<Pending<HostTensor>> {
+        let Resident { lease, handle, spec, .. } = &*self.0;
+        if !lease.inline_room().take(spec) {
+            let (ticket, values) = lease.transfers.download(*handle, spec.clone())?;
+            return Ok(Pending::new(lease.clone(), ticket, |_| values));
+        }
+        let ticket = lease
+            .commands
+            .submit(Kind::ReadTensor(ReadTensorRequest { handle: *handle, ..Default::default() }))?;
+        Ok(Pending::new(lease.clone(), ticket, async |reply| match reply {
+            Reply::Tensor(values) => Ok(values),
+            _ => Err(unexpected_reply()),
+        }))
+    }
+
+    pub(crate) fn handle_in(&self, lease: &Arc<Lease>) -> Result<u64> {
+        if !Arc::ptr_eq(&self.0.lease, lease) {
+            let fate = self.0.lease.commands.ending().map(|cause| format!(" ({cause})")).unwrap_or_default();
+            refuse!(
+                HandleNotFound,
+                "the {} tensor belongs to another lease{fate}; upload it through this client",
+                self.0.spec
+            );
+        }
+        Ok(self.0.handle)
+    }
+
+    /// The handle of a tensor that is to be overwritten with a result.
+    pub(crate) fn handle_for(&self, lease: &Arc<Lease>, result: &TensorSpec) -> Result<u64> {
+        if result != self.spec() {
+            refuse!(
+                ShapeMismatch,
+                "the result is {result}, and the tensor to hold it is {}; they must be the same",
+                self.spec()
+            );
+        }
+        self.handle_in(lease)
+    }
+}
+
+impl fmt::Debug for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Tensor({} on {})", self.0.spec, self.0.lease.terms.device)
+    }
+}
+
+impl Drop for Resident {
+    fn drop(&mut self) {
+        // This fails only if the lease has ended, and the tensor with it.
+        drop(
+            self.lease
+                .commands
+                .submit(Kind::FreeTensor(FreeTensorRequest { handle: self.handle, ..Default::default() })),
+        );
+    }
+}
+
+/// A [`HostTensor`] or a [`Tensor`], as the input of an operation.
+#[derive(Clone, Debug)]
+pub struct Operand(Whereabouts);
+
+#[derive(Clone, Debug)]
+enum Whereabouts {
+    Host(HostTensor),
+    Device(Tensor),
+}
+
+impl Operand {
+    pub(crate) fn spec(&self) -> &TensorSpec {
+        match &self.0 {
+            Whereabouts::Host(values) => values.spec(),
+            Whereabouts::Device(tensor) => tensor.spec(),
+        }
+    }
+
+    /// Uploads the operands that are too large to ride inline. They must outlive the command's submission.
+    pub(crate) fn encode_all(operands: &mut [Self], lease: &Arc<Lease>) -> Result<Vec<v1::Operand>> {
+        let mut room = lease.inline_room();
+        let encode = |operand: &mut Self| {
+            if let Whereabouts::Host(values) = &operand.0
+                && !room.take(values.spec())
+            {
+                operand.0 = Whereabouts::Device(Tensor::upload(lease, values)?);
+            }
+            let source = match &operand.0 {
+                Whereabouts::Host(values) => Source::InlineTensor(values.into()),
+                Whereabouts::Device(tensor) => Source::Handle(tensor.handle_in(lease)?),
+            };
+            Ok(v1::Operand { source: Some(source) })
+        };
+        operands.iter_mut().map(encode).collect()
+    }
+}
+
+impl From<HostTensor> for Operand {
+    fn from(values: HostTensor) -> Self {
+        Self(Whereabouts::Host(values))
+    }
+}
+
+impl From<Tensor> for Operand {
+    fn from(tensor: Tensor) -> Self {
+        Self(Whereabouts::Device(tensor))
+    }
+}
+
+impl<T: Clone + Into<Operand>> From<&T> for Operand {
+    fn from(tensor: &T) -> Self {
+        tensor.clone().into()
+    }
+}
