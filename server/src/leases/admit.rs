@@ -1,0 +1,221 @@
+//! Checks a command against its lease's handles, and turns it into a job.
+//!
+//! Nothing changes until every check has passed.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use telegpu_graph::ops::Gemm;
+use telegpu_graph::{Result, Size, TensorSpec, refuse};
+use telegpu_proto::command::{Command, Handle, Operand};
+
+use super::handles::{Handles, Resident};
+use super::job::{Job, Run, Work};
+use super::order::{Place, Users};
+use super::transfer::{Direction, Transfer};
+use crate::config::Limits;
+use crate::scheduler::{DeviceTensor, Forecast, Launch, Program, Scheduler};
+
+/// Room in a reply for each tensor's name, type and shape.
+const ENVELOPE_BYTES: u64 = 512;
+
+pub struct Admission<'a> {
+    handles: &'a mut Handles,
+    scheduler: &'a Arc<Scheduler>,
+    limits: &'a Limits,
+    place: Place,
+    written: Vec<(Handle, Arc<DeviceTensor>)>,
+    reply_bytes: u64,
+    allocates: bool,
+}
+
+impl<'a> Admission<'a> {
+    pub fn new(handles: &'a mut Handles, scheduler: &'a Arc<Scheduler>, limits: &'a Limits) -> Self {
+        Self {
+            handles,
+            scheduler,
+            limits,
+            place: Place::default(),
+            written: Vec::new(),
+            reply_bytes: 0,
+            allocates: false,
+        }
+    }
+
+    /// `None` for a command that is already done.
+    pub fn admit(mut self, command: Command) -> Result<Option<Job>> {
+        let work = match command {
+            Command::FreeTensor(handle) => return self.handles.tensors.free(handle).map(|()| None),
+            Command::FreeGraph(handle) => return self.handles.graphs.free(handle).map(|()| None),
+            Command::CreateGraph(handle, graph) => {
+                self.handles.graphs.check_vacant(handle)?;
+                self.handles.check_room(self.handles.graphs.count_new([handle]))?;
+                self.handles.graphs.insert(handle, self.scheduler.graph(graph));
+                return Ok(None);
+            }
+            Command::CreateTensor(handle, values) => {
+                Work::Fill(self.create(handle, values.spec().clone())?, values)
+            }
+            Command::BeginUpload(handle, spec) => {
+                Work::Transfer(Transfer::begin(Direction::Upload, self.create(handle, spec)?))
+            }
+            Command::BeginDownload(handle) => {
+                Work::Transfer(Transfer::begin(Direction::Download, self.read(handle)?))
+            }
+            Command::ReadTensor(handle) => {
+                let spec = self.spec_of(&Operand::Resident(handle))?;
+                self.reply_with([&spec], "use BeginDownload")?;
+                Work::Read(self.read(handle)?)
+            }
+            Command::Gemm { gemm, operands, output } => self.gemm(gemm, operands, output)?,
+            Command::LaunchGraph { graph, inputs, outputs, times } => {
+                let graph = self.handles.graphs.get(graph)?.clone();
+                let (inputs, outputs) =
+                    (graph.graph.arrange_inputs(inputs)?, graph.graph.arrange_outputs(outputs)?);
+                let forecast = graph.forecast(&self.specs_of(&inputs)?)?;
+                self.run(Program::Graph(graph), inputs, outputs, forecast, times)?
+            }
+        };
+        // When memory is short, what fits must not depend on who gets to the worker first.
+        if self.allocates && self.scheduler.is_memory_tight() {
+            self.place.write(&mut self.handles.memory);
+        } else {
+            self.place.join(&mut self.handles.memory);
+        }
+        Ok(Some(Job { place: self.place, written: self.written, reply_bytes: self.reply_bytes, work }))
+    }
+
+    fn create(&mut self, handle: Handle, spec: TensorSpec) -> Result<Arc<DeviceTensor>> {
+        self.handles.tensors.check_vacant(handle)?;
+        self.handles.check_room(self.handles.tensors.count_new([handle]))?;
+        let tensor = self.new_tensor(spec)?;
+        self.write(handle, &tensor);
+        Ok(tensor)
+    }
+
+    fn gemm(&mut self, gemm: Gemm, operands: Vec<Operand>, output: Option<Handle>) -> Result<Work> {
+        let forecast = self.scheduler.forecast_gemm(gemm, &self.specs_of(&operands)?)?;
+        self.run(Program::Gemm(gemm), operands, vec![output], forecast, 1)
+    }
+
+    fn run(
+        &mut self,
+        program: Program,
+        operands: Vec<Operand>,
+        targets: Vec<Option<Handle>>,
+        forecast: Forecast,
+        times: u32,
+    ) -> Result<Work> {
+        let inline_results = forecast.outputs.iter().zip(&targets).filter(|(_, target)| target.is_none());
+        self.reply_with(
+            inline_results.map(|(spec, _)| spec),
+            "give it an output handle, and use BeginDownload",
+        )?;
+        self.check_targets(&targets)?;
+        let outputs =
+            forecast.outputs.into_iter().zip(&targets).map(|(spec, &target)| self.output(spec, target));
+        let outputs: Vec<_> = outputs.collect::<Result<_>>()?;
+        if forecast.estimate > self.limits.max_operation_time {
+            refuse!(
+                LimitExceeded,
+                "one run would take about {:.1?} on {}, and the limit is {:?} (--max-operation-time); split the work",
+                forecast.estimate,
+                self.scheduler.link.label,
+                self.limits.max_operation_time
+            );
+        }
+        let inputs: Vec<_> = operands.iter().map(|operand| self.input(operand)).collect::<Result<_>>()?;
+
+        let mut inline_inputs = Vec::new();
+        for (operand, tensor) in operands.into_iter().zip(&inputs) {
+            match operand {
+                Operand::Inline(values) => inline_inputs.push((tensor.clone(), values)),
+                Operand::Resident(handle) => drop(self.read(handle)?),
+            }
+        }
+        let mut inline_outputs = Vec::new();
+        for (index, target) in targets.into_iter().enumerate() {
+            match target {
+                Some(handle) => self.write(handle, &outputs[index]),
+                None => inline_outputs.push(index),
+            }
+        }
+        let launch = Launch { program, inputs, outputs, times, estimate: forecast.estimate };
+        Ok(Work::Run(Run { launch, inline_inputs, inline_outputs }))
+    }
+
+    fn check_targets(&self, targets: &[Option<Handle>]) -> Result<()> {
+        let mut seen = HashSet::new();
+        if let Some(handle) = targets.iter().flatten().find(|&&handle| !seen.insert(handle)) {
+            refuse!(InvalidRequest, "two outputs have the handle {handle}; give each its own");
+        }
+        self.handles.check_room(self.handles.tensors.count_new(seen))
+    }
+
+    fn reply_with<'s>(
+        &mut self,
+        tensors: impl IntoIterator<Item = &'s TensorSpec>,
+        remedy: &str,
+    ) -> Result<()> {
+        for spec in tensors {
+            self.reply_bytes = self.reply_bytes.saturating_add(spec.bytes() + ENVELOPE_BYTES);
+            if self.reply_bytes > self.limits.max_message {
+                let (size, limit) = (Size(spec.bytes()), Size(self.limits.max_message));
+                refuse!(
+                    LimitExceeded,
+                    "a {spec} result of {size} does not fit in a message of {limit}; {remedy}"
+                );
+            }
+        }
+        Ok(())
+    }
+
+    fn specs_of(&mut self, operands: &[Operand]) -> Result<Vec<TensorSpec>> {
+        operands.iter().map(|operand| self.spec_of(operand)).collect()
+    }
+
+    fn spec_of(&mut self, operand: &Operand) -> Result<TensorSpec> {
+        match operand {
+            Operand::Inline(values) => Ok(values.spec().clone()),
+            Operand::Resident(handle) => Ok(self.handles.tensors.get(*handle)?.tensor.spec.clone()),
+        }
+    }
+
+    fn input(&mut self, operand: &Operand) -> Result<Arc<DeviceTensor>> {
+        match operand {
+            Operand::Inline(values) => self.new_tensor(values.spec().clone()),
+            Operand::Resident(handle) => Ok(self.handles.tensors.get(*handle)?.tensor.clone()),
+        }
+    }
+
+    /// A tensor of the right type and shape is overwritten, so that a cached graph's addresses still hold.
+    fn output(&mut self, spec: TensorSpec, target: Option<Handle>) -> Result<Arc<DeviceTensor>> {
+        match target.and_then(|handle| self.handles.tensors.get(handle).ok()) {
+            Some(resident) if resident.tensor.spec == spec => Ok(resident.tensor.clone()),
+            _ => self.new_tensor(spec),
+        }
+    }
+
+    fn new_tensor(&mut self, spec: TensorSpec) -> Result<Arc<DeviceTensor>> {
+        self.allocates = true;
+        self.scheduler.tensor(spec)
+    }
+
+    fn read(&mut self, handle: Handle) -> Result<Arc<DeviceTensor>> {
+        let resident = self.handles.tensors.get(handle)?;
+        self.place.read(&mut resident.users);
+        Ok(resident.tensor.clone())
+    }
+
+    fn write(&mut self, handle: Handle, tensor: &Arc<DeviceTensor>) {
+        match self.handles.tensors.get(handle) {
+            Ok(resident) if Arc::ptr_eq(&resident.tensor, tensor) => self.place.write(&mut resident.users),
+            _ => {
+                let mut users = Users::default();
+                self.place.write(&mut users);
+                self.handles.tensors.insert(handle, Resident { tensor: tensor.clone(), users });
+            }
+        }
+        self.written.push((handle, tensor.clone()));
+    }
+}

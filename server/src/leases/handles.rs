@@ -1,0 +1,133 @@
+//! What a lease's handles name, as of the latest command that was admitted.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use telegpu_graph::{Error, Result, Size, refuse};
+use telegpu_proto::command::{Handle, Targets};
+
+use super::order::{Place, Users};
+use crate::scheduler::{DeviceGraph, DeviceTensor};
+
+pub struct Handles {
+    pub tensors: Table<Resident>,
+    pub graphs: Table<Arc<DeviceGraph>>,
+    /// Stands for the device's memory: every command joins its users.
+    pub memory: Users,
+    limit: usize,
+}
+
+pub struct Resident {
+    pub tensor: Arc<DeviceTensor>,
+    pub users: Users,
+}
+
+/// A handle whose last writer failed holds that failure, until it is freed or written again.
+pub struct Table<T> {
+    kind: &'static str,
+    entries: HashMap<Handle, Result<T>>,
+}
+
+impl<T> Table<T> {
+    fn new(kind: &'static str) -> Self {
+        Self { kind, entries: HashMap::new() }
+    }
+
+    pub fn get(&mut self, handle: Handle) -> Result<&mut T> {
+        match self.entries.get_mut(&handle) {
+            Some(entry) => entry.as_mut().map_err(|cause| cause.inherited()),
+            None => Err(not_found(self.kind, handle)),
+        }
+    }
+
+    pub fn check_vacant(&self, handle: Handle) -> Result<()> {
+        if let Some(Ok(_)) = self.entries.get(&handle) {
+            refuse!(
+                HandleInUse,
+                "the handle {handle} already names a {}; free it, or pick another",
+                self.kind
+            );
+        }
+        Ok(())
+    }
+
+    pub fn insert(&mut self, handle: Handle, value: T) {
+        self.entries.insert(handle, Ok(value));
+    }
+
+    pub fn free(&mut self, handle: Handle) -> Result<()> {
+        self.entries.remove(&handle).map(drop).ok_or_else(|| not_found(self.kind, handle))
+    }
+
+    /// Marks the handle as failed. One that is new is only added if there is room.
+    fn fail(&mut self, handle: Handle, cause: &Error, has_room: bool) {
+        if has_room || self.entries.contains_key(&handle) {
+            self.entries.insert(handle, Err(cause.clone()));
+        }
+    }
+
+    pub fn count_new(&self, handles: impl IntoIterator<Item = Handle>) -> usize {
+        handles.into_iter().filter(|handle| !self.entries.contains_key(handle)).count()
+    }
+}
+
+fn not_found(kind: &str, handle: Handle) -> Error {
+    let problem =
+        format!("this lease has no {kind} with the handle {handle}; it was freed, or never created");
+    telegpu_graph::Reason::HandleNotFound.error(problem)
+}
+
+impl Handles {
+    pub fn new(limit: usize) -> Self {
+        Self { tensors: Table::new("tensor"), graphs: Table::new("graph"), memory: Users::default(), limit }
+    }
+
+    pub fn check_room(&self, new_handles: usize) -> Result<()> {
+        if self.tensors.entries.len() + self.graphs.entries.len() + new_handles > self.limit {
+            refuse!(
+                LimitExceeded,
+                "a lease may have {} handles (--max-handles); free some tensors or graphs",
+                self.limit
+            );
+        }
+        Ok(())
+    }
+
+    /// Makes a refused command fail the commands that count on it.
+    pub fn record_refusal(&mut self, targets: Targets, cause: &Error) {
+        let has_room = self.check_room(1).is_ok();
+        match targets {
+            Targets::NewTensor(handle) if self.tensors.check_vacant(handle).is_ok() => {
+                self.tensors.fail(handle, cause, has_room)
+            }
+            Targets::NewGraph(handle) if self.graphs.check_vacant(handle).is_ok() => {
+                self.graphs.fail(handle, cause, has_room)
+            }
+            Targets::Outputs(handles) => {
+                for handle in handles {
+                    self.tensors.fail(handle, cause, self.check_room(1).is_ok());
+                }
+            }
+            _ => {}
+        }
+    }
+
+    /// The same for a command that failed as it ran, unless a later one has written the handle since.
+    pub fn record_failure(&mut self, place: &Place, written: &[Handle], cause: &Error) {
+        for &handle in written {
+            if self.tensors.get(handle).is_ok_and(|resident| place.is_last_writer(&resident.users)) {
+                self.tensors.fail(handle, cause, false);
+            }
+        }
+    }
+
+    /// Frees everything, and says what that was.
+    pub fn clear(&mut self) -> String {
+        let Self { tensors, graphs, .. } = std::mem::replace(self, Self::new(0));
+        let sizes: Vec<u64> =
+            tensors.entries.values().flatten().map(|resident| resident.tensor.spec.bytes()).collect();
+        let counted = |count: usize, kind| format!("{count} {kind}{}", if count == 1 { "" } else { "s" });
+        let graphs = counted(graphs.entries.values().flatten().count(), "graph");
+        format!("{} ({}) and {graphs}", counted(sizes.len(), "tensor"), Size(sizes.iter().sum()))
+    }
+}

@@ -1,0 +1,136 @@
+//! An admitted command, on its way to the worker and back.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use telegpu_graph::{HostTensor, Reason, Result};
+use telegpu_proto::command::{Handle, Reply, RunReport};
+use tokio_util::sync::CancellationToken;
+
+use super::Lease;
+use super::order::Place;
+use super::transfer::OpenTransfer;
+use crate::scheduler::{Caller, DeviceTensor, Launch, Program};
+
+pub struct Job {
+    pub place: Place,
+    pub written: Vec<(Handle, Arc<DeviceTensor>)>,
+    pub reply_bytes: u64,
+    pub work: Work,
+}
+
+pub enum Work {
+    Fill(Arc<DeviceTensor>, HostTensor),
+    Read(Arc<DeviceTensor>),
+    Transfer(OpenTransfer),
+    Run(Run),
+}
+
+pub struct Run {
+    pub launch: Launch,
+    pub inline_inputs: Vec<(Arc<DeviceTensor>, HostTensor)>,
+    /// Positions among the launch's outputs.
+    pub inline_outputs: Vec<usize>,
+}
+
+/// Waits for the worker to finish what it was sent. It holds no tensor, so frees need not wait for it.
+type Receipt = BoxFuture<'static, Result<Reply>>;
+
+impl Job {
+    pub async fn run(
+        self,
+        lease: &Lease,
+        caller: Caller,
+        cancel: CancellationToken,
+        respond: impl FnOnce(Result<Reply>),
+    ) {
+        let Self { place, written, work, .. } = self;
+        let (handles, tensors): (Vec<_>, Vec<_>) = written.into_iter().unzip();
+        let sending = cancel.run_until_cancelled(async {
+            place.reached().await;
+            work.send(lease, &caller).await
+        });
+        match sending.await.unwrap_or_else(|| Err(Reason::Cancelled.error("the command was cancelled"))) {
+            Ok(receipt) => {
+                drop(tensors);
+                place.pass();
+                respond(receipt.await.map_err(|cause| lease.fail(&place, &handles, cause)));
+            }
+            Err(cause) => {
+                let cause = lease.fail(&place, &handles, cause);
+                respond(Err(cause.clone()));
+                // Earlier commands still get the old values, and later ones get the cause.
+                place.reached().await;
+                tensors.into_iter().for_each(|tensor| tensor.spoil(cause.clone()));
+                place.pass();
+            }
+        }
+    }
+}
+
+impl Work {
+    async fn send(self, lease: &Lease, caller: &Caller) -> Result<Receipt> {
+        Ok(match self {
+            Work::Fill(tensor, values) => {
+                let completions = tensor.fill(&caller.user, values.bytes()).await?;
+                Box::pin(async {
+                    for completion in completions {
+                        completion.wait().await?;
+                    }
+                    Ok(Reply::Done)
+                })
+            }
+            Work::Read(tensor) => {
+                tensor.read(&caller.user).await.map(|values| values.map(Reply::Tensor)).boxed()
+            }
+            Work::Transfer(transfer) => {
+                transfer.serve(lease).await?;
+                Box::pin(async { Ok(Reply::Done) })
+            }
+            Work::Run(run) => run.send(lease, caller).await?,
+        })
+    }
+}
+
+impl Run {
+    async fn send(self, lease: &Lease, caller: &Caller) -> Result<Receipt> {
+        let mut copies = Vec::new();
+        for (tensor, values) in self.inline_inputs {
+            copies.extend(tensor.fill(&caller.user, values.bytes()).await?);
+        }
+        let launched = lease.scheduler.launch(caller, &self.launch).await?;
+        let mut reads = Vec::new();
+        for index in self.inline_outputs {
+            reads.push((index, self.launch.outputs[index].read(&caller.user).await));
+        }
+        let graph = match &self.launch.program {
+            Program::Gemm(_) => None,
+            Program::Graph(graph) => Some(graph.graph.clone()),
+        };
+        let device = lease.scheduler.link.label.clone();
+
+        Ok(Box::pin(async move {
+            // In the order of sending, so that the first error is the cause of the others.
+            for copy in copies {
+                copy.wait().await?;
+            }
+            let mut run = RunReport::new(device, launched.device_time_so_far);
+            for slice in launched.last_slices {
+                run.device_time += slice.wait().await?.device_time;
+            }
+            let mut results = Vec::new();
+            for (index, read) in reads {
+                results.push((index, read.await?));
+            }
+            let Some(graph) = graph else {
+                return Ok(Reply::Gemm { result: results.pop().map(|(_, result)| result), run });
+            };
+            let named = results
+                .into_iter()
+                .map(|(index, result)| (graph.name(graph.outputs()[index]).to_owned(), result));
+            Ok(Reply::Launch { outputs: HashMap::from_iter(named), run })
+        }))
+    }
+}

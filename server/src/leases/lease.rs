@@ -1,0 +1,171 @@
+//! One caller's hold on one device.
+
+use std::fmt::Display;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use prost::Message;
+use telegpu_graph::{Error, Reason, Result};
+use telegpu_proto::command::{Command, Handle, Reply, Targets};
+use telegpu_proto::v1::command::Kind;
+use tokio::sync::{Notify, SetOnce, oneshot, watch};
+use tokio_util::sync::CancellationToken;
+
+use super::admit::Admission;
+use super::backlog::Backlog;
+use super::handles::Handles;
+use super::job::Job;
+use super::order::Place;
+use super::stream::CommandStream;
+use crate::config::Limits;
+use crate::middleware::User;
+use crate::scheduler::{Caller, Scheduler};
+
+/// Checking a graph of more bytes than this would hold up the thread's other connections.
+const LARGE_GRAPH_BYTES: usize = 16 << 10;
+
+pub struct Lease {
+    pub user: User,
+    pub scheduler: Arc<Scheduler>,
+    pub limits: Limits,
+    pub(super) backlog: Arc<Backlog>,
+    /// Locked before `handles`, where both are.
+    pub(super) stream: Mutex<CommandStream>,
+    handles: Mutex<Handles>,
+    /// How many upload and download calls are under way.
+    pub(super) transfer_calls: watch::Sender<usize>,
+    /// The parent of every command's token.
+    pub(super) cancel: CancellationToken,
+    renewed: Notify,
+    ending: SetOnce<Error>,
+}
+
+/// A command that has had every check that needs nothing but the message.
+pub(super) struct Decoded {
+    pub command: Result<Command>,
+    pub targets: Targets,
+    pub bytes: u64,
+}
+
+impl Lease {
+    pub(super) fn new(
+        user: User,
+        scheduler: Arc<Scheduler>,
+        limits: Limits,
+        backlog: Arc<Backlog>,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            user,
+            scheduler,
+            backlog,
+            stream: Mutex::new(CommandStream::new(&limits)),
+            handles: Mutex::new(Handles::new(limits.max_handles.get())),
+            transfer_calls: watch::Sender::default(),
+            cancel: CancellationToken::new(),
+            renewed: Notify::new(),
+            ending: SetOnce::new(),
+            limits,
+        })
+    }
+
+    /// Runs a command that came as a call of its own. Dropping the future cancels it.
+    ///
+    /// The caller hears of a refusal before it sends anything that depends on it, so unlike on the
+    /// stream, a refusal leaves the command's handles as they were.
+    pub async fn call(self: Arc<Self>, kind: Kind) -> Result<Reply> {
+        let Decoded { command, bytes, .. } = self.decode(Some(kind)).await;
+        let command = command?;
+        // Freeing is how a caller gets out of a full queue.
+        if !matches!(command, Command::FreeTensor(_) | Command::FreeGraph(_)) {
+            self.backlog.refuse_if_full()?;
+        }
+        let Some(job) = self.admit(Ok(command), Targets::None)? else { return Ok(Reply::Done) };
+        let (charge, cancel) = (self.backlog.charge(bytes + job.reply_bytes), self.cancel.child_token());
+        let _cancel_on_drop = cancel.clone().drop_guard();
+        let (respond, reply) = oneshot::channel();
+        tokio::spawn(async move {
+            let caller = Caller { user: self.user.clone(), presence: None };
+            job.run(&self, caller, cancel, |reply| drop(respond.send(reply))).await;
+            drop(charge);
+        });
+        reply.await.unwrap_or_else(|_| Err(Reason::Internal.error("the command was dropped unanswered")))
+    }
+
+    pub(super) async fn decode(&self, kind: Option<Kind>) -> Decoded {
+        let (targets, bytes) = (Targets::of(kind.as_ref()), kind.as_ref().map_or(0, Kind::encoded_len));
+        let max_nodes = self.limits.max_nodes.get();
+        let command = if matches!(&kind, Some(Kind::CreateGraph(request)) if request.encoded_len() > LARGE_GRAPH_BYTES)
+        {
+            let checked = tokio::task::spawn_blocking(move || Command::decode(kind, max_nodes)).await;
+            checked.unwrap_or_else(|error| Err(Reason::Internal.error(error.to_string())))
+        } else {
+            Command::decode(kind, max_nodes)
+        };
+        Decoded { command, targets, bytes: bytes as u64 }
+    }
+
+    /// Gives a command its place. If it is refused, `targets` hold the cause from then on.
+    pub(super) fn admit(&self, command: Result<Command>, targets: Targets) -> Result<Option<Job>> {
+        self.notice_lost_worker();
+        let mut handles = self.handles.lock();
+        if let Some(cause) = self.ending() {
+            return Err(cause);
+        }
+        let admitted = command
+            .and_then(|command| Admission::new(&mut handles, &self.scheduler, &self.limits).admit(command));
+        admitted.inspect_err(|cause| handles.record_refusal(targets, cause))
+    }
+
+    /// Notes that a job failed, and gives the cause to report.
+    pub(super) fn fail(&self, place: &Place, written: &[Handle], cause: Error) -> Error {
+        self.notice_lost_worker();
+        self.handles.lock().record_failure(place, written, &cause);
+        self.ending().unwrap_or(cause)
+    }
+
+    pub fn renew(&self) {
+        self.renewed.notify_one();
+    }
+
+    /// Waits until the lease has ended, by whatever cause.
+    pub(super) async fn live(&self) -> Error {
+        let time_to_live = self.limits.lease_ttl;
+        loop {
+            tokio::select! {
+                biased;
+                cause = self.ended() => return cause,
+                _ = self.scheduler.link.lost() => self.notice_lost_worker(),
+                () = self.renewed.notified() => {}
+                () = tokio::time::sleep(time_to_live) => {
+                    self.end(Reason::LeaseExpired, format_args!("the lease was not renewed for {time_to_live:?}, and expired"));
+                }
+            }
+        }
+    }
+
+    fn notice_lost_worker(&self) {
+        if let Some(loss) = self.scheduler.link.loss() {
+            self.end(Reason::WorkerLost, loss);
+        }
+    }
+
+    /// Frees what the lease owns and cancels its commands. The first cause stands.
+    pub(super) fn end(&self, reason: Reason, what_happened: impl Display) -> Error {
+        let mut handles = self.handles.lock();
+        self.ending().unwrap_or_else(|| {
+            let cause =
+                reason.error(format!("{what_happened}; {} were lost. Open a new lease", handles.clear()));
+            drop(self.ending.set(cause.clone()));
+            self.cancel.cancel();
+            cause
+        })
+    }
+
+    pub(super) fn ending(&self) -> Option<Error> {
+        self.ending.get().cloned()
+    }
+
+    pub async fn ended(&self) -> Error {
+        self.ending.wait().await.clone()
+    }
+}

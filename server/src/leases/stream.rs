@@ -1,0 +1,217 @@
+//! A lease's command stream, which outlives the connections that carry it.
+
+use std::cmp::Ordering;
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use parking_lot::MutexGuard;
+use prost::Message;
+use telegpu_graph::{Error, Reason, Result, refuse};
+use telegpu_proto::command::Reply;
+use telegpu_proto::v1::execute_response::Outcome;
+use telegpu_proto::v1::{self, ExecuteResponse};
+use tokio::sync::{mpsc, watch};
+use tokio_stream::wrappers::UnboundedReceiverStream;
+use tokio_stream::{Stream, StreamExt};
+use tokio_util::sync::CancellationToken;
+
+use super::Lease;
+use super::backlog::Charge;
+use super::job::Work;
+use super::lease::Decoded;
+use super::replies::Replies;
+use super::transfer::Transfer;
+use crate::config::Limits;
+use crate::scheduler::Caller;
+
+/// A reply counts as backlog until the connection takes it, so a caller who stops reading is not read either.
+type Outbox = mpsc::UnboundedSender<(Result<ExecuteResponse>, Option<Arc<Charge>>)>;
+
+pub(super) struct CommandStream {
+    /// The sequence number of the last command that was taken.
+    taken: watch::Sender<u64>,
+    running: watch::Sender<HashMap<u64, Running>>,
+    replies: Replies,
+    outbox: Option<Outbox>,
+    is_attached: watch::Sender<bool>,
+}
+
+struct Running {
+    cancel: CancellationToken,
+    transfer: Option<Arc<Transfer>>,
+}
+
+/// One call's hold on the stream, until a newer call fences it or it is dropped.
+pub struct Attachment {
+    lease: Arc<Lease>,
+    outbox: Outbox,
+    fenced: watch::Receiver<bool>,
+}
+
+impl CommandStream {
+    pub fn new(limits: &Limits) -> Self {
+        Self {
+            taken: watch::Sender::default(),
+            running: watch::Sender::default(),
+            replies: Replies::new(2 * limits.max_message),
+            outbox: None,
+            is_attached: watch::Sender::default(),
+        }
+    }
+
+    fn respond(&mut self, sequence: u64, reply: Result<Reply>, charge: Arc<Charge>) {
+        let outcome = reply.as_ref().map_or_else(|error| error.reason().name(), |_| "OK");
+        metrics::counter!("telegpu_commands_total", "outcome" => outcome).increment(1);
+        let outcome = reply.map_or_else(|error| Some(Outcome::Error(error.into())), Reply::encode);
+        let response = ExecuteResponse { sequence, outcome };
+        self.replies.keep(response.clone());
+        if let Some(outbox) = &self.outbox {
+            drop(outbox.send((Ok(response), Some(charge))));
+        }
+        self.running.send_if_modified(|running| running.remove(&sequence).is_some() && running.is_empty());
+    }
+}
+
+impl Lease {
+    /// Takes over the stream. Commands go in through the attachment, and replies come out of the other.
+    pub fn attach(self: Arc<Self>) -> (Attachment, impl Stream<Item = Result<ExecuteResponse>>) {
+        let (outbox, replies) = mpsc::unbounded_channel();
+        let mut stream = self.stream.lock();
+        stream.outbox = Some(outbox.clone());
+        stream.is_attached.send_replace(true);
+        let fenced = stream.is_attached.subscribe();
+        drop(stream);
+        (
+            Attachment { lease: self, outbox, fenced },
+            UnboundedReceiverStream::new(replies).map(|(reply, _charge)| reply),
+        )
+    }
+
+    /// The transfer that a command began, once that command has come.
+    pub(super) async fn transfer(&self, sequence: u64) -> Result<Arc<Transfer>> {
+        let mut taken = self.stream.lock().taken.subscribe();
+        tokio::select! {
+            _ = taken.wait_for(|&taken| taken >= sequence) => {}
+            cause = self.ended() => return Err(cause),
+        }
+        let stream = self.stream.lock();
+        if let Some(transfer) =
+            stream.running.borrow().get(&sequence).and_then(|running| running.transfer.clone())
+        {
+            return Ok(transfer);
+        }
+        match stream.replies.repeat(sequence).outcome {
+            Some(Outcome::Error(cause)) if cause.reason != Reason::ReplyLost.name() => Err(cause.into()),
+            _ => refuse!(
+                TransferNotFound,
+                "command {sequence} is not an open BeginUpload or BeginDownload; check the sequence number"
+            ),
+        }
+    }
+}
+
+impl Attachment {
+    /// Waits until the lease can take another command.
+    pub async fn room(&self) {
+        self.lease.backlog.room().await;
+    }
+
+    pub fn acknowledge(&self, sequence: u64) {
+        self.lease.stream.lock().replies.acknowledge(sequence);
+    }
+
+    pub fn cancel(&self, sequence: u64) {
+        if let Some(running) = self.lease.stream.lock().running.borrow().get(&sequence) {
+            running.cancel.cancel();
+        }
+    }
+
+    /// An error here ends the call. A command's own failure goes into its reply.
+    pub async fn take(&self, v1::Command { sequence, kind }: v1::Command) -> Result<()> {
+        let decoded = self.lease.decode(kind).await;
+        let mut stream = self.current()?;
+        let expected = *stream.taken.borrow() + 1;
+        match sequence.cmp(&expected) {
+            Ordering::Equal => self.start(&mut stream, sequence, decoded),
+            Ordering::Less if stream.running.borrow().contains_key(&sequence) => {}
+            Ordering::Less if sequence > 0 => {
+                let response = stream.replies.repeat(sequence);
+                let charge = self.lease.backlog.charge(response.encoded_len() as u64);
+                drop(self.outbox.send((Ok(response), Some(charge))));
+            }
+            _ => refuse!(
+                OutOfSequence,
+                "a command has the sequence number {sequence}, but {expected} comes next; attach again, and go on from there"
+            ),
+        }
+        Ok(())
+    }
+
+    fn start(&self, stream: &mut CommandStream, sequence: u64, Decoded { command, targets, bytes }: Decoded) {
+        let lease = self.lease.clone();
+        match lease.admit(command, targets) {
+            Ok(Some(job)) => {
+                let (charge, cancel) =
+                    (lease.backlog.charge(bytes + job.reply_bytes), lease.cancel.child_token());
+                let transfer =
+                    if let Work::Transfer(open) = &job.work { Some(open.transfer.clone()) } else { None };
+                stream.running.send_modify(|running| {
+                    drop(running.insert(sequence, Running { cancel: cancel.clone(), transfer }))
+                });
+                let caller =
+                    Caller { user: lease.user.clone(), presence: Some(stream.is_attached.subscribe()) };
+                tokio::spawn(async move {
+                    job.run(&lease, caller, cancel, |reply| {
+                        lease.stream.lock().respond(sequence, reply, charge.clone())
+                    })
+                    .await;
+                });
+            }
+            done => stream.respond(sequence, done.map(|_| Reply::Done), lease.backlog.charge(0)),
+        }
+        stream.taken.send_replace(sequence);
+    }
+
+    /// Waits until every command has been answered.
+    pub async fn drained(&self) {
+        let mut running = self.lease.stream.lock().running.subscribe();
+        drop(running.wait_for(HashMap::is_empty).await);
+    }
+
+    /// Waits until this call has no further use, and says why, unless its caller has gone.
+    pub async fn interrupted(&self) -> Option<Error> {
+        let mut changes = self.fenced.clone();
+        loop {
+            tokio::select! {
+                cause = self.lease.ended() => return Some(cause),
+                () = self.outbox.closed() => return None,
+                _ = changes.changed() => {
+                    if let Err(fenced) = self.current().map(drop) {
+                        return Some(fenced);
+                    }
+                }
+            }
+        }
+    }
+
+    pub fn end_with(self, cause: Error) {
+        drop(self.outbox.send((Err(cause), None)));
+    }
+
+    fn current(&self) -> Result<MutexGuard<'_, CommandStream>> {
+        let stream = self.lease.stream.lock();
+        if !stream.outbox.as_ref().is_some_and(|current| current.same_channel(&self.outbox)) {
+            refuse!(StreamFenced, "a newer command stream has taken over this lease; use that one");
+        }
+        Ok(stream)
+    }
+}
+
+impl Drop for Attachment {
+    fn drop(&mut self) {
+        if let Ok(mut stream) = self.current() {
+            stream.outbox = None;
+            stream.is_attached.send_replace(false);
+        }
+    }
+}

@@ -1,0 +1,36 @@
+use telegpu_proto::v1::command::Kind;
+use telegpu_proto::v1::execute_response::Outcome;
+use telegpu_proto::v1::graph_service_server::GraphService;
+use telegpu_proto::v1::*;
+use tonic::Request;
+
+use super::{Answer, answer, unexpected_reply};
+use crate::server::Front;
+
+#[tonic::async_trait]
+impl GraphService for Front {
+    async fn create_graph(&self, request: Request<CreateGraphRequest>) -> Answer<CreateGraphResponse> {
+        answer(
+            self.call(request, |request| &request.lease_id, Kind::CreateGraph)
+                .await
+                .map(|_| CreateGraphResponse {}),
+        )
+    }
+
+    async fn launch_graph(&self, request: Request<LaunchGraphRequest>) -> Answer<LaunchGraphResponse> {
+        answer(self.call(request, |request| &request.lease_id, Kind::LaunchGraph).await.and_then(|outcome| {
+            match outcome {
+                Some(Outcome::LaunchGraph(response)) => Ok(response),
+                _ => Err(unexpected_reply()),
+            }
+        }))
+    }
+
+    async fn free_graph(&self, request: Request<FreeGraphRequest>) -> Answer<FreeGraphResponse> {
+        answer(
+            self.call(request, |request| &request.lease_id, Kind::FreeGraph)
+                .await
+                .map(|_| FreeGraphResponse {}),
+        )
+    }
+}

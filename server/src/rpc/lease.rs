@@ -1,0 +1,104 @@
+use futures_util::TryStreamExt;
+use telegpu_graph::{Result, refuse};
+use telegpu_proto::v1::execute_request::Action;
+use telegpu_proto::v1::lease_service_server::LeaseService;
+use telegpu_proto::v1::*;
+use telegpu_proto::{describe_foreign, status_from_error};
+use tonic::codegen::BoxStream;
+use tonic::{Request, Streaming};
+
+use super::{Answer, answer};
+use crate::leases::Attachment;
+use crate::listen::spin;
+use crate::middleware::User;
+use crate::server::Front;
+
+#[tonic::async_trait]
+impl LeaseService for Front {
+    type ExecuteStream = BoxStream<ExecuteResponse>;
+
+    async fn open_lease(&self, request: Request<OpenLeaseRequest>) -> Answer<OpenLeaseResponse> {
+        answer(self.supervisor.place(request.get_ref().device_index).and_then(|scheduler| {
+            Ok(OpenLeaseResponse {
+                server_id: self.id.clone(),
+                time_to_live_ms: self.limits.lease_ttl.as_millis() as u64,
+                device: scheduler.link.label.clone(),
+                device_name: scheduler.info.name.clone(),
+                max_message_bytes: self.limits.max_message,
+                lease_id: self.leases.open(User::of(&request)?, scheduler)?,
+            })
+        }))
+    }
+
+    async fn renew_lease(&self, request: Request<RenewLeaseRequest>) -> Answer<RenewLeaseResponse> {
+        answer(
+            self.lease(&request, &request.get_ref().lease_id)
+                .map(|lease| lease.renew())
+                .map(|()| RenewLeaseResponse {}),
+        )
+    }
+
+    async fn close_lease(&self, request: Request<CloseLeaseRequest>) -> Answer<CloseLeaseResponse> {
+        let closed =
+            User::of(&request).and_then(|user| self.leases.close(&user, &request.get_ref().lease_id));
+        answer(closed.map(|()| CloseLeaseResponse {}))
+    }
+
+    async fn execute(&self, request: Request<Streaming<ExecuteRequest>>) -> Answer<Self::ExecuteStream> {
+        answer(self.attach(request).await)
+    }
+}
+
+impl Front {
+    async fn attach(
+        &self,
+        request: Request<Streaming<ExecuteRequest>>,
+    ) -> Result<BoxStream<ExecuteResponse>> {
+        let (user, mut messages) = (User::of(&request)?, request.into_inner());
+        let first = tokio::time::timeout(self.limits.transfer_timeout, messages.message()).await;
+        let Ok(Ok(Some(ExecuteRequest { action: Some(Action::AttachLeaseId(id)), acknowledged_sequence }))) =
+            first
+        else {
+            refuse!(InvalidRequest, "a command stream must start with attach_lease_id");
+        };
+        let (attachment, replies) = self.leases.find(&user, &id)?.attach();
+        attachment.acknowledge(acknowledged_sequence);
+        tokio::spawn(async move {
+            let cause = tokio::select! {
+                biased;
+                outcome = read_commands(&attachment, messages) => outcome.err(),
+                cause = attachment.interrupted() => cause,
+            };
+            if let Some(cause) = cause {
+                attachment.end_with(cause);
+            }
+        });
+        Ok(Box::pin(replies.map_err(status_from_error)))
+    }
+}
+
+async fn read_commands(attachment: &Attachment, mut messages: Streaming<ExecuteRequest>) -> Result<()> {
+    loop {
+        let message = match messages.message().await {
+            Ok(Some(message)) => message,
+            Ok(None) => break,
+            Err(status) => return describe_foreign(&status).map_or(Ok(()), Err),
+        };
+        spin::stay_awake(None);
+        attachment.acknowledge(message.acknowledged_sequence);
+        match message.action {
+            Some(Action::Command(command)) => {
+                attachment.room().await;
+                attachment.take(command).await?;
+            }
+            Some(Action::CancelSequence(sequence)) => attachment.cancel(sequence),
+            Some(Action::AttachLeaseId(_)) => {
+                refuse!(InvalidRequest, "a command stream attaches once; open another for another lease")
+            }
+            None => {}
+        }
+    }
+    // A caller may close its half of the stream, and still wait for the replies.
+    attachment.drained().await;
+    Ok(())
+}

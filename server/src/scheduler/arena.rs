@@ -1,0 +1,79 @@
+//! The memory that tensor bytes cross in, lent out a chunk at a time.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+use telegpu_graph::{Error, Reason, Result};
+use telegpu_shm::Region;
+
+use super::fair_queue::{FairQueue, Turn, Window};
+use crate::config::CHUNK_BYTES;
+use crate::middleware::User;
+
+pub struct Arena {
+    region: Region,
+    /// A stack, so that light traffic keeps reusing slots that are in the processor's cache.
+    free: Mutex<Vec<usize>>,
+    /// Copies have a queue of their own, as the device runs them beside its kernels.
+    queue: Arc<FairQueue>,
+}
+
+/// Room for one chunk. Nobody may hold one while waiting for a client, or for another slot.
+pub struct Slot {
+    arena: Arc<Arena>,
+    pub(super) range: Range<usize>,
+    _turn: Turn,
+}
+
+impl Arena {
+    pub fn new(region: Region) -> Arc<Self> {
+        let slots = region.size() / CHUNK_BYTES as usize;
+        let free = Mutex::new((0..slots).rev().map(|slot| slot * CHUNK_BYTES as usize).collect());
+        Arc::new(Self {
+            region,
+            free,
+            queue: FairQueue::new(Window { least: slots, most: slots, time: Duration::ZERO }),
+        })
+    }
+
+    pub async fn slot(self: &Arc<Self>, user: &User, length: usize) -> Slot {
+        const FIXED_COST: Duration = Duration::from_micros(5);
+        const BYTES_PER_NANOSECOND: u64 = 10;
+        debug_assert!(length as u64 <= CHUNK_BYTES);
+        let turn = self
+            .queue
+            .turn(user, FIXED_COST + Duration::from_nanos(length as u64 / BYTES_PER_NANOSECOND))
+            .await;
+        let start = self.free.lock().pop().expect("there are as many slots as turns");
+        Slot { arena: self.clone(), range: start..start + length, _turn: turn }
+    }
+
+    pub fn waiting(&self) -> usize {
+        self.queue.waiting()
+    }
+}
+
+impl Slot {
+    pub(super) fn write(&self, bytes: &[u8]) -> Result<()> {
+        self.arena.region.write(self.range.start, bytes).map_err(internal)
+    }
+
+    pub(super) fn read(&self) -> Result<Bytes> {
+        let mut bytes = Vec::new();
+        self.arena.region.append_to(self.range.start, self.range.len(), &mut bytes).map_err(internal)?;
+        Ok(bytes.into())
+    }
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        self.arena.free.lock().push(self.range.start);
+    }
+}
+
+fn internal(error: std::io::Error) -> Error {
+    Reason::Internal.error(error.to_string())
+}

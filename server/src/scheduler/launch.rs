@@ -1,0 +1,98 @@
+//! Running a GEMM or a graph, with its repeats cut into slices.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use telegpu_graph::Result;
+use telegpu_graph::ops::Gemm;
+use telegpu_worker::messages::{Request, Run, Source};
+use tokio::sync::watch;
+
+use super::fair_queue::Turn;
+use super::{DeviceGraph, DeviceTensor, Scheduler};
+use crate::middleware::User;
+use crate::supervisor::Completion;
+
+/// Turns and cancellation act between slices.
+const SLICE: Duration = Duration::from_millis(10);
+/// Slices sized by an estimate are shorter, since a small operation can take several times that.
+const UNMEASURED_SLICE: Duration = Duration::from_millis(2);
+const SLICES_IN_FLIGHT: usize = 2;
+/// No launch is cheaper than this for the worker, even one of an empty graph.
+const SHORTEST_RUN: Duration = Duration::from_micros(2);
+
+pub struct Caller {
+    pub user: User,
+    /// For a command stream: whether anyone is there to hear the reply.
+    pub presence: Option<watch::Receiver<bool>>,
+}
+
+pub enum Program {
+    Gemm(Gemm),
+    Graph(Arc<DeviceGraph>),
+}
+
+pub struct Launch {
+    pub program: Program,
+    pub inputs: Vec<Arc<DeviceTensor>>,
+    pub outputs: Vec<Arc<DeviceTensor>>,
+    pub times: u32,
+    /// Of one run.
+    pub estimate: Duration,
+}
+
+/// A launch whose last slice has gone to the worker.
+pub struct Launched {
+    pub device_time_so_far: Duration,
+    pub last_slices: Vec<Completion>,
+}
+
+impl Scheduler {
+    pub async fn launch(&self, caller: &Caller, launch: &Launch) -> Result<Launched> {
+        let (mut slice, mut run_time) = (UNMEASURED_SLICE, launch.estimate.max(SHORTEST_RUN));
+        let (mut left, mut device_time_so_far) = (launch.times, Duration::ZERO);
+        let mut in_flight = VecDeque::<(u32, Completion)>::new();
+        while left > 0 {
+            if in_flight.len() == SLICES_IN_FLIGHT
+                && let Some((times, oldest)) = in_flight.pop_front()
+            {
+                let measured = oldest.wait().await?.device_time;
+                device_time_so_far += measured;
+                (slice, run_time) = (SLICE, (measured / times).max(SHORTEST_RUN));
+            }
+            let times = (slice.div_duration_f64(run_time) as u32).clamp(1, left);
+            let turn = self.turn(caller, run_time * times).await;
+            in_flight.push_back((times, self.link.request(launch.request(times), turn)));
+            left -= times;
+        }
+        Ok(Launched {
+            device_time_so_far,
+            last_slices: in_flight.into_iter().map(|(_, slice)| slice).collect(),
+        })
+    }
+
+    /// A caller who has vanished gets no turn until it is back.
+    async fn turn(&self, caller: &Caller, cost: Duration) -> Turn {
+        loop {
+            if let Some(presence) = caller.presence.as_ref().filter(|presence| !*presence.borrow()) {
+                drop(presence.clone().wait_for(|&is_present| is_present).await);
+            }
+            let turn = self.launches.turn(&caller.user, cost).await;
+            if caller.presence.as_ref().is_none_or(|presence| *presence.borrow()) {
+                return turn;
+            }
+        }
+    }
+}
+
+impl Launch {
+    fn request(&self, times: u32) -> Request {
+        let source = match &self.program {
+            Program::Gemm(gemm) => Source::Gemm(*gemm),
+            Program::Graph(graph) => Source::Graph(graph.id),
+        };
+        let ids = |tensors: &[Arc<DeviceTensor>]| tensors.iter().map(|tensor| tensor.id).collect();
+        Request::Run(Run { source, inputs: ids(&self.inputs), outputs: ids(&self.outputs), times })
+    }
+}

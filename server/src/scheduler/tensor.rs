@@ -1,0 +1,116 @@
+//! A tensor on the device, and copies to and from it.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use bytes::Bytes;
+use telegpu_graph::{Error, HostTensor, Reason, Result, Size, TensorSpec, refuse};
+use telegpu_worker::messages::{Request, TensorId, ToWorker, Transfer};
+
+use super::{Scheduler, Slot};
+use crate::config::CHUNK_BYTES;
+use crate::middleware::User;
+use crate::supervisor::Completion;
+
+/// It has no memory until it is allocated or written by a launch, and is freed on drop.
+pub struct DeviceTensor {
+    pub spec: TensorSpec,
+    pub(super) id: TensorId,
+    scheduler: Arc<Scheduler>,
+}
+
+/// Cuts a range into pieces that fit a slot. An empty range is one empty piece.
+pub fn chunks(range: Range<u64>) -> impl Iterator<Item = (u64, usize)> {
+    let starts = (range.start..range.end.max(range.start + 1)).step_by(CHUNK_BYTES as usize);
+    starts.map(move |start| (start, CHUNK_BYTES.min(range.end - start) as usize))
+}
+
+impl Scheduler {
+    pub fn tensor(self: &Arc<Self>, spec: TensorSpec) -> Result<Arc<DeviceTensor>> {
+        if spec.bytes() > self.total_bytes {
+            refuse!(
+                OutOfMemory,
+                "a {spec} tensor needs {}, and {} has {} in all; work in smaller pieces",
+                Size(spec.bytes()),
+                self.link.label,
+                Size(self.total_bytes)
+            );
+        }
+        self.promised_bytes.fetch_add(spec.bytes(), Relaxed);
+        Ok(Arc::new(DeviceTensor { spec, id: TensorId(self.new_id()), scheduler: self.clone() }))
+    }
+
+    pub async fn empty_slot(&self, user: &User, length: usize) -> Slot {
+        self.arena.slot(user, length).await
+    }
+
+    pub async fn slot_with(&self, user: &User, bytes: &[u8]) -> Result<Slot> {
+        let slot = self.empty_slot(user, bytes.len()).await;
+        slot.write(bytes).map(|()| slot)
+    }
+}
+
+impl DeviceTensor {
+    pub async fn allocate(&self, user: &User) -> Completion {
+        let turn = self.scheduler.empty_slot(user, 0).await;
+        self.scheduler.link.request(Request::Allocate(self.id, self.spec.clone()), turn)
+    }
+
+    /// Allocates the tensor, and sends all of its bytes.
+    pub async fn fill(&self, user: &User, bytes: &[u8]) -> Result<Vec<Completion>> {
+        let mut completions = vec![self.allocate(user).await];
+        for (offset, length) in chunks(0..bytes.len() as u64) {
+            let slot = self.scheduler.slot_with(user, &bytes[offset as usize..][..length]).await?;
+            completions.push(self.write_chunk(offset, slot));
+        }
+        Ok(completions)
+    }
+
+    pub fn write_chunk(&self, offset: u64, slot: Slot) -> Completion {
+        self.scheduler.link.request(Request::Write(self.transfer(offset, &slot)), slot)
+    }
+
+    /// A task of its own empties the slot, so that it comes back whatever the caller is waiting for.
+    pub fn read_chunk(&self, offset: u64, slot: Slot) -> impl Future<Output = Result<Bytes>> + use<> {
+        let completion = self.scheduler.link.request(Request::Read(self.transfer(offset, &slot)), ());
+        let copy = tokio::spawn(async move { completion.wait().await.and_then(|_| slot.read()) });
+        async { copy.await.map_err(|error| Reason::Internal.error(error.to_string()))? }
+    }
+
+    /// Asks for all of the bytes. The future that this returns waits for them.
+    pub async fn read(&self, user: &User) -> impl Future<Output = Result<HostTensor>> + use<> {
+        let (spec, mut reads) = (self.spec.clone(), Vec::new());
+        for (offset, length) in chunks(0..spec.bytes()) {
+            reads.push(self.read_chunk(offset, self.scheduler.empty_slot(user, length).await));
+        }
+        async move {
+            let mut bytes = Vec::with_capacity(spec.bytes() as usize);
+            for read in reads {
+                bytes.extend_from_slice(&read.await?);
+            }
+            HostTensor::from_bytes(spec, bytes)
+        }
+    }
+
+    /// Waits for the work that writes the tensor, and fails if that did.
+    pub async fn written(&self, user: &User) -> Result<()> {
+        self.read_chunk(0, self.scheduler.empty_slot(user, 0).await).await.map(drop)
+    }
+
+    /// Frees the memory, and makes `cause` the fate of whatever reads the tensor.
+    pub fn spoil(&self, cause: Error) {
+        self.scheduler.link.tell(&ToWorker::Spoil(self.id, cause));
+    }
+
+    fn transfer(&self, offset: u64, slot: &Slot) -> Transfer {
+        Transfer { tensor: self.id, offset, arena: slot.range.clone() }
+    }
+}
+
+impl Drop for DeviceTensor {
+    fn drop(&mut self) {
+        self.scheduler.link.tell(&ToWorker::Free(self.id));
+        self.scheduler.promised_bytes.fetch_sub(self.spec.bytes(), Relaxed);
+    }
+}

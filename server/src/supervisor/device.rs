@@ -1,0 +1,162 @@
+//! One device, through the lives of its workers.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use telegpu_graph::{Error, Reason, Result};
+use telegpu_worker::DeviceInfo;
+use telegpu_worker::messages::{FromWorker, Settings, ToWorker};
+use tokio::sync::watch;
+use tokio::task::JoinHandle;
+use tokio_util::sync::CancellationToken;
+
+use super::process::{Process, START_LIMIT};
+use super::{Link, self_check};
+use crate::scheduler::Scheduler;
+
+const SHORTEST_PAUSE: Duration = Duration::from_millis(100);
+const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+
+/// All that it takes to start this device's worker.
+pub struct Recipe {
+    pub settings: Settings,
+    pub arena_bytes: u64,
+    pub stuck_after: Duration,
+}
+
+pub struct Device {
+    pub index: u32,
+    pub label: String,
+    pub info: DeviceInfo,
+    restarts: AtomicU64,
+    /// The way to the worker, or why there is none.
+    current: watch::Sender<Result<Arc<Scheduler>>>,
+}
+
+/// A worker that has passed real work.
+struct Worker {
+    scheduler: Arc<Scheduler>,
+    /// Ends when the process has gone.
+    attendant: JoinHandle<()>,
+}
+
+impl Device {
+    /// The device, and the task that keeps it supplied with a worker until `stopping`.
+    pub(super) async fn start(
+        recipe: Recipe,
+        stopping: CancellationToken,
+    ) -> Result<(Arc<Self>, impl Future<Output = ()>)> {
+        let worker = Worker::start(&recipe).await?;
+        let device = Arc::new(Self {
+            index: recipe.settings.device,
+            label: recipe.label(),
+            info: worker.scheduler.info.clone(),
+            restarts: AtomicU64::new(0),
+            current: watch::Sender::new(Ok(worker.scheduler.clone())),
+        });
+        tracing::info!("serving {}: {}", device.label, device.info.name);
+        Ok((device.clone(), device.watch(worker, recipe, stopping)))
+    }
+
+    pub fn scheduler(&self) -> Result<Arc<Scheduler>> {
+        let scheduler = self.current.borrow().clone();
+        let cause = match &scheduler {
+            Ok(scheduler) => scheduler.link.loss(),
+            Err(cause) => Some(cause),
+        };
+        match cause {
+            Some(cause) => Err(Reason::DeviceUnavailable
+                .error(format!("{} is not working ({cause}); try again shortly", self.label))),
+            None => scheduler,
+        }
+    }
+
+    pub fn is_healthy(&self) -> bool {
+        self.scheduler().is_ok()
+    }
+
+    pub fn restarts(&self) -> u64 {
+        self.restarts.load(Relaxed)
+    }
+
+    pub(super) fn changes(&self) -> watch::Receiver<Result<Arc<Scheduler>>> {
+        self.current.subscribe()
+    }
+
+    async fn watch(self: Arc<Self>, mut worker: Worker, recipe: Recipe, stopping: CancellationToken) {
+        let mut pause = SHORTEST_PAUSE;
+        loop {
+            let (born, link) = (Instant::now(), worker.scheduler.link.clone());
+            match stopping.run_until_cancelled(link.lost()).await {
+                Some(cause) => self.fail(cause),
+                None => link.lose("was stopped with the server"),
+            }
+            // The old process must be gone, or its memory would be missing from the new one's.
+            let _ = worker.attendant.await;
+            if born.elapsed() > LONGEST_PAUSE {
+                pause = SHORTEST_PAUSE;
+            }
+            let Some(next) = stopping.run_until_cancelled(self.replace_worker(&recipe, &mut pause)).await
+            else {
+                return;
+            };
+            worker = next;
+        }
+    }
+
+    async fn replace_worker(&self, recipe: &Recipe, pause: &mut Duration) -> Worker {
+        loop {
+            tokio::time::sleep(std::mem::replace(pause, LONGEST_PAUSE.min(*pause * 2))).await;
+            match Worker::start(recipe).await {
+                Ok(worker) => {
+                    tracing::info!("{} has a new worker", self.label);
+                    self.restarts.fetch_add(1, Relaxed);
+                    drop(self.current.send_replace(Ok(worker.scheduler.clone())));
+                    return worker;
+                }
+                Err(cause) => self.fail(cause),
+            }
+        }
+    }
+
+    fn fail(&self, cause: Error) {
+        tracing::error!("{} is not working: {cause}", self.label);
+        drop(self.current.send_replace(Err(cause)));
+    }
+}
+
+impl Recipe {
+    fn label(&self) -> String {
+        format!("{}:{}", self.settings.backend.name(), self.settings.device)
+    }
+}
+
+impl Worker {
+    async fn start(recipe: &Recipe) -> Result<Self> {
+        let failed =
+            |problem: String| Reason::DeviceFault.error(format!("its worker did not start: {problem}"));
+        let first = ToWorker::Start(recipe.settings.clone());
+        let (process, mailbox, arena, answer) =
+            Process::start(recipe.arena_bytes, &first).await.map_err(failed)?;
+        let FromWorker::Started(started) = answer else {
+            return Err(failed(format!("it answered {answer:?}")));
+        };
+        let (info, memory) = started?;
+        let link = Link::new(recipe.label(), process.id, mailbox);
+        let worker = Self {
+            attendant: tokio::spawn(process.attend(link.clone(), recipe.stuck_after)),
+            scheduler: Scheduler::new(link, arena, info, memory),
+        };
+        let checked = tokio::time::timeout(START_LIMIT, self_check::run(&worker.scheduler)).await;
+        match checked.unwrap_or_else(|_| Err(failed("its first GEMM never finished".to_owned()))) {
+            Ok(()) => Ok(worker),
+            Err(cause) => {
+                worker.scheduler.link.lose("failed its first work");
+                let _ = worker.attendant.await;
+                Err(cause)
+            }
+        }
+    }
+}

@@ -1,0 +1,145 @@
+//! Messages to one worker, and its replies.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::{Mutex, MutexGuard};
+use telegpu_graph::{Error, Reason, Result};
+use telegpu_worker::Mailbox;
+use telegpu_worker::messages::{FromWorker, Outcome, Request, ToWorker};
+use tokio::sync::{SetOnce, oneshot};
+
+use crate::listen::spin;
+
+pub type WorkerMailbox = Mailbox<ToWorker, FromWorker>;
+
+pub struct Link {
+    /// The device, such as `cuda:0`.
+    pub label: String,
+    pub process_id: u32,
+    state: Mutex<State>,
+    loss: SetOnce<Error>,
+}
+
+struct State {
+    mailbox: WorkerMailbox,
+    unanswered: BTreeMap<u64, Unanswered>,
+    next_request: u64,
+}
+
+struct Unanswered {
+    since: Instant,
+    reply: oneshot::Sender<Result<Outcome>>,
+    _held: Box<dyn Send>,
+}
+
+/// The reply to come. The request goes on if this is dropped.
+pub struct Completion(oneshot::Receiver<Result<Outcome>>);
+
+impl Completion {
+    pub async fn wait(self) -> Result<Outcome> {
+        let outcome = self.0.await;
+        spin::stay_awake(None);
+        outcome
+            .unwrap_or_else(|_| Err(Reason::Internal.error("a request to the worker was dropped unanswered")))
+    }
+}
+
+impl Link {
+    pub(super) fn new(label: String, process_id: u32, mailbox: WorkerMailbox) -> Arc<Self> {
+        let state = Mutex::new(State { mailbox, unanswered: BTreeMap::new(), next_request: 0 });
+        Arc::new(Self { label, process_id, state, loss: SetOnce::new() })
+    }
+
+    /// Sends a request, and keeps `held` until the worker is done with it.
+    pub fn request(self: &Arc<Self>, request: Request, held: impl Send + 'static) -> Completion {
+        spin::stay_awake(Some(self));
+        let (reply, completion) = oneshot::channel();
+        let mut state = self.state.lock();
+        if let Some(loss) = self.loss() {
+            drop(reply.send(Err(loss.clone())));
+        } else {
+            let id = state.next_request;
+            state.next_request += 1;
+            state.unanswered.insert(id, Unanswered { since: Instant::now(), reply, _held: Box::new(held) });
+            self.send(state, &ToWorker::Request(id, request));
+        }
+        Completion(completion)
+    }
+
+    /// Sends a message that has no reply.
+    pub fn tell(&self, message: &ToWorker) {
+        if self.loss().is_none() {
+            self.send(self.state.lock(), message);
+        }
+    }
+
+    fn send(&self, mut state: MutexGuard<State>, message: &ToWorker) {
+        if let Err(error) = state.mailbox.send(message) {
+            drop(state);
+            self.lose(format_args!("could not be written to ({error})"));
+        }
+    }
+
+    /// Hands out the replies that have come.
+    pub(super) fn deliver(&self) {
+        while self.deliver_one(self.state.lock()) {}
+    }
+
+    pub fn deliver_unless_busy(&self) {
+        while self.state.try_lock().is_some_and(|state| self.deliver_one(state)) {}
+    }
+
+    fn deliver_one(&self, mut state: MutexGuard<State>) -> bool {
+        let problem = match state.mailbox.receive() {
+            Ok(None) => return false,
+            Ok(Some(FromWorker::Done(id, outcome))) => match state.unanswered.remove(&id) {
+                Some(request) => {
+                    drop(state);
+                    drop(request.reply.send(outcome));
+                    return true;
+                }
+                None => "answered a request that was never made".to_owned(),
+            },
+            Ok(Some(FromWorker::Dying(cause))) => format!("lost its device ({cause})"),
+            Ok(Some(_)) => "announced its start twice".to_owned(),
+            Err(error) => format!("sent something unreadable ({error})"),
+        };
+        drop(state);
+        self.lose(problem);
+        false
+    }
+
+    /// Promises calls of `deliver_unless_busy`, so that the worker need not wake anyone.
+    pub fn start_polling(&self) {
+        self.state.lock().mailbox.channel.start_polling();
+    }
+
+    pub fn stop_polling(&self) {
+        self.state.lock().mailbox.channel.stop_polling();
+        self.deliver();
+    }
+
+    pub(super) fn longest_wait(&self) -> Duration {
+        self.state.lock().unanswered.values().next().map_or(Duration::ZERO, |oldest| oldest.since.elapsed())
+    }
+
+    /// Gives the worker up, and fails all that waits for it. `what_happened` completes "the worker …".
+    pub(super) fn lose(&self, what_happened: impl Display) {
+        let loss = Reason::WorkerLost.error(format!("the worker of {} {what_happened}", self.label));
+        if self.loss.set(loss.clone()).is_ok() {
+            let unanswered = std::mem::take(&mut self.state.lock().unanswered);
+            unanswered.into_values().for_each(|request| drop(request.reply.send(Err(loss.clone()))));
+        }
+    }
+
+    pub fn loss(&self) -> Option<&Error> {
+        self.loss.get()
+    }
+
+    pub async fn lost(&self) -> Error {
+        self.loss.wait().await.clone()
+    }
+}

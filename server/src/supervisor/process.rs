@@ -1,0 +1,141 @@
+//! A worker's process.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::process::Stdio;
+use std::sync::Arc;
+use std::time::Duration;
+
+use telegpu_shm::{Channel, Region, Side, send_regions};
+use telegpu_worker::messages::{BackendKind, FromWorker, ToWorker};
+use telegpu_worker::{Finding, Platform};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::process::{Child, Command};
+use tokio::time::{interval, timeout};
+
+use super::link::{Link, WorkerMailbox};
+
+/// A cold driver with eight cards takes tens of seconds.
+pub const START_LIMIT: Duration = Duration::from_secs(120);
+const TIME_TO_LEAVE: Duration = Duration::from_secs(3);
+/// Each would let the library compute in a lower precision than was asked for.
+const PRECISION_OVERRIDES: [&str; 3] =
+    ["NVIDIA_TF32_OVERRIDE", "CUBLAS_EMULATE_SINGLE_PRECISION", "CUBLAS_EMULATE_DOUBLE_PRECISION"];
+
+pub struct Process {
+    pub id: u32,
+    child: Child,
+    /// Rings when the worker has sent something, and closes when it ends.
+    bell: tokio::net::UnixStream,
+}
+
+/// Loads a back end's libraries in a process of their own, where a crash or a hang is a finding.
+pub async fn probe(backend: BackendKind) -> Result<Platform, Finding> {
+    let problem = match Process::start(1, &ToWorker::Probe(backend)).await {
+        Ok((mut process, .., FromWorker::Probed(platform))) => {
+            process.end().await;
+            return platform;
+        }
+        Ok((.., answer)) => format!("it answered {answer:?}"),
+        Err(problem) => problem,
+    };
+    let message = format!("the process that loads the {} libraries failed: {problem}", backend.name());
+    Err(Finding::new("PROBE_FAILED", message, "Check that `nvidia-smi` works, and look in `dmesg`"))
+}
+
+impl Process {
+    /// Starts a worker, and waits for its answer to the first message.
+    pub async fn start(
+        arena_bytes: u64,
+        first: &ToWorker,
+    ) -> Result<(Self, WorkerMailbox, Region, FromWorker), String> {
+        let (mut process, mut mailbox, arena) =
+            Self::spawn(arena_bytes).map_err(|error| error.to_string())?;
+        match timeout(START_LIMIT, process.ask(&mut mailbox, first)).await {
+            Ok(Ok(Some(answer))) => Ok((process, mailbox, arena, answer)),
+            Ok(Ok(None)) => Err(format!("it {}", process.end().await)),
+            Ok(Err(error)) => Err(error.to_string()),
+            Err(_) => Err(format!("it gave no answer in {START_LIMIT:?}")),
+        }
+    }
+
+    fn spawn(arena_bytes: u64) -> io::Result<(Self, WorkerMailbox, Region)> {
+        let (near, far) = UnixStream::pair()?;
+        let (channel, arena) = (Channel::region()?, Region::create("telegpu-arena", arena_bytes as usize)?);
+        send_regions(&near, [&channel, &arena])?;
+        let mut command = Command::new(own_binary());
+        command.arg("worker").stdin(OwnedFd::from(far)).stdout(Stdio::null()).kill_on_drop(true);
+        // In a group of its own, so that Ctrl-C reaches only the front, which ends workers in order.
+        command.process_group(0);
+        for name in PRECISION_OVERRIDES {
+            command.env_remove(name);
+        }
+        let child = command.spawn()?;
+        near.set_nonblocking(true)?;
+        let bell = tokio::net::UnixStream::from_std(near.try_clone()?)?;
+        let process = Self { id: child.id().unwrap_or_default(), child, bell };
+        Ok((process, WorkerMailbox::open(channel, near, Side::Parent)?, arena))
+    }
+
+    async fn ask(
+        &mut self,
+        mailbox: &mut WorkerMailbox,
+        message: &ToWorker,
+    ) -> io::Result<Option<FromWorker>> {
+        mailbox.send(message)?;
+        loop {
+            let is_alive = self.rings().await;
+            match mailbox.receive()? {
+                None if is_alive => {}
+                answer => return Ok(answer),
+            }
+        }
+    }
+
+    async fn rings(&mut self) -> bool {
+        matches!(self.bell.read(&mut [0; 256]).await, Ok(1..))
+    }
+
+    /// Delivers the worker's replies until it is lost, and then sees its process out.
+    pub async fn attend(mut self, link: Arc<Link>, stuck_after: Duration) {
+        let mut checks = interval(stuck_after.min(Duration::from_secs(1)));
+        // What came together with the first answer rang no bell of its own.
+        link.deliver();
+        loop {
+            tokio::select! {
+                is_alive = self.rings() => {
+                    link.deliver();
+                    if !is_alive {
+                        return link.lose(self.end().await);
+                    }
+                }
+                _ = checks.tick() => {
+                    if link.longest_wait() > stuck_after {
+                        link.lose(format_args!("left a request unanswered for {stuck_after:?}"));
+                        let _ = self.child.start_kill();
+                    }
+                }
+                _ = link.lost() => return drop(self.end().await),
+            }
+        }
+    }
+
+    /// Makes sure that the process is gone, and says how it went.
+    async fn end(&mut self) -> String {
+        let _ = self.bell.shutdown().await;
+        for _ in 0..2 {
+            if let Ok(Ok(status)) = timeout(TIME_TO_LEAVE, self.child.wait()).await {
+                return format!("ended ({status})");
+            }
+            let _ = self.child.start_kill();
+        }
+        "is stuck in the kernel".to_owned()
+    }
+}
+
+/// The link in /proc still leads to this version after an upgrade, but gives `ps` a poor name.
+fn own_binary() -> PathBuf {
+    std::env::current_exe().ok().filter(|path| path.exists()).unwrap_or_else(|| "/proc/self/exe".into())
+}
