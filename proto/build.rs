@@ -13,6 +13,15 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         PathBuf::from(std::env::var("OUT_DIR")?).join("descriptors.bin"),
         descriptors.encode_to_vec(),
     )?;
-    tonic_prost_build::configure().bytes(".").compile_fds(descriptors)?;
+    // Diagnostics are printed as JSON. Findings are listed apart, with their severity as a word.
+    let reported =
+        ["GetServerInfoResponse", "Library", "Device", "MemoryCounters", "CacheCounters", "StreamCounters"];
+    let mut generator = tonic_prost_build::configure().bytes(".");
+    for name in reported {
+        generator = generator.type_attribute(format!(".telegpu.v1.{name}"), "#[derive(serde::Serialize)]");
+    }
+    generator
+        .field_attribute(".telegpu.v1.GetServerInfoResponse.findings", "#[serde(skip)]")
+        .compile_fds(descriptors)?;
     Ok(())
 }

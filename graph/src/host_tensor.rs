@@ -80,6 +80,11 @@ impl HostTensor {
         with_element!(self.dtype(), T => self.values::<T>().map(Element::to_f64).collect())
     }
 
+    /// The same, one at a time.
+    pub fn iter_f64(&self) -> Box<dyn Iterator<Item = f64> + '_> {
+        with_element!(self.dtype(), T => Box::new(self.values::<T>().map(Element::to_f64)))
+    }
+
     /// Converts to another type, rounding to nearest even.
     pub fn cast(&self, dtype: DType) -> Result<Self> {
         if dtype == self.dtype() {

@@ -1,1 +1,81 @@
+//! The `telegpu` command. Results go to stdout or a file, and everything else to stderr.
 
+mod convert;
+mod doctor;
+mod files;
+mod gemm;
+mod graph;
+mod progress;
+mod remote;
+
+use std::io::ErrorKind;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+use telegpu_graph::printable;
+
+use remote::Remote;
+
+/// Runs work on the GPUs of a telegpu server.
+#[derive(Parser)]
+#[command(name = "telegpu", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    remote: Remote,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Compute alpha·A·B + beta·C
+    Gemm(gemm::Arguments),
+    /// Work with graph files
+    #[command(subcommand)]
+    Graph(GraphCommand),
+    /// Report on the server, its devices, and the link to it
+    Doctor(doctor::Arguments),
+}
+
+#[derive(Subcommand)]
+enum GraphCommand {
+    /// Run a graph file
+    Run(graph::Arguments),
+}
+
+pub fn main() -> ExitCode {
+    let Err(error) = run(Cli::parse()) else { return ExitCode::SUCCESS };
+    // The reader has seen enough, as `head` does.
+    if error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == ErrorKind::BrokenPipe) {
+        return ExitCode::SUCCESS;
+    }
+    eprintln!("error: {}", printable(&format!("{error:#}")));
+    ExitCode::from(if error.is::<WrongCall>() { 2 } else { 1 })
+}
+
+fn run(Cli { command, remote }: Cli) -> Result<()> {
+    tokio::runtime::Runtime::new()?.block_on(async {
+        match command {
+            Command::Gemm(arguments) => gemm::run(&remote, arguments).await,
+            Command::Graph(GraphCommand::Run(arguments)) => graph::run(&remote, arguments).await,
+            Command::Doctor(arguments) => doctor::run(&remote, arguments).await,
+        }
+    })
+}
+
+/// A mistake in the command line that the parser cannot see.
+#[derive(Debug)]
+struct WrongCall(String);
+
+impl std::fmt::Display for WrongCall {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for WrongCall {}
+
+fn note(text: impl std::fmt::Display) {
+    eprintln!("note: {}", printable(&text.to_string()));
+}

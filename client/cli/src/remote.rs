@@ -1,0 +1,76 @@
+//! Which server to use, and holding a lease on it for the length of a command.
+
+use anyhow::Result;
+use clap::Args;
+use telegpu_client::{Client, Connection, Options, RunReport};
+use telegpu_graph::printable;
+
+use crate::{WrongCall, files, progress};
+
+const INTERRUPTED: i32 = 130;
+
+#[derive(Args)]
+#[command(next_help_heading = "Server")]
+pub struct Remote {
+    /// HOST:PORT on this machine, or http://HOST:PORT for plain text to another
+    #[arg(
+        long,
+        global = true,
+        env = "TELEGPU_SERVER",
+        value_name = "ADDR",
+        default_value = "127.0.0.1:7171"
+    )]
+    pub server: String,
+    /// The device to use [default: the one with the most room]
+    #[arg(long, global = true, value_name = "N")]
+    device: Option<u32>,
+}
+
+impl Remote {
+    pub fn connection(&self) -> Result<Connection> {
+        Ok(Connection::new(&self.server).map_err(|error| WrongCall(error.to_string()))?)
+    }
+
+    /// Closes the lease however the work ends, so that the device's memory is not held until it expires.
+    pub async fn with_lease<T>(&self, work: impl AsyncFnOnce(&Client) -> Result<T>) -> Result<T> {
+        self.connection()?;
+        let gpu = Options::default().device(self.device).connect(&self.server).await?;
+        let outcome = tokio::select! {
+            outcome = progress::show(&gpu, work(&gpu)) => Some(outcome),
+            Ok(()) = stop_signal() => None,
+        };
+        drop(gpu.close().await);
+        // A handler cannot be taken back, so signals must be answered for the rest of the program.
+        tokio::spawn(async {
+            if stop_signal().await.is_ok() {
+                exit_interrupted();
+            }
+        });
+        outcome.unwrap_or_else(|| exit_interrupted())
+    }
+}
+
+fn exit_interrupted() -> ! {
+    let _no_half_written_file = files::WRITING.lock();
+    std::process::exit(INTERRUPTED)
+}
+
+#[cfg(unix)]
+async fn stop_signal() -> std::io::Result<()> {
+    let mut terminate = tokio::signal::unix::signal(tokio::signal::unix::SignalKind::terminate())?;
+    tokio::select! {
+        _ = terminate.recv() => Ok(()),
+        interrupted = tokio::signal::ctrl_c() => interrupted,
+    }
+}
+
+#[cfg(not(unix))]
+async fn stop_signal() -> std::io::Result<()> {
+    tokio::signal::ctrl_c().await
+}
+
+/// Says where work ran, so that a CPU is never taken for a GPU.
+pub fn report(run: &RunReport, times: u32) {
+    let each = if times > 1 { format!(" for each of {times} runs") } else { String::new() };
+    eprintln!("ran on {} in {:.1?}{each}", printable(&run.device), run.device_time / times);
+}
