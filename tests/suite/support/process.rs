@@ -1,0 +1,55 @@
+//! Starting the real binaries. The benchmarks use this too.
+
+use std::io::{BufRead, BufReader};
+use std::path::PathBuf;
+use std::process::{Child, ChildStdout, Command, Stdio};
+
+use rustix::process::{Pid, Signal, kill_process};
+
+/// `TELEGPU_BIN_DIR` says where the binaries are, for tests that were built on another machine.
+pub fn command(name: &str) -> Command {
+    let built = PathBuf::from(env!("CARGO_BIN_EXE_telegpud")).with_file_name("");
+    let mut command =
+        Command::new(std::env::var_os("TELEGPU_BIN_DIR").map_or(built, PathBuf::from).join(name));
+    command.env_remove("TELEGPU_SERVER");
+    command
+}
+
+pub fn signal(process_id: u32, signal: Signal) {
+    kill_process(Pid::from_raw(process_id as i32).unwrap(), signal).unwrap();
+}
+
+/// A telegpud on a free loopback port, stopped on drop.
+pub struct Daemon {
+    pub address: String,
+    pub child: Child,
+    stdout: BufReader<ChildStdout>,
+}
+
+impl Daemon {
+    pub fn start(command: &mut Command) -> Self {
+        let mut child = command.args(["--listen", "127.0.0.1:0"]).stdout(Stdio::piped()).spawn().unwrap();
+        let mut daemon =
+            Self { address: String::new(), stdout: BufReader::new(child.stdout.take().unwrap()), child };
+        daemon.address = daemon.announcement("listening on ");
+        daemon
+    }
+
+    pub fn announcement(&mut self, prefix: &str) -> String {
+        let mut line = String::new();
+        self.stdout.read_line(&mut line).unwrap();
+        line.trim_end()
+            .strip_prefix(prefix)
+            .unwrap_or_else(|| panic!("the server said {line:?}, not {prefix:?}"))
+            .to_owned()
+    }
+}
+
+impl Drop for Daemon {
+    fn drop(&mut self) {
+        if let Ok(None) = self.child.try_wait() {
+            signal(self.child.id(), Signal::TERM);
+            let _ = self.child.wait();
+        }
+    }
+}
