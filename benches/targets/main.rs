@@ -1,0 +1,83 @@
+//! The speed and memory targets, each beside its baseline from the same run. Needs an NVIDIA GPU.
+//!
+//! Arguments pick parts by name, and `TELEGPUD_FLAGS` adds flags to the server. It exits 1 on a miss.
+
+mod latency;
+mod memory;
+#[path = "../../tests/suite/support/process.rs"]
+mod process;
+mod throughput;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use rand::rngs::SmallRng;
+use rand::{Rng, SeedableRng};
+use telegpu_client::{Client, DType, GraphDef, HostTensor, NodeDef};
+
+use process::{Daemon, command};
+
+/// A server, a client of it, and the results so far.
+struct Bench {
+    gpu: Client,
+    daemon: Daemon,
+    misses: usize,
+}
+
+impl Bench {
+    fn record(&mut self, what: &str, measured: String, target: &str, is_met: bool) {
+        println!("{} {what}: {measured} (target: {target})", if is_met { "met " } else { "MISS" });
+        self.misses += usize::from(!is_met);
+    }
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> Result<ExitCode> {
+    let parts: Vec<_> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
+    let mut misses = 0;
+    for part in ["throughput", "latency", "steady", "upload"] {
+        if !parts.is_empty() && !parts.iter().any(|wanted| wanted == part) {
+            continue;
+        }
+        // A server for each part, so that no part's memory hides another's growth.
+        let flags = std::env::var("TELEGPUD_FLAGS").unwrap_or_default();
+        let daemon = Daemon::start(
+            command("telegpud").args(["--backend", "cuda", "--devices", "0"]).args(flags.split_whitespace()),
+        );
+        let mut bench = Bench { gpu: Client::connect(&daemon.address).await?, daemon, misses: 0 };
+        match part {
+            "throughput" => throughput::run(&mut bench).await?,
+            "latency" => latency::run(&mut bench).await?,
+            "steady" => memory::steady(&mut bench).await?,
+            _ => memory::upload(&mut bench).await?,
+        }
+        misses += bench.misses;
+    }
+    Ok(if misses == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+/// Random values, since a card multiplies zeros faster than data.
+fn operands(dtype: DType, size: u64) -> Result<[HostTensor; 2]> {
+    let mut random = SmallRng::seed_from_u64(size);
+    let mut matrix = || {
+        HostTensor::new(
+            [size, size],
+            Vec::from_iter((0..size * size).map(|_| random.random_range(-1.0..1.0_f32))),
+        )?
+        .cast(dtype)
+    };
+    Ok([matrix()?, matrix()?])
+}
+
+fn square_gemm(dtype: DType, size: u64) -> GraphDef {
+    GraphDef::default()
+        .input("a", dtype, [size, size])
+        .input("b", dtype, [size, size])
+        .node(NodeDef::new("c", "Gemm", ["a", "b"]))
+        .output("c")
+}
+
+fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
+}

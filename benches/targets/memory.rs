@@ -1,0 +1,134 @@
+//! What launches and uploads cost the server in memory.
+
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use telegpu_client::diagnostics::Device;
+use telegpu_client::{DType, HostTensor};
+
+use crate::latency::resident_launch;
+use crate::{Bench, median, operands};
+
+const MIB: f64 = (1 << 20) as f64;
+const ROUNDS: usize = 7;
+
+async fn device(bench: &Bench) -> Result<Device> {
+    Ok(bench.gpu.connection().devices().await?.remove(0))
+}
+
+/// The resident memory of these processes together. Pages that they share count for each.
+fn host_mib(processes: &[u32]) -> Result<f64> {
+    let kib = |process: &u32| -> Result<f64> {
+        let status = std::fs::read_to_string(format!("/proc/{process}/status"))?;
+        Ok(status
+            .lines()
+            .find_map(|line| line.strip_prefix("VmRSS:")?.split_whitespace().next())
+            .context("no VmRSS")?
+            .parse()?)
+    };
+    Ok(processes.iter().map(kib).sum::<Result<f64>>()? / 1024.0)
+}
+
+pub async fn steady(bench: &mut Bench) -> Result<()> {
+    let (launch, start) = (resident_launch(&bench.gpu)?, device(bench).await?);
+    let mut states = Vec::new();
+    for launches in [100, 10_000] {
+        for _ in 0..launches {
+            launch().await?;
+        }
+        let device = device(bench).await?;
+        let memory = device.memory.context("no report")?;
+        // The driver's own count, so that what it holds for graphs and events shows too.
+        let on_device = (memory.total_bytes - memory.free_bytes + memory.pooled_bytes) as f64 / MIB;
+        let instantiations =
+            device.cache.unwrap_or_default().instantiations - start.cache.unwrap_or_default().instantiations;
+        states.push((host_mib(&[bench.daemon.child.id(), device.worker_pid])?, on_device, instantiations));
+    }
+    let (host, on_device, instantiations) =
+        (states[1].0 - states[0].0, states[1].1 - states[0].1, states[1].2);
+    let measured =
+        format!("{instantiations} instantiations; host {host:+.2} MiB, device {on_device:+.2} MiB");
+    bench.record(
+        "10,000 launches",
+        measured,
+        "≤ 3; under 1 MiB each",
+        instantiations <= 3 && host < 1.0 && on_device < 1.0,
+    );
+    Ok(())
+}
+
+pub async fn upload(bench: &mut Bench) -> Result<()> {
+    let [values, _] = operands(DType::F32, 8192)?;
+    let processes = [bench.daemon.child.id(), device(bench).await?.worker_pid, std::process::id()];
+    let (before, is_done) = (host_mib(&processes)?, AtomicBool::new(false));
+    let address = &bench.daemon.address;
+    let (peak, uploaded) = std::thread::scope(|scope| {
+        let uploader = scope.spawn(|| {
+            let uploaded = time_uploads(address, &values);
+            is_done.store(true, Relaxed);
+            uploaded
+        });
+        let mut peak = before;
+        while !is_done.load(Relaxed) {
+            peak = peak.max(host_mib(&processes)?);
+            std::thread::sleep(Duration::from_millis(2));
+        }
+        anyhow::Ok((peak, uploader.join().expect("the upload does not panic")?))
+    })?;
+
+    let tensor = bench.gpu.upload(&values)?;
+    tensor.ready().await?;
+    let start = Instant::now();
+    let returned = tensor.download().await?;
+    let download = gigabytes_per_second(&values, start);
+    ensure!(returned == values, "the tensor came back changed");
+
+    let network = median((0..ROUNDS).map(|_| raw_tcp(&values)).collect::<Result<_>>()?);
+    let measured = format!(
+        "{uploaded:.2} GB/s, against {network:.2} for one bare TCP connection; download {download:.2}"
+    );
+    bench.record("256 MiB upload", measured, "≥ 1.5 GB/s", uploaded >= 1.5);
+    bench.record(
+        "peak growth of client, front and worker",
+        format!("{:.0} MiB", peak - before),
+        "< 128 MiB",
+        peak - before < 128.0,
+    );
+    Ok(())
+}
+
+fn gigabytes_per_second(values: &HostTensor, start: Instant) -> f64 {
+    values.bytes().len() as f64 / start.elapsed().as_secs_f64() / 1e9
+}
+
+/// On tokio's default runtime, where the connections of one upload get a thread each.
+#[tokio::main]
+async fn time_uploads(address: &str, values: &HostTensor) -> Result<f64> {
+    let (gpu, mut speeds) = (telegpu_client::Client::connect(address).await?, Vec::new());
+    for _ in 0..ROUNDS {
+        let start = Instant::now();
+        gpu.upload(values)?.ready().await?;
+        speeds.push(gigabytes_per_second(values, start));
+    }
+    gpu.close().await?;
+    Ok(median(speeds))
+}
+
+fn raw_tcp(values: &HostTensor) -> Result<f64> {
+    let listener = TcpListener::bind("127.0.0.1:0")?;
+    let mut near = TcpStream::connect(listener.local_addr()?)?;
+    let (mut far, _) = listener.accept()?;
+    let start = Instant::now();
+    let reader = std::thread::spawn(move || {
+        let mut chunk = vec![0; 1 << 20];
+        while far.read(&mut chunk).is_ok_and(|count| count > 0) {}
+    });
+    near.write_all(values.bytes())?;
+    drop(near);
+    reader.join().expect("the reader does not panic");
+    Ok(gigabytes_per_second(values, start))
+}
