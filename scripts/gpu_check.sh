@@ -1,0 +1,42 @@
+#!/usr/bin/env bash
+# Runs, from gpu-kit/, every check that needs a GPU. Usage: gpu_check.sh LOG_FOLDER [STAGE...]
+set -uo pipefail
+logs=$(realpath "${1:?name a folder for the logs}")
+shift
+mkdir -p "$logs"
+cd "$(dirname "$0")/.."
+export TELEGPU_BIN_DIR=$PWD/gpu-kit
+suite=(gpu-kit/suite --ignored --test-threads "${TEST_THREADS:-8}")
+
+stage_demo() { nvidia-smi -L && gpu-kit/telegpud demo --backend cuda; }
+
+stage_suite() { "${suite[@]}" cuda; }
+
+stage_masked() {
+    local mask
+    mask=$(mktemp -d)
+    python3 scripts/mask_driver.py build gpu-kit/cuda-12.0.txt "$mask" || return
+    local -x LD_LIBRARY_PATH=$mask${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
+    # The mask proves nothing unless the server really loads it.
+    LD_DEBUG=libs gpu-kit/telegpud demo --backend cuda 2>&1 | grep "calling init: $mask/libcuda.so" || return
+    "${suite[@]}" cuda::
+}
+
+# Left out: tests that kill a process, which the sanitizer counts as an error, and the slow large ones.
+stage_sanitizer() {
+    compute-sanitizer --target-processes all --error-exitcode 1 --leak-check full \
+        "${suite[@]}" cuda:: --skip a_killed_ --skip large::
+}
+
+stage_minilm() { python3 scripts/minilm.py check gpu-kit; }
+
+stage_bench() { gpu-kit/hop && gpu-kit/targets; }
+
+status=0
+for stage in ${*:-demo suite masked sanitizer minilm bench}; do
+    start=$SECONDS
+    if "stage_$stage" >"$logs/$stage.log" 2>&1; then verdict=passed; else verdict=FAILED status=1; fi
+    echo "== $stage $verdict in $((SECONDS - start)) s"
+    grep -v -e ' INFO ' -e '\.\.\. ok$' -e '^$' "$logs/$stage.log" | tail -n 25
+done
+exit $status

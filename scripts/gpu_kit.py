@@ -1,0 +1,31 @@
+"""Fill gpu-kit/ with all that scripts/gpu_check.sh needs on a machine without Rust or a network."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+KIT = ROOT / "gpu-kit"
+TARGETS = ["--bins", "--test=suite", "--bench=targets", "--bench=hop"]
+
+
+def copy_executables() -> None:
+    command = ["cargo", "build", "--release", "--message-format=json-render-diagnostics", *TARGETS]
+    build = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True, check=True)
+    for message in map(json.loads, build.stdout.splitlines()):
+        if message.get("executable"):
+            subprocess.run(["strip", "-o", KIT / message["target"]["name"], message["executable"]], check=True)
+
+
+def main() -> None:
+    KIT.mkdir(exist_ok=True)
+    copy_executables()
+    scripts = ROOT / "scripts"
+    subprocess.run([sys.executable, scripts / "mask_driver.py", "list", KIT / "cuda-12.0.txt"], check=True)
+    if not (KIT / "embeddings.npy").exists():
+        subprocess.run([sys.executable, scripts / "minilm.py", "cut", KIT], check=True)
+
+
+if __name__ == "__main__":
+    main()
