@@ -80,13 +80,8 @@ pub async fn upload(bench: &mut Bench) -> Result<()> {
         anyhow::Ok((peak, uploader.join().expect("the upload does not panic")?))
     })?;
 
-    let tensor = bench.gpu.upload(&values)?;
-    tensor.ready().await?;
-    let start = Instant::now();
-    let returned = tensor.download().await?;
-    let download = gigabytes_per_second(&values, start);
-    ensure!(returned == values, "the tensor came back changed");
-
+    let download = std::thread::scope(|scope| scope.spawn(|| time_downloads(address, &values)).join());
+    let download = download.expect("the download does not panic")?;
     let network = median((0..ROUNDS).map(|_| raw_tcp(&values)).collect::<Result<_>>()?);
     let measured = format!(
         "{uploaded:.2} GB/s, against {network:.2} for one bare TCP connection; download {download:.2}"
@@ -113,6 +108,21 @@ async fn time_uploads(address: &str, values: &HostTensor) -> Result<f64> {
         let start = Instant::now();
         gpu.upload(values)?.ready().await?;
         speeds.push(gigabytes_per_second(values, start));
+    }
+    gpu.close().await?;
+    Ok(median(speeds))
+}
+
+#[tokio::main]
+async fn time_downloads(address: &str, values: &HostTensor) -> Result<f64> {
+    let (gpu, mut speeds) = (telegpu_client::Client::connect(address).await?, Vec::new());
+    let tensor = gpu.upload(values)?;
+    tensor.ready().await?;
+    for _ in 0..ROUNDS {
+        let start = Instant::now();
+        let returned = tensor.download().await?;
+        speeds.push(gigabytes_per_second(values, start));
+        ensure!(returned == *values, "the tensor came back changed");
     }
     gpu.close().await?;
     Ok(median(speeds))

@@ -51,7 +51,7 @@ async fn a_tensor_of_more_than_2_to_the_31_elements_is_computed_on(backend: Back
     exact.assert_equals(launch.await.unwrap().get("picked").unwrap(), "rows of an outer product");
 }
 
-/// The other tests run out of a cap. Here the driver itself says no, as the context takes some memory.
+/// The other tests run out of a cap. Here the card itself is too small, as the context takes some memory.
 #[tokio::test]
 #[ignore = "needs an NVIDIA GPU"]
 async fn cuda_itself_running_out_of_memory_is_survived() {
@@ -64,5 +64,6 @@ async fn cuda_itself_running_out_of_memory_is_survived() {
         .resident()
         .unwrap();
     assert_refused(nearly_all.ready().await, Reason::OutOfMemory, "free some tensors");
+    assert!(server.device().await.memory.unwrap().pooled_bytes < 1 << 30, "memory was spent on it");
     server.assert_unharmed().await;
 }

@@ -13,6 +13,9 @@ use telegpu_shm::Region;
 use crate::driver::{Device, DeviceBuffer, Event, Graph, GraphExec, PinnedArena, Pool, Stream};
 use crate::program::{Program, Toolbox};
 
+/// From this size on, asking the driver for its free memory costs little beside the work to come.
+const ASK_FIRST_BYTES: u64 = 256 << 20;
+
 pub struct Cuda {
     info: DeviceInfo,
     toolbox: Toolbox,
@@ -89,7 +92,15 @@ impl Backend for Cuda {
     }
 
     fn allocate(&self, charge: Charge) -> Result<Option<DeviceBuffer>> {
-        self.pool.allocate(charge)
+        // A pool takes all that the card has before it gives up, which starves other programs.
+        if charge.bytes() >= ASK_FIRST_BYTES && charge.bytes() > self.memory()?.free {
+            return Ok(None);
+        }
+        let buffer = self.pool.allocate(charge)?;
+        if buffer.is_none() {
+            self.pool.trim()?;
+        }
+        Ok(buffer)
     }
 
     fn trim(&self) -> Result<()> {
