@@ -23,7 +23,7 @@ def names_in_header() -> list[str]:
         sys.exit(f"{WHEEL} is {wheel.version}; install scripts/requirements.txt")
     header = Path(str(wheel.locate_file("nvidia/cuda_runtime/include/cuda.h"))).read_text()
     names = set(re.findall(r"\bcu[A-Z]\w+", header))
-    return sorted(name + suffix for name in names for suffix in ("", "_ptsz", "_ptds"))
+    return sorted({name + suffix for name in names for suffix in ("", "_ptsz", "_ptds")})
 
 
 def build(names: list[str], folder: Path) -> None:
@@ -33,7 +33,8 @@ def build(names: list[str], folder: Path) -> None:
     source = ["#include <dlfcn.h>"]
     for name in kept:
         source.append(f'__attribute__((visibility("hidden"))) void *real_{name};')
-        source.append(f'__asm__(".text; .globl {name}; .type {name}, @function; {name}: jmp *real_{name}(%rip)");')
+        stub = f".globl {name}; .type {name}, @function; {name}: jmp *real_{name}(%rip)"
+        source.append(f'__asm__(".pushsection .text; {stub}; .popsection");')
     source.append(f'__attribute__((constructor)) static void load(void) {{ void *real = dlopen("{path}", RTLD_NOW);')
     source.extend(f'real_{name} = dlsym(real, "{name}");' for name in kept)
     source.append("}")

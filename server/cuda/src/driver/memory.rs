@@ -35,10 +35,8 @@ impl Pool {
         };
         let stream = Stream::new(device)?;
         // SAFETY: the properties are valid, and the call writes the handle.
-        let pool = Self {
-            raw: unsafe { fetch("make a memory pool", |pool| cu::cuMemPoolCreate(pool, &properties)) }?,
-            stream,
-        };
+        let raw = unsafe { fetch("make a memory pool", |pool| cu::cuMemPoolCreate(pool, &properties)) }?;
+        let pool = Self { raw, stream };
         let mut keep_all = u64::MAX;
         // SAFETY: this attribute is a u64.
         unsafe {
