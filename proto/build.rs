@@ -16,12 +16,14 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     // Diagnostics are printed as JSON. Findings are listed apart, with their severity as a word.
     let reported =
         ["GetServerInfoResponse", "Library", "Device", "MemoryCounters", "CacheCounters", "StreamCounters"];
-    let mut generator = tonic_prost_build::configure().bytes(".");
+    let mut generator = tonic_prost_build::configure().bytes(".").codec_path("crate::codec::CheckedCodec");
     for name in reported {
         generator = generator.type_attribute(format!(".telegpu.v1.{name}"), "#[derive(serde::Serialize)]");
     }
+    let mut messages = tonic_prost_build::Config::new();
+    messages.enable_type_names();
     generator
         .field_attribute(".telegpu.v1.GetServerInfoResponse.findings", "#[serde(skip)]")
-        .compile_fds(descriptors)?;
+        .compile_fds_with_config(descriptors, messages)?;
     Ok(())
 }

@@ -1,5 +1,6 @@
 //! The `telegpu.v1` protocol, and every conversion between its messages and checked types.
 
+mod codec;
 pub mod command;
 mod convert;
 
