@@ -11,7 +11,7 @@ use telegpu_proto::command::Reply;
 use telegpu_proto::v1::command::Kind;
 use telegpu_proto::v1::execute_request::Action;
 use telegpu_proto::v1::{Command, ExecuteRequest, ExecuteResponse};
-use tokio::sync::SetOnce;
+use tokio::sync::{SetOnce, mpsc};
 
 /// Room for the sequence numbers around a command.
 const ENVELOPE_BYTES: usize = 64;
@@ -21,6 +21,8 @@ const REPLY_OVERHEAD_BYTES: usize = 256;
 
 pub struct Commands {
     max_message_bytes: u64,
+    /// Cancellations also go as calls of their own, since the server stops reading a stream whose queue is full.
+    cancellations: mpsc::UnboundedSender<u64>,
     state: Mutex<State>,
 }
 
@@ -73,8 +75,8 @@ impl Outgoing {
 }
 
 impl Commands {
-    pub fn new(max_message_bytes: u64) -> Arc<Self> {
-        Arc::new(Self { max_message_bytes, state: Mutex::default() })
+    pub fn new(max_message_bytes: u64, cancellations: mpsc::UnboundedSender<u64>) -> Arc<Self> {
+        Arc::new(Self { max_message_bytes, cancellations, state: Mutex::default() })
     }
 
     pub fn submit(&self, kind: Kind) -> Result<Ticket> {
@@ -106,6 +108,7 @@ impl Commands {
             && !std::mem::replace(&mut command.is_cancelled, true)
             && sequence <= state.outgoing.sent_up_to
         {
+            let _ = self.cancellations.send(sequence);
             state.outgoing.urgent.push_back(Action::CancelSequence(sequence));
             state.outgoing.wake();
         }

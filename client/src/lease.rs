@@ -8,8 +8,10 @@ use std::time::Duration;
 use telegpu_graph::{Reason, Result, TensorSpec};
 use telegpu_proto::SERVER_ID_HEADER;
 use telegpu_proto::v1::lease_service_client::LeaseServiceClient;
-use telegpu_proto::v1::{CloseLeaseRequest, OpenLeaseRequest, OpenLeaseResponse, RenewLeaseRequest};
-use tokio::sync::oneshot;
+use telegpu_proto::v1::{
+    CancelCommandRequest, CloseLeaseRequest, OpenLeaseRequest, OpenLeaseResponse, RenewLeaseRequest,
+};
+use tokio::sync::{mpsc, oneshot};
 use tonic::Request;
 use tonic::metadata::AsciiMetadataValue;
 use tonic::transport::Channel;
@@ -59,12 +61,14 @@ impl Lease {
         let server_id =
             terms.server_id.parse().map_err(|_| connection.unreachable("its id is not fit for a header"))?;
         let route = Route { connection, lease_id: terms.lease_id.clone(), server_id };
-        let commands = Commands::new(terms.max_message_bytes);
+        let (cancel, cancellations) = mpsc::unbounded_channel();
+        let commands = Commands::new(terms.max_message_bytes, cancel);
         let (in_use, unused) = oneshot::channel();
         tokio::spawn(maintain(
             route.clone(),
             commands.clone(),
             Duration::from_millis(terms.time_to_live_ms),
+            cancellations,
             unused,
         ));
         let transfers = Transfers::new(route.clone(), commands.clone());
@@ -100,6 +104,7 @@ async fn maintain(
     route: Route,
     commands: Arc<Commands>,
     time_to_live: Duration,
+    cancellations: mpsc::UnboundedReceiver<u64>,
     unused: oneshot::Receiver<()>,
 ) {
     tokio::select! {
@@ -107,6 +112,7 @@ async fn maintain(
         cause = stream::carry(&route, &commands, time_to_live) => commands.end(cause),
         _ = unused => drop(close(&route, &commands).await),
         () = keep_renewing(&route, time_to_live) => {}
+        () = send_cancellations(&route, cancellations) => {}
     }
 }
 
@@ -116,6 +122,13 @@ async fn keep_renewing(route: &Route, time_to_live: Duration) {
         tokio::time::sleep(time_to_live / RENEWALS_PER_LIFETIME).await;
         let request = route.request(RenewLeaseRequest { lease_id: route.lease_id.clone() });
         drop(route.connection.promptly(route.service().renew_lease(request)).await);
+    }
+}
+
+async fn send_cancellations(route: &Route, mut sequences: mpsc::UnboundedReceiver<u64>) {
+    while let Some(sequence) = sequences.recv().await {
+        let request = route.request(CancelCommandRequest { lease_id: route.lease_id.clone(), sequence });
+        drop(route.connection.promptly(route.service().cancel_command(request)).await);
     }
 }
 

@@ -28,7 +28,8 @@ pub async fn carry(route: &Route, commands: &Arc<Commands>, time_to_live: Durati
             }
             Err(cause) => cause,
         };
-        if cause.reason() != Reason::Unreachable
+        // Only this client knows the lease, so what fences it is one of its own calls, arriving late.
+        if !matches!(cause.reason(), Reason::Unreachable | Reason::StreamFenced)
             || commands.ending().is_some()
             || last_contact.elapsed() > time_to_live.max(PATIENCE)
         {

@@ -72,7 +72,12 @@ impl GraphDef {
                     "the file has format version {version}, and this program reads {FORMAT_VERSION}; upgrade telegpu"
                 )
             }
-            _ => refuse!(InvalidGraph, "the file must state its format as \"version\": {FORMAT_VERSION}"),
+            Some(version) => refuse!(
+                InvalidGraph,
+                "the version is {}; write \"version\": {FORMAT_VERSION}, a whole number",
+                Quoted(&version.to_string())
+            ),
+            None => refuse!(InvalidGraph, "the file must state its format as \"version\": {FORMAT_VERSION}"),
         }
         let file: File = parse(&text)?;
         let mut graph = GraphDef { outputs: file.outputs, ..GraphDef::default() };

@@ -18,6 +18,7 @@ on_both_backends!(
     a_cancelled_write_is_seen_by_later_readers_only,
     an_endless_launch_shares_the_device_and_can_be_cancelled,
     a_free_makes_room_for_what_follows_it,
+    a_cancellation_passes_a_full_queue,
     a_full_queue_holds_the_stream_back_and_refuses_calls,
     a_caller_may_close_its_half_and_still_hear_the_replies,
 );
@@ -125,19 +126,41 @@ async fn a_cancelled_write_is_seen_by_later_readers_only(backend: Backend) {
 }
 
 async fn an_endless_launch_shares_the_device_and_can_be_cancelled(backend: Backend) {
-    let server = Server::start(backend, "");
+    let server = Server::start(backend, "--device-memory 10MiB");
     let gpu = server.client().await;
+    let most_of_the_memory = gpu.upload(&counting(2 << 20, 0)).unwrap();
     let (graph, x) = (gpu.create_graph(&adder()).unwrap(), gpu.upload(&counting(1000, 0)).unwrap());
     let endless = || graph.launch().input("x", &x).input("step", scalar(1.0)).repeat(u32::MAX);
     let (kept, dropped) = (endless().submit().unwrap(), endless().submit().unwrap());
     server.wait_until("the launches run", |device| device.cache.unwrap().replays > 10).await;
     server.assert_computes().await;
+    assert_eq!(gpu.gemm(counting(3, 0), counting(3, 0)).await.unwrap(), scalar(5.0));
     assert_eq!(x.download().await.unwrap(), counting(1000, 0));
 
     kept.cancel();
     assert_refused(kept.await, Reason::Cancelled, "cancelled");
-    drop((dropped, x));
+    drop((dropped, x, most_of_the_memory));
     server.assert_unharmed().await;
+}
+
+async fn a_cancellation_passes_a_full_queue(backend: Backend) {
+    let server = Server::start(backend, "--max-queued-commands 4");
+    let gpu = server.client().await;
+    let (graph, x) = (gpu.create_graph(&adder()).unwrap(), gpu.upload(&counting(8, 0)).unwrap());
+    let step = |times| {
+        graph
+            .launch()
+            .input("x", &x)
+            .input("step", scalar(1.0))
+            .output("sum", &x)
+            .repeat(times)
+            .submit()
+            .unwrap()
+    };
+    let (endless, _dependents) = (step(u32::MAX), [1; 20].map(step));
+    server.wait_until("the launch runs", |device| device.cache.unwrap().replays > 10).await;
+    endless.cancel();
+    assert_refused(x.download().await, Reason::Cancelled, "cancelled");
 }
 
 async fn a_free_makes_room_for_what_follows_it(backend: Backend) {

@@ -188,6 +188,23 @@ async fn bad_graphs_are_refused_with_their_cause(backend: Backend) {
         let cause = assert_refused(stream.call(raw::create_graph(raw::ADDER, &graph)).await, reason, words);
         assert_eq!(stream.call(raw::add_one(1, 2, 1)).await.unwrap_err(), cause.inherited());
     }
+    for handle in 10..14 {
+        stream
+            .call(raw::create_graph(handle, &adder().node(relu("a", "x")).node(relu("b", "x"))))
+            .await
+            .unwrap();
+    }
+    assert_refused(
+        stream.call(raw::create_graph(14, &adder())).await,
+        Reason::LimitExceeded,
+        "12 nodes together",
+    );
+
+    let swarm = telegpu_proto::v1::Graph { nodes: vec![Default::default(); 2_000_000], ..Default::default() };
+    let created = GraphServiceClient::new(server.channel())
+        .create_graph(CreateGraphRequest { graph: Some(swarm), ..Default::default() })
+        .await;
+    assert_refused(checked(created), Reason::LimitExceeded, "so many parts");
     server.assert_unharmed().await;
 }
 
@@ -228,6 +245,12 @@ async fn work_past_the_time_limit_is_refused(backend: Backend) {
     let launch = server.client().await.create_graph(&huge.output("y")).unwrap().launch();
     let outcome = launch.input("column", filled(F32, &[1 << 20, 1], 1.0)).await;
     assert_refused(outcome, Reason::LimitExceeded, "the limit is 60s");
+
+    // Next to no arithmetic, but 10⁸ separate products.
+    let server = Server::start(backend, "--max-operation-time 500ms");
+    let tiny =
+        server.client().await.gemm(filled(F16, &[10_000, 1, 1, 1], 1.0), filled(F16, &[10_000, 1, 1], 1.0));
+    assert_refused(tiny.resident().unwrap().ready().await, Reason::LimitExceeded, "the limit is 500ms");
     server.assert_unharmed().await;
 }
 

@@ -15,6 +15,8 @@ on_both_backends!(
     wrong_ranges_and_chunks_are_refused,
     a_stalled_caller_blocks_nobody_in_an_arena_of_two_chunks,
     stalled_transfers_time_out,
+    a_call_that_waits_keeps_no_transfer_alive,
+    a_fenced_streams_unread_replies_do_not_block_the_new_one,
 );
 
 const MIB_OF_FLOATS: u64 = 1 << 18;
@@ -174,4 +176,41 @@ async fn stalled_transfers_time_out(backend: Backend) {
     assert_eq!(ending, unread);
     stream.call(raw::free(1)).await.unwrap();
     server.assert_unharmed().await;
+}
+
+async fn a_call_that_waits_keeps_no_transfer_alive(backend: Backend) {
+    let server = Server::start(backend, "--transfer-timeout 1s");
+    let lease = RawLease::open(&server).await;
+    let mut stream = lease.attach().await;
+    stream.send(raw::begin_upload(1, 1));
+    let sequence = stream.send(Kind::BeginDownload(BeginDownload { handle: 1 }));
+    let download =
+        lease.tensors().download(DownloadRequest { range: Some(lease.range(sequence, 0, 4)) }).await;
+    assert_refused(checked(download), Reason::TransferIncomplete, "no call came");
+    assert_refused(
+        lease.upload(99, 0, 4).finish().await,
+        Reason::TransferNotFound,
+        "command 99 did not come",
+    );
+}
+
+async fn a_fenced_streams_unread_replies_do_not_block_the_new_one(backend: Backend) {
+    let server = Server::start(backend, "--max-queued-commands 8");
+    let lease = RawLease::open(&server).await;
+    lease.create(1, &counting(3 * MIB_OF_FLOATS, 0)).await.unwrap();
+    let mut deaf = RawLease { id: lease.id.clone(), channel: server.channel() }.attach().await;
+    for _ in 0..30 {
+        deaf.send(raw::read(1));
+    }
+    crate::support::eventually("the queue is full", async || {
+        lease.read(2).await.unwrap_err().reason() == Reason::QueueFull
+    })
+    .await;
+    let mut stream = lease.attach().await;
+    for _ in 0..30 {
+        stream.send(raw::read(1));
+    }
+    for reply in stream.collect::<30>().await {
+        assert_eq!(raw::values(reply).unwrap().len() as u64, 3 * MIB_OF_FLOATS);
+    }
 }

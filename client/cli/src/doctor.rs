@@ -69,6 +69,13 @@ pub async fn run(remote: &Remote, arguments: Arguments) -> Result<()> {
             remedy,
         });
     }
+    if let Some(index) = remote.device.filter(|_| report.server.is_some()) {
+        report.devices.retain(|device| device.index == index);
+        ensure!(
+            !report.devices.is_empty(),
+            "the server has no device {index}; leave out --device to see those that it has"
+        );
+    }
     let text = if arguments.json {
         serde_json::to_string_pretty(&report)?
     } else {

@@ -23,7 +23,7 @@ pub struct Remote {
     pub server: String,
     /// The device to use [default: the one with the most room]
     #[arg(long, global = true, value_name = "N")]
-    device: Option<u32>,
+    pub device: Option<u32>,
 }
 
 impl Remote {
@@ -57,8 +57,14 @@ fn exit_interrupted() -> ! {
 
 #[cfg(unix)]
 async fn stop_signal() -> std::io::Result<()> {
-    let mut terminate = tokio::signal::unix::signal(tokio::signal::unix::SignalKind::terminate())?;
+    use std::io::IsTerminal;
+    use tokio::signal::unix::{SignalKind, signal};
+    let mut terminate = signal(SignalKind::terminate())?;
+    // Under nohup, stderr is no terminal, and a hang-up must stay ignored.
+    let mut hang_up =
+        signal(if std::io::stderr().is_terminal() { SignalKind::hangup() } else { SignalKind::terminate() })?;
     tokio::select! {
+        _ = hang_up.recv() => Ok(()),
         _ = terminate.recv() => Ok(()),
         interrupted = tokio::signal::ctrl_c() => interrupted,
     }

@@ -84,6 +84,21 @@ impl Gemm {
         Side::of(a, !self.trans_a).map_or(0, |side| side.inner)
     }
 
+    /// The separate products in a batch, and the bytes of operands that must be expanded to it.
+    pub(super) fn batch_effort(&self, operands: &[&TensorSpec]) -> (f64, f64) {
+        let Ok(GemmShape { m, n, k, batch, .. }) = self.shape(operands) else { return (0.0, 0.0) };
+        let count = batch.iter().product::<u64>() as f64;
+        let expanded = |operand: &TensorSpec, matrix: u64| {
+            let matrices = (operand.elements() / matrix.max(1)) as f64;
+            if matrices > 1.0 && matrices < count { operand.bytes() as f64 / matrices * count } else { 0.0 }
+        };
+        let is_one_product = operands[1].elements() == k * n && !self.trans_a;
+        (
+            if is_one_product { 1.0 } else { count },
+            expanded(operands[0], m * k) + expanded(operands[1], k * n),
+        )
+    }
+
     /// Checks A, B and an optional C against each other.
     pub fn shape(&self, operands: &[&TensorSpec]) -> Result<GemmShape> {
         let ([a, b] | [a, b, _]) = operands else {

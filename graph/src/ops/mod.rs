@@ -26,6 +26,8 @@ pub enum Op {
 pub struct Effort {
     pub flops: f64,
     pub bytes_moved: f64,
+    /// Matrix products, each of which has a cost however small it is.
+    pub products: f64,
 }
 
 type Parse = fn(&mut Attributes) -> Result<Op>;
@@ -85,9 +87,15 @@ impl Op {
             Op::Gemm(gemm) => 2 * gemm.inner_extent(inputs[0].shape()),
             Op::Elementwise(_) => 1,
         };
+        let (products, expanded_bytes) = match self {
+            Op::Gemm(gemm) => gemm.batch_effort(inputs),
+            Op::Elementwise(_) => (0.0, 0.0),
+        };
         Effort {
+            products,
             flops: result.elements() as f64 * per_element as f64,
-            bytes_moved: inputs.iter().chain([&result]).map(|spec| spec.bytes() as f64).sum(),
+            bytes_moved: inputs.iter().chain([&result]).map(|spec| spec.bytes() as f64).sum::<f64>()
+                + 2.0 * expanded_bytes,
         }
     }
 }

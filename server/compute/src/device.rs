@@ -40,6 +40,8 @@ pub struct Rates {
     pub f32_flops: f64,
     pub half_flops: f64,
     pub memory_bytes: f64,
+    /// Of a batch of tiny matrices.
+    pub products: f64,
 }
 
 impl Rates {
@@ -50,7 +52,9 @@ impl Rates {
             DType::F32 => self.f32_flops,
             DType::F16 | DType::BF16 => self.half_flops,
         };
-        let seconds = LAUNCH_SECONDS + (effort.flops / flops).max(effort.bytes_moved / self.memory_bytes);
+        let seconds = LAUNCH_SECONDS
+            + effort.products / self.products
+            + (effort.flops / flops).max(effort.bytes_moved / self.memory_bytes);
         Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX)
     }
 }

@@ -27,6 +27,7 @@ pub struct Admission<'a> {
     written: Vec<(Handle, Arc<DeviceTensor>)>,
     reply_bytes: u64,
     allocates: bool,
+    scratch_bytes: u64,
 }
 
 impl<'a> Admission<'a> {
@@ -39,6 +40,7 @@ impl<'a> Admission<'a> {
             written: Vec::new(),
             reply_bytes: 0,
             allocates: false,
+            scratch_bytes: 0,
         }
     }
 
@@ -50,6 +52,7 @@ impl<'a> Admission<'a> {
             Command::CreateGraph(handle, graph) => {
                 self.handles.graphs.check_vacant(handle)?;
                 self.handles.check_room(self.handles.graphs.count_new([handle]))?;
+                self.handles.check_node_room(graph.nodes().len(), self.limits)?;
                 self.handles.graphs.insert(handle, self.scheduler.graph(graph));
                 return Ok(None);
             }
@@ -77,7 +80,7 @@ impl<'a> Admission<'a> {
             }
         };
         // When memory is short, what fits must not depend on who gets to the worker first.
-        if self.allocates && self.scheduler.is_memory_tight() {
+        if (self.allocates || self.scratch_bytes > 0) && self.scheduler.is_memory_tight(self.scratch_bytes) {
             self.place.write(&mut self.handles.memory);
         } else {
             self.place.join(&mut self.handles.memory);
@@ -112,6 +115,7 @@ impl<'a> Admission<'a> {
             "give it an output handle, and use BeginDownload",
         )?;
         self.check_targets(&targets)?;
+        self.scratch_bytes = forecast.scratch_bytes;
         let outputs =
             forecast.outputs.into_iter().zip(&targets).map(|(spec, &target)| self.output(spec, target));
         let outputs: Vec<_> = outputs.collect::<Result<_>>()?;

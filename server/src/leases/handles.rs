@@ -7,7 +7,10 @@ use telegpu_graph::{Error, Result, Size, refuse};
 use telegpu_proto::command::{Handle, Targets};
 
 use super::order::{Place, Users};
+use crate::config::Limits;
 use crate::scheduler::{DeviceGraph, DeviceTensor};
+
+const FULL_GRAPHS_PER_LEASE: usize = 4;
 
 pub struct Handles {
     pub tensors: Table<Resident>,
@@ -88,6 +91,19 @@ impl Handles {
                 LimitExceeded,
                 "a lease may have {} handles (--max-handles); free some tensors or graphs",
                 self.limit
+            );
+        }
+        Ok(())
+    }
+
+    /// Graphs take host memory in both processes, by the node.
+    pub fn check_node_room(&self, new_nodes: usize, limits: &Limits) -> Result<()> {
+        let held: usize = self.graphs.entries.values().flatten().map(|graph| graph.graph.nodes().len()).sum();
+        let limit = limits.max_nodes.get().saturating_mul(FULL_GRAPHS_PER_LEASE);
+        if held + new_nodes > limit {
+            refuse!(
+                LimitExceeded,
+                "a lease's graphs may have {limit} nodes together, and these have {held}; free some"
             );
         }
         Ok(())

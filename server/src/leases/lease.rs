@@ -32,8 +32,8 @@ pub struct Lease {
     /// Locked before `handles`, where both are.
     pub(super) stream: Mutex<CommandStream>,
     handles: Mutex<Handles>,
-    /// How many upload and download calls are under way.
-    pub(super) transfer_calls: watch::Sender<usize>,
+    /// For each upload or download call: its command's sequence number while it waits, then 0.
+    pub(super) transfer_calls: watch::Sender<Vec<u64>>,
     /// The parent of every command's token.
     pub(super) cancel: CancellationToken,
     renewed: Notify,
@@ -153,8 +153,10 @@ impl Lease {
     pub(super) fn end(&self, reason: Reason, what_happened: impl Display) -> Error {
         let mut handles = self.handles.lock();
         self.ending().unwrap_or_else(|| {
-            let cause =
-                reason.error(format!("{what_happened}; {} were lost. Open a new lease", handles.clear()));
+            let cause = reason.error(format!(
+                "{what_happened}; {} were lost. Start again with a new lease",
+                handles.clear()
+            ));
             drop(self.ending.set(cause.clone()));
             self.cancel.cancel();
             cause

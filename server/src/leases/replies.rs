@@ -1,51 +1,64 @@
 //! Replies that may not have arrived, kept for a caller who reconnects.
 
-use std::collections::BTreeMap;
-
+use lru::LruCache;
 use prost::Message;
 use telegpu_graph::Reason;
 use telegpu_proto::v1::ExecuteResponse;
 use telegpu_proto::v1::execute_response::Outcome;
 
 /// A caller that never acknowledges still costs only this many.
-const MAX_REPLIES: usize = 4096;
+const MAX_REPLIES: usize = 16_384;
 
 pub struct Replies {
-    kept: BTreeMap<u64, ExecuteResponse>,
+    /// In the order of their making, since the oldest is the likeliest to have arrived.
+    kept: LruCache<u64, ExecuteResponse>,
+    acknowledged: u64,
     bytes: u64,
     max_bytes: u64,
 }
 
 impl Replies {
     pub fn new(max_bytes: u64) -> Self {
-        Self { kept: BTreeMap::new(), bytes: 0, max_bytes }
+        Self { kept: LruCache::unbounded(), acknowledged: 0, bytes: 0, max_bytes }
     }
 
     pub fn keep(&mut self, reply: ExecuteResponse) {
         self.bytes += reply.encoded_len() as u64;
-        self.kept.insert(reply.sequence, reply);
+        self.kept.put(reply.sequence, reply);
         while self.kept.len() > MAX_REPLIES || self.bytes > self.max_bytes {
-            self.drop_oldest();
+            self.bytes -= self.kept.pop_lru().map_or(0, |(_, reply)| reply.encoded_len() as u64);
         }
     }
 
+    /// `sequence` must be one that was taken.
     pub fn acknowledge(&mut self, sequence: u64) {
-        while self.kept.keys().next().is_some_and(|&oldest| oldest <= sequence) {
-            self.drop_oldest();
+        while self.acknowledged < sequence {
+            self.acknowledged += 1;
+            self.bytes -= self.kept.pop(&self.acknowledged).map_or(0, |reply| reply.encoded_len() as u64);
         }
     }
 
     /// The reply to a command that has finished.
     pub fn repeat(&self, sequence: u64) -> ExecuteResponse {
-        self.kept.get(&sequence).cloned().unwrap_or_else(|| {
+        self.kept.peek(&sequence).cloned().unwrap_or_else(|| {
             let lost = Reason::ReplyLost.error(format!(
                 "command {sequence} has run, but its reply is no longer kept; read its outputs again"
             ));
             ExecuteResponse { sequence, outcome: Some(Outcome::Error(lost.into())) }
         })
     }
+}
 
-    fn drop_oldest(&mut self) {
-        self.bytes -= self.kept.pop_first().map_or(0, |(_, reply)| reply.encoded_len() as u64);
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_late_reply_to_an_early_command_is_kept() {
+        let mut replies = Replies::new(u64::MAX);
+        for sequence in (2..2 * MAX_REPLIES as u64).chain([1]) {
+            replies.keep(ExecuteResponse { sequence, outcome: None });
+        }
+        assert_eq!([1, 2].map(|sequence| replies.repeat(sequence).outcome.is_none()), [true, false]);
     }
 }

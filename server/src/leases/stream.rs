@@ -2,16 +2,16 @@
 
 use std::cmp::Ordering;
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
-use parking_lot::MutexGuard;
+use parking_lot::{Mutex, MutexGuard};
 use prost::Message;
 use telegpu_graph::{Error, Reason, Result, refuse};
 use telegpu_proto::command::Reply;
 use telegpu_proto::v1::execute_response::Outcome;
 use telegpu_proto::v1::{self, ExecuteResponse};
 use tokio::sync::{mpsc, watch};
-use tokio_stream::wrappers::UnboundedReceiverStream;
+
 use tokio_stream::{Stream, StreamExt};
 use tokio_util::sync::CancellationToken;
 
@@ -25,7 +25,8 @@ use crate::config::Limits;
 use crate::scheduler::Caller;
 
 /// A reply counts as backlog until the connection takes it, so a caller who stops reading is not read either.
-type Outbox = mpsc::UnboundedSender<(Result<ExecuteResponse>, Option<Arc<Charge>>)>;
+type Outgoing = (Result<ExecuteResponse>, Option<Arc<Charge>>);
+type Outbox = mpsc::UnboundedSender<Outgoing>;
 
 pub(super) struct CommandStream {
     /// The sequence number of the last command that was taken.
@@ -33,6 +34,8 @@ pub(super) struct CommandStream {
     running: watch::Sender<HashMap<u64, Running>>,
     replies: Replies,
     outbox: Option<Outbox>,
+    /// The other end of the latest outbox.
+    unread: Weak<Mutex<mpsc::UnboundedReceiver<Outgoing>>>,
     is_attached: watch::Sender<bool>,
 }
 
@@ -43,7 +46,7 @@ struct Running {
 
 /// One call's hold on the stream, until a newer call fences it or it is dropped.
 pub struct Attachment {
-    lease: Arc<Lease>,
+    pub lease: Arc<Lease>,
     outbox: Outbox,
     fenced: watch::Receiver<bool>,
 }
@@ -53,7 +56,8 @@ impl CommandStream {
         Self {
             taken: watch::Sender::default(),
             running: watch::Sender::default(),
-            replies: Replies::new(2 * limits.max_message),
+            replies: Replies::new(limits.max_queued_bytes.saturating_add(2 * limits.max_message)),
+            unread: Weak::new(),
             outbox: None,
             is_attached: watch::Sender::default(),
         }
@@ -76,23 +80,39 @@ impl Lease {
     /// Takes over the stream. Commands go in through the attachment, and replies come out of the other.
     pub fn attach(self: Arc<Self>) -> (Attachment, impl Stream<Item = Result<ExecuteResponse>>) {
         let (outbox, replies) = mpsc::unbounded_channel();
-        let mut stream = self.stream.lock();
+        let (replies, mut stream) = (Arc::new(Mutex::new(replies)), self.stream.lock());
+        // What a dead connection never took must not fill the backlog. Those replies are kept anyway.
+        if let Some(unread) = std::mem::replace(&mut stream.unread, Arc::downgrade(&replies)).upgrade() {
+            while unread.lock().try_recv().is_ok() {}
+        }
         stream.outbox = Some(outbox.clone());
         stream.is_attached.send_replace(true);
         let fenced = stream.is_attached.subscribe();
         drop(stream);
-        (
-            Attachment { lease: self, outbox, fenced },
-            UnboundedReceiverStream::new(replies).map(|(reply, _charge)| reply),
-        )
+        let replies = futures_util::stream::poll_fn(move |context| replies.lock().poll_recv(context));
+        (Attachment { lease: self, outbox, fenced }, replies.map(|(reply, _charge)| reply))
+    }
+
+    pub fn cancel_command(&self, sequence: u64) {
+        if let Some(running) = self.stream.lock().running.borrow().get(&sequence) {
+            running.cancel.cancel();
+        }
     }
 
     /// The transfer that a command began, once that command has come.
     pub(super) async fn transfer(&self, sequence: u64) -> Result<Arc<Transfer>> {
         let mut taken = self.stream.lock().taken.subscribe();
-        tokio::select! {
-            _ = taken.wait_for(|&taken| taken >= sequence) => {}
-            cause = self.ended() => return Err(cause),
+        while *taken.borrow_and_update() < sequence {
+            let patience = self.limits.transfer_timeout;
+            tokio::select! {
+                _ = taken.changed() => {}
+                cause = self.ended() => return Err(cause),
+                () = tokio::time::sleep(patience) => {
+                    if self.backlog.refuse_if_full().is_ok() {
+                        refuse!(TransferNotFound, "command {sequence} did not come within {patience:?}; check the sequence number");
+                    }
+                }
+            }
         }
         let stream = self.stream.lock();
         if let Some(transfer) =
@@ -117,13 +137,9 @@ impl Attachment {
     }
 
     pub fn acknowledge(&self, sequence: u64) {
-        self.lease.stream.lock().replies.acknowledge(sequence);
-    }
-
-    pub fn cancel(&self, sequence: u64) {
-        if let Some(running) = self.lease.stream.lock().running.borrow().get(&sequence) {
-            running.cancel.cancel();
-        }
+        let mut stream = self.lease.stream.lock();
+        let taken = *stream.taken.borrow();
+        stream.replies.acknowledge(sequence.min(taken));
     }
 
     /// An error here ends the call. A command's own failure goes into its reply.
@@ -150,11 +166,14 @@ impl Attachment {
     fn start(&self, stream: &mut CommandStream, sequence: u64, Decoded { command, targets, bytes }: Decoded) {
         let lease = self.lease.clone();
         match lease.admit(command, targets) {
-            Ok(Some(job)) => {
+            Ok(Some(mut job)) => {
                 let (charge, cancel) =
                     (lease.backlog.charge(bytes + job.reply_bytes), lease.cancel.child_token());
-                let transfer =
-                    if let Work::Transfer(open) = &job.work { Some(open.transfer.clone()) } else { None };
+                let transfer = if let Work::Transfer(open) = &mut job.work {
+                    Some(open.numbered(sequence))
+                } else {
+                    None
+                };
                 stream.running.send_modify(|running| {
                     drop(running.insert(sequence, Running { cancel: cancel.clone(), transfer }))
                 });

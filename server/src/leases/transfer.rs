@@ -41,8 +41,9 @@ struct State {
 
 /// The command's side of a transfer. Dropping it ends the transfer.
 pub struct OpenTransfer {
-    pub transfer: Arc<Transfer>,
+    transfer: Arc<Transfer>,
     tensor: Arc<DeviceTensor>,
+    sequence: u64,
 }
 
 /// One call's range. Dropping it unfinished fails the whole transfer.
@@ -50,6 +51,8 @@ pub struct Claim {
     pub lease: Arc<Lease>,
     pub range: Range<u64>,
     transfer: Arc<Transfer>,
+    /// Its entry in the lease's `transfer_calls`.
+    rank: u64,
     is_finished: bool,
 }
 
@@ -72,7 +75,7 @@ impl Transfer {
             ready: SetOnce::new(),
             outcome: SetOnce::new(),
         };
-        OpenTransfer { transfer: Arc::new(transfer), tensor }
+        OpenTransfer { transfer: Arc::new(transfer), tensor, sequence: 0 }
     }
 
     /// The first outcome stands.
@@ -120,6 +123,12 @@ impl Transfer {
 }
 
 impl OpenTransfer {
+    /// The side for calls, which find it by its command's sequence number.
+    pub fn numbered(&mut self, sequence: u64) -> Arc<Transfer> {
+        self.sequence = sequence;
+        self.transfer.clone()
+    }
+
     /// Lets the calls in, and waits until they have moved every byte.
     pub async fn serve(self, lease: &Lease) -> Result<()> {
         let outcome = self.wait_for_calls(lease).await;
@@ -136,10 +145,10 @@ impl OpenTransfer {
             return Ok(());
         }
         let _ = self.transfer.ready.set(());
-        // A client may be busy with the lease's other transfers, so only silence on all of them counts.
+        // A client may be busy with other transfers. But a later one that waits may be waiting for this.
         let (mut calls, patience) = (lease.transfer_calls.subscribe(), lease.limits.transfer_timeout);
         loop {
-            let is_silent = *calls.borrow_and_update() == 0;
+            let is_silent = calls.borrow_and_update().iter().all(|&rank| rank > self.sequence);
             tokio::select! {
                 biased;
                 outcome = self.transfer.outcome.wait() => return outcome.clone(),
@@ -162,18 +171,28 @@ impl Lease {
     /// Reserves a range for one call, and waits until its bytes can move.
     pub async fn claim(self: Arc<Self>, direction: Direction, range: &TransferRange) -> Result<Claim> {
         let transfer = self.transfer(range.sequence).await?;
-        let range = transfer.claim(direction, range.offset_bytes, range.length_bytes)?;
-        self.transfer_calls.send_modify(|calls| *calls += 1);
-        let claim = Claim { lease: self, range, transfer, is_finished: false };
+        let (rank, range) =
+            (range.sequence, transfer.claim(direction, range.offset_bytes, range.length_bytes)?);
+        self.transfer_calls.send_modify(|calls| calls.push(rank));
+        let mut claim = Claim { lease: self, range, transfer, rank, is_finished: false };
         tokio::select! {
             _ = claim.transfer.ready.wait() => {}
             cause = claim.failed() => return Err(cause),
         }
+        claim.change_rank(Some(0));
         Ok(claim)
     }
 }
 
 impl Claim {
+    fn change_rank(&mut self, rank: Option<u64>) {
+        self.lease.transfer_calls.send_modify(|calls| {
+            calls.iter().position(|&other| other == self.rank).map(|own| calls.swap_remove(own));
+            calls.extend(rank);
+        });
+        self.rank = rank.unwrap_or_default();
+    }
+
     pub async fn write_chunk(&self, offset: u64, bytes: &[u8]) -> Result<Completion> {
         let slot = self.lease.scheduler.slot_with(&self.lease.user, bytes).await?;
         self.with_tensor(|tensor| tensor.write_chunk(offset, slot)).await
@@ -238,6 +257,6 @@ impl Drop for Claim {
         if !self.is_finished {
             self.transfer.end(Err(self.incomplete("a call was cut off")));
         }
-        self.lease.transfer_calls.send_modify(|calls| *calls -= 1);
+        self.change_rank(None);
     }
 }

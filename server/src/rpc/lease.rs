@@ -3,7 +3,7 @@ use telegpu_graph::{Result, refuse};
 use telegpu_proto::v1::execute_request::Action;
 use telegpu_proto::v1::lease_service_server::LeaseService;
 use telegpu_proto::v1::*;
-use telegpu_proto::{describe_foreign, status_from_error};
+use telegpu_proto::{describe_foreign, error_from_status, status_from_error};
 use tonic::codegen::BoxStream;
 use tonic::{Request, Streaming};
 
@@ -44,6 +44,15 @@ impl LeaseService for Front {
         answer(closed.map(|()| CloseLeaseResponse {}))
     }
 
+    async fn cancel_command(&self, request: Request<CancelCommandRequest>) -> Answer<CancelCommandResponse> {
+        let CancelCommandRequest { lease_id, sequence } = request.get_ref();
+        answer(
+            self.lease(&request, lease_id)
+                .map(|lease| lease.cancel_command(*sequence))
+                .map(|()| CancelCommandResponse {}),
+        )
+    }
+
     async fn execute(&self, request: Request<Streaming<ExecuteRequest>>) -> Answer<Self::ExecuteStream> {
         answer(self.attach(request).await)
     }
@@ -82,7 +91,9 @@ async fn read_commands(attachment: &Attachment, mut messages: Streaming<ExecuteR
         let message = match messages.message().await {
             Ok(Some(message)) => message,
             Ok(None) => break,
-            Err(status) => return describe_foreign(&status).map_or(Ok(()), Err),
+            Err(status) => {
+                return error_from_status(&status).or(describe_foreign(&status)).map_or(Ok(()), Err);
+            }
         };
         spin::stay_awake(None);
         attachment.acknowledge(message.acknowledged_sequence);
@@ -91,7 +102,7 @@ async fn read_commands(attachment: &Attachment, mut messages: Streaming<ExecuteR
                 attachment.room().await;
                 attachment.take(command).await?;
             }
-            Some(Action::CancelSequence(sequence)) => attachment.cancel(sequence),
+            Some(Action::CancelSequence(sequence)) => attachment.lease.cancel_command(sequence),
             Some(Action::AttachLeaseId(_)) => {
                 refuse!(InvalidRequest, "a command stream attaches once; open another for another lease")
             }

@@ -27,6 +27,8 @@ pub struct DeviceGraph {
 pub struct Forecast {
     pub outputs: Vec<TensorSpec>,
     pub estimate: Duration,
+    /// A guess at its intermediate values' memory.
+    pub scratch_bytes: u64,
 }
 
 impl Scheduler {
@@ -44,7 +46,11 @@ impl Scheduler {
     pub fn forecast_gemm(&self, gemm: Gemm, operands: &[TensorSpec]) -> Result<Forecast> {
         let operands: Vec<_> = operands.iter().collect();
         let result = gemm.shape(&operands)?.result;
-        Ok(Forecast { estimate: self.estimate(&Op::Gemm(gemm), &operands, &result), outputs: vec![result] })
+        Ok(Forecast {
+            estimate: self.estimate(&Op::Gemm(gemm), &operands, &result),
+            scratch_bytes: 0,
+            outputs: vec![result],
+        })
     }
 
     fn estimate(&self, op: &Op, inputs: &[&TensorSpec], result: &TensorSpec) -> Duration {
@@ -63,7 +69,9 @@ impl DeviceGraph {
             let inputs: Vec<_> = node.inputs.iter().map(|&input| &specs[input]).collect();
             self.scheduler.estimate(&node.op, &inputs, &specs[value])
         });
+        let largest = specs[inputs.len()..].iter().map(TensorSpec::bytes).max().unwrap_or(0);
         Ok(Forecast {
+            scratch_bytes: largest.saturating_mul(self.graph.nodes().len().min(4) as u64),
             estimate: estimates.fold(Duration::ZERO, Duration::saturating_add),
             outputs: self.graph.outputs().iter().map(|&value| specs[value].clone()).collect(),
         })

@@ -29,6 +29,9 @@ use fair_queue::{FairQueue, Window};
 /// Two launches always are, so that the device never waits for the front.
 const LAUNCH_WINDOW: Window = Window { least: 2, most: 64, time: Duration::from_millis(2) };
 
+/// One part in this many is left for workspaces and the allocator's rounding.
+const UNACCOUNTED_SHARE: u64 = 32;
+
 pub struct Scheduler {
     pub link: Arc<Link>,
     pub info: DeviceInfo,
@@ -60,9 +63,9 @@ impl Scheduler {
         self.usable_bytes.load(Relaxed).saturating_sub(self.promised_bytes.load(Relaxed))
     }
 
-    /// Whether the order of allocations and frees may decide if something fits.
-    pub fn is_memory_tight(&self) -> bool {
-        self.room() < self.usable_bytes.load(Relaxed) / 2
+    /// Whether all that is promised, and this much scratch, may not fit at once.
+    pub fn is_memory_tight(&self, scratch_bytes: u64) -> bool {
+        self.room() < scratch_bytes.saturating_add(self.usable_bytes.load(Relaxed) / UNACCOUNTED_SHARE)
     }
 
     pub fn waiting(&self) -> usize {

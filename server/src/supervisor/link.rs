@@ -27,10 +27,11 @@ struct State {
     mailbox: WorkerMailbox,
     unanswered: BTreeMap<u64, Unanswered>,
     next_request: u64,
+    /// When the oldest unanswered request became so.
+    oldest_since: Instant,
 }
 
 struct Unanswered {
-    since: Instant,
     reply: oneshot::Sender<Result<Outcome>>,
     _held: Box<dyn Send>,
 }
@@ -49,7 +50,12 @@ impl Completion {
 
 impl Link {
     pub(super) fn new(label: String, process_id: u32, mailbox: WorkerMailbox) -> Arc<Self> {
-        let state = Mutex::new(State { mailbox, unanswered: BTreeMap::new(), next_request: 0 });
+        let state = Mutex::new(State {
+            mailbox,
+            unanswered: BTreeMap::new(),
+            next_request: 0,
+            oldest_since: Instant::now(),
+        });
         Arc::new(Self { label, process_id, state, loss: SetOnce::new() })
     }
 
@@ -63,7 +69,10 @@ impl Link {
         } else {
             let id = state.next_request;
             state.next_request += 1;
-            state.unanswered.insert(id, Unanswered { since: Instant::now(), reply, _held: Box::new(held) });
+            if state.unanswered.is_empty() {
+                state.oldest_since = Instant::now();
+            }
+            state.unanswered.insert(id, Unanswered { reply, _held: Box::new(held) });
             self.send(state, &ToWorker::Request(id, request));
         }
         Completion(completion)
@@ -97,6 +106,9 @@ impl Link {
             Ok(None) => return false,
             Ok(Some(FromWorker::Done(id, outcome))) => match state.unanswered.remove(&id) {
                 Some(request) => {
+                    if state.unanswered.keys().next().is_none_or(|&oldest| oldest > id) {
+                        state.oldest_since = Instant::now();
+                    }
                     drop(state);
                     drop(request.reply.send(outcome));
                     return true;
@@ -123,7 +135,8 @@ impl Link {
     }
 
     pub(super) fn longest_wait(&self) -> Duration {
-        self.state.lock().unanswered.values().next().map_or(Duration::ZERO, |oldest| oldest.since.elapsed())
+        let state = self.state.lock();
+        if state.unanswered.is_empty() { Duration::ZERO } else { state.oldest_since.elapsed() }
     }
 
     /// Gives the worker up, and fails all that waits for it. `what_happened` completes "the worker …".

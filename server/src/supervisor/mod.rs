@@ -25,7 +25,7 @@ use crate::doctor::Diagnosis;
 use crate::scheduler::Scheduler;
 use device::Recipe;
 
-/// The oldest request may have to wait for two operations of the longest kind, and estimates are rough.
+/// Estimates are rough, and giving up on a worker costs everyone their tensors.
 const OPERATIONS_UNTIL_STUCK: u32 = 5;
 
 pub struct Supervisor {

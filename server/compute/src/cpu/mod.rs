@@ -53,7 +53,13 @@ impl Backend for Cpu {
             name: format!("CPU ({threads} threads)"),
             uuid: String::new(),
             architecture: String::new(),
-            rates: Rates { f64_flops: flops / 2.0, f32_flops: flops, half_flops: flops, memory_bytes: 4e9 },
+            rates: Rates {
+                f64_flops: flops / 2.0,
+                f32_flops: flops,
+                half_flops: flops,
+                memory_bytes: 2e9,
+                products: 4e6,
+            },
         }
     }
 

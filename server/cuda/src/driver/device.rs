@@ -63,6 +63,7 @@ impl Device {
     }
 
     fn rates(&self, major: i32) -> Result<Rates> {
+        const CYCLES_PER_TINY_PRODUCT: f64 = 2000.0;
         const SHARE_OF_PEAK: f64 = 0.75;
         const FLOPS_PER_SM_CYCLE: f64 = 256.0;
         let number = |attribute| self.attribute(attribute).map(|value| f64::from(value.max(1)));
@@ -78,6 +79,7 @@ impl Device {
         Ok(Rates {
             f64_flops: f32_flops / number(CU_DEVICE_ATTRIBUTE_SINGLE_TO_DOUBLE_PRECISION_PERF_RATIO)?,
             f32_flops,
+            products: sm_cycles / CYCLES_PER_TINY_PRODUCT,
             half_flops: f32_flops * tensor_core_gain,
             // Devices that share the host's memory may report no memory clock.
             memory_bytes: (SHARE_OF_PEAK * bus_bytes * number(CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)? * 2e3)
