@@ -35,7 +35,10 @@ def fetch_text(nvrtc: ctypes.CDLL, program: ctypes.c_void_p, what: str) -> str:
 def compile_to_ptx(nvrtc: ctypes.CDLL, source: Path) -> str:
     program = ctypes.c_void_p()
     name = source.name.encode()
-    nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.read_bytes(), name, 0, None, None)
+    headers = sorted(KERNELS.glob("*.cuh"))
+    strings = ctypes.c_char_p * len(headers)
+    texts, names = strings(*(h.read_bytes() for h in headers)), strings(*(h.name.encode() for h in headers))
+    nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.read_bytes(), name, len(headers), texts, names)
     options = (ctypes.c_char_p * len(OPTIONS))(*OPTIONS)
     status = nvrtc.nvrtcCompileProgram(program, len(OPTIONS), options)
     log = fetch_text(nvrtc, program, "ProgramLog")

@@ -10,7 +10,16 @@ suite=(gpu-kit/suite --ignored --test-threads "${TEST_THREADS:-8}")
 
 stage_demo() { nvidia-smi -L && gpu-kit/telegpud demo --backend cuda; }
 
-stage_suite() { "${suite[@]}" cuda; }
+stage_suite() { "${suite[@]}" cuda nvrtc; }
+
+stage_examples() {
+    local address status=0
+    coproc SERVER { exec gpu-kit/telegpud --backend cuda --listen 127.0.0.1:0; }
+    read -r _ _ address <&"${SERVER[0]}"
+    for example in kernel_and_gemm transformer_layer heat; do "gpu-kit/$example" "$address" || status=1; done
+    kill "$SERVER_PID"
+    return $status
+}
 
 stage_masked() {
     local mask
@@ -22,10 +31,11 @@ stage_masked() {
     "${suite[@]}" cuda::
 }
 
-# Left out: tests that kill a process, which the sanitizer counts as an error, and the slow large ones.
+# Left out: tests that kill a process, which the sanitizer counts as an error; the slow large ones; and
+# callers' kernels, because the sanitizer hangs once it is in the confined compiler's process.
 stage_sanitizer() {
     compute-sanitizer --target-processes all --error-exitcode 1 --leak-check full \
-        "${suite[@]}" cuda:: --skip a_killed_ --skip large::
+        "${suite[@]}" cuda:: --skip a_killed_ --skip large:: --skip kernels::
 }
 
 stage_minilm() { python3 scripts/minilm.py check gpu-kit; }
@@ -33,10 +43,10 @@ stage_minilm() { python3 scripts/minilm.py check gpu-kit; }
 stage_bench() { gpu-kit/hop && gpu-kit/targets; }
 
 status=0
-for stage in ${*:-demo suite masked sanitizer minilm bench}; do
+for stage in ${*:-demo suite examples masked sanitizer minilm bench}; do
     start=$SECONDS
     if "stage_$stage" >"$logs/$stage.log" 2>&1; then verdict=passed; else verdict=FAILED status=1; fi
     echo "== $stage $verdict in $((SECONDS - start)) s"
-    grep -v -e ' INFO ' -e '\.\.\. ok$' -e '^$' "$logs/$stage.log" | tail -n 25
+    grep -v -e ' INFO ' -e '\.\.\. ok$' -e '^$' "$logs/$stage.log" | tail -n 45
 done
 exit $status

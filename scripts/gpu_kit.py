@@ -7,7 +7,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 KIT = ROOT / "gpu-kit"
-TARGETS = ["--bins", "--test=suite", "--bench=targets", "--bench=hop"]
+TARGETS = ["--bins", "--examples", "--test=suite", "--bench=targets", "--bench=hop"]
 
 
 def copy_executables() -> None:

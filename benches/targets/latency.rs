@@ -12,21 +12,17 @@ use telegpu_graph::Graph;
 use crate::{Bench, median, operands, square_gemm};
 
 const SIZE: u64 = 512;
-const WARM_UP: usize = 500;
+
 const SAMPLES: usize = 10_000;
 
 pub async fn run(bench: &mut Bench) -> Result<()> {
     let in_process =
         InProcess::new(&Graph::check(&square_gemm(DType::F32, SIZE))?, &operands(DType::F32, SIZE)?)?;
-    let local = median(sample(async || Ok(in_process.launch(1)?)).await?);
-    let mut socket = echoing_socket()?;
-    let network = median(
-        sample(async || Ok(socket.write_all(&[7; 64]).and_then(|()| socket.read_exact(&mut [0; 64]))?))
-            .await?,
-    );
+    let local = median(sample(SAMPLES, async || Ok(in_process.launch(1)?)).await?);
+    let network = tcp_round_trip().await?;
 
     let launch = resident_launch(&bench.gpu)?;
-    let mut samples = sample(async || Ok(launch().await.map(drop)?)).await?;
+    let mut samples = sample(SAMPLES, async || Ok(launch().await.map(drop)?)).await?;
     samples.sort_by(f64::total_cmp);
     let (remote, p99) = (samples[SAMPLES / 2], samples[SAMPLES * 99 / 100]);
     let ratio = remote / (local + network);
@@ -44,15 +40,25 @@ pub fn resident_launch(gpu: &Client) -> Result<impl Fn() -> Launch + use<>> {
     Ok(move || graph.launch().input("a", &a).input("b", &b).output("c", &c))
 }
 
-/// Microseconds.
-async fn sample(mut once: impl AsyncFnMut() -> Result<()>) -> Result<Vec<f64>> {
+pub async fn tcp_round_trip() -> Result<f64> {
+    let mut socket = echoing_socket()?;
+    Ok(median(
+        sample(SAMPLES, async || {
+            Ok(socket.write_all(&[7; 64]).and_then(|()| socket.read_exact(&mut [0; 64]))?)
+        })
+        .await?,
+    ))
+}
+
+/// Microseconds, after a warm-up.
+pub async fn sample(count: usize, mut once: impl AsyncFnMut() -> Result<()>) -> Result<Vec<f64>> {
     let mut samples = Vec::new();
-    for _ in 0..WARM_UP + SAMPLES {
+    for _ in 0..count / 20 + count {
         let start = Instant::now();
         once().await?;
         samples.push(start.elapsed().as_secs_f64() * 1e6);
     }
-    Ok(samples.split_off(WARM_UP))
+    Ok(samples.split_off(count / 20))
 }
 
 fn echoing_socket() -> Result<TcpStream> {

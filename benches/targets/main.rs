@@ -2,6 +2,7 @@
 //!
 //! Arguments pick parts by name, and `TELEGPUD_FLAGS` adds flags to the server. It exits 1 on a miss.
 
+mod graphs;
 mod latency;
 mod memory;
 #[path = "../../tests/suite/support/process.rs"]
@@ -35,7 +36,7 @@ impl Bench {
 async fn main() -> Result<ExitCode> {
     let parts: Vec<_> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
     let mut misses = 0;
-    for part in ["throughput", "latency", "steady", "upload"] {
+    for part in ["throughput", "latency", "steady", "upload", "graphs", "fusing", "planning", "shapes"] {
         if !parts.is_empty() && !parts.iter().any(|wanted| wanted == part) {
             continue;
         }
@@ -49,6 +50,10 @@ async fn main() -> Result<ExitCode> {
             "throughput" => throughput::run(&mut bench).await?,
             "latency" => latency::run(&mut bench).await?,
             "steady" => memory::steady(&mut bench).await?,
+            "graphs" => graphs::launching(&mut bench).await?,
+            "fusing" => graphs::fusing(&mut bench).await?,
+            "planning" => graphs::planning(&mut bench)?,
+            "shapes" => graphs::shapes(&mut bench).await?,
             _ => memory::upload(&mut bench).await?,
         }
         misses += bench.misses;

@@ -16,7 +16,7 @@ use crate::{Bench, median, operands};
 const MIB: f64 = (1 << 20) as f64;
 const ROUNDS: usize = 7;
 
-async fn device(bench: &Bench) -> Result<Device> {
+pub async fn device(bench: &Bench) -> Result<Device> {
     Ok(bench.gpu.connection().devices().await?.remove(0))
 }
 
@@ -33,6 +33,16 @@ fn host_mib(processes: &[u32]) -> Result<f64> {
     Ok(processes.iter().map(kib).sum::<Result<f64>>()? / 1024.0)
 }
 
+/// MiB on the host and on the device. The latter is the driver's own count, so that graphs and events show too.
+pub async fn footprint(bench: &Bench) -> Result<(f64, f64)> {
+    let device = device(bench).await?;
+    let memory = device.memory.context("no report")?;
+    Ok((
+        host_mib(&[bench.daemon.child.id(), device.worker_pid])?,
+        (memory.total_bytes - memory.free_bytes + memory.pooled_bytes) as f64 / MIB,
+    ))
+}
+
 pub async fn steady(bench: &mut Bench) -> Result<()> {
     let (launch, start) = (resident_launch(&bench.gpu)?, device(bench).await?);
     let mut states = Vec::new();
@@ -40,13 +50,10 @@ pub async fn steady(bench: &mut Bench) -> Result<()> {
         for _ in 0..launches {
             launch().await?;
         }
-        let device = device(bench).await?;
-        let memory = device.memory.context("no report")?;
-        // The driver's own count, so that what it holds for graphs and events shows too.
-        let on_device = (memory.total_bytes - memory.free_bytes + memory.pooled_bytes) as f64 / MIB;
+        let (device, (host, on_device)) = (device(bench).await?, footprint(bench).await?);
         let instantiations =
             device.cache.unwrap_or_default().instantiations - start.cache.unwrap_or_default().instantiations;
-        states.push((host_mib(&[bench.daemon.child.id(), device.worker_pid])?, on_device, instantiations));
+        states.push((host, on_device, instantiations));
     }
     let (host, on_device, instantiations) =
         (states[1].0 - states[0].0, states[1].1 - states[0].1, states[1].2);

@@ -1,17 +1,21 @@
 //! The object that a program holds.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use parking_lot::RwLock;
 use telegpu_graph::{GraphDef, HostTensor, Result};
 
+use telegpu_proto::v1::OpenLeaseRequest;
+
 use crate::lease::Lease;
-use crate::{Connection, Gemm, Graph, Operand, Progress, Tensor};
+use crate::{Connection, Gemm, Graph, GraphBuilder, Operand, Progress, Tensor};
 
 /// How to connect.
 #[derive(Clone, Debug, Default)]
 pub struct Options {
     device: Option<u32>,
+    own_kernels: bool,
 }
 
 impl Options {
@@ -21,9 +25,20 @@ impl Options {
         self
     }
 
+    /// Allows graphs with your own kernels. The lease gets a worker process to itself, which takes
+    /// about a second to start.
+    pub fn own_kernels(mut self, are_allowed: bool) -> Self {
+        self.own_kernels = are_allowed;
+        self
+    }
+
+    fn request(&self) -> OpenLeaseRequest {
+        OpenLeaseRequest { device_index: self.device, own_kernels: self.own_kernels }
+    }
+
     pub async fn connect(self, address: impl AsRef<str>) -> Result<Client> {
         let connection = Connection::new(address.as_ref())?;
-        let lease = Lease::open(connection, self.device).await?;
+        let lease = Lease::open(connection, self.request()).await?;
         Ok(Client { lease: Arc::new(RwLock::new(lease)), options: self })
     }
 }
@@ -56,7 +71,12 @@ impl Client {
 
     /// Checks a graph, and sends it to the server. It can be launched at once.
     pub fn create_graph(&self, definition: &GraphDef) -> Result<Graph> {
-        Graph::create(self.lease(), definition)
+        Graph::create(self.lease(), definition.clone(), HashMap::new())
+    }
+
+    /// The same for a graph that was written as expressions, with its bound tensors.
+    pub fn build_graph(&self, builder: &GraphBuilder) -> Result<Graph> {
+        Graph::create(self.lease(), builder.definition(), builder.bindings())
     }
 
     /// Such as `cuda:0` or `cpu:0`.
@@ -81,7 +101,7 @@ impl Client {
 
     /// Takes a new lease, as is needed after `WorkerLost` or `LeaseExpired`. Tensors and graphs do not carry over.
     pub async fn reopen(&self) -> Result<()> {
-        let lease = Lease::open(self.connection(), self.options.device).await?;
+        let lease = Lease::open(self.connection(), self.options.request()).await?;
         *self.lease.write() = lease;
         Ok(())
     }

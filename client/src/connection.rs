@@ -58,9 +58,17 @@ impl Connection {
         &self,
         call: impl Future<Output = Result<Response<T>, Status>>,
     ) -> Result<T> {
-        match tokio::time::timeout(PATIENCE, call).await {
+        self.within(PATIENCE, call).await
+    }
+
+    pub(crate) async fn within<T>(
+        &self,
+        patience: Duration,
+        call: impl Future<Output = Result<Response<T>, Status>>,
+    ) -> Result<T> {
+        match tokio::time::timeout(patience, call).await {
             Ok(answer) => answer.map(Response::into_inner).map_err(|status| self.explain(&status)),
-            Err(_) => Err(self.unreachable(&format!("no answer in {PATIENCE:?}"))),
+            Err(_) => Err(self.unreachable(&format!("no answer in {patience:?}"))),
         }
     }
 

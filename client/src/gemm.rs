@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
-use telegpu_graph::{HostTensor, Result, TensorSpec, ops};
+use telegpu_graph::{DType, HostTensor, Result, TensorSpec, ops};
 use telegpu_proto::command::{Reply, RunReport};
-use telegpu_proto::v1::GemmRequest;
 use telegpu_proto::v1::command::Kind;
+use telegpu_proto::v1::{DataType, GemmRequest};
 
 use crate::commands::Ticket;
 use crate::lease::Lease;
@@ -55,6 +55,24 @@ impl Gemm {
 
     pub fn trans_b(mut self, is_transposed: bool) -> Self {
         self.settings.trans_b = is_transposed;
+        self
+    }
+
+    /// What fp8 operands were divided by. They multiply the product.
+    pub fn scales(mut self, a: f64, b: f64) -> Self {
+        (self.settings.scale_a, self.settings.scale_b) = (a, b);
+        self
+    }
+
+    /// The type of an fp8 product, and of its C: f32 by default, f16 or bf16.
+    pub fn output_dtype(mut self, dtype: DType) -> Self {
+        self.settings.output_dtype = Some(dtype);
+        self
+    }
+
+    /// Allows f32 operands to be rounded to TF32, which is several times faster on cards that have it.
+    pub fn tf32(mut self, is_allowed: bool) -> Self {
+        self.settings.tf32 = is_allowed;
         self
     }
 
@@ -111,6 +129,10 @@ impl Gemm {
             beta: Some(self.settings.beta),
             trans_a: self.settings.trans_a,
             trans_b: self.settings.trans_b,
+            scale_a: Some(self.settings.scale_a),
+            scale_b: Some(self.settings.scale_b),
+            output_dtype: self.settings.output_dtype.map_or(0, |dtype| DataType::from(dtype).into()),
+            tf32: self.settings.tf32,
             output_handle,
             ..Default::default()
         }))

@@ -17,6 +17,7 @@ use tonic::metadata::AsciiMetadataValue;
 use tonic::transport::Channel;
 
 use crate::commands::Commands;
+use crate::connection::PATIENCE;
 use crate::transfer::Transfers;
 use crate::{Connection, stream};
 
@@ -24,6 +25,7 @@ use crate::{Connection, stream};
 const INLINE_BYTES: u64 = 4 << 20;
 /// Room for a tensor's name, type and shape.
 const ENVELOPE_BYTES: u64 = 512;
+const WORKER_START: Duration = Duration::from_secs(120);
 const RENEWALS_PER_LIFETIME: u32 = 5;
 
 pub struct Lease {
@@ -55,9 +57,11 @@ impl InlineRoom {
 }
 
 impl Lease {
-    pub async fn open(connection: Connection, device_index: Option<u32>) -> Result<Arc<Self>> {
+    pub async fn open(connection: Connection, request: OpenLeaseRequest) -> Result<Arc<Self>> {
         let mut service = LeaseServiceClient::new(connection.channel.clone());
-        let terms = connection.promptly(service.open_lease(OpenLeaseRequest { device_index })).await?;
+        let terms = connection
+            .within(if request.own_kernels { WORKER_START } else { PATIENCE }, service.open_lease(request))
+            .await?;
         let server_id =
             terms.server_id.parse().map_err(|_| connection.unreachable("its id is not fit for a header"))?;
         let route = Route { connection, lease_id: terms.lease_id.clone(), server_id };

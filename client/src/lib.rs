@@ -29,11 +29,11 @@ mod transfer;
 pub use client::{Client, Options};
 pub use connection::Connection;
 pub use gemm::Gemm;
-pub use graph::{Graph, Launch, Outputs};
+pub use graph::{Editor, Graph, GraphBuilder, Inspector, Launch, Outputs, Value};
 pub use pending::Pending;
 pub use telegpu_graph::{
-    Attribute, DType, Dim, Element, Error, GraphDef, HostTensor, NodeDef, Reason, Result, TensorSpec, bf16,
-    f16,
+    Attribute, Bool, DType, Dim, Element, Error, F8E4M3, F8E5M2, GraphDef, HostTensor, NodeDef, Reason,
+    Result, TensorSpec, bf16, f16, inspection,
 };
 pub use telegpu_proto::command::RunReport;
 pub use tensor::{Operand, Tensor};

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
+use telegpu_graph::limits::MAX_FOLDED_ELEMENTS;
 use telegpu_graph::{DType, HostTensor, Result, TensorSpec, refuse};
 use telegpu_proto::command::Reply;
 use telegpu_proto::v1::command::Kind;
@@ -143,12 +144,18 @@ impl Operand {
         }
     }
 
+    pub(crate) fn on_host(&self) -> Option<&HostTensor> {
+        if let Whereabouts::Host(values) = &self.0 { Some(values) } else { None }
+    }
+
     /// Uploads the operands that are too large to ride inline. They must outlive the command's submission.
     pub(crate) fn encode_all(operands: &mut [Self], lease: &Arc<Lease>) -> Result<Vec<v1::Operand>> {
         let mut room = lease.inline_room();
         let encode = |operand: &mut Self| {
             if let Whereabouts::Host(values) = &operand.0
                 && !room.take(values.spec())
+// One so small may decide a shape, and then it must ride inline.
+&& values.spec().elements() > MAX_FOLDED_ELEMENTS
             {
                 operand.0 = Whereabouts::Device(Tensor::upload(lease, values)?);
             }

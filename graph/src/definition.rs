@@ -5,7 +5,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{DType, printable};
+use crate::{DType, HostTensor, printable};
 
 /// Named inputs, named nodes in any order, and the names whose values come out.
 ///
@@ -27,6 +27,8 @@ pub struct GraphDef {
     pub inputs: Vec<InputDef>,
     pub nodes: Vec<NodeDef>,
     pub outputs: Vec<String>,
+    /// Runs every operation as a step of its own, as written.
+    pub no_fuse: bool,
 }
 
 impl GraphDef {
@@ -47,6 +49,21 @@ impl GraphDef {
     pub fn node(mut self, node: NodeDef) -> Self {
         self.nodes.push(node);
         self
+    }
+
+    /// As limits count them: each part of a `Split`, and each link of a long `Min` or `Max`, is a node.
+    pub fn node_count(&self) -> usize {
+        let is_chain = |node: &NodeDef| ["Min", "Max"].iter().any(|op| op.eq_ignore_ascii_case(&node.op));
+        self.nodes
+            .iter()
+            .map(|node| {
+                if is_chain(node) { node.inputs.len().saturating_sub(1) } else { node.outputs.len() }.max(1)
+            })
+            .sum()
+    }
+
+    pub fn has_own_kernels(&self) -> bool {
+        self.nodes.iter().any(|node| node.op.eq_ignore_ascii_case("Kernel"))
     }
 
     pub fn output(mut self, name: impl Into<String>) -> Self {
@@ -97,7 +114,12 @@ impl fmt::Display for Dim {
 pub struct NodeDef {
     pub name: String,
     pub op: String,
+    /// An empty name leaves an optional input out.
     pub inputs: Vec<String>,
+    /// For `Split` alone: the names of its parts.
+    pub outputs: Vec<String>,
+    /// Nodes that must finish first, although this one does not read them.
+    pub after: Vec<String>,
     pub attributes: BTreeMap<String, Attribute>,
 }
 
@@ -108,7 +130,24 @@ impl NodeDef {
         inputs: impl IntoIterator<Item = impl Into<String>>,
     ) -> Self {
         let inputs = inputs.into_iter().map(Into::into).collect();
-        Self { name: name.into(), op: op.into(), inputs, attributes: BTreeMap::new() }
+        Self {
+            name: name.into(),
+            op: op.into(),
+            inputs,
+            outputs: Vec::new(),
+            after: Vec::new(),
+            attributes: BTreeMap::new(),
+        }
+    }
+
+    pub fn after(mut self, node: impl Into<String>) -> Self {
+        self.after.push(node.into());
+        self
+    }
+
+    pub fn outputs(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.outputs = names.into_iter().map(Into::into).collect();
+        self
     }
 
     pub fn with(mut self, attribute: impl Into<String>, value: impl Into<Attribute>) -> Self {
@@ -122,22 +161,33 @@ impl NodeDef {
 pub enum Attribute {
     Int(i64),
     Float(f64),
+    Text(String),
+    Ints(Vec<i64>),
+    Floats(Vec<f64>),
+    Texts(Vec<String>),
+    Tensor(HostTensor),
 }
 
-impl From<bool> for Attribute {
-    fn from(flag: bool) -> Self {
-        Attribute::Int(flag.into())
-    }
+macro_rules! attribute_from {
+    ($($(const $length:ident:)? [$type:ty] => $convert:expr,)*) => {$(
+        impl$(<const $length: usize>)? From<$type> for Attribute {
+            fn from(value: $type) -> Self {
+                $convert(value)
+            }
+        }
+    )*};
 }
 
-impl From<i64> for Attribute {
-    fn from(value: i64) -> Self {
-        Attribute::Int(value)
-    }
-}
-
-impl From<f64> for Attribute {
-    fn from(value: f64) -> Self {
-        Attribute::Float(value)
-    }
+attribute_from! {
+    [bool] => |flag: bool| Attribute::Int(flag.into()),
+    [i64] => Attribute::Int,
+    [f64] => Attribute::Float,
+    [String] => Attribute::Text,
+    [&str] => |text: &str| Attribute::Text(text.to_owned()),
+    [DType] => |dtype: DType| dtype.name().into(),
+    [Vec<i64>] => Attribute::Ints,
+    [&[i64]] => |values: &[i64]| Attribute::Ints(values.to_vec()),
+    const N: [[i64; N]] => |values: [i64; N]| Attribute::Ints(values.to_vec()),
+    const N: [[&str; N]] => |texts: [&str; N]| Attribute::Texts(texts.map(str::to_owned).to_vec()),
+    [HostTensor] => Attribute::Tensor,
 }

@@ -14,6 +14,21 @@ pub enum DType {
     F32,
     F16,
     BF16,
+    /// 4 bits of exponent and no infinity: ONNX's FLOAT8E4M3FN.
+    F8E4M3,
+    F8E5M2,
+    I8,
+    I32,
+    I64,
+    Bool,
+}
+
+/// The type in which elementwise work on a [`DType`] is done.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Domain {
+    F32,
+    F64,
+    Int,
 }
 
 /// Evaluates `$body` with `$T` standing for the [`Element`] of a [`DType`].
@@ -37,12 +52,62 @@ macro_rules! with_element {
                 type $T = $crate::bf16;
                 $body
             }
+            $crate::DType::F8E4M3 => {
+                type $T = $crate::F8E4M3;
+                $body
+            }
+            $crate::DType::F8E5M2 => {
+                type $T = $crate::F8E5M2;
+                $body
+            }
+            $crate::DType::I8 => {
+                type $T = i8;
+                $body
+            }
+            $crate::DType::I32 => {
+                type $T = i32;
+                $body
+            }
+            $crate::DType::I64 => {
+                type $T = i64;
+                $body
+            }
+            $crate::DType::Bool => {
+                type $T = $crate::Bool;
+                $body
+            }
         }
     };
 }
 
 impl DType {
+    /// The types that every operation on floats takes. fp8 is only for GEMM, casts and moving data.
     pub const FLOATS: [DType; 4] = [DType::F64, DType::F32, DType::F16, DType::BF16];
+
+    pub const ALL: [DType; 10] = {
+        use DType::*;
+        [F64, F32, F16, BF16, F8E4M3, F8E5M2, I8, I32, I64, Bool]
+    };
+
+    pub fn is_float(self) -> bool {
+        !self.is_integer() && self != DType::Bool
+    }
+
+    pub fn is_integer(self) -> bool {
+        matches!(self, DType::I8 | DType::I32 | DType::I64)
+    }
+
+    pub fn is_fp8(self) -> bool {
+        matches!(self, DType::F8E4M3 | DType::F8E5M2)
+    }
+
+    pub fn domain(self) -> Domain {
+        match self {
+            DType::F64 => Domain::F64,
+            _ if self.is_integer() => Domain::Int,
+            _ => Domain::F32,
+        }
+    }
 
     /// Bytes in one element.
     pub fn size(self) -> usize {
@@ -55,6 +120,12 @@ impl DType {
             DType::F32 => "f32",
             DType::F16 => "f16",
             DType::BF16 => "bf16",
+            DType::F8E4M3 => "f8e4m3",
+            DType::F8E5M2 => "f8e5m2",
+            DType::I8 => "i8",
+            DType::I32 => "i32",
+            DType::I64 => "i64",
+            DType::Bool => "bool",
         }
     }
 
@@ -70,6 +141,9 @@ impl DType {
             DType::F32 => f32::MANTISSA_DIGITS,
             DType::F16 => f16::MANTISSA_DIGITS,
             DType::BF16 => bf16::MANTISSA_DIGITS,
+            DType::F8E4M3 => 4,
+            DType::F8E5M2 => 3,
+            DType::I8 | DType::I32 | DType::I64 | DType::Bool => return 0.0,
         };
         0.5_f64.powi(significand_bits as i32)
     }
@@ -97,78 +171,18 @@ impl FromStr for DType {
             "f32" | "float32" => DType::F32,
             "f16" | "float16" => DType::F16,
             "bf16" | "bfloat16" => DType::BF16,
-            _ => refuse!(InvalidTensor, "{} is not a type; use f64, f32, f16 or bf16", Quoted(name)),
+            "f8e4m3" | "fp8" | "float8_e4m3fn" => DType::F8E4M3,
+            "f8e5m2" | "float8_e5m2" => DType::F8E5M2,
+            "i8" | "int8" => DType::I8,
+            "i32" | "int32" => DType::I32,
+            "i64" | "int64" => DType::I64,
+            "bool" => DType::Bool,
+            _ => refuse!(
+                InvalidTensor,
+                "{} is not a type; use one of {}",
+                Quoted(name),
+                DType::ALL.map(DType::name).join(", ")
+            ),
         })
-    }
-}
-
-/// A Rust type that a tensor can hold.
-pub trait Element: bytemuck::Pod + Send + Sync {
-    const DTYPE: DType;
-
-    fn to_f64(self) -> f64;
-
-    /// Rounds to nearest, ties to even.
-    fn from_f64(value: f64) -> Self;
-}
-
-macro_rules! element {
-    ($type:ty, $dtype:ident, $round:expr) => {
-        impl Element for $type {
-            const DTYPE: DType = DType::$dtype;
-
-            #[inline]
-            fn to_f64(self) -> f64 {
-                self.into()
-            }
-
-            #[inline]
-            fn from_f64(value: f64) -> Self {
-                $round(value)
-            }
-        }
-    };
-}
-
-element!(f64, F64, std::convert::identity);
-element!(f32, F32, |value| value as f32);
-element!(f16, F16, |value| f16::from_f32(round_to_odd(value)));
-element!(bf16, BF16, |value| bf16::from_f32(round_to_odd(value)));
-
-/// Narrows to f32 so that a second rounding gives what a single one would.
-/// `half`'s own `from_f64` drops low bits first, and so misrounds values just past a tie.
-fn round_to_odd(value: f64) -> f32 {
-    let nearest = value as f32;
-    let bits = nearest.to_bits();
-    if !nearest.is_finite() || f64::from(nearest) == value || bits & 1 == 1 {
-        nearest
-    } else if f64::from(nearest).abs() < value.abs() {
-        f32::from_bits(bits + 1)
-    } else {
-        f32::from_bits(bits - 1)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn bits<T: Element>(value: f64) -> u16 {
-        bytemuck::cast(T::from_f64(value))
-    }
-
-    #[test]
-    fn conversions_round_to_nearest_even() {
-        assert_eq!(bits::<bf16>(0.01), 0x3C24);
-        assert_eq!(bits::<f16>(2049.0), 0x6800);
-        assert_eq!(bits::<f16>(2051.0), 0x6802);
-    }
-
-    #[test]
-    fn a_value_beside_a_tie_is_rounded_once() {
-        let nudge = 2_f64.powi(-40);
-        assert_eq!(bits::<f16>(2049.0 + nudge), 0x6801);
-        assert_eq!(bits::<f16>(-2051.0 + nudge), 0xE801);
-        assert_eq!(bits::<bf16>(257.0 + nudge), 0x4381);
     }
 }

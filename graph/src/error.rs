@@ -43,6 +43,14 @@ reasons! {
     InvalidGraph = "INVALID_GRAPH",
     /// A graph's nodes depend on each other in a circle.
     GraphCycle = "GRAPH_CYCLE",
+    /// A node could overwrite a state tensor while another uses it.
+    DataRace = "DATA_RACE",
+    /// A `Gather` index lies outside its axis.
+    IndexOutOfRange = "INDEX_OUT_OF_RANGE",
+    /// A caller's kernel does not compile or load, or its arguments do not fit.
+    InvalidKernel = "INVALID_KERNEL",
+    /// This lease, back end or card cannot do that.
+    Unsupported = "UNSUPPORTED",
     /// The lease has no such tensor or graph.
     HandleNotFound = "HANDLE_NOT_FOUND",
     /// The handle already names something else.

@@ -2,14 +2,19 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::io::Read;
+use std::path::Path;
 
 use serde::Deserialize;
 use serde::de::{self, Deserializer, MapAccess, Visitor};
 use serde_json::Value;
 
-use crate::{Attribute, DType, Dim, GraphDef, NodeDef, Quoted, Reason, Result, printable, refuse};
+use crate::limits::MAX_KERNEL_BYTES;
+use crate::{Attribute, DType, Dim, GraphDef, NodeDef, Quoted, Reason, Result, Size, printable, refuse};
 
 const FORMAT_VERSION: u64 = 1;
+/// Far more than the largest graph that a server takes.
+const MAX_FILE_BYTES: u64 = 256 << 20;
 
 /// Read first and alone, so that a newer file is reported as newer, not as malformed.
 #[derive(Deserialize)]
@@ -53,7 +58,12 @@ enum FileDim {
 struct FileNode {
     name: String,
     op: String,
+    #[serde(default)]
     inputs: Vec<String>,
+    #[serde(default)]
+    outputs: Vec<String>,
+    #[serde(default)]
+    after: Vec<String>,
     #[serde(rename = "comment")]
     _comment: Option<String>,
     #[serde(flatten, deserialize_with = "attributes")]
@@ -61,6 +71,31 @@ struct FileNode {
 }
 
 impl GraphDef {
+    /// Reads a graph file, and the kernels that it names with `source_file` or `ptx_file`.
+    pub fn from_file(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let mut graph = Self::from_json(read(path, MAX_FILE_BYTES)?)?;
+        for node in &mut graph.nodes {
+            for (key, attribute) in [("source_file", "source"), ("ptx_file", "ptx")] {
+                let Some(Attribute::Text(name)) = node.attributes.get(key) else { continue };
+                let text = read(&path.with_file_name(name), MAX_KERNEL_BYTES as u64)
+                    .and_then(|bytes| decode(&bytes));
+                let text = text.map_err(|error| {
+                    error.within(format_args!("node {}, {}", Quoted(&node.name), Quoted(name)))
+                })?;
+                node.attributes.remove(key);
+                if node.attributes.insert(attribute.to_owned(), text.into()).is_some() {
+                    refuse!(
+                        InvalidGraph,
+                        "node {} has both {attribute} and {key}; keep one",
+                        Quoted(&node.name)
+                    );
+                }
+            }
+        }
+        Ok(graph)
+    }
+
     /// Reads a graph file: UTF-8, or UTF-16 with its byte order mark, as Windows tools save it.
     pub fn from_json(file: impl AsRef<[u8]>) -> Result<Self> {
         let text = decode(file.as_ref())?;
@@ -88,11 +123,24 @@ impl GraphDef {
             });
             graph = graph.input(input.name, input.dtype, dims);
         }
-        for FileNode { name, op, inputs, attributes, .. } in file.nodes {
-            graph.nodes.push(NodeDef { name, op, inputs, attributes });
+        for FileNode { name, op, inputs, outputs, after, attributes, .. } in file.nodes {
+            graph.nodes.push(NodeDef { name, op, inputs, outputs, after, attributes });
         }
         Ok(graph)
     }
+}
+
+fn read(path: &Path, limit: u64) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    let read = std::fs::File::open(path).and_then(|file| file.take(limit + 1).read_to_end(&mut bytes));
+    if read.map_err(|error| Reason::InvalidGraph.error(error.to_string()))? as u64 > limit {
+        refuse!(
+            LimitExceeded,
+            "the file is past the limit of {}; split it, and pass tensors as inputs",
+            Size(limit)
+        );
+    }
+    Ok(bytes)
 }
 
 fn decode(file: &[u8]) -> Result<String> {
@@ -105,9 +153,7 @@ fn decode(file: &[u8]) -> Result<String> {
         [0xFE, 0xFF, rest @ ..] => utf16(rest, u16::from_be_bytes),
         [0xEF, 0xBB, 0xBF, rest @ ..] | rest => String::from_utf8(rest.to_vec()).ok(),
     };
-    text.ok_or_else(|| {
-        Reason::InvalidGraph.error("the file is not UTF-8 text; a graph file is JSON, saved as UTF-8")
-    })
+    text.ok_or_else(|| Reason::InvalidGraph.error("the file is not UTF-8 text; save it as UTF-8"))
 }
 
 fn parse<'a, T: Deserialize<'a>>(text: &'a str) -> Result<T> {
@@ -125,6 +171,25 @@ fn dtype<'de, D: Deserializer<'de>>(deserializer: D) -> Result<DType, D::Error> 
     String::deserialize(deserializer)?.parse().map_err(de::Error::custom)
 }
 
+fn attribute(value: Value) -> Option<Attribute> {
+    let text = |item: &Value| item.as_str().map(str::to_owned).or(item.as_number().map(ToString::to_string));
+    match value {
+        Value::Bool(flag) => Some(flag.into()),
+        Value::Number(number) => {
+            number.as_i64().map(Attribute::Int).or(number.as_f64().map(Attribute::Float))
+        }
+        Value::String(text) => Some(text.into()),
+        Value::Array(items) => {
+            let whole = |item: &Value| item.as_i64().or(item.as_bool().map(i64::from));
+            let ints = items.iter().map(whole).collect::<Option<_>>().map(Attribute::Ints);
+            let floats = || items.iter().map(Value::as_f64).collect::<Option<_>>().map(Attribute::Floats);
+            ints.or_else(floats)
+                .or_else(|| items.iter().map(text).collect::<Option<_>>().map(Attribute::Texts))
+        }
+        Value::Null | Value::Object(_) => None,
+    }
+}
+
 /// A node's remaining keys. A plain map would let a repeated key win in silence.
 fn attributes<'de, D: Deserializer<'de>>(deserializer: D) -> Result<BTreeMap<String, Attribute>, D::Error> {
     struct Keys;
@@ -139,11 +204,10 @@ fn attributes<'de, D: Deserializer<'de>>(deserializer: D) -> Result<BTreeMap<Str
         fn visit_map<M: MapAccess<'de>>(self, mut map: M) -> Result<Self::Value, M::Error> {
             let mut attributes = BTreeMap::new();
             while let Some((name, value)) = map.next_entry::<String, Value>()? {
-                let attribute = value.as_bool().map(Attribute::from).or(value.as_i64().map(Attribute::Int));
-                let Some(attribute) = attribute.or(value.as_f64().map(Attribute::Float)) else {
+                let Some(attribute) = attribute(value) else {
                     let name = Quoted(&name);
                     return Err(de::Error::custom(format!(
-                        "{name} is read as an attribute, so it must be a number, true or false"
+                        "{name} is read as an attribute, so it must be a number, a flag, text, or a flat list"
                     )));
                 };
                 if attributes.insert(name.clone(), attribute).is_some() {

@@ -3,13 +3,14 @@
 use std::fmt;
 
 use bytes::Bytes;
+use serde::{Deserialize, Serialize};
 
-use crate::{DType, Element, Result, TensorSpec, refuse, with_element};
+use crate::{DType, Element, Result, Scalar, TensorSpec, refuse, with_element};
 
 const _: () = assert!(cfg!(target_endian = "little"), "tensor bytes are read in place as little-endian");
 
 /// Row-major, little-endian values with their type and shape. Cloning shares the bytes.
-#[derive(Clone, PartialEq)]
+#[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct HostTensor {
     spec: TensorSpec,
     bytes: Bytes,
@@ -75,7 +76,7 @@ impl HostTensor {
         Ok(bytemuck::pod_collect_to_vec(&self.bytes))
     }
 
-    /// Every value, widened exactly.
+    /// Every value, widened. That is exact, except for an i64 past 2⁵³.
     pub fn to_f64_vec(&self) -> Vec<f64> {
         with_element!(self.dtype(), T => self.values::<T>().map(Element::to_f64).collect())
     }
@@ -85,15 +86,54 @@ impl HostTensor {
         with_element!(self.dtype(), T => Box::new(self.values::<T>().map(Element::to_f64)))
     }
 
-    /// Converts to another type, rounding to nearest even.
+    /// The element at a row-major position, which must lie in the tensor.
+    pub fn at(&self, position: u64) -> Scalar {
+        let bytes = &self.bytes[position as usize * self.dtype().size()..][..self.dtype().size()];
+        with_element!(self.dtype(), T => Scalar::of(bytemuck::pod_read_unaligned::<T>(bytes)))
+    }
+
+    pub fn scalars(&self) -> impl Iterator<Item = Scalar> {
+        (0..self.spec.elements()).map(|position| self.at(position))
+    }
+
+    /// Converts each value as [`Element::from_f64`] and [`Element::from_i64`] do.
+    pub fn from_scalars(spec: &TensorSpec, values: impl IntoIterator<Item = Scalar>) -> Result<Self> {
+        with_element!(spec.dtype(), T => Self::new(spec.shape(), values.into_iter().map(Scalar::to).collect::<Vec<T>>()))
+    }
+
+    /// Converts to another type, as ONNX's `Cast` does.
     pub fn cast(&self, dtype: DType) -> Result<Self> {
         if dtype == self.dtype() {
             return Ok(self.clone());
         }
         with_element!(self.dtype(), From => with_element!(dtype, To => {
-            let values = self.values::<From>().map(|value| <To as Element>::from_f64(Element::to_f64(value)));
-            Self::new(self.shape(), values.collect::<Vec<To>>())
+            Self::new(self.shape(), self.values::<From>().map(|value| Scalar::of(value).to()).collect::<Vec<To>>())
         }))
+    }
+
+    /// Like [`cast`](Self::cast), but it may only round floats. A value that would not survive is an error.
+    pub fn convert(&self, dtype: DType) -> Result<Self> {
+        let converted = self.cast(dtype)?;
+        let survives = |(before, after): &(Scalar, Scalar)| match (*before, *after) {
+            (Scalar::Int(before), Scalar::Int(after)) => before == after,
+            (Scalar::Float(before), Scalar::Int(after)) => before == after as f64,
+            // Rounding takes off less than this. fp8 saturates where the others overflow.
+            (before, Scalar::Float(after)) => {
+                let (before, after) = (before.to::<f64>().abs(), after.abs());
+                before.is_nan()
+                    || (before.is_finite() == after.is_finite() && before <= 1.125 * after.max(1.0))
+            }
+        };
+        if dtype != self.dtype()
+            && let Some((lost, _)) = self.scalars().zip(converted.scalars()).find(|pair| !survives(pair))
+        {
+            refuse!(
+                InvalidTensor,
+                "{dtype} cannot hold {:e}; scale or round the values, or use a wider type",
+                lost.to::<f64>()
+            );
+        }
+        Ok(converted)
     }
 
     fn values<T: Element>(&self) -> impl Iterator<Item = T> {

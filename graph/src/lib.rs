@@ -4,20 +4,26 @@
 
 mod definition;
 mod dtype;
+mod edit;
+mod element;
 mod error;
 mod file;
 mod graph;
 mod host_tensor;
+pub mod inspection;
 pub mod limits;
 pub mod ops;
 mod spec;
 mod text;
 
 pub use definition::{Attribute, Dim, GraphDef, InputDef, NodeDef};
-pub use dtype::{DType, Element};
+pub use dtype::{DType, Domain};
+pub use edit::Edit;
+pub use element::{Bool, Element, Scalar};
 pub use error::{Error, Reason, Result};
-pub use graph::{Graph, Node, ValueId};
+pub use float8::{F8E4M3, F8E5M2};
+pub use graph::{Concrete, Graph, Known, Node, ValueId};
 pub use half::{bf16, f16};
 pub use host_tensor::HostTensor;
-pub use spec::{Dims, TensorSpec, broadcast};
+pub use spec::{Dims, TensorSpec, broadcast, broadcast_strides, dense_strides};
 pub use text::{Quoted, Size, printable, quoted_list};

@@ -39,6 +39,11 @@ impl TensorSpec {
         &self.shape
     }
 
+    /// The same type in another shape.
+    pub fn reshaped(&self, shape: impl Into<Vec<u64>>) -> Result<Self> {
+        Self::new(self.dtype, shape)
+    }
+
     pub fn elements(&self) -> u64 {
         self.shape.iter().product()
     }
@@ -92,4 +97,18 @@ pub fn broadcast(left: &[u64], right: &[u64]) -> Option<Vec<u64>> {
         }
     }
     Some(shape)
+}
+
+/// The elements between neighbours along each axis of a dense tensor.
+pub fn dense_strides(shape: &[u64]) -> Vec<i64> {
+    (1..=shape.len()).map(|axis| shape[axis..].iter().product::<u64>() as i64).collect()
+}
+
+/// The strides that read a dense tensor as if it were broadcast to `rank` axes.
+pub fn broadcast_strides(shape: &[u64], rank: usize) -> Vec<i64> {
+    let own = dense_strides(shape)
+        .into_iter()
+        .zip(shape)
+        .map(|(stride, &extent)| if extent == 1 { 0 } else { stride });
+    std::iter::repeat_n(0, rank - shape.len()).chain(own).collect()
 }

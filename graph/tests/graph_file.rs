@@ -57,7 +57,7 @@ fn each_mistake_is_named() {
         (r#""version": 1"#, r#""version": 2, "new": 0"#, InvalidGraph, "upgrade"),
         (r#"["y"]"#, r#"["y",]"#, InvalidGraph, "line 12"),
         (r#""outputs""#, r#""output""#, InvalidGraph, "unknown field `output`"),
-        ("float32", "int", InvalidGraph, "use f64, f32, f16 or bf16"),
+        ("float32", "int", InvalidGraph, "use one of f64, f32"),
         ("[2, 4]", "[-1, 4]", InvalidGraph, "a name such as"),
         ("[2, 4]", r#"["2", 4]"#, InvalidGraph, "without quotes"),
         ("[2, 4]", "[9223372036854775807, 4]", ShapeOverflow, r#"input "w""#),

@@ -5,8 +5,9 @@ use std::num::NonZeroU64;
 use std::sync::Arc;
 use std::time::Duration;
 
+use telegpu_graph::inspection::{Edited, Inspection};
 use telegpu_graph::ops::Gemm;
-use telegpu_graph::{Graph, HostTensor, TensorSpec};
+use telegpu_graph::{Edit, GraphDef, HostTensor, TensorSpec};
 
 /// A caller's name for a tensor or a graph in its lease.
 pub type Handle = NonZeroU64;
@@ -15,6 +16,12 @@ pub type Handle = NonZeroU64;
 pub enum Operand {
     Inline(HostTensor),
     Resident(Handle),
+}
+
+impl Operand {
+    pub fn inline(&self) -> Option<&HostTensor> {
+        if let Operand::Inline(values) = self { Some(values) } else { None }
+    }
 }
 
 #[derive(Debug)]
@@ -29,7 +36,23 @@ pub enum Command {
         operands: Vec<Operand>,
         output: Option<Handle>,
     },
-    CreateGraph(Handle, Arc<Graph>),
+    CreateGraph {
+        graph: Handle,
+        definition: Arc<GraphDef>,
+        bindings: HashMap<String, Handle>,
+    },
+    /// A binding of `None` unbinds.
+    EditGraph {
+        graph: Handle,
+        edits: Arc<[Edit]>,
+        bindings: HashMap<String, Option<Handle>>,
+    },
+    InspectGraph {
+        graph: Handle,
+        inputs: HashMap<String, Operand>,
+        dims: HashMap<String, u64>,
+        profiles: bool,
+    },
     LaunchGraph {
         graph: Handle,
         inputs: HashMap<String, Operand>,
@@ -53,6 +76,8 @@ pub enum Targets {
 pub enum Reply {
     Done,
     Tensor(HostTensor),
+    Edited(Edited),
+    Inspection(Box<Inspection>),
     Gemm { result: Option<HostTensor>, run: RunReport },
     Launch { outputs: HashMap<String, HostTensor>, run: RunReport },
 }

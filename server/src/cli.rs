@@ -32,6 +32,9 @@ enum Command {
     /// Own one device for the server that started this process
     #[command(hide = true)]
     Worker,
+    /// Compile one kernel for the server that started this process
+    #[command(hide = true)]
+    Compile,
 }
 
 #[derive(Args)]
@@ -62,6 +65,7 @@ pub fn main() -> ExitCode {
             block_on(serve(arguments))
         }
         Command::Demo(config) => block_on(demo::run(config)),
+        Command::Compile => telegpu_worker::compile_main().context("the compiler failed"),
         Command::Worker => telegpu_worker::main().context("the worker failed"),
     };
     match outcome {

@@ -48,6 +48,9 @@ pub struct Limits {
     /// Open leases of one user
     #[arg(long, value_name = "N", default_value = "1024")]
     pub max_leases: NonZeroUsize,
+    /// Leases of one user that run their own kernels, each in a worker of its own
+    #[arg(long, value_name = "N", default_value = "4")]
+    pub max_private_workers: u16,
     /// Tensors and graphs in one lease
     #[arg(long, value_name = "N", default_value = "65536")]
     pub max_handles: NonZeroUsize,
@@ -57,9 +60,15 @@ pub struct Limits {
     /// Inline operands and results of those commands
     #[arg(long, value_name = "SIZE", default_value = "256MiB", value_parser = size)]
     pub max_queued_bytes: u64,
-    /// The estimated time of one GEMM, or one run of a graph
+    /// The estimated time of one GEMM or run of a graph, and the real time of one with its own kernels
     #[arg(long, value_name = "TIME", default_value = "60s", value_parser = time_limit)]
     pub max_operation_time: Duration,
+    /// The time to compile one kernel
+    #[arg(long, value_name = "TIME", default_value = "60s", value_parser = time_limit)]
+    pub max_compile_time: Duration,
+    /// The memory to compile one kernel
+    #[arg(long, value_name = "SIZE", default_value = "2GiB", value_parser = size)]
+    pub max_compile_memory: u64,
     /// How long a lease lives after it was last renewed
     #[arg(long, value_name = "TIME", default_value = "5m", value_parser = time_limit)]
     pub lease_ttl: Duration,

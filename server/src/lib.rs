@@ -7,6 +7,7 @@ mod cli;
 mod config;
 mod demo;
 mod doctor;
+mod kernels;
 mod leases;
 mod listen;
 mod middleware;

@@ -101,10 +101,10 @@ async fn many_callers_each_get_their_own_answer(backend: Backend) {
     server.assert_unharmed().await;
 }
 
-/// `(x + step) + step`, which needs scratch memory of `x`'s size.
+/// `(x + step) + step`, which unfused needs scratch memory of `x`'s size.
 fn with_scratch() -> GraphDef {
     let mut graph = adder().node(NodeDef::new("again", "Add", ["sum", "step"]));
-    graph.outputs = vec!["again".into()];
+    (graph.outputs, graph.no_fuse) = (vec!["again".into()], true);
     graph
 }
 

@@ -99,14 +99,13 @@ async fn mistakes_are_named_and_leave_the_output_alone() {
     desk.run("gemm x.npy w.npy -o y.npy")
         .expect(1, "A is 2×3 and B is 2×3: A's columns must equal B's rows. Did you mean --trans-b?");
     desk.run("gemm long.npy long.npy --trans-b -o y.npy").expect(1, "needs 39.1 KiB");
-    desk.run("gemm long.npy long.npy --trans-a --dtype f16 -o y.npy")
-        .expect(1, "A holds 1e6, which is too large for f16");
+    desk.run("gemm long.npy long.npy --trans-a --dtype f16 -o y.npy").expect(1, "A: f16 cannot hold 1e6");
     desk.run("gemm b.npy b.npy --device 3 -o y.npy").expect(1, "no device 3");
     desk.run("gemm b.npy absent.npy -o y.npy").expect(1, "absent.npy: No such file");
     desk.run("gemm b.npy b.npy -o absent/y.npy").expect(1, "cannot write absent/y.npy");
     desk.run("gemm b.npy b.npy -o y.txt").expect(2, ".npy, .npz or .safetensors");
     desk.run("gemm b.npy b.npy --beta 2").expect(2, "-c");
-    desk.run("gemm b.npy b.npy --dtype int3").expect(2, "f64, f32, f16 or bf16");
+    desk.run("gemm b.npy b.npy --dtype int3").expect(2, "use one of f64, f32, f16, bf16");
     desk.run("gemm b.npy b.npy --server nowhere").expect(2, "HOST:PORT");
     desk.run("graph run layer.json --in x=x.npy").expect(2, r#"missing: "weight", "bias""#);
     desk.run(&format!("{RUN_LAYER} --in x=x.npy")).expect(2, "given twice");

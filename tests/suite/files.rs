@@ -16,7 +16,7 @@ fn safetensors(header: &str, data: &[u8]) -> Vec<u8> {
 fn desk(server: &Server) -> Desk {
     let desk = Desk::new(server.address());
     desk.write_f32("identity.npy", "3, 3", &[1.0, 0.0, 0.0, 0.0, 1.0, 0.0, 0.0, 0.0, 1.0]);
-    let header = r#"{"__metadata__":{"format":"pt"},"flags":{"dtype":"BOOL","shape":[1],"data_offsets":[0,1]},
+    let header = r#"{"__metadata__":{"format":"pt"},"flags":{"dtype":"U8","shape":[1],"data_offsets":[0,1]},
         "layer.0:weight":{"dtype":"F32","shape":[2,3],"data_offsets":[1,25]}}"#;
     desk.write(
         "model.safetensors",
@@ -63,7 +63,7 @@ async fn every_form_of_a_matrix_gives_the_same_result() {
     for (source, flags, note) in [
         ("fortran.npy", "", ""),
         ("big-endian.npy", "", "A is f64, B is f32; computing in f64"),
-        ("integers.npy", "", "holds integers"),
+        ("integers.npy", "", "A is i32, B is f32; computing in f64"),
         ("void.npy", "--dtype bf16", ""),
         ("at 12:30.bin", "", ""),
         ("one.safetensors", "", "A is bf16, B is f32; computing in f32"),
@@ -107,7 +107,7 @@ async fn an_unusable_file_is_named_with_its_cause() {
         ("broken.safetensors", "header is damaged"),
         ("model.safetensors", r#"FILE:NAME. They are "flags", "layer.0:weight""#),
         ("model.safetensors:weight", r#"no tensor "weight"; it has "layer.0:weight", "flags""#),
-        ("model.safetensors:flags", "is BOOL"),
+        ("model.safetensors:flags", "is U8"),
     ] {
         desk.run(&format!("gemm {source} identity.npy")).expect(1, words);
     }

@@ -171,7 +171,7 @@ async fn relu_keeps_nan(backend: Backend) {
 }
 
 async fn a_long_chain_runs(backend: Backend) {
-    const LENGTH: u64 = 5_000;
+    const LENGTH: u64 = 100_000;
     let server = Server::start(backend, "");
     let mut chain = adder();
     chain.nodes[0].name = "1".into();

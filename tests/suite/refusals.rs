@@ -128,6 +128,7 @@ async fn every_command_is_also_a_call(backend: Backend) {
                 lease_id: lease_id(),
                 handle: 1,
                 graph: Some((&adder()).into()),
+                ..Default::default()
             })
             .await,
     )
@@ -176,7 +177,7 @@ async fn bad_graphs_are_refused_with_their_cause(backend: Backend) {
     let cases = [
         (adder().node(relu("a", "b")).node(relu("b", "a")), Reason::GraphCycle, r#""a", "b""#),
         (adder().node(relu("a", "\x1b[2J")), Reason::InvalidGraph, r#""\u{1b}[2J" is neither"#),
-        (adder().node(NodeDef::new("a", "Conv", ["x"])), Reason::InvalidGraph, "Gemm, Add, Mul, Relu"),
+        (adder().node(NodeDef::new("a", "Conv", ["x"])), Reason::InvalidGraph, "use one of Gemm, MatMul"),
         (GraphDef::default(), Reason::InvalidGraph, "no outputs"),
         (
             adder().node(relu("a", "x")).node(relu("b", "x")).node(relu("c", "x")),

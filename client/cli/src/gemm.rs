@@ -1,12 +1,12 @@
 //! `telegpu gemm`.
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow};
 use clap::Args;
 use telegpu_graph::{DType, HostTensor, ops};
 
 use crate::files::{self, Destination};
+use crate::note;
 use crate::remote::{self, Remote};
-use crate::{convert, note};
 
 const NAMES: [&str; 3] = ["A", "B", "C"];
 
@@ -32,7 +32,10 @@ pub struct Arguments {
     /// Swap B's last two axes, as for weights stored as [out, in]
     #[arg(long)]
     trans_b: bool,
-    /// Convert the operands to f64, f32, f16 or bf16 [default: their own type]
+    /// Allow f32 operands to be rounded to TF32
+    #[arg(long)]
+    tf32: bool,
+    /// Convert A and B to f64, f32, f16, bf16, i8, f8e4m3 or f8e5m2 [default: their own type]
     #[arg(long, value_name = "T")]
     dtype: Option<DType>,
     /// A .npy, .npz or .safetensors file [default: text on stdout]
@@ -47,8 +50,12 @@ pub async fn run(remote: &Remote, arguments: Arguments) -> Result<()> {
     settings.shape(&operands.iter().map(HostTensor::spec).collect::<Vec<_>>()).map_err(with_flag_names)?;
 
     let (result, run) = remote
-        .with_lease(async move |gpu| {
-            let gemm = gpu.gemm(&operands[0], &operands[1]).alpha(settings.alpha).beta(settings.beta);
+        .with_lease(false, async move |gpu| {
+            let gemm = gpu
+                .gemm(&operands[0], &operands[1])
+                .alpha(settings.alpha)
+                .beta(settings.beta)
+                .tf32(settings.tf32);
             let gemm = operands[2..].iter().fold(gemm, |gemm, c| gemm.c(c));
             Ok(gemm.trans_a(settings.trans_a).trans_b(settings.trans_b).submit()?.await?)
         })
@@ -66,7 +73,7 @@ impl Arguments {
         }
         let mut gemm = ops::Gemm::default();
         (gemm.alpha, gemm.beta) = (self.alpha, self.beta.unwrap_or(gemm.beta));
-        (gemm.trans_a, gemm.trans_b) = (self.trans_a, self.trans_b);
+        (gemm.trans_a, gemm.trans_b, gemm.tf32) = (self.trans_a, self.trans_b, self.tf32);
         Ok(gemm)
     }
 
@@ -74,20 +81,38 @@ impl Arguments {
         let sources = [&self.a, &self.b].into_iter().chain(&self.c);
         let operands: Vec<_> =
             sources.map(|source| files::read(source, self.dtype)).collect::<Result<_>>()?;
-        let promoted = operands.iter().map(HostTensor::dtype).fold(operands[0].dtype(), convert::promote);
-        if self.dtype.is_none() && operands.iter().any(|operand| operand.dtype() != promoted) {
-            let types: Vec<_> = NAMES
-                .iter()
-                .zip(&operands)
-                .map(|(name, operand)| format!("{name} is {}", operand.dtype()))
-                .collect();
-            note(format_args!("{}; computing in {promoted} (--dtype picks another type)", types.join(", ")));
+        let own = Vec::from_iter(operands.iter().map(HostTensor::dtype));
+        let [a, b] = self.dtype.map_or_else(|| working_types(&own), |dtype| [dtype; 2]);
+        let c = if a == DType::I8 {
+            DType::I32
+        } else if a.is_fp8() {
+            DType::F32
+        } else {
+            a
+        };
+        if self.dtype.is_none() && own != [a, b, c][..own.len()] {
+            let types: Vec<_> =
+                NAMES.iter().zip(&own).map(|(name, dtype)| format!("{name} is {dtype}")).collect();
+            note(format_args!("{}; computing in {a} (--dtype picks another type)", types.join(", ")));
         }
         NAMES
             .iter()
             .zip(operands)
-            .map(|(name, operand)| convert::cast(name, &operand, self.dtype.unwrap_or(promoted)))
+            .zip([a, b, c])
+            .map(|((&name, operand), dtype)| operand.convert(dtype).context(name))
             .collect()
+    }
+}
+
+/// For A and B: their own if the device multiplies those, else the narrowest float that holds every operand.
+fn working_types(own: &[DType]) -> [DType; 2] {
+    use DType::*;
+    match *own {
+        [I8, I8] | [I8, I8, I8 | I32] => [I8; 2],
+        [a, b, ..] if a.is_fp8() && b.is_fp8() && own.get(2) != Some(&F64) => [a, b],
+        _ if own.iter().any(|dtype| matches!(dtype, F64 | I32 | I64)) => [F64; 2],
+        [first @ (F16 | BF16), ..] if own.iter().all(|&dtype| dtype == first) => [first; 2],
+        _ => [F32; 2],
     }
 }
 

@@ -1,6 +1,5 @@
 //! The `telegpu` command. Results go to stdout or a file, and everything else to stderr.
 
-mod convert;
 mod doctor;
 mod files;
 mod gemm;
@@ -33,15 +32,9 @@ enum Command {
     Gemm(gemm::Arguments),
     /// Work with graph files
     #[command(subcommand)]
-    Graph(GraphCommand),
+    Graph(graph::Command),
     /// Report on the server, its devices, and the link to it
     Doctor(doctor::Arguments),
-}
-
-#[derive(Subcommand)]
-enum GraphCommand {
-    /// Run a graph file
-    Run(graph::Arguments),
 }
 
 pub fn main() -> ExitCode {
@@ -58,7 +51,7 @@ fn run(Cli { command, remote }: Cli) -> Result<()> {
     tokio::runtime::Runtime::new()?.block_on(async {
         match command {
             Command::Gemm(arguments) => gemm::run(&remote, arguments).await,
-            Command::Graph(GraphCommand::Run(arguments)) => graph::run(&remote, arguments).await,
+            Command::Graph(command) => graph::run(&remote, command).await,
             Command::Doctor(arguments) => doctor::run(&remote, arguments).await,
         }
     })

@@ -32,9 +32,14 @@ impl Remote {
     }
 
     /// Closes the lease however the work ends, so that the device's memory is not held until it expires.
-    pub async fn with_lease<T>(&self, work: impl AsyncFnOnce(&Client) -> Result<T>) -> Result<T> {
+    pub async fn with_lease<T>(
+        &self,
+        own_kernels: bool,
+        work: impl AsyncFnOnce(&Client) -> Result<T>,
+    ) -> Result<T> {
         self.connection()?;
-        let gpu = Options::default().device(self.device).connect(&self.server).await?;
+        let gpu =
+            Options::default().device(self.device).own_kernels(own_kernels).connect(&self.server).await?;
         let outcome = tokio::select! {
             outcome = progress::show(&gpu, work(&gpu)) => Some(outcome),
             Ok(()) = stop_signal() => None,

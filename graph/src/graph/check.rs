@@ -1,109 +1,212 @@
-//! From a definition to a graph: names, order and types.
+//! From a definition to a graph: names, and what can be known of shapes.
 
 use std::collections::{HashMap, HashSet};
+use std::ops::Range;
 
-use super::{Graph, Node, ValueId};
-use crate::limits::MAX_NAME_BYTES;
-use crate::ops::Op;
+use super::{Graph, Known, Node, ValueId};
+use crate::limits::{MAX_FOLDED_ELEMENTS, MAX_NAME_BYTES};
+use crate::ops::{Elementwise, Movement, Op, Role};
 use crate::spec::check_rank;
-use crate::{DType, Dim, GraphDef, InputDef, Quoted, Result, TensorSpec, quoted_list, refuse};
+use crate::{Dim, GraphDef, InputDef, NodeDef, Quoted, Reason, Result, refuse};
 
 impl Graph {
-    /// Checks all that can be known before a launch. Shapes wait for the launch if a dimension is symbolic.
+    /// Checks all that can be known before a launch.
     pub fn check(definition: &GraphDef) -> Result<Self> {
         for input in &definition.inputs {
             check_input(input)
                 .map_err(|error| error.within(format_args!("input {}", Quoted(&input.name))))?;
         }
-        let names = Names::of(definition)?;
-        let nodes = resolve_nodes(definition, &names)?;
-        let outputs = resolve_outputs(definition, &names)?;
-        let graph = Self { inputs: definition.inputs.clone(), nodes, outputs }.sorted()?;
-        graph.check_dtypes()?;
-        if let Some(specs) = graph.inputs.iter().map(fixed_spec).collect::<Option<Result<Vec<_>>>>() {
-            graph.value_specs(&specs?)?;
+        let within =
+            |node: &NodeDef, error: crate::Error| error.within(format_args!("node {}", Quoted(&node.name)));
+        let ops: Vec<_> = definition
+            .nodes
+            .iter()
+            .map(|node| Op::parse(node).map_err(|error| within(node, error)))
+            .collect::<Result<_>>()?;
+        let names = Names::of(definition, &ops)?;
+        let mut graph =
+            Self { inputs: definition.inputs.clone(), no_fuse: definition.no_fuse, ..Self::default() };
+        graph.nodes.reserve_exact(definition.nodes.len());
+        for (node, op) in definition.nodes.iter().zip(ops) {
+            graph.add(node, op, &names).map_err(|error| within(node, error))?;
         }
+        graph.outputs = resolve_outputs(definition, &names)?;
+        graph.sort()?;
+        graph.states = graph.check_states()?;
+        if graph.outputs.is_empty() && graph.states.is_empty() {
+            refuse!(
+                InvalidGraph,
+                "the graph has no outputs and writes no state; name at least one node as an output"
+            );
+        }
+        graph.find_shape_values()?;
+        graph.try_shapes()?;
         Ok(graph)
     }
 
-    /// Renumbers the nodes so that each follows what it reads. A sorted list keeps its order.
-    fn sorted(self) -> Result<Self> {
-        let first_node = self.inputs.len();
-        let mut renumbered: Vec<_> =
-            (0..first_node).map(Some).chain(self.nodes.iter().map(|_| None)).collect();
-        let mut is_on_path = vec![false; renumbered.len()];
-        let mut nodes = Vec::with_capacity(self.nodes.len());
-        for (root, _) in self.results() {
-            // An explicit stack, since a chain may be longer than the call stack is deep.
-            let mut path = Vec::from_iter(renumbered[root].is_none().then_some(root));
-            while let Some(&value) = path.last() {
-                is_on_path[value] = true;
-                let node = &self.nodes[value - first_node];
-                match node.inputs.iter().find(|&&input| renumbered[input].is_none()) {
-                    Some(input) if is_on_path[*input] => {
-                        let cycle =
-                            path.iter().skip_while(|&value| value != input).map(|&value| self.name(value));
-                        refuse!(
-                            GraphCycle,
-                            "these nodes read each other in a cycle: {}; remove one of the links",
-                            quoted_list(cycle)
-                        );
-                    }
-                    Some(&input) => path.push(input),
-                    None => {
-                        let inputs = node.inputs.iter().filter_map(|&input| renumbered[input]).collect();
-                        renumbered[value] = Some(first_node + nodes.len());
-                        nodes.push(Node { inputs, ..node.clone() });
-                        path.pop();
-                    }
+    /// Adds as many nodes as [`node_count`] says.
+    fn add(&mut self, node: &NodeDef, op: Op, names: &Names) -> Result<()> {
+        let inputs: Vec<_> = node
+            .inputs
+            .iter()
+            .map(|name| (!name.is_empty()).then(|| names.value(name)).transpose())
+            .collect::<Result<_>>()?;
+        let after: Vec<_> = node
+            .after
+            .iter()
+            .map(|name| names.nodes(name))
+            .collect::<Result<Vec<_>>>()?
+            .into_iter()
+            .flatten()
+            .collect();
+        let whole = |inputs| Node { name: node.name.clone(), op: op.clone(), inputs, after: after.clone() };
+        match &op {
+            Op::Movement(Movement::Split { axis, sizes, parts, .. }) => {
+                let count = node.outputs.len();
+                if count == 0
+                    || ![0, count].contains(parts)
+                    || sizes.as_ref().is_some_and(|sizes| sizes.len() != count)
+                    || count as u64 > MAX_FOLDED_ELEMENTS
+                {
+                    refuse!(
+                        InvalidGraph,
+                        "a Split must name each of its 1 to {MAX_FOLDED_ELEMENTS} parts in outputs"
+                    );
+                }
+                self.nodes.extend(node.outputs.iter().enumerate().map(|(part, name)| {
+                    let op = Op::Movement(Movement::Split {
+                        axis: *axis,
+                        sizes: sizes.clone(),
+                        part,
+                        parts: count,
+                    });
+                    Node { name: name.clone(), op, ..whole(inputs.clone()) }
+                }));
+            }
+            _ if !node.outputs.is_empty() => {
+                refuse!(InvalidGraph, "only a Split has outputs; a node's own name names its result")
+            }
+            _ if node_count(node, &op) > 1 => {
+                let mut so_far = inputs[0];
+                for &next in &inputs[1..] {
+                    self.nodes.push(whole(vec![so_far, next]));
+                    so_far = Some(self.inputs.len() + self.nodes.len() - 1);
+                }
+            }
+            _ => self.nodes.push(Node { name: node.name.clone(), op, inputs, after }),
+        }
+        Ok(())
+    }
+
+    fn find_shape_values(&mut self) -> Result<()> {
+        let mut decides = vec![false; self.inputs.len() + self.nodes.len()];
+        for (value, node) in self.results().rev() {
+            for (position, input) in node.inputs.iter().enumerate() {
+                let role = node.op.role(position);
+                if let Some(input) =
+                    input.filter(|_| role == Role::Value || (role == Role::Data && decides[value]))
+                {
+                    decides[input] = true;
                 }
             }
         }
-        let outputs = self.outputs.iter().filter_map(|&output| renumbered[output]).collect();
-        Ok(Self { inputs: self.inputs, nodes, outputs })
+        if let Some(&state) = self.states.iter().find(|&&state| decides[state]) {
+            refuse!(
+                InvalidGraph,
+                "the state {} decides a shape, but it lives on the device; pass that value as an input",
+                Quoted(self.name(state))
+            );
+        }
+        self.decides_shape = decides;
+        Ok(())
     }
 
-    fn check_dtypes(&self) -> Result<()> {
-        let mut dtypes: Vec<DType> = self.inputs.iter().map(|input| input.dtype).collect();
-        for node in &self.nodes {
-            let inputs: Vec<_> = node.inputs.iter().map(|&input| dtypes[input]).collect();
-            dtypes.push(
-                node.op
-                    .result_dtype(&inputs)
-                    .map_err(|error| error.within(format_args!("node {}", Quoted(&node.name))))?,
+    /// With symbolic dimensions, it tries 1 for each, and believes only errors that no extent would mend.
+    pub fn try_shapes(&self) -> Result<()> {
+        let is_fixed = |(value, input): (ValueId, &InputDef)| {
+            !self.decides_shape[value] && input.shape.iter().all(|dim| matches!(dim, Dim::Fixed(_)))
+        };
+        let is_exact = self.inputs.iter().enumerate().all(is_fixed);
+        let inputs: Vec<_> =
+            self.inputs.iter().map(|input| input.spec(|_| 1).map(Known::from)).collect::<Result<_>>()?;
+        match self.resolve_all(inputs) {
+            Err(error)
+                if is_exact || matches!(error.reason(), Reason::TypeMismatch | Reason::InvalidKernel) =>
+            {
+                Err(error)
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+/// A split is a node for each part, and a long `Min` or `Max` is a chain.
+fn node_count(node: &NodeDef, op: &Op) -> usize {
+    match op {
+        Op::Movement(Movement::Split { .. }) => node.outputs.len(),
+        Op::Elementwise(Elementwise::Min | Elementwise::Max) => node.inputs.len().max(2) - 1,
+        _ => 1,
+    }
+}
+
+struct Names<'a> {
+    /// A split's own name stands for all of its parts, and cannot be read.
+    values: HashMap<&'a str, (Range<ValueId>, bool)>,
+    first_node: ValueId,
+}
+
+impl<'a> Names<'a> {
+    fn of(definition: &'a GraphDef, ops: &[Op]) -> Result<Self> {
+        let mut names = Self {
+            values: HashMap::with_capacity(definition.nodes.len()),
+            first_node: definition.inputs.len(),
+        };
+        for (value, input) in definition.inputs.iter().enumerate() {
+            names.insert(&input.name, value..value + 1, true)?;
+        }
+        let mut next = names.first_node;
+        for (node, op) in definition.nodes.iter().zip(ops) {
+            let end = next + node_count(node, op);
+            let is_split = matches!(op, Op::Movement(Movement::Split { .. }));
+            names.insert(&node.name, if is_split { next..end } else { end - 1..end }, !is_split)?;
+            for (name, value) in node.outputs.iter().zip(next..end) {
+                names.insert(name, value..value + 1, true)?;
+            }
+            next = end;
+        }
+        Ok(names)
+    }
+
+    fn insert(&mut self, name: &'a str, values: Range<ValueId>, is_readable: bool) -> Result<()> {
+        check_name(name)?;
+        if self.values.insert(name, (values, is_readable)).is_some() {
+            refuse!(
+                InvalidGraph,
+                "the name {} is used twice; give each input and node its own",
+                Quoted(name)
             );
         }
         Ok(())
     }
-}
 
-struct Names<'a>(HashMap<&'a str, ValueId>);
-
-impl<'a> Names<'a> {
-    fn of(definition: &'a GraphDef) -> Result<Self> {
-        let inputs = definition.inputs.iter().map(|input| input.name.as_str());
-        let mut values = HashMap::new();
-        for name in inputs.chain(definition.nodes.iter().map(|node| node.name.as_str())) {
-            check_name(name)?;
-            if values.insert(name, values.len()).is_some() {
-                refuse!(
-                    InvalidGraph,
-                    "the name {} is used twice; give each input and node its own",
-                    Quoted(name)
-                );
-            }
-        }
-        Ok(Self(values))
-    }
-
-    fn find(&self, name: &str) -> Result<ValueId> {
-        match self.0.get(name) {
-            Some(&value) => Ok(value),
+    fn value(&self, name: &str) -> Result<ValueId> {
+        match self.values.get(name) {
+            Some((values, true)) => Ok(values.start),
+            Some(_) => refuse!(InvalidGraph, "{} is a Split; read one of its outputs", Quoted(name)),
             None => refuse!(
                 InvalidGraph,
                 "{} is neither an input nor a node; check the spelling, or declare it",
                 Quoted(name)
             ),
+        }
+    }
+
+    fn nodes(&self, name: &str) -> Result<Range<ValueId>> {
+        match self.values.get(name) {
+            Some((values, _)) if values.start >= self.first_node => Ok(values.clone()),
+            _ => {
+                refuse!(InvalidGraph, "after names {}, which is not a node; check the spelling", Quoted(name))
+            }
         }
     }
 }
@@ -132,34 +235,10 @@ fn check_input(input: &InputDef) -> Result<()> {
     Ok(())
 }
 
-fn fixed_spec(input: &InputDef) -> Option<Result<TensorSpec>> {
-    let fixed = |dim: &Dim| if let Dim::Fixed(extent) = dim { Some(*extent) } else { None };
-    let shape: Vec<u64> = input.shape.iter().map(fixed).collect::<Option<_>>()?;
-    Some(
-        TensorSpec::new(input.dtype, shape)
-            .map_err(|error| error.within(format_args!("input {}", Quoted(&input.name)))),
-    )
-}
-
-fn resolve_nodes(definition: &GraphDef, names: &Names) -> Result<Vec<Node>> {
-    let resolve = |node: &crate::NodeDef| -> Result<Node> {
-        let op = Op::parse(node)?;
-        let inputs = node.inputs.iter().map(|name| names.find(name)).collect::<Result<_>>()?;
-        Ok(Node { name: node.name.clone(), op, inputs })
-    };
-    let nodes = definition.nodes.iter();
-    nodes
-        .map(|node| resolve(node).map_err(|error| error.within(format_args!("node {}", Quoted(&node.name)))))
-        .collect()
-}
-
 fn resolve_outputs(definition: &GraphDef, names: &Names) -> Result<Vec<ValueId>> {
-    if definition.outputs.is_empty() {
-        refuse!(InvalidGraph, "the graph has no outputs; name at least one node as an output");
-    }
     let mut seen = HashSet::new();
     if let Some(name) = definition.outputs.iter().find(|&name| !seen.insert(name)) {
         refuse!(InvalidGraph, "the output {} is listed twice; keep one", Quoted(name));
     }
-    definition.outputs.iter().map(|name| names.find(name).map_err(|error| error.within("outputs"))).collect()
+    definition.outputs.iter().map(|name| names.value(name).map_err(|error| error.within("outputs"))).collect()
 }

@@ -1,22 +1,33 @@
 //! A graph that has passed its checks.
 
 mod check;
-mod shapes;
+mod concrete;
+mod fit;
+mod fold;
+mod races;
+mod sort;
 
 use serde::{Deserialize, Serialize};
 
-use crate::ops::{Gemm, Op};
+pub use concrete::{Concrete, Known};
+
+use crate::ops::{Gemm, Kernel, Op, Role};
 use crate::{Dim, InputDef, TensorSpec};
 
 /// A value of a graph: its inputs are numbered first, then its nodes' results.
 pub type ValueId = usize;
 
-/// An acyclic list of operations, in which every node stands after the nodes that it reads.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+/// An acyclic list of operations, in which every node stands after those that it reads or must follow.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Graph {
     inputs: Vec<InputDef>,
     nodes: Vec<Node>,
     outputs: Vec<ValueId>,
+    /// The inputs that nodes overwrite, in order.
+    states: Vec<ValueId>,
+    /// For each value, whether its elements decide a shape.
+    decides_shape: Vec<bool>,
+    pub no_fuse: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -24,7 +35,28 @@ pub struct Graph {
 pub struct Node {
     pub name: String,
     pub op: Op,
-    pub inputs: Vec<ValueId>,
+    /// `None` where an optional input is left out.
+    pub inputs: Vec<Option<ValueId>>,
+    pub after: Vec<ValueId>,
+}
+
+impl Node {
+    /// The inputs whose elements it reads or writes when it runs.
+    pub fn operands(&self) -> impl Iterator<Item = ValueId> + Clone {
+        self.inputs
+            .iter()
+            .enumerate()
+            .filter(|&(position, _)| self.op.role(position) == Role::Data)
+            .filter_map(|(_, input)| *input)
+    }
+
+    pub fn written_states(&self) -> impl Iterator<Item = ValueId> {
+        self.op.written_inputs().iter().filter_map(|&position| self.inputs[position])
+    }
+
+    fn predecessors(&self) -> impl Iterator<Item = ValueId> {
+        self.inputs.iter().flatten().chain(&self.after).copied()
+    }
 }
 
 impl Graph {
@@ -36,9 +68,19 @@ impl Graph {
             shape: spec.shape().iter().copied().map(Dim::Fixed).collect(),
         };
         let inputs: Vec<_> = ["a", "b", "c"].into_iter().zip(operands).map(input).collect();
-        let node =
-            Node { name: "product".to_owned(), op: Op::Gemm(gemm), inputs: (0..inputs.len()).collect() };
-        Self { outputs: vec![inputs.len()], nodes: vec![node], inputs }
+        let node = Node {
+            name: "product".to_owned(),
+            op: Op::Gemm(gemm),
+            inputs: (0..inputs.len()).map(Some).collect(),
+            after: Vec::new(),
+        };
+        Self {
+            outputs: vec![inputs.len()],
+            decides_shape: vec![false; inputs.len() + 1],
+            nodes: vec![node],
+            inputs,
+            ..Self::default()
+        }
     }
 
     pub fn inputs(&self) -> &[InputDef] {
@@ -49,8 +91,27 @@ impl Graph {
         &self.nodes
     }
 
+    /// The node that makes a value, unless it is an input.
+    pub fn node(&self, value: ValueId) -> Option<&Node> {
+        self.nodes.get(value.checked_sub(self.inputs.len())?)
+    }
+
     pub fn outputs(&self) -> &[ValueId] {
         &self.outputs
+    }
+
+    /// The inputs that a launch updates in place.
+    pub fn states(&self) -> &[ValueId] {
+        &self.states
+    }
+
+    pub fn is_state(&self, value: ValueId) -> bool {
+        self.states.binary_search(&value).is_ok()
+    }
+
+    /// Whether the value's elements must be known before a launch. Such an input must be sent inline.
+    pub fn decides_shape(&self, value: ValueId) -> bool {
+        self.decides_shape[value]
     }
 
     /// Each node with the value that it makes.
@@ -58,11 +119,19 @@ impl Graph {
         self.nodes.iter().enumerate().map(|(index, node)| (self.inputs.len() + index, node))
     }
 
+    /// The caller's own kernels, with their nodes' names.
+    pub fn kernels_mut(&mut self) -> impl Iterator<Item = (&str, &mut Kernel)> {
+        self.nodes.iter_mut().filter_map(|node| {
+            if let Op::Kernel(kernel) = &mut node.op {
+                Some((node.name.as_str(), &mut **kernel))
+            } else {
+                None
+            }
+        })
+    }
+
     pub fn name(&self, value: ValueId) -> &str {
-        match value.checked_sub(self.inputs.len()) {
-            Some(node) => &self.nodes[node].name,
-            None => &self.inputs[value].name,
-        }
+        self.node(value).map_or_else(|| &self.inputs[value].name, |node| &node.name)
     }
 
     pub fn output_names(&self) -> impl Iterator<Item = &str> + Clone {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::{Attribute, Quoted, Result, refuse};
+use crate::{Attribute, DType, Quoted, Result, refuse};
 
 pub(super) struct Attributes<'a> {
     given: &'a BTreeMap<String, Attribute>,
@@ -10,7 +10,7 @@ pub(super) struct Attributes<'a> {
 }
 
 /// `trans_a` and ONNX's `transA` are one name.
-fn same_name(left: &str, right: &str) -> bool {
+pub(crate) fn same_attribute(left: &str, right: &str) -> bool {
     fn letters(name: &str) -> impl Iterator<Item = u8> {
         name.bytes().filter(|&byte| byte != b'_').map(|byte| byte.to_ascii_lowercase())
     }
@@ -27,19 +27,77 @@ impl<'a> Attributes<'a> {
             None => default,
             Some(&Attribute::Int(value)) => value as f64,
             Some(&Attribute::Float(value)) => value,
+            Some(_) => refuse!(InvalidGraph, "{name} must be a number"),
         })
     }
 
-    pub fn flag(&mut self, name: &'static str) -> Result<bool> {
+    pub fn int(&mut self, name: &'static str) -> Result<Option<i64>> {
         match self.take(name)? {
-            None | Some(Attribute::Int(0)) => Ok(false),
+            None => Ok(None),
+            Some(&Attribute::Int(value)) => Ok(Some(value)),
+            Some(_) => refuse!(InvalidGraph, "{name} must be a whole number"),
+        }
+    }
+
+    pub fn ints(&mut self, name: &'static str) -> Result<Option<Vec<i64>>> {
+        match self.take(name)? {
+            None => Ok(None),
+            Some(&Attribute::Int(value)) => Ok(Some(vec![value])),
+            Some(Attribute::Ints(values)) => Ok(Some(values.clone())),
+            Some(_) => refuse!(InvalidGraph, "{name} must be a list of whole numbers"),
+        }
+    }
+
+    pub fn text(&mut self, name: &'static str) -> Result<Option<&'a str>> {
+        match self.take(name)? {
+            None => Ok(None),
+            Some(Attribute::Text(text)) => Ok(Some(text)),
+            Some(_) => refuse!(InvalidGraph, "{name} must be text"),
+        }
+    }
+
+    /// A list whose items may be numbers or text.
+    pub fn texts(&mut self, name: &'static str) -> Result<Option<Vec<String>>> {
+        Ok(Some(match self.take(name)? {
+            None => return Ok(None),
+            Some(Attribute::Int(value)) => vec![value.to_string()],
+            Some(Attribute::Float(value)) => vec![format!("{value:?}")],
+            Some(Attribute::Text(text)) => vec![text.clone()],
+            Some(Attribute::Ints(values)) => values.iter().map(i64::to_string).collect(),
+            Some(Attribute::Floats(values)) => values.iter().map(f64::to_string).collect(),
+            Some(Attribute::Texts(texts)) => texts.clone(),
+            Some(Attribute::Tensor(_)) => refuse!(InvalidGraph, "{name} must be a list"),
+        }))
+    }
+
+    /// A type, by its name or by ONNX's number for it.
+    pub fn dtype(&mut self, name: &'static str) -> Result<Option<DType>> {
+        const ONNX_NUMBERS: [i64; DType::ALL.len()] = [11, 1, 10, 16, 17, 19, 3, 6, 7, 9];
+        let numbered =
+            |number| ONNX_NUMBERS.iter().position(|known| known == number).map(|index| DType::ALL[index]);
+        match self.take(name)? {
+            None => Ok(None),
+            Some(Attribute::Text(text)) => text.parse().map(Some),
+            Some(Attribute::Int(number)) if numbered(number).is_some() => Ok(numbered(number)),
+            Some(_) => refuse!(InvalidGraph, "{name} must name a type, such as \"f32\""),
+        }
+    }
+
+    pub fn flag(&mut self, name: &'static str) -> Result<bool> {
+        self.flag_or(name, false)
+    }
+
+    pub fn flag_or(&mut self, name: &'static str, default: bool) -> Result<bool> {
+        match self.take(name)? {
+            None => Ok(default),
+            Some(Attribute::Int(0)) => Ok(false),
             Some(Attribute::Int(1)) => Ok(true),
             Some(_) => refuse!(InvalidGraph, "{name} is a flag; give true or false, or 1 or 0"),
         }
     }
 
     pub fn refuse_unread(&self, op: &str) -> Result<()> {
-        let is_known = |name: &str| self.known.iter().any(|known| same_name(known, name));
+        let is_known = |name: &str| self.known.iter().any(|known| same_attribute(known, name));
         match self.given.keys().find(|name| !is_known(name)) {
             None => Ok(()),
             Some(name) if self.known.is_empty() => {
@@ -54,10 +112,10 @@ impl<'a> Attributes<'a> {
         }
     }
 
-    fn take(&mut self, name: &'static str) -> Result<Option<&'a Attribute>> {
+    pub fn take(&mut self, name: &'static str) -> Result<Option<&'a Attribute>> {
         self.known.push(name);
         let mut values =
-            self.given.iter().filter(|(given, _)| same_name(given, name)).map(|(_, value)| value);
+            self.given.iter().filter(|(given, _)| same_attribute(given, name)).map(|(_, value)| value);
         match (values.next(), values.next()) {
             (value, None) => Ok(value),
             _ => refuse!(InvalidGraph, "{name} is given in two spellings; keep one"),

@@ -1,28 +1,191 @@
-//! Operations that treat each element alone.
+//! Operations that treat each element alone, and what each computes.
+
+use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Dims, Result, TensorSpec, broadcast, refuse};
+use super::{Accepts, Form, Inputs, common_dtype};
+use crate::{DType, Dims, Domain, Result, TensorSpec, broadcast, refuse};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Elementwise {
-    Add,
-    Mul,
-    Relu,
+macro_rules! functions {
+    (plain: $($plain:ident)*; others: $($other:ident)*;) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+        pub enum Elementwise {
+            $($plain,)*
+            $($other,)*
+        }
+
+        impl Elementwise {
+            pub const ALL: &[Self] = &[$(Self::$plain,)* $(Self::$other,)*];
+            /// Those that are an operation with no attribute and a fixed count of inputs.
+            pub(super) const PLAIN: &[(&str, Self)] = &[$((stringify!($plain), Self::$plain),)*];
+        }
+    };
 }
 
-pub(super) fn result(inputs: &[&TensorSpec]) -> Result<TensorSpec> {
-    let mut shape = Vec::new();
-    for input in inputs {
-        let Some(wider) = broadcast(&shape, input.shape()) else {
-            refuse!(
-                ShapeMismatch,
-                "{} and {} do not broadcast: counted from the right, each pair of extents must be equal or hold a 1",
-                Dims(&shape),
-                Dims(input.shape())
-            );
-        };
-        shape = wider;
+functions! {
+    plain: Add Sub Mul Div Pow Equal Less LessOrEqual Greater GreaterOrEqual And Or Where
+        Not Neg Abs Relu Reciprocal Floor Ceil Sqrt Exp Log Sigmoid Tanh Erf Sin Cos;
+    others: Min Max Clip Gelu GeluTanh Cast;
+}
+
+use Elementwise::*;
+
+impl Elementwise {
+    pub fn arity(self) -> usize {
+        match self {
+            Where | Clip => 3,
+            Add | Sub | Mul | Div | Pow | Min | Max | And | Or => 2,
+            _ if self.compares() => 2,
+            _ => 1,
+        }
     }
-    TensorSpec::new(inputs[0].dtype(), shape)
+
+    fn compares(self) -> bool {
+        matches!(self, Equal | Less | LessOrEqual | Greater | GreaterOrEqual)
+    }
+
+    pub(super) fn slowness(self) -> f64 {
+        if matches!(self, Pow | Exp | Log | Sigmoid | Tanh | Erf | Sin | Cos | Gelu | GeluTanh) {
+            4.0
+        } else {
+            1.0
+        }
+    }
+
+    /// The type in which it is computed. A boolean fits any, so then the result decides.
+    pub fn domain(self, operands: &[DType], result: DType) -> Domain {
+        let leading = operands[usize::from(self == Where)];
+        if leading == DType::Bool { result.domain() } else { leading.domain() }
+    }
+
+    /// The value before it is rounded to the result's type. Operands past the arity are ignored.
+    #[inline(always)]
+    pub fn of_floats(self, x: f64, y: f64, z: f64) -> f64 {
+        let choose = |takes_first: bool, first, second| if takes_first { first } else { second };
+        let (min, max) =
+            (|x: f64, y| choose(x < y || x.is_nan(), x, y), |x: f64, y| choose(x > y || x.is_nan(), x, y));
+        match self {
+            Add => x + y,
+            Sub => x - y,
+            Mul => x * y,
+            Div => x / y,
+            Pow => x.powf(y),
+            Min => min(x, y),
+            Max => max(x, y),
+            Clip => min(max(x, y), z),
+            Where => choose(x != 0.0, y, z),
+            Neg => -x,
+            Abs => x.abs(),
+            Relu => choose(x < 0.0, 0.0, x),
+            Reciprocal => 1.0 / x,
+            Floor => x.floor(),
+            Ceil => x.ceil(),
+            Sqrt => x.sqrt(),
+            Exp => x.exp(),
+            Log => x.ln(),
+            Sigmoid => 1.0 / (1.0 + (-x).exp()),
+            Tanh => x.tanh(),
+            Erf => libm::erf(x),
+            Sin => x.sin(),
+            Cos => x.cos(),
+            Gelu => 0.5 * x * (1.0 + libm::erf(x * FRAC_1_SQRT_2)),
+            GeluTanh => {
+                0.5 * x * (1.0 + (FRAC_2_SQRT_PI * FRAC_1_SQRT_2 * (x + 0.044715 * x * x * x)).tanh())
+            }
+            Cast => x,
+            _ => self.decide(x, y, 0.0).into(),
+        }
+    }
+
+    /// Integers wrap around. Division truncates, and by zero it gives 0.
+    #[inline(always)]
+    pub fn of_ints(self, x: i64, y: i64, z: i64) -> i64 {
+        match self {
+            Add => x.wrapping_add(y),
+            Sub => x.wrapping_sub(y),
+            Mul => x.wrapping_mul(y),
+            Div if y == 0 => 0,
+            Div => x.wrapping_div(y),
+            Pow if y < 0 && x.unsigned_abs() != 1 => 0,
+            Pow => (0..64).rev().fold(1_i64, |power, bit| {
+                power.wrapping_mul(power).wrapping_mul(if y >> bit & 1 == 1 { x } else { 1 })
+            }),
+            Min => x.min(y),
+            Max => x.max(y),
+            Clip => x.max(y).min(z),
+            Where if x != 0 => y,
+            Where => z,
+            Neg => x.wrapping_neg(),
+            Abs => x.wrapping_abs(),
+            Relu => x.max(0),
+            Cast => x,
+            _ => self.decide(x, y, 0).into(),
+        }
+    }
+
+    fn decide<T: PartialOrd>(self, x: T, y: T, zero: T) -> bool {
+        match self {
+            Equal => x == y,
+            Less => x < y,
+            LessOrEqual => x <= y,
+            Greater => x > y,
+            GreaterOrEqual => x >= y,
+            And => x != zero && y != zero,
+            Or => x != zero || y != zero,
+            _ => x == zero,
+        }
+    }
+
+    fn result_dtype(self, inputs: &[DType]) -> Result<DType> {
+        let dtype = match self {
+            Where => common_dtype(&inputs[..1], Accepts::Booleans)
+                .and(common_dtype(&inputs[1..], Accepts::NumbersOrBooleans)),
+            Pow if inputs[0].is_integer() && !inputs[1].is_integer() => refuse!(
+                TypeMismatch,
+                "the base is {} and the exponent {}; cast the base",
+                inputs[0],
+                inputs[1]
+            ),
+            Pow => {
+                common_dtype(&inputs[1..], Accepts::Numbers).and(common_dtype(&inputs[..1], Accepts::Numbers))
+            }
+            Equal => common_dtype(inputs, Accepts::NumbersOrBooleans),
+            Not | And | Or => common_dtype(inputs, Accepts::Booleans),
+            Neg | Abs | Relu => common_dtype(inputs, Accepts::Numbers),
+            _ if self.arity() > 1 => common_dtype(inputs, Accepts::Numbers),
+            _ => common_dtype(inputs, Accepts::Floats),
+        }?;
+        Ok(if self.compares() { DType::Bool } else { dtype })
+    }
+
+    pub(super) fn resolve(self, inputs: &Inputs) -> Result<(TensorSpec, Form)> {
+        let (dtype, specs) = (self.result_dtype(&inputs.dtypes())?, inputs.specs());
+        let shape = specs.iter().try_fold(Vec::new(), |shape, input| stretch(&shape, input.shape()))?;
+        let form = match (self, specs.len()) {
+            (Min | Max | Clip, 1) => Form::Alias,
+            (Clip, 2) => Form::Map(if inputs.get(1).is_some() { Max } else { Min }),
+            _ => Form::Map(self),
+        };
+        Ok((TensorSpec::new(dtype, shape)?, form))
+    }
+}
+
+pub(super) fn stretch(left: &[u64], right: &[u64]) -> Result<Vec<u64>> {
+    match broadcast(left, right) {
+        Some(shape) => Ok(shape),
+        None => refuse!(
+            ShapeMismatch,
+            "{} and {} do not broadcast: counted from the right, each pair of extents must be equal or hold a 1",
+            Dims(left),
+            Dims(right)
+        ),
+    }
+}
+
+pub(super) fn check_broadcasts(name: &str, shape: &[u64], target: &[u64]) -> Result<()> {
+    if broadcast(shape, target).as_deref() != Some(target) {
+        refuse!(ShapeMismatch, "{name} is {}, but it must broadcast to {}", Dims(shape), Dims(target));
+    }
+    Ok(())
 }

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Attributes, common_dtype};
+use super::{Accepts, Attributes, Effort, common_dtype};
 use crate::limits::MAX_GEMM_EXTENT;
 use crate::{DType, Dims, Result, TensorSpec, broadcast, refuse};
 
@@ -15,11 +15,27 @@ pub struct Gemm {
     pub beta: f64,
     pub trans_a: bool,
     pub trans_b: bool,
+    /// What fp8 operands were divided by. They multiply the product, as `alpha` does.
+    pub scale_a: f64,
+    pub scale_b: f64,
+    /// The type of an fp8 product, and of its C. f32 if absent.
+    pub output_dtype: Option<DType>,
+    /// Allows f32 operands to be rounded to TF32, on a card that has it.
+    pub tf32: bool,
 }
 
 impl Default for Gemm {
     fn default() -> Self {
-        Self { alpha: 1.0, beta: 1.0, trans_a: false, trans_b: false }
+        Self {
+            alpha: 1.0,
+            beta: 1.0,
+            trans_a: false,
+            trans_b: false,
+            scale_a: 1.0,
+            scale_b: 1.0,
+            output_dtype: None,
+            tf32: false,
+        }
     }
 }
 
@@ -62,41 +78,81 @@ impl Gemm {
             beta: attributes.number("beta", 1.0)?,
             trans_a: attributes.flag("trans_a")?,
             trans_b: attributes.flag("trans_b")?,
+            scale_a: attributes.number("scale_a", 1.0)?,
+            scale_b: attributes.number("scale_b", 1.0)?,
+            output_dtype: attributes.dtype("output_dtype")?,
+            tf32: attributes.flag("tf32")?,
         })
     }
 
-    pub(super) fn result_dtype(&self, inputs: &[DType]) -> Result<DType> {
-        let dtype = common_dtype(inputs)?;
-        let held = |scalar: f64| if dtype == DType::F64 { scalar } else { f64::from(scalar as f32) };
-        for (name, scalar) in [("alpha", self.alpha), ("beta", self.beta)] {
+    /// All that multiplies the product.
+    pub fn factor(&self) -> f64 {
+        self.alpha * self.scale_a * self.scale_b
+    }
+
+    fn result_dtype(&self, inputs: &[DType]) -> Result<DType> {
+        use DType::*;
+        let dtype = match (inputs[0], inputs[1], self.output_dtype) {
+            (F8E5M2, F8E5M2, _) => {
+                refuse!(TypeMismatch, "no card multiplies f8e5m2 by f8e5m2; make one operand f8e4m3")
+            }
+            (a, b, wanted @ (None | Some(F32 | F16 | BF16))) if a.is_fp8() && b.is_fp8() => {
+                wanted.unwrap_or(F32)
+            }
+            (I8, I8, None | Some(I32)) => I32,
+            (a, _, Some(wanted)) if wanted != a || a.size() == 1 => {
+                refuse!(
+                    TypeMismatch,
+                    "a product of {a} cannot be {wanted}; fp8 gives f32, f16 or bf16, i8 gives i32, and the others their own type"
+                )
+            }
+            _ => common_dtype(&inputs[..2], Accepts::Floats)?,
+        };
+        if let Some(c) = inputs.get(2).filter(|&&c| c != dtype) {
+            refuse!(TypeMismatch, "C is {c} and the product is {dtype}; convert C");
+        }
+        if self.tf32 && inputs[0] != F32 {
+            refuse!(TypeMismatch, "tf32 is for f32 operands, and these are {}; leave it out", inputs[0]);
+        }
+        let (holder, held): (_, fn(f64) -> f64) = match dtype {
+            F64 => (F64, |scalar| scalar),
+            I32 => (I32, |scalar| if f64::from(scalar as i32) == scalar { scalar } else { f64::NAN }),
+            _ => (F32, |scalar| f64::from(scalar as f32)),
+        };
+        for (name, scalar) in
+            [("alpha", self.alpha), ("alpha with the scales", self.factor()), ("beta", self.beta)]
+        {
             if !held(scalar).is_finite() || (held(scalar) == 0.0) != (scalar == 0.0) {
                 refuse!(
                     InvalidRequest,
-                    "{name} is {scalar:e}; with {dtype} operands it must be a finite number in the range of {}",
-                    dtype.accumulator()
+                    "{name} is {scalar:e}; with {} operands it must be a finite number that {holder} can hold",
+                    inputs[0]
                 );
             }
         }
         Ok(dtype)
     }
 
-    pub(super) fn inner_extent(&self, a: &[u64]) -> u64 {
-        Side::of(a, !self.trans_a).map_or(0, |side| side.inner)
-    }
-
-    /// The separate products in a batch, and the bytes of operands that must be expanded to it.
-    pub(super) fn batch_effort(&self, operands: &[&TensorSpec]) -> (f64, f64) {
-        let Ok(GemmShape { m, n, k, batch, .. }) = self.shape(operands) else { return (0.0, 0.0) };
+    /// The effort for operands that have passed the shape rule.
+    pub fn effort(&self, operands: &[&TensorSpec]) -> Effort {
+        let Ok(GemmShape { m, n, k, batch, result }) = self.shape(operands) else { return Effort::default() };
         let count = batch.iter().product::<u64>() as f64;
-        let expanded = |operand: &TensorSpec, matrix: u64| {
-            let matrices = (operand.elements() / matrix.max(1)) as f64;
-            if matrices > 1.0 && matrices < count { operand.bytes() as f64 / matrices * count } else { 0.0 }
+        let bytes = |operand: &TensorSpec, rows: u64, columns: u64| {
+            let matrices = (operand.elements() / (rows * columns).max(1)) as f64;
+            // 8-bit operands are padded, and one that broadcasts along only some batch axes is expanded.
+            let padded = if operand.dtype().size() == 1 {
+                rows as f64 * (columns + 15) as f64 * matrices
+            } else {
+                operand.bytes() as f64
+            };
+            if matrices > 1.0 && matrices < count { 3.0 * padded / matrices * count } else { padded }
         };
-        let is_one_product = operands[1].elements() == k * n && !self.trans_a;
-        (
-            if is_one_product { 1.0 } else { count },
-            expanded(operands[0], m * k) + expanded(operands[1], k * n),
-        )
+        Effort {
+            dtype: operands[0].dtype(),
+            flops: 2.0 * result.elements() as f64 * k as f64,
+            bytes_moved: bytes(operands[0], m, k) + bytes(operands[1], n, k) + result.bytes() as f64,
+            products: if operands[1].elements() == k * n && !self.trans_a { 1.0 } else { count },
+        }
     }
 
     /// Checks A, B and an optional C against each other.

@@ -1,110 +1,131 @@
 //! The operations: their names, attributes and shape rules.
+//!
+//! Once its inputs' shapes are known, each resolves to one of a few [`Form`]s, which are all that
+//! the planner and the back ends see.
 
+mod attention;
 mod attributes;
+mod catalogue;
 mod elementwise;
+mod form;
 mod gemm;
-
-use std::ops::RangeInclusive;
+mod inputs;
+mod kernel;
+mod lines;
+mod movement;
+mod sources;
 
 use serde::{Deserialize, Serialize};
 
+pub use attention::{Attention, AttentionShape};
 pub use elementwise::Elementwise;
+pub use form::{Effort, Form};
 pub use gemm::{Gemm, GemmShape};
+pub use kernel::{
+    Kernel, KernelCode, KernelLaunch, Language, LaunchArgument, Linked, Parameter, ParameterKind,
+};
+pub use lines::{LineKind, LineOp, Lines};
+pub use movement::Movement;
+pub use sources::Source;
 
-use crate::{DType, NodeDef, Quoted, Result, TensorSpec, refuse};
+use crate::{DType, Result, TensorSpec, refuse};
 use attributes::Attributes;
+pub(crate) use attributes::same_attribute;
+pub(crate) use inputs::Inputs;
 
 /// An operation means what the ONNX operator of its name means, with NumPy's broadcasting.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Op {
     Gemm(Gemm),
     Elementwise(Elementwise),
+    Cast(DType),
+    Lines(LineOp),
+    Attention(Attention),
+    Movement(Movement),
+    Source(Source),
+    /// Overwrites its first input, which makes that state, with its second.
+    Assign,
+    Kernel(Box<Kernel>),
 }
 
-/// What one run of some operations asks of a device.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Effort {
-    pub flops: f64,
-    pub bytes_moved: f64,
-    /// Matrix products, each of which has a cost however small it is.
-    pub products: f64,
+/// What an operation needs of one of its inputs.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Role {
+    /// Its elements, when it runs.
+    Data,
+    /// Its elements, beforehand, since they decide a shape.
+    Value,
+    Shape,
 }
-
-type Parse = fn(&mut Attributes) -> Result<Op>;
-
-/// Every operation: its name, how many inputs it takes, and how its attributes are read.
-const CATALOGUE: &[(&str, RangeInclusive<usize>, Parse)] = &[
-    ("Gemm", 2..=3, |attributes| Gemm::parse(attributes).map(Op::Gemm)),
-    ("Add", 2..=2, |_| Ok(Op::Elementwise(Elementwise::Add))),
-    ("Mul", 2..=2, |_| Ok(Op::Elementwise(Elementwise::Mul))),
-    ("Relu", 1..=1, |_| Ok(Op::Elementwise(Elementwise::Relu))),
-];
 
 impl Op {
-    pub(crate) fn parse(node: &NodeDef) -> Result<Self> {
-        let Some((name, arity, parse)) =
-            CATALOGUE.iter().find(|(name, ..)| name.eq_ignore_ascii_case(&node.op))
-        else {
-            let known: Vec<_> = CATALOGUE.iter().map(|(name, ..)| *name).collect();
-            refuse!(
-                InvalidGraph,
-                "{} is not an operation; use one of {}",
-                Quoted(&node.op),
-                known.join(", ")
-            );
-        };
-        if !arity.contains(&node.inputs.len()) {
-            let wanted = match (arity.start(), arity.end()) {
-                (1, 1) => "1 input".to_owned(),
-                (least, most) if least == most => format!("{least} inputs"),
-                (least, most) => format!("{least} to {most} inputs"),
-            };
-            refuse!(InvalidGraph, "{name} takes {wanted}, not {}", node.inputs.len());
-        }
-        let mut attributes = Attributes::new(&node.attributes);
-        let op = parse(&mut attributes)?;
-        attributes.refuse_unread(name)?;
-        Ok(op)
-    }
-
-    pub(crate) fn result_dtype(&self, inputs: &[DType]) -> Result<DType> {
+    pub(crate) fn role(&self, position: usize) -> Role {
         match self {
-            Op::Gemm(gemm) => gemm.result_dtype(inputs),
-            Op::Elementwise(_) => common_dtype(inputs),
+            Op::Source(Source::Shape { .. }) => Role::Shape,
+            Op::Source(_) => Role::Value,
+            Op::Movement(movement) if position > 0 && !movement.reads_every_input() => Role::Value,
+            Op::Lines(op) if position > 0 && !matches!(op.kind, LineKind::Normalize { .. }) => Role::Value,
+            _ => Role::Data,
         }
     }
 
-    pub(crate) fn result(&self, inputs: &[&TensorSpec]) -> Result<TensorSpec> {
+    /// The positions of the inputs that it overwrites.
+    pub fn written_inputs(&self) -> &[usize] {
         match self {
-            Op::Gemm(gemm) => Ok(gemm.shape(inputs)?.result),
-            Op::Elementwise(_) => elementwise::result(inputs),
+            Op::Assign => &[0],
+            Op::Kernel(kernel) => &kernel.writes,
+            _ => &[],
         }
     }
 
-    /// The effort for inputs that have passed the shape rule.
-    pub fn effort(&self, inputs: &[&TensorSpec], result: &TensorSpec) -> Effort {
-        let per_element = match self {
-            Op::Gemm(gemm) => 2 * gemm.inner_extent(inputs[0].shape()),
-            Op::Elementwise(_) => 1,
-        };
-        let (products, expanded_bytes) = match self {
-            Op::Gemm(gemm) => gemm.batch_effort(inputs),
-            Op::Elementwise(_) => (0.0, 0.0),
-        };
-        Effort {
-            products,
-            flops: result.elements() as f64 * per_element as f64,
-            bytes_moved: inputs.iter().chain([&result]).map(|spec| spec.bytes() as f64).sum::<f64>()
-                + 2.0 * expanded_bytes,
+    pub(crate) fn resolve(&self, inputs: &Inputs) -> Result<(TensorSpec, Form)> {
+        match self {
+            Op::Gemm(gemm) => Ok((gemm.shape(&inputs.specs())?.result, Form::Gemm(*gemm))),
+            Op::Elementwise(function) => function.resolve(inputs),
+            Op::Cast(dtype) if *dtype == inputs.spec(0).dtype() => Ok((inputs.spec(0).clone(), Form::Alias)),
+            Op::Cast(dtype) => {
+                Ok((TensorSpec::new(*dtype, inputs.spec(0).shape())?, Form::Map(Elementwise::Cast)))
+            }
+            Op::Lines(op) => op.resolve(inputs),
+            Op::Attention(attention) => attention.resolve(inputs),
+            Op::Movement(movement) => movement.resolve(inputs),
+            Op::Source(source) => source.resolve(inputs),
+            Op::Assign => match (inputs.spec(0), inputs.spec(1)) {
+                (state, value) if state == value => Ok((value.clone(), Form::Assign)),
+                (state, value) => refuse!(
+                    ShapeMismatch,
+                    "the state is {state} and its new value is {value}; they must be the same"
+                ),
+            },
+            Op::Kernel(kernel) => kernel.resolve(inputs),
         }
     }
 }
 
-fn common_dtype(inputs: &[DType]) -> Result<DType> {
-    match inputs.iter().find(|&&dtype| dtype != inputs[0]) {
-        Some(other) => {
-            refuse!(TypeMismatch, "the operands are {} and {other}; convert them to one type", inputs[0])
-        }
-        None => Ok(inputs[0]),
+#[derive(Clone, Copy)]
+enum Accepts {
+    Floats,
+    Numbers,
+    Booleans,
+    NumbersOrBooleans,
+    Anything,
+}
+
+fn common_dtype(inputs: &[DType], accepts: Accepts) -> Result<DType> {
+    let dtype = inputs[0];
+    if let Some(other) = inputs.iter().find(|&&other| other != dtype) {
+        refuse!(TypeMismatch, "the operands are {dtype} and {other}; convert them to one type");
     }
+    let is_float = DType::FLOATS.contains(&dtype);
+    let (fits, wanted) = match accepts {
+        Accepts::Floats => (is_float, "f64, f32, f16 or bf16"),
+        Accepts::Numbers => (is_float || dtype.is_integer(), "an integer, f64, f32, f16 or bf16"),
+        Accepts::Booleans => (dtype == DType::Bool, "bool"),
+        Accepts::NumbersOrBooleans => (!dtype.is_fp8(), "any type but fp8"),
+        Accepts::Anything => (true, ""),
+    };
+    if !fits {
+        refuse!(TypeMismatch, "an operand is {dtype}, where {wanted} is needed; cast it");
+    }
+    Ok(dtype)
 }

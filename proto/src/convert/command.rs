@@ -1,7 +1,8 @@
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use telegpu_graph::ops::Gemm;
-use telegpu_graph::{Error, Graph, GraphDef, Quoted, Result, TensorSpec, refuse};
+use telegpu_graph::{Quoted, Result, TensorSpec};
 
 use super::required;
 use super::tensor::{dtype, handle};
@@ -25,8 +26,8 @@ impl Targets {
 }
 
 impl Command {
-    /// Makes every check that needs nothing but the message.
-    pub fn decode(kind: Option<Kind>, max_nodes: usize) -> Result<Self> {
+    /// Makes the checks that need nothing but the message, except a graph's own.
+    pub fn decode(kind: Option<Kind>) -> Result<Self> {
         Ok(match required(kind, "the command")? {
             Kind::CreateTensor(request) => Command::CreateTensor(
                 handle(request.handle)?,
@@ -40,11 +41,28 @@ impl Command {
             ),
             Kind::BeginDownload(request) => Command::BeginDownload(handle(request.handle)?),
             Kind::Gemm(request) => gemm(request)?,
-            Kind::CreateGraph(request) => Command::CreateGraph(
-                handle(request.handle)?,
-                graph(required(request.graph, "the graph")?, max_nodes)?,
-            ),
-            Kind::LaunchGraph(request) => launch(request)?,
+            Kind::CreateGraph(request) => Command::CreateGraph {
+                graph: handle(request.handle)?,
+                definition: Arc::new(required(request.graph, "the graph")?.try_into()?),
+                bindings: named("binding", request.bindings, handle)?,
+            },
+            Kind::EditGraph(request) => Command::EditGraph {
+                graph: handle(request.handle)?,
+                edits: request.edits.into_iter().map(TryInto::try_into).collect::<Result<_>>()?,
+                bindings: named("binding", request.bindings, |number| Ok(Handle::new(number)))?,
+            },
+            Kind::InspectGraph(request) => Command::InspectGraph {
+                graph: handle(request.handle)?,
+                inputs: named("input", request.inputs, Operand::try_from)?,
+                dims: request.dims,
+                profiles: request.profile,
+            },
+            Kind::LaunchGraph(request) => Command::LaunchGraph {
+                graph: handle(request.handle)?,
+                inputs: named("input", request.inputs, Operand::try_from)?,
+                outputs: named("output", request.output_handles, handle)?,
+                times: request.repeat_count.max(1),
+            },
             Kind::FreeGraph(request) => Command::FreeGraph(handle(request.handle)?),
         })
     }
@@ -54,7 +72,9 @@ fn gemm(request: v1::GemmRequest) -> Result<Command> {
     let mut gemm = Gemm::default();
     gemm.alpha = request.alpha.unwrap_or(gemm.alpha);
     gemm.beta = request.beta.unwrap_or(gemm.beta);
-    (gemm.trans_a, gemm.trans_b) = (request.trans_a, request.trans_b);
+    (gemm.trans_a, gemm.trans_b, gemm.tf32) = (request.trans_a, request.trans_b, request.tf32);
+    (gemm.scale_a, gemm.scale_b) = (request.scale_a.unwrap_or(1.0), request.scale_b.unwrap_or(1.0));
+    gemm.output_dtype = (request.output_dtype != 0).then(|| dtype(request.output_dtype)).transpose()?;
     let given = [required(request.a, "A")?, required(request.b, "B")?].into_iter().chain(request.c);
     let operands = given
         .zip(["A", "B", "C"])
@@ -66,37 +86,14 @@ fn gemm(request: v1::GemmRequest) -> Result<Command> {
     })
 }
 
-fn graph(graph: v1::Graph, max_nodes: usize) -> Result<Arc<Graph>> {
-    for (count, what) in
-        [(graph.nodes.len(), "nodes"), (graph.inputs.len(), "inputs"), (graph.outputs.len(), "outputs")]
-    {
-        if count > max_nodes {
-            refuse!(
-                LimitExceeded,
-                "the graph has {count} {what} and the limit is {max_nodes}; split it into several"
-            );
-        }
-    }
-    Graph::check(&GraphDef::try_from(graph)?).map(Arc::new)
-}
-
-fn launch(request: v1::LaunchGraphRequest) -> Result<Command> {
-    fn named<T>(kind: &str, name: String, value: Result<T>) -> Result<(String, T), Error> {
-        let value = value.map_err(|error| error.within(format_args!("{kind} {}", Quoted(&name))))?;
+fn named<T, U>(
+    kind: &str,
+    given: HashMap<String, T>,
+    convert: impl Fn(T) -> Result<U>,
+) -> Result<HashMap<String, U>> {
+    let entry = |(name, value): (String, T)| {
+        let value = convert(value).map_err(|error| error.within(format_args!("{kind} {}", Quoted(&name))))?;
         Ok((name, value))
-    }
-    Ok(Command::LaunchGraph {
-        graph: handle(request.handle)?,
-        inputs: request
-            .inputs
-            .into_iter()
-            .map(|(name, operand)| named("input", name, operand.try_into()))
-            .collect::<Result<_>>()?,
-        outputs: request
-            .output_handles
-            .into_iter()
-            .map(|(name, number)| named("output", name, handle(number)))
-            .collect::<Result<_>>()?,
-        times: request.repeat_count.max(1),
-    })
+    };
+    given.into_iter().map(entry).collect()
 }

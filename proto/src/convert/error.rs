@@ -15,10 +15,10 @@ pub fn grpc_code(reason: Reason) -> Code {
     use Reason::*;
     match reason {
         InvalidRequest | InvalidTensor | ShapeOverflow | ShapeMismatch | TypeMismatch | InvalidGraph
-        | GraphCycle | OutOfSequence => Code::InvalidArgument,
+        | GraphCycle | DataRace | IndexOutOfRange | InvalidKernel | OutOfSequence => Code::InvalidArgument,
         HandleNotFound | LeaseNotFound | DeviceNotFound | TransferNotFound => Code::NotFound,
         HandleInUse => Code::AlreadyExists,
-        LeaseExpired => Code::FailedPrecondition,
+        LeaseExpired | Unsupported => Code::FailedPrecondition,
         WorkerLost | TransferIncomplete | StreamFenced => Code::Aborted,
         OutOfMemory | LimitExceeded | QueueFull => Code::ResourceExhausted,
         DeviceUnavailable | Unreachable => Code::Unavailable,

@@ -9,6 +9,7 @@ impl From<&GraphDef> for v1::Graph {
             inputs: graph.inputs.iter().map(input).collect(),
             nodes: graph.nodes.iter().map(node).collect(),
             outputs: graph.outputs.clone(),
+            no_fuse: graph.no_fuse,
         }
     }
 }
@@ -25,20 +26,29 @@ fn input(input: &InputDef) -> v1::GraphInput {
     }
 }
 
-fn node(node: &NodeDef) -> v1::Node {
-    let attribute = |(name, attribute): (&String, &Attribute)| {
-        let value = match attribute {
-            Attribute::Int(value) => Value::IntValue(*value),
-            Attribute::Float(value) => Value::FloatValue(*value),
-        };
-        (name.clone(), v1::Attribute { value: Some(value) })
-    };
+pub fn node(node: &NodeDef) -> v1::Node {
+    let attributes = node.attributes.iter().map(|(name, value)| (name.clone(), attribute(value))).collect();
     v1::Node {
         name: node.name.clone(),
         op: node.op.clone(),
         inputs: node.inputs.clone(),
-        attributes: node.attributes.iter().map(attribute).collect(),
+        outputs: node.outputs.clone(),
+        after: node.after.clone(),
+        attributes,
     }
+}
+
+pub fn attribute(attribute: &Attribute) -> v1::Attribute {
+    let value = match attribute.clone() {
+        Attribute::Int(value) => Value::IntValue(value),
+        Attribute::Float(value) => Value::FloatValue(value),
+        Attribute::Text(text) => Value::TextValue(text),
+        Attribute::Ints(values) => Value::IntList(v1::IntList { values }),
+        Attribute::Floats(values) => Value::FloatList(v1::FloatList { values }),
+        Attribute::Texts(values) => Value::TextList(v1::TextList { values }),
+        Attribute::Tensor(tensor) => Value::TensorValue((&tensor).into()),
+    };
+    v1::Attribute { value: Some(value) }
 }
 
 impl TryFrom<v1::Graph> for GraphDef {
@@ -53,7 +63,7 @@ impl TryFrom<v1::Graph> for GraphDef {
             graph = graph.input(input.name, dtype, shape);
         }
         graph.nodes = message.nodes.into_iter().map(node_def).collect::<Result<_>>()?;
-        graph.outputs = message.outputs;
+        (graph.outputs, graph.no_fuse) = (message.outputs, message.no_fuse);
         Ok(graph)
     }
 }
@@ -65,15 +75,25 @@ fn dim(dimension: v1::Dimension) -> Result<Dim> {
     })
 }
 
-fn node_def(message: v1::Node) -> Result<NodeDef> {
-    let mut node = NodeDef::new(message.name, message.op, message.inputs);
+pub fn node_def(message: v1::Node) -> Result<NodeDef> {
+    let mut node = NodeDef::new(message.name, message.op, message.inputs).outputs(message.outputs);
+    node.after = message.after;
     for (name, attribute) in message.attributes {
         let place = format_args!("node {}, attribute {}", Quoted(&node.name), Quoted(&name));
-        let value = match required(attribute.value, "the value").map_err(|error| error.within(place))? {
-            Value::IntValue(value) => Attribute::Int(value),
-            Value::FloatValue(value) => Attribute::Float(value),
-        };
+        let value = attribute_def(attribute).map_err(|error| error.within(place))?;
         node.attributes.insert(name, value);
     }
     Ok(node)
+}
+
+pub fn attribute_def(attribute: v1::Attribute) -> Result<Attribute> {
+    Ok(match required(attribute.value, "the value")? {
+        Value::IntValue(value) => Attribute::Int(value),
+        Value::FloatValue(value) => Attribute::Float(value),
+        Value::TextValue(text) => Attribute::Text(text),
+        Value::IntList(list) => Attribute::Ints(list.values),
+        Value::FloatList(list) => Attribute::Floats(list.values),
+        Value::TextList(list) => Attribute::Texts(list.values),
+        Value::TensorValue(tensor) => Attribute::Tensor(tensor.try_into()?),
+    })
 }

@@ -1,6 +1,8 @@
 mod command;
+mod edit;
 pub mod error;
 mod graph;
+mod inspection;
 mod reply;
 mod tensor;
 

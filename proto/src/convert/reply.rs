@@ -11,6 +11,8 @@ impl Reply {
         let nanoseconds = |run: &RunReport| run.device_time.as_nanos() as u64;
         Some(match self {
             Reply::Done => return None,
+            Reply::Edited(edited) => Outcome::EditGraph(edited.into()),
+            Reply::Inspection(inspection) => Outcome::InspectGraph((*inspection).into()),
             Reply::Tensor(tensor) => {
                 Outcome::ReadTensor(v1::ReadTensorResponse { tensor: Some((&tensor).into()) })
             }
@@ -31,6 +33,8 @@ impl Reply {
         let run = |device, nanoseconds| RunReport::new(device, Duration::from_nanos(nanoseconds));
         Ok(match outcome {
             None => Reply::Done,
+            Some(Outcome::EditGraph(response)) => Reply::Edited(response.into()),
+            Some(Outcome::InspectGraph(response)) => Reply::Inspection(Box::new(response.try_into()?)),
             Some(Outcome::Error(error)) => return Err(error.into()),
             Some(Outcome::ReadTensor(response)) => {
                 Reply::Tensor(required(response.tensor, "the tensor")?.try_into()?)

@@ -11,21 +11,24 @@ impl From<DType> for v1::DataType {
             DType::F32 => Self::F32,
             DType::F16 => Self::F16,
             DType::BF16 => Self::Bf16,
+            DType::F8E4M3 => Self::F8e4m3,
+            DType::F8E5M2 => Self::F8e5m2,
+            DType::I8 => Self::I8,
+            DType::I32 => Self::I32,
+            DType::I64 => Self::I64,
+            DType::Bool => Self::Bool,
         }
     }
 }
 
 pub fn dtype(number: i32) -> Result<DType> {
-    Ok(match v1::DataType::try_from(number) {
-        Ok(v1::DataType::F64) => DType::F64,
-        Ok(v1::DataType::F32) => DType::F32,
-        Ok(v1::DataType::F16) => DType::F16,
-        Ok(v1::DataType::Bf16) => DType::BF16,
-        Ok(v1::DataType::Unspecified) | Err(_) => refuse!(
+    match DType::ALL.into_iter().find(|&dtype| i32::from(v1::DataType::from(dtype)) == number) {
+        Some(dtype) => Ok(dtype),
+        None => refuse!(
             InvalidTensor,
             "dtype is {number}, which names no type; use a value of DataType other than 0"
         ),
-    })
+    }
 }
 
 pub fn handle(number: u64) -> Result<Handle> {

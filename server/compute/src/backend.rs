@@ -2,9 +2,12 @@
 
 use std::ops::Range;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
 use telegpu_graph::Result;
+use telegpu_graph::inspection::RunningNode;
 
 use crate::plan::{Place, Plan};
 use crate::{Charge, DeviceInfo, MemoryReport};
@@ -35,15 +38,23 @@ pub trait Backend: Sized {
 
     fn stream(&self) -> Result<Self::Stream>;
 
-    fn compile(&self, plan: Plan) -> Result<Compiled<Self::Program>>;
+    /// Makes a caller's kernel known under `id`, for as long as the worker lives.
+    fn load_kernel(&self, id: u64, image: &KernelImage) -> Result<()>;
 
+    fn compile(&self, plan: Arc<Plan>) -> Result<Compiled<Self::Program>>;
+
+    /// Captures the plan's body.
     fn instantiate(
         &self,
         program: &Self::Program,
         bindings: &Bindings<Self::Buffer>,
     ) -> Result<Self::Instance>;
 
-    /// Rebinds an instance for later launches. `false` means that it must be instantiated again.
+    /// The instance's nodes, each with the task that it belongs to.
+    fn nodes(&self, instance: &Self::Instance) -> Result<Vec<(usize, RunningNode)>>;
+
+    /// Gives an instance other bindings, or another program of the same topology, for later launches.
+    /// `false` means that it must be instantiated again.
     fn update(
         &self,
         instance: &Self::Instance,
@@ -60,13 +71,33 @@ pub trait Backend: Sized {
         work: Work<'_, Self>,
     ) -> Result<Self::Fence>;
 
-    /// The work's time on the device, once it has finished. Fails only when the device is beyond use.
-    fn poll(&self, fence: &Self::Fence) -> Result<Option<Duration>>;
+    /// `None` while the work runs. Fails only when the device is beyond use.
+    fn poll(&self, fence: &Self::Fence) -> Result<Option<Finished>>;
 }
 
 pub trait Buffer {
     /// Tells live buffers apart. A freed buffer's address may come back.
     fn address(&self) -> u64;
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Finished {
+    pub device_time: Duration,
+    pub bad_index: Option<BadIndex>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct BadIndex {
+    /// A position among the plan's checks.
+    pub check: usize,
+    pub index: i64,
+}
+
+/// PTX or a cubin, with the name of the kernel in it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct KernelImage {
+    pub bytes: Vec<u8>,
+    pub symbol: String,
 }
 
 pub struct Compiled<P> {
@@ -76,25 +107,13 @@ pub struct Compiled<P> {
 
 pub enum Work<'a, B: Backend> {
     /// Copies a range of the arena to `offset` in a buffer.
-    Write {
-        buffer: &'a B::Buffer,
-        offset: u64,
-        arena: Range<usize>,
-    },
+    Write { buffer: &'a B::Buffer, offset: u64, arena: Range<usize> },
     /// Copies from `offset` in a buffer to a range of the arena.
-    Read {
-        buffer: &'a B::Buffer,
-        offset: u64,
-        arena: Range<usize>,
-    },
-    Run {
-        program: &'a B::Program,
-        bindings: &'a Bindings<B::Buffer>,
-    },
-    Replay {
-        instance: &'a B::Instance,
-        times: u32,
-    },
+    Read { buffer: &'a B::Buffer, offset: u64, arena: Range<usize> },
+    /// Runs some of a plan's tasks, one after another.
+    Run { program: &'a B::Program, bindings: &'a Bindings<B::Buffer>, tasks: Range<usize> },
+    /// `status` is the instance's last scratch buffer, if its plan has checks.
+    Replay { instance: &'a B::Instance, times: u32, status: Option<&'a B::Buffer> },
 }
 
 /// The buffers and scalars that a plan's steps refer to.

@@ -40,17 +40,19 @@ pub struct Rates {
     pub f32_flops: f64,
     pub half_flops: f64,
     pub memory_bytes: f64,
+    pub eight_bit_flops: f64,
     /// Of a batch of tiny matrices.
     pub products: f64,
 }
 
 impl Rates {
-    pub fn estimate(&self, dtype: DType, effort: Effort) -> Duration {
+    pub fn estimate(&self, effort: Effort) -> Duration {
         const LAUNCH_SECONDS: f64 = 3e-6;
-        let flops = match dtype {
+        let flops = match effort.dtype {
             DType::F64 => self.f64_flops,
             DType::F32 => self.f32_flops,
-            DType::F16 | DType::BF16 => self.half_flops,
+            DType::I8 | DType::F8E4M3 | DType::F8E5M2 => self.eight_bit_flops,
+            _ => self.half_flops,
         };
         let seconds = LAUNCH_SECONDS
             + effort.products / self.products

@@ -6,6 +6,6 @@ mod device;
 mod ledger;
 pub mod plan;
 
-pub use backend::{Backend, Bindings, Buffer, Compiled, Work};
+pub use backend::{Backend, BadIndex, Bindings, Buffer, Compiled, Finished, KernelImage, Work};
 pub use device::{DeviceInfo, Finding, MemoryReport, Platform, Rates};
 pub use ledger::{Charge, Ledger};

@@ -1,106 +1,211 @@
-// Elementwise kernels. They include no header, so NVRTC alone compiles them.
+// Interprets an elementwise program. Each thread takes four neighbours, so that deciding what to do
+// costs little beside moving their bytes.
 
-typedef unsigned long long u64;
+#include "elements.cuh"
 
 constexpr int MAX_RANK = 8;
-constexpr int PACK_BYTES = 16;
+constexpr int MAX_INPUTS = 8;
+constexpr int MAX_INSTRUCTIONS = 32;
+constexpr int N = 4;
 
-// Mirrors `Code` in map.rs.
-enum Function { ZERO, COPY, SCALE, ADD, MUL, RELU };
-
-struct Half {
-    unsigned short bits;
+// Mirrors `Elementwise`.
+enum Function {
+    Add, Sub, Mul, Div, Pow, Equal, Less, LessOrEqual, Greater, GreaterOrEqual, And, Or, Where,
+    Not, Neg, Abs, Relu, Reciprocal, Floor, Ceil, Sqrt, Exp, Log, Sigmoid, Tanh, Erf, Sin, Cos,
+    Min, Max, Clip, Gelu, GeluTanh, Cast
 };
 
-struct BFloat {
-    unsigned short bits;
+// These mirror map.rs. Extents and strides run from the innermost.
+enum Kind { LOAD, CONSTANT, POSITION, UNARY, BINARY, SWAPPED, TERNARY };
+
+struct Instruction {
+    u64 constant;
+    short kind;
+    short input_or_function;
+    int rounds_to;
 };
 
-__device__ double widen(double x) { return x; }
-__device__ float widen(float x) { return x; }
-__device__ float widen(BFloat x) { return __uint_as_float(unsigned(x.bits) << 16); }
-__device__ float widen(Half x) {
-    float wide;
-    asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
-    return wide;
-}
+struct View {
+    u64 address;
+    i64 strides[MAX_RANK];
+    int dtype;
+    int is_packed;
+};
 
-__device__ void narrow(double x, double &out) { out = x; }
-__device__ void narrow(float x, float &out) { out = x; }
-__device__ void narrow(float x, Half &out) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(out.bits) : "f"(x)); }
-// By hand, since the instruction needs sm_80.
-__device__ void narrow(float x, BFloat &out) {
-    unsigned bits = __float_as_uint(x);
-    out.bits = x != x ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
-}
-
-// Mirrors `Arguments` in map.rs. Extents run from the innermost, which counts packs.
 struct Arguments {
-    void *output;
-    const void *inputs[2];
     u64 packs;
-    u64 extents[MAX_RANK];
-    u64 strides[2][MAX_RANK];
-    double scalar;
+    u64 packs_per_row;
     int rank;
-    int function;
+    int instructions;
+    u64 extents[MAX_RANK];
+    // The output, then the inputs.
+    View views[1 + MAX_INPUTS];
+    Instruction program[MAX_INSTRUCTIONS];
 };
 
-template <typename T, int WIDTH> struct alignas(sizeof(T) * WIDTH) Pack {
-    T values[WIDTH];
+template <typename T> struct alignas(sizeof(T) * N > 16 ? 16 : sizeof(T) * N) Pack {
+    T values[N];
 };
 
-template <typename T, int WIDTH> __device__ Pack<T, WIDTH> load(const void *input, u64 offset, bool repeats) {
-    Pack<T, WIDTH> pack = {};
-    const T *source = static_cast<const T *>(input) + offset;
-    if (input && repeats) {
-        T value = *source;
-#pragma unroll
-        for (int i = 0; i < WIDTH; i++) pack.values[i] = value;
-    } else if (input) {
-        pack = *reinterpret_cast<const Pack<T, WIDTH> *>(source);
+// Up to N elements of one row.
+struct Spot {
+    u64 row;
+    u64 column;
+    int count;
+};
+
+INLINE i64 offset_of(const Arguments &arguments, int view, Spot spot) {
+    i64 offset = spot.column * arguments.views[view].strides[0];
+    u64 rest = spot.row;
+#pragma unroll 1
+    for (int axis = 1; axis < arguments.rank; axis++) {
+        u64 outer = axis + 1 == arguments.rank ? 0 : rest / arguments.extents[axis];
+        offset += (rest - outer * arguments.extents[axis]) * arguments.views[view].strides[axis];
+        rest = outer;
     }
-    return pack;
+    return offset;
 }
 
-template <typename Wide> __device__ Wide evaluate(int function, Wide x, Wide y, Wide scalar) {
-    if (function == ADD) return x + y;
-    if (function == MUL || function == SCALE) return x * (function == MUL ? y : scalar);
-    return function == RELU && x < 0 ? 0 : x;
+template <typename T> INLINE void fetch(u64 (&bits)[N], const T *source, i64 stride, int count, bool is_packed) {
+    if (is_packed) {
+        Pack<T> pack = *reinterpret_cast<const Pack<T> *>(source);
+        EACH(bits[i] = pack.values[i])
+    } else {
+        EACH(bits[i] = source[i < count ? i * stride : 0])
+    }
 }
 
-template <typename T, int WIDTH> __device__ void map(const Arguments &arguments) {
-    typedef decltype(widen(T())) Wide;
+template <typename T> INLINE void put(const u64 (&bits)[N], T *target, i64 stride, int count, bool is_packed) {
+    if (is_packed) {
+        Pack<T> pack;
+        EACH(pack.values[i] = bits[i])
+        *reinterpret_cast<Pack<T> *>(target) = pack;
+    } else {
+        EACH(if (i < count) target[i * stride] = bits[i])
+    }
+}
+
+template <typename Wide> OUTLINED Wide slow(int function, Wide x, Wide y) {
+    if constexpr (IS_FLOAT<Wide>) {
+        switch (function) {
+        case Div: return x / y;
+        case Pow: return pow(x, y);
+        case Reciprocal: return 1 / x;
+        case Sqrt: return sqrt(x);
+        case Log: return log(x);
+        case Sin: return sin(x);
+        case Cos: return cos(x);
+        case Exp:
+        case Sigmoid: y = exp(function == Exp ? x : -x); return function == Exp ? y : 1 / (1 + y);
+        case Erf:
+        case Gelu: y = erf(function == Erf ? x : x * Wide(0.70710678118654752)); break;
+        default: y = tanh(function == Tanh ? x : Wide(0.79788456080286536) * (x + Wide(0.044715) * x * x * x));
+        }
+        return function == Erf || function == Tanh ? y : Wide(0.5) * x * (1 + y);
+    } else if (function == Div) {
+        return y == 0 ? 0 : y == -1 ? -u64(x) : x / y;
+    } else {
+        u64 power = y >= 0 || x == 1 || x == -1;
+        for (u64 base = x, bits = y; bits; bits >>= 1, base *= base) power *= bits & 1 ? base : 1;
+        return power;
+    }
+}
+
+// Integers must wrap around, which only unsigned ones may.
+template <typename Wide> INLINE auto wrapping(Wide x) {
+    if constexpr (IS_FLOAT<Wide>) return x;
+    else return u64(x);
+}
+
+template <typename Wide> INLINE Wide smaller(Wide x, Wide y) { return x < y || x != x ? x : y; }
+template <typename Wide> INLINE Wide larger(Wide x, Wide y) { return x > y || x != x ? x : y; }
+
+template <typename Wide> INLINE void apply(int function, Wide (&x)[N], const Wide (&y)[N], const Wide (&z)[N]) {
+#define CASE(FUNCTION, RESULT) case FUNCTION: EACH(x[i] = RESULT) return;
+    switch (function) {
+        CASE(Add, wrapping(x[i]) + y[i])
+        CASE(Sub, wrapping(x[i]) - y[i])
+        CASE(Mul, wrapping(x[i]) * y[i])
+        CASE(Equal, x[i] == y[i])
+        CASE(Less, x[i] < y[i])
+        CASE(LessOrEqual, x[i] <= y[i])
+        CASE(Greater, x[i] > y[i])
+        CASE(GreaterOrEqual, x[i] >= y[i])
+        CASE(And, x[i] != 0 && y[i] != 0)
+        CASE(Or, x[i] != 0 || y[i] != 0)
+        CASE(Where, x[i] != 0 ? y[i] : z[i])
+        CASE(Not, x[i] == 0)
+        CASE(Neg, -wrapping(x[i]))
+        CASE(Abs, x[i] < 0 ? -wrapping(x[i]) : x[i] + 0)
+        CASE(Relu, x[i] < 0 ? 0 : x[i])
+        CASE(Min, smaller(x[i], y[i]))
+        CASE(Max, larger(x[i], y[i]))
+        CASE(Clip, smaller(larger(x[i], y[i]), z[i]))
+    case Cast: return;
+    }
+    if constexpr (IS_FLOAT<Wide>) {
+        switch (function) {
+            CASE(Floor, floor(x[i]))
+            CASE(Ceil, ceil(x[i]))
+        }
+    }
+    EACH(x[i] = slow(function, x[i], y[i]))
+}
+
+template <typename Wide> INLINE Wide constant(u64 bits) {
+    if constexpr (!IS_FLOAT<Wide>) return i64(bits);
+    else if constexpr (sizeof(Wide) == 4) return __uint_as_float(bits);
+    else return __longlong_as_double(bits);
+}
+
+template <typename Wide> INLINE void map(const Arguments &arguments) {
     u64 threads = u64(gridDim.x) * blockDim.x;
-    for (u64 index = u64(blockIdx.x) * blockDim.x + threadIdx.x; index < arguments.packs; index += threads) {
-        u64 rest = index, offsets[2] = {0, 0};
-#pragma unroll
-        for (int axis = 0; axis < MAX_RANK; axis++) {
-            bool is_outermost = axis == MAX_RANK - 1 || axis + 1 == arguments.rank;
-            u64 outer = is_outermost ? 0 : rest / arguments.extents[axis];
-            u64 position = rest - outer * arguments.extents[axis];
-            offsets[0] += position * arguments.strides[0][axis];
-            offsets[1] += position * arguments.strides[1][axis];
-            if (is_outermost) break;
-            rest = outer;
+    for (u64 pack = u64(blockIdx.x) * blockDim.x + threadIdx.x; pack < arguments.packs; pack += threads) {
+        Spot spot;
+        spot.row = arguments.rank == 1 ? 0 : pack / arguments.packs_per_row;
+        spot.column = (pack - spot.row * arguments.packs_per_row) * N;
+        spot.count = min(arguments.extents[0] - spot.column, u64(N));
+
+        // The stack is shifted, not indexed, so that it stays in registers.
+        Wide top[N] = {}, second[N] = {}, third[N] = {}, fourth[N] = {};
+        u64 bits[N];
+#pragma unroll 1
+        for (int step = 0; step < arguments.instructions; step++) {
+            int kind = arguments.program[step].kind, operand = arguments.program[step].input_or_function;
+            if (kind < UNARY) EACH(fourth[i] = third[i]; third[i] = second[i]; second[i] = top[i])
+            if (kind == LOAD) {
+                int view = 1 + operand, dtype = arguments.views[view].dtype, size = size_of(dtype);
+                bool is_packed = arguments.views[view].is_packed && spot.count == N;
+                i64 offset = offset_of(arguments, view, spot), stride = arguments.views[view].strides[0];
+                BY_SIZE(size, fetch(bits, (const T *)arguments.views[view].address + offset, stride, spot.count, is_packed))
+                decode(top, bits, dtype);
+            } else if (kind == CONSTANT) {
+                EACH(top[i] = constant<Wide>(arguments.program[step].constant))
+            } else if (kind == POSITION) {
+                EACH(top[i] = spot.column + i)
+            } else {
+                Wide y[N], z[N];
+                EACH(z[i] = top[i]; y[i] = kind == BINARY ? top[i] : second[i])
+                if (kind == BINARY) EACH(top[i] = second[i])
+                if (kind == TERNARY) EACH(top[i] = third[i]; second[i] = fourth[i])
+                else if (kind != UNARY) EACH(second[i] = third[i]; third[i] = fourth[i])
+                apply(operand, top, y, z);
+                int rounds_to = arguments.program[step].rounds_to;
+                if (rounds_to >= 0) {
+                    encode(bits, top, rounds_to);
+                    decode(top, bits, rounds_to);
+                }
+            }
         }
-        Pack<T, WIDTH> x = load<T, WIDTH>(arguments.inputs[0], offsets[0], WIDTH == 1 || !arguments.strides[0][0]);
-        Pack<T, WIDTH> y = load<T, WIDTH>(arguments.inputs[1], offsets[1], WIDTH == 1 || !arguments.strides[1][0]);
-        Pack<T, WIDTH> result;
-#pragma unroll
-        for (int i = 0; i < WIDTH; i++) {
-            Wide value = evaluate(arguments.function, widen(x.values[i]), widen(y.values[i]), Wide(arguments.scalar));
-            narrow(value, result.values[i]);
-        }
-        static_cast<Pack<T, WIDTH> *>(arguments.output)[index] = result;
+
+        int dtype = arguments.views[0].dtype, size = size_of(dtype);
+        bool is_packed = arguments.views[0].is_packed && spot.count == N;
+        i64 offset = offset_of(arguments, 0, spot), stride = arguments.views[0].strides[0];
+        encode(bits, top, dtype);
+        BY_SIZE(size, put(bits, (T *)arguments.views[0].address + offset, stride, spot.count, is_packed))
     }
 }
 
-#define KERNELS(NAME, T)                                                         \
-    extern "C" __global__ void map_##NAME(Arguments arguments) { map<T, 1>(arguments); } \
-    extern "C" __global__ void map_packed_##NAME(Arguments arguments) { map<T, PACK_BYTES / sizeof(T)>(arguments); }
-
-KERNELS(f64, double)
-KERNELS(f32, float)
-KERNELS(f16, Half)
-KERNELS(bf16, BFloat)
+extern "C" __global__ void map_f32(const Arguments arguments) { map<float>(arguments); }
+extern "C" __global__ void map_f64(const Arguments arguments) { map<double>(arguments); }
+extern "C" __global__ void map_int(const Arguments arguments) { map<i64>(arguments); }

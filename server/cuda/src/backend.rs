@@ -1,16 +1,19 @@
 //! [`Backend`] for one NVIDIA device.
 
-use std::cell::RefCell;
+use std::cell::{Cell, OnceCell, RefCell};
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::Duration;
 
 use telegpu_compute::plan::Plan;
-use telegpu_compute::{Backend, Bindings, Charge, Compiled, DeviceInfo, MemoryReport, Work};
+use telegpu_compute::{
+    Backend, BadIndex, Bindings, Charge, Compiled, DeviceInfo, Finished, KernelImage, MemoryReport, Work,
+};
 use telegpu_graph::Result;
+use telegpu_graph::inspection::RunningNode;
 use telegpu_shm::Region;
 
-use crate::driver::{Device, DeviceBuffer, Event, Graph, GraphExec, PinnedArena, Pool, Stream};
+use crate::driver::{Device, DeviceBuffer, Event, PinnedArena, PinnedStatus, Pool, Stream};
+use crate::instance::{Instance, Recorder};
 use crate::program::{Program, Toolbox};
 
 /// From this size on, asking the driver for its free memory costs little beside the work to come.
@@ -30,6 +33,8 @@ pub struct Cuda {
 struct Timer {
     start: Event,
     end: Event,
+    status: OnceCell<PinnedStatus>,
+    has_status: Cell<bool>,
 }
 
 /// Two events around a piece of work. They are used again once this is dropped.
@@ -55,13 +60,32 @@ impl Cuda {
         if let Some(idle) = timers.iter().find(|timer| Rc::strong_count(&timer.0) == 1) {
             return Ok(Fence(idle.0.clone()));
         }
-        let timer = Rc::new(Timer { start: Event::new(&self.device)?, end: Event::new(&self.device)? });
+        let timer = Rc::new(Timer {
+            start: Event::new(&self.device)?,
+            end: Event::new(&self.device)?,
+            status: OnceCell::new(),
+            has_status: Cell::new(false),
+        });
         timers.push(Fence(timer.clone()));
         Ok(Fence(timer))
     }
 
-    fn capture(&self, program: &Program, bindings: &Bindings<DeviceBuffer>) -> Result<Graph> {
-        Graph::capture(&self.capture_stream, || self.toolbox.launch(&self.capture_stream, program, bindings))
+    fn recorder(&self) -> Recorder<'_> {
+        Recorder { toolbox: &self.toolbox, stream: &self.capture_stream }
+    }
+
+    fn start_timed(&self, stream: &Stream, timer: &Timer, work: Work<'_, Self>) -> Result<()> {
+        let status = if let Work::Replay { status, .. } = work { status } else { None };
+        timer.has_status.set(status.is_some());
+        status.iter().try_for_each(|status| status.clear(stream))?;
+        stream.record(&timer.start)?;
+        self.start(stream, work)?;
+        if let Some(status) = status {
+            let fresh = timer.status.get().is_none().then(|| PinnedStatus::new(&self.device)).transpose()?;
+            fresh.into_iter().for_each(|pinned| drop(timer.status.set(pinned)));
+            timer.status.get().iter().try_for_each(|pinned| pinned.fetch(stream, status))?;
+        }
+        stream.record(&timer.end)
     }
 
     pub(crate) fn start(&self, stream: &Stream, work: Work<'_, Self>) -> Result<()> {
@@ -69,8 +93,10 @@ impl Cuda {
             Work::Write { arena, .. } | Work::Read { arena, .. } if arena.is_empty() => Ok(()),
             Work::Write { buffer, offset, arena } => self.arena.write_to(stream, arena, buffer, offset),
             Work::Read { buffer, offset, arena } => self.arena.read_from(stream, arena, buffer, offset),
-            Work::Run { program, bindings } => self.toolbox.launch(stream, program, bindings),
-            Work::Replay { instance, times } => (0..times).try_for_each(|_| instance.launch(stream)),
+            Work::Run { program, bindings, mut tasks } => {
+                tasks.try_for_each(|task| self.toolbox.launch(stream, program, task, bindings))
+            }
+            Work::Replay { instance, times, .. } => (0..times).try_for_each(|_| instance.exec.launch(stream)),
         }
     }
 }
@@ -78,8 +104,8 @@ impl Cuda {
 impl Backend for Cuda {
     type Buffer = DeviceBuffer;
     type Stream = Stream;
-    type Program = Program;
-    type Instance = GraphExec;
+    type Program = Rc<Program>;
+    type Instance = Instance;
     type Fence = Fence;
 
     fn describe(&self) -> DeviceInfo {
@@ -111,34 +137,47 @@ impl Backend for Cuda {
         Stream::new(&self.device)
     }
 
-    fn compile(&self, plan: Plan) -> Result<Compiled<Program>> {
+    fn load_kernel(&self, id: u64, image: &KernelImage) -> Result<()> {
+        self.toolbox.load_kernel(&self.device, id, image)
+    }
+
+    fn compile(&self, plan: Arc<Plan>) -> Result<Compiled<Rc<Program>>> {
         self.toolbox.compile(plan)
     }
 
-    fn instantiate(&self, program: &Program, bindings: &Bindings<DeviceBuffer>) -> Result<GraphExec> {
-        self.capture(program, bindings)?.instantiate()
+    fn instantiate(&self, program: &Rc<Program>, bindings: &Bindings<DeviceBuffer>) -> Result<Instance> {
+        self.recorder().instantiate(program, bindings)
+    }
+
+    fn nodes(&self, instance: &Instance) -> Result<Vec<(usize, RunningNode)>> {
+        self.recorder().describe(instance)
     }
 
     fn update(
         &self,
-        instance: &GraphExec,
-        program: &Program,
+        instance: &Instance,
+        program: &Rc<Program>,
         bindings: &Bindings<DeviceBuffer>,
     ) -> Result<bool> {
-        instance.update(&self.capture(program, bindings)?)
+        self.recorder().update(instance, program, bindings)
     }
 
     fn enqueue(&self, stream: &Stream, after: &[&Fence], work: Work<'_, Self>) -> Result<Fence> {
         let fence = self.fence()?;
         after.iter().try_for_each(|earlier| stream.wait_for(&earlier.0.end))?;
-        stream.record(&fence.0.start)?;
-        match self.start(stream, work).and_then(|()| stream.record(&fence.0.end)) {
+        match self.start_timed(stream, &fence.0, work) {
             Ok(()) => Ok(fence),
             Err(error) => stream.synchronize().and(Err(error)),
         }
     }
 
-    fn poll(&self, Fence(timer): &Fence) -> Result<Option<Duration>> {
-        timer.end.has_happened()?.then(|| timer.end.since(&timer.start)).transpose()
+    fn poll(&self, Fence(timer): &Fence) -> Result<Option<Finished>> {
+        if !timer.end.has_happened()? {
+            return Ok(None);
+        }
+        let status = timer.status.get().filter(|_| timer.has_status.get()).map(PinnedStatus::get);
+        let bad_index = status
+            .and_then(|[check, index]| Some(BadIndex { check: (check as usize).checked_sub(1)?, index }));
+        Ok(Some(Finished { device_time: timer.end.since(&timer.start)?, bad_index }))
     }
 }

@@ -9,13 +9,14 @@ use telegpu_graph::{Graph, HostTensor, Reason, Result};
 use telegpu_shm::Region;
 
 use crate::Cuda;
-use crate::driver::{DeviceBuffer, GraphExec, Stream};
+use crate::driver::{DeviceBuffer, Stream};
+use crate::instance::Instance;
 use crate::program::Program;
 
 /// One graph with its inputs on one stream, with no event, queue or cache in between.
 pub struct InProcess {
-    instance: GraphExec,
-    program: Program,
+    instance: Instance,
+    program: Rc<Program>,
     bindings: Bindings<DeviceBuffer>,
     stream: Stream,
     cuda: Cuda,
@@ -42,16 +43,20 @@ impl InProcess {
             stream.synchronize().map(|()| buffer)
         };
 
-        let specs: Vec<_> = inputs.iter().map(|input| input.spec().clone()).collect();
-        let plan = Plan::new(graph, &specs, &vec![false; graph.outputs().len()])?;
+        let specs: Vec<_> = inputs.iter().map(|input| input.spec().clone().into()).collect();
+        let plan = Arc::new(Plan::new(graph, &specs, &vec![false; graph.outputs().len()])?);
         let compiled = cuda.compile(plan.clone())?;
         let bindings = Bindings {
             inputs: inputs.iter().map(upload).collect::<Result<_>>()?,
             outputs: plan.outputs.iter().map(|spec| allocate(spec.bytes())).collect::<Result<_>>()?,
             scratch: plan.scratch_bytes.iter().map(|&bytes| allocate(bytes)).collect::<Result<_>>()?,
             workspace: allocate(compiled.workspace_bytes)?,
-            scalars: plan.scalars.into(),
+            scalars: plan.scalars.as_slice().into(),
         };
+        cuda.start(
+            &stream,
+            Work::Run { program: &compiled.program, bindings: &bindings, tasks: 0..plan.setup },
+        )?;
         let instance = cuda.instantiate(&compiled.program, &bindings)?;
         Ok(Self { instance, program: compiled.program, bindings, stream, cuda })
     }
@@ -59,14 +64,21 @@ impl InProcess {
     /// Makes the library calls `times` in a row, then waits.
     pub fn call(&self, times: u32) -> Result<()> {
         (0..times).try_for_each(|_| {
-            self.cuda.start(&self.stream, Work::Run { program: &self.program, bindings: &self.bindings })
+            self.cuda.start(
+                &self.stream,
+                Work::Run {
+                    program: &self.program,
+                    bindings: &self.bindings,
+                    tasks: self.program.plan.body(),
+                },
+            )
         })?;
         self.stream.synchronize()
     }
 
     /// Launches the CUDA graph `times` in a row, then waits.
     pub fn launch(&self, times: u32) -> Result<()> {
-        self.cuda.start(&self.stream, Work::Replay { instance: &self.instance, times })?;
+        self.cuda.start(&self.stream, Work::Replay { instance: &self.instance, times, status: None })?;
         self.stream.synchronize()
     }
 }

@@ -7,9 +7,11 @@
 mod api;
 mod backend;
 pub mod baseline;
+pub mod compiler;
 mod driver;
+mod instance;
+mod kernels;
 mod load;
-mod map;
 mod matmul;
 mod program;
 

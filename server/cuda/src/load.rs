@@ -7,7 +7,7 @@ use cudarc::{cublaslt, driver};
 use libloading::Library;
 use telegpu_compute::{Finding, Platform};
 
-use crate::api::{Status, cu, fetch, lt};
+use crate::api::{Status, cu, fetch, lt, rtc};
 
 /// The code of the one finding that a machine without NVIDIA hardware is expected to give.
 pub const DRIVER_NOT_FOUND: &str = "DRIVER_NOT_FOUND";
@@ -101,7 +101,7 @@ fn count_devices() -> Result<u32, Finding> {
 }
 
 fn load_cublaslt(driver_major: i32) -> Result<String, Finding> {
-    let Some(_loaded) = open_like_cudarc("cublasLt").or_else(open_from_toolkit) else {
+    let Some(_loaded) = open_like_cudarc("cublasLt").or_else(|| open_from_toolkit("cublasLt")) else {
         return Err(Finding::new("CUBLASLT_NOT_FOUND", "libcublasLt cannot be loaded", INSTALL_CUBLAS));
     };
     // SAFETY: the loader now knows the library under one of the names that this tries.
@@ -119,14 +119,26 @@ fn load_cublaslt(driver_major: i32) -> Result<String, Finding> {
     Ok(version)
 }
 
+pub(crate) fn load_nvrtc() -> telegpu_graph::Result<()> {
+    const REMEDY: &str = "Its admin can install NVRTC 12 or 13, and add it to LD_LIBRARY_PATH. Kernels in PTX need no compiler";
+    let Some(_loaded) = open_like_cudarc("nvrtc").or_else(|| open_from_toolkit("nvrtc")) else {
+        telegpu_graph::refuse!(Unsupported, "the server has no NVRTC to compile CUDA C++ with. {REMEDY}");
+    };
+    // SAFETY: the loader now knows the library under one of the names that this tries.
+    match missing_symbol(unsafe { cudarc::nvrtc::sys::culib() }, rtc::SYMBOLS) {
+        Some(symbol) => telegpu_graph::refuse!(Unsupported, "the server's NVRTC lacks {symbol}. {REMEDY}"),
+        None => Ok(()),
+    }
+}
+
 /// cudarc has no search path, but finds a library by its short name once it is loaded.
-fn open_from_toolkit() -> Option<Library> {
+fn open_from_toolkit(name: &str) -> Option<Library> {
     let homes = ["CUDA_HOME", "CUDA_PATH"].into_iter().filter_map(std::env::var_os).map(PathBuf::from);
     let homes = homes.chain(["/usr/local/cuda", "/opt/cuda"].map(PathBuf::from));
     let folders = homes.flat_map(|home| [home.join("lib64"), home.join("lib")]);
     let mut files =
-        folders.flat_map(|folder| [folder.join("libcublasLt.so.13"), folder.join("libcublasLt.so.12")]);
+        folders.flat_map(|folder| [13, 12].map(|major| folder.join(format!("lib{name}.so.{major}"))));
     // SAFETY: NVIDIA's libraries are safe to load.
     let library = files.find_map(|file| unsafe { Library::new(file) }.ok())?;
-    open_like_cudarc("cublasLt").map(|_| library)
+    open_like_cudarc(name).map(|_| library)
 }

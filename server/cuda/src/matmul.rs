@@ -7,6 +7,7 @@ use std::ffi::c_void;
 use std::num::NonZeroUsize;
 use std::rc::Rc;
 
+use cudarc::cublaslt::sys::cublasLtEpilogue_t::*;
 use cudarc::cublaslt::sys::cublasLtMatmulDescAttributes_t::*;
 use cudarc::cublaslt::sys::cublasLtMatmulPreferenceAttributes_t::*;
 use cudarc::cublaslt::sys::cublasLtMatrixLayoutAttribute_t::*;
@@ -16,12 +17,17 @@ use cudarc::cublaslt::sys::{
     cudaDataType_t,
 };
 use lru::LruCache;
-use telegpu_compute::plan::GemmStep;
+use telegpu_compute::plan::{GemmStep, MapStep};
 use telegpu_compute::{Bindings, Buffer};
+use telegpu_graph::ops::Elementwise;
 use telegpu_graph::{DType, Result, refuse};
 
 use crate::api::{Status, fetch, lt};
 use crate::driver::{Device, DeviceBuffer, Stream};
+
+const RELU: u32 = CUBLASLT_EPILOGUE_RELU as u32;
+const BIAS: u32 = CUBLASLT_EPILOGUE_BIAS as u32;
+const GELU: u32 = CUBLASLT_EPILOGUE_GELU as u32;
 
 const OFFERED_WORKSPACE_BYTES: u64 = 32 << 20;
 const REMEMBERED_PROBLEMS: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
@@ -56,7 +62,9 @@ impl<T: Copy> Drop for Owned<T> {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 struct Problem {
-    dtype: DType,
+    tf32: bool,
+    /// cuBLASLt's bits for bias and activation.
+    epilogue: u32,
     a: Matrix,
     b: Matrix,
     output: Matrix,
@@ -66,6 +74,7 @@ struct Problem {
 /// As stored, row-major.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 struct Matrix {
+    dtype: DType,
     rows: u64,
     columns: u64,
     stride: u64,
@@ -73,27 +82,31 @@ struct Matrix {
 }
 
 impl Problem {
-    fn of(step: &GemmStep, batch: u64) -> Self {
-        let matrix = |rows, columns, stride, transposed| {
+    fn of(step: &GemmStep, epilogue: u32, batch: u64) -> Self {
+        let matrix = |dtype, rows, columns, stride, transposed| {
             let (rows, columns) = if transposed { (columns, rows) } else { (rows, columns) };
-            Matrix { rows, columns, stride, transposed }
+            Matrix { dtype, rows, columns, stride, transposed }
         };
         Self {
-            dtype: step.dtype,
-            a: matrix(step.m, step.k, step.stride_a, step.trans_a),
-            b: matrix(step.k, step.n, step.stride_b, step.trans_b),
-            output: matrix(step.m, step.n, step.m * step.n, false),
+            tf32: step.tf32,
+            epilogue,
+            a: matrix(step.a_dtype, step.m, step.k, step.stride_a, step.trans_a),
+            b: matrix(step.b_dtype, step.k, step.n, step.stride_b, step.trans_b),
+            output: matrix(step.dtype, step.m, step.n, step.m * step.n, false),
             batch,
         }
     }
 
     fn operation(&self) -> Result<Owned<cublasLtMatmulDesc_t>> {
-        let compute = match self.dtype.accumulator() {
-            DType::F64 => cublasComputeType_t::CUBLAS_COMPUTE_64F,
-            _ => cublasComputeType_t::CUBLAS_COMPUTE_32F,
+        let (compute, scalars) = match self.output.dtype {
+            DType::F64 => (cublasComputeType_t::CUBLAS_COMPUTE_64F, DType::F64),
+            DType::I32 => (cublasComputeType_t::CUBLAS_COMPUTE_32I, DType::I32),
+            _ if self.tf32 => (cublasComputeType_t::CUBLAS_COMPUTE_32F_FAST_TF32, DType::F32),
+            _ => (cublasComputeType_t::CUBLAS_COMPUTE_32F, DType::F32),
         };
-        let scalars = data_type(self.dtype.accumulator());
-        // SAFETY: the call writes the handle, and both attributes are an i32 in which 1 means transposed.
+        let scalars = data_type(scalars);
+        // SAFETY: the call writes the handle, a transposition is an i32 of 1, an epilogue a u32, and the bias
+        // a pointer, of which the heuristic reads only the alignment.
         unsafe {
             let raw = fetch("describe a GEMM", |raw| lt::cublasLtMatmulDescCreate(raw, compute, scalars))?;
             let operation = Owned(raw, lt::cublasLtMatmulDescDestroy);
@@ -107,12 +120,26 @@ impl Problem {
                 CUBLASLT_MATMUL_DESC_TRANSB,
                 i32::from(self.a.transposed),
             )?;
+            if self.epilogue != 0 {
+                operation.set(
+                    lt::cublasLtMatmulDescSetAttribute,
+                    CUBLASLT_MATMUL_DESC_EPILOGUE,
+                    self.epilogue,
+                )?;
+            }
+            if self.epilogue & BIAS != 0 {
+                operation.set(
+                    lt::cublasLtMatmulDescSetAttribute,
+                    CUBLASLT_MATMUL_DESC_BIAS_POINTER,
+                    256_u64,
+                )?;
+            }
             Ok(operation)
         }
     }
 
     fn layout(&self, matrix: Matrix) -> Result<Owned<cublasLtMatrixLayout_t>> {
-        let (dtype, pitch) = (data_type(self.dtype), matrix.columns as i64);
+        let (dtype, pitch) = (data_type(matrix.dtype), matrix.columns as i64);
         // SAFETY: the call writes the handle, the count is an i32, and the stride an i64.
         unsafe {
             let raw = fetch("describe a matrix", |raw| {
@@ -139,6 +166,11 @@ fn data_type(dtype: DType) -> cudaDataType_t {
         DType::F32 => cudaDataType_t::CUDA_R_32F,
         DType::F16 => cudaDataType_t::CUDA_R_16F,
         DType::BF16 => cudaDataType_t::CUDA_R_16BF,
+        DType::F8E4M3 => cudaDataType_t::CUDA_R_8F_E4M3,
+        DType::F8E5M2 => cudaDataType_t::CUDA_R_8F_E5M2,
+        DType::I8 | DType::Bool => cudaDataType_t::CUDA_R_8I,
+        DType::I32 => cudaDataType_t::CUDA_R_32I,
+        DType::I64 => cudaDataType_t::CUDA_R_64I,
     }
 }
 
@@ -153,9 +185,17 @@ struct Solution {
 }
 
 /// A GEMM step, cut into parts of the batch.
+#[derive(PartialEq)]
 pub struct Matmul {
-    step: GemmStep,
     parts: Vec<Rc<Solution>>,
+    /// The bias and activation, if the library has no kernel that includes them.
+    pub leftover: Option<MapStep>,
+}
+
+impl PartialEq for Solution {
+    fn eq(&self, other: &Self) -> bool {
+        self.problem == other.problem
+    }
 }
 
 impl Matmul {
@@ -186,13 +226,25 @@ impl Blas {
         }
     }
 
-    pub fn prepare(&self, step: GemmStep) -> Result<Matmul> {
+    pub fn prepare(&self, step: &GemmStep) -> Result<Matmul> {
+        let activation =
+            step.activation.map_or(0, |function| if function == Elementwise::Relu { RELU } else { GELU });
+        let epilogue = activation | step.bias.map_or(0, |_| BIAS);
+        match self.solve_parts(step, epilogue) {
+            Err(_) if epilogue != 0 => {
+                Ok(Matmul { parts: self.solve_parts(step, 0)?, leftover: step.epilogue() })
+            }
+            parts => Ok(Matmul { parts: parts?, leftover: None }),
+        }
+    }
+
+    fn solve_parts(&self, step: &GemmStep, epilogue: u32) -> Result<Vec<Rc<Solution>>> {
         let mut solutions = self.solutions.borrow_mut();
         let parts = (0..step.batch).step_by(MAX_BATCH as usize).map(|first| {
-            let problem = Problem::of(&step, MAX_BATCH.min(step.batch - first));
+            let problem = Problem::of(step, epilogue, MAX_BATCH.min(step.batch - first));
             solutions.try_get_or_insert(problem, || self.solve(problem).map(Rc::new)).cloned()
         });
-        Ok(Matmul { parts: parts.collect::<Result<_>>()?, step })
+        parts.collect()
     }
 
     fn solve(&self, problem: Problem) -> Result<Solution> {
@@ -217,36 +269,47 @@ impl Blas {
                 )
             })
         };
-        let size = format!("{}×{} {}", problem.output.rows, problem.output.columns, problem.dtype);
+        let size = format!("{}×{} {}", problem.output.rows, problem.output.columns, problem.a.dtype);
         let choice = choice.map_err(|error| error.within(format_args!("a product of {size}")))?;
         if found == 0 {
             refuse!(
-                DeviceFault,
+                Unsupported,
                 "cuBLASLt has no algorithm for a product of {size} on this card; try another type, or split it"
             );
         }
         Ok(Solution { problem, operation, a, b, output, choice })
     }
 
-    pub fn launch(&self, stream: &Stream, matmul: &Matmul, bindings: &Bindings<DeviceBuffer>) -> Result<()> {
-        let step = &matmul.step;
-        let (c, beta) = step.c.map_or((step.output, 0.0), |(c, beta)| (c, bindings.scalars[beta]));
-        let wide = [bindings.scalars[step.alpha], beta];
-        let narrow = wide.map(|scalar| scalar as f32);
-        let scalar = |index: usize| -> *const c_void {
-            if step.dtype == DType::F64 {
-                (&raw const wide[index]).cast()
-            } else {
-                (&raw const narrow[index]).cast()
-            }
+    pub fn launch(
+        &self,
+        stream: &Stream,
+        step: &GemmStep,
+        matmul: &Matmul,
+        workspace: u64,
+        bindings: &Bindings<DeviceBuffer>,
+    ) -> Result<()> {
+        let (c, beta) = step.c.map_or((step.output, 0.0), |c| (c, bindings.scalars[step.beta]));
+        // Each in the low bytes of a word. The planner scales integers in a step of its own.
+        let words: [u64; 2] = match step.dtype {
+            DType::F64 => [bindings.scalars[step.alpha], beta].map(f64::to_bits),
+            DType::I32 => [1, 0],
+            _ => [bindings.scalars[step.alpha], beta].map(|scalar| (scalar as f32).to_bits().into()),
         };
+        let scalar = |index: usize| (&raw const words[index]).cast::<c_void>();
         for (index, part) in matmul.parts.iter().enumerate() {
             let start = |place, matrix: Matrix| {
-                let skipped = index as u64 * MAX_BATCH * matrix.stride * step.dtype.size() as u64;
+                let skipped = index as u64 * MAX_BATCH * matrix.stride * matrix.dtype.size() as u64;
                 (bindings.buffer(place).address() + skipped) as *mut c_void
             };
-            // SAFETY: every object is live, and the scalars have the type that the operation declares.
+            // SAFETY: every object is live, the bias is a pointer, and the scalars have the declared type.
             unsafe {
+                if let Some(bias) = step.bias.filter(|_| matmul.leftover.is_none()) {
+                    part.operation.set(
+                        lt::cublasLtMatmulDescSetAttribute,
+                        CUBLASLT_MATMUL_DESC_BIAS_POINTER,
+                        bindings.buffer(bias).address(),
+                    )?;
+                }
                 lt::cublasLtMatmul(
                     self.handle.0,
                     part.operation.0,
@@ -261,8 +324,8 @@ impl Blas {
                     start(step.output, part.problem.output),
                     part.output.0,
                     &part.choice.algo,
-                    bindings.workspace.address() as *mut c_void,
-                    bindings.workspace.bytes() as usize,
+                    workspace as *mut c_void,
+                    part.choice.workspaceSize,
                     stream.0.cast(),
                 )
             }

@@ -1,54 +1,125 @@
 //! A plan's steps, each with the library call or kernel that runs it.
 
-use telegpu_compute::plan::{MapStep, Plan, Step};
-use telegpu_compute::{Bindings, Compiled};
-use telegpu_graph::Result;
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::rc::Rc;
+use std::sync::Arc;
 
-use crate::driver::{Device, DeviceBuffer, Stream};
-use crate::map::MapKernels;
+use telegpu_compute::plan::{KernelStep, LANES, Plan, Step};
+use telegpu_compute::{Bindings, Buffer, Compiled, KernelImage};
+use telegpu_graph::ops::LaunchArgument;
+use telegpu_graph::{Error, Reason, Result, refuse};
+
+use crate::driver::{Device, DeviceBuffer, Geometry, Kernel, Module, Stream};
+use crate::kernels::BuiltIns;
 use crate::matmul::{Blas, Matmul};
 
-pub struct Program(Vec<Launch>);
+const WORKSPACE_ALIGNMENT: u64 = 256;
 
-enum Launch {
-    Gemm(Matmul),
-    Map(MapStep),
+pub struct Program {
+    pub plan: Arc<Plan>,
+    /// For each task that is a GEMM.
+    pub matmuls: Vec<Option<Matmul>>,
+    /// Where each lane's share of the workspace starts.
+    workspace_offsets: [u64; LANES],
+}
+
+impl Program {
+    pub fn workspace(&self, task: usize, bindings: &Bindings<DeviceBuffer>) -> u64 {
+        bindings.workspace.address() + self.workspace_offsets[self.plan.tasks[task].lane]
+    }
 }
 
 /// Everything that can run a step.
 pub struct Toolbox {
     blas: Blas,
-    map: MapKernels,
+    pub built_ins: BuiltIns,
+    pub callers_kernels: RefCell<HashMap<u64, Kernel>>,
 }
 
 impl Toolbox {
     pub fn load(device: &Device) -> Result<Self> {
-        Ok(Self { blas: Blas::new(device)?, map: MapKernels::load(device)? })
+        Ok(Self {
+            blas: Blas::new(device)?,
+            built_ins: BuiltIns::load(device)?,
+            callers_kernels: RefCell::default(),
+        })
     }
 
-    pub fn compile(&self, plan: Plan) -> Result<Compiled<Program>> {
-        // The steps run one after another, so they can share a workspace.
-        let mut workspace_bytes = 0;
-        let launches = plan.steps.into_iter().map(|step| match step {
-            Step::Gemm(step) => {
-                let matmul = self.blas.prepare(step)?;
-                workspace_bytes = matmul.workspace_bytes().max(workspace_bytes);
-                Ok(Launch::Gemm(matmul))
-            }
-            Step::Map(step) => Ok(Launch::Map(step)),
-        });
-        Ok(Compiled { program: Program(launches.collect::<Result<_>>()?), workspace_bytes })
+    pub fn load_kernel(&self, device: &Device, id: u64, image: &KernelImage) -> Result<()> {
+        let kernel = Module::load(device, &image.bytes)
+            .and_then(|module| module.kernel(&image.symbol))
+            .map_err(blame_kernel)?;
+        kernel.allow_all_shared_memory(device)?;
+        self.callers_kernels.borrow_mut().insert(id, kernel);
+        Ok(())
+    }
+
+    pub fn compile(&self, plan: Arc<Plan>) -> Result<Compiled<Rc<Program>>> {
+        let (mut matmuls, mut shares) = (Vec::with_capacity(plan.tasks.len()), [0; LANES]);
+        for task in &plan.tasks {
+            let matmul =
+                if let Step::Gemm(step) = &task.step { Some(self.blas.prepare(step)?) } else { None };
+            shares[task.lane] = matmul
+                .as_ref()
+                .map_or(0, Matmul::workspace_bytes)
+                .next_multiple_of(WORKSPACE_ALIGNMENT)
+                .max(shares[task.lane]);
+            matmuls.push(matmul);
+        }
+        let workspace_offsets = std::array::from_fn(|lane| shares[..lane].iter().sum());
+        Ok(Compiled {
+            program: Rc::new(Program { plan, matmuls, workspace_offsets }),
+            workspace_bytes: shares.iter().sum(),
+        })
     }
 
     pub fn launch(
         &self,
         stream: &Stream,
         program: &Program,
+        task: usize,
         bindings: &Bindings<DeviceBuffer>,
     ) -> Result<()> {
-        program.0.iter().try_for_each(|launch| match launch {
-            Launch::Gemm(matmul) => self.blas.launch(stream, matmul, bindings),
-            Launch::Map(step) => self.map.launch(stream, step, bindings),
+        match (&program.plan.tasks[task].step, &program.matmuls[task]) {
+            (Step::Gemm(step), Some(matmul)) => {
+                self.blas.launch(stream, step, matmul, program.workspace(task, bindings), bindings)?;
+                matmul.leftover.iter().try_for_each(|epilogue| self.built_ins.map(stream, epilogue, bindings))
+            }
+            (Step::Gemm(_), None) => refuse!(Internal, "a GEMM was not prepared"),
+            (Step::Map(step), _) => self.built_ins.map(stream, step, bindings),
+            (Step::Lines(step), _) => self.built_ins.lines(stream, step, bindings),
+            (Step::Gather(step), _) => self.built_ins.gather(stream, step, bindings),
+            (Step::Literal(value, place), _) => bindings.buffer(*place).write(stream, value.bytes()),
+            (Step::Kernel(step), _) => self.launch_callers_kernel(stream, step, bindings),
+        }
+    }
+
+    fn launch_callers_kernel(
+        &self,
+        stream: &Stream,
+        step: &KernelStep,
+        bindings: &Bindings<DeviceBuffer>,
+    ) -> Result<()> {
+        let (kernels, launch) = (self.callers_kernels.borrow(), &step.launch);
+        let Some(kernel) = launch.id.and_then(|id| kernels.get(&id)) else {
+            refuse!(Internal, "a kernel was not loaded")
+        };
+        let arguments = Vec::from_iter(launch.arguments.iter().map(|argument| match *argument {
+            LaunchArgument::Operand(position) => bindings.buffer(step.operands[position]).address(),
+            LaunchArgument::Result => bindings.buffer(step.output).address(),
+            LaunchArgument::Bits(bits) => bits,
+        }));
+        let geometry = Geometry { grid: launch.grid, block: launch.block, shared_bytes: launch.shared_bytes };
+        // SAFETY: the arguments were checked against the kernel's parameters, which have up to 8 bytes.
+        unsafe { kernel.launch(stream, geometry, &arguments) }.map_err(|error| {
+            let sizes =
+                format!("the block {:?} with {} bytes of shared memory", launch.block, launch.shared_bytes);
+            blame_kernel(error.within(format_args!("{} on {sizes}", crate::compiler::demangle(&kernel.name))))
         })
     }
+}
+
+fn blame_kernel(error: Error) -> Error {
+    if error.reason() == Reason::DeviceFault { Reason::InvalidKernel.error(error.message()) } else { error }
 }

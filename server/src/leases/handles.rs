@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use telegpu_graph::{Error, Result, Size, refuse};
+use telegpu_graph::{Error, GraphDef, Result, Size, refuse};
 use telegpu_proto::command::{Handle, Targets};
 
 use super::order::{Place, Users};
@@ -14,10 +14,20 @@ const FULL_GRAPHS_PER_LEASE: usize = 4;
 
 pub struct Handles {
     pub tensors: Table<Resident>,
-    pub graphs: Table<Arc<DeviceGraph>>,
+    pub graphs: Table<KeptGraph>,
     /// Stands for the device's memory: every command joins its users.
     pub memory: Users,
     limit: usize,
+}
+
+pub struct KeptGraph {
+    pub device: Arc<DeviceGraph>,
+    pub definition: Arc<GraphDef>,
+    pub bindings: HashMap<String, Handle>,
+    /// Against the lease's limit on nodes.
+    pub weight: usize,
+    /// Launches read it, and edits write it.
+    pub users: Users,
 }
 
 pub struct Resident {
@@ -98,7 +108,7 @@ impl Handles {
 
     /// Graphs take host memory in both processes, by the node.
     pub fn check_node_room(&self, new_nodes: usize, limits: &Limits) -> Result<()> {
-        let held: usize = self.graphs.entries.values().flatten().map(|graph| graph.graph.nodes().len()).sum();
+        let held: usize = self.graphs.entries.values().flatten().map(|graph| graph.weight).sum();
         let limit = limits.max_nodes.get().saturating_mul(FULL_GRAPHS_PER_LEASE);
         if held + new_nodes > limit {
             refuse!(

@@ -5,14 +5,17 @@ use std::sync::Arc;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
+use telegpu_graph::inspection::{Inspection, WrittenNode};
 use telegpu_graph::{HostTensor, Reason, Result};
 use telegpu_proto::command::{Handle, Reply, RunReport};
+use telegpu_worker::messages::Detail;
 use tokio_util::sync::CancellationToken;
 
 use super::Lease;
 use super::order::Place;
 use super::transfer::OpenTransfer;
-use crate::scheduler::{Caller, DeviceTensor, Launch, Program};
+use crate::scheduler::{Caller, DeviceGraph, DeviceTensor, Launch, Program, wrong_answer};
+use crate::supervisor::Completion;
 
 pub struct Job {
     pub place: Place,
@@ -26,6 +29,17 @@ pub enum Work {
     Read(Arc<DeviceTensor>),
     Transfer(OpenTransfer),
     Run(Run),
+    Edit { old: Arc<DeviceGraph>, new: Arc<DeviceGraph>, bound: Vec<Option<Arc<DeviceTensor>>> },
+    Inspect(Box<Inspect>),
+}
+
+pub struct Inspect {
+    pub launch: Launch,
+    /// Tensors made for this alone, with their values unless those are zeros.
+    pub fillings: Vec<(Arc<DeviceTensor>, Option<HostTensor>)>,
+    pub profiles: bool,
+    pub written: Vec<WrittenNode>,
+    pub outputs: Vec<String>,
 }
 
 pub struct Run {
@@ -48,6 +62,8 @@ impl Job {
     ) {
         let Self { place, written, work, .. } = self;
         let (handles, tensors): (Vec<_>, Vec<_>) = written.into_iter().unzip();
+        // An edit has already taken effect, and must not be reported as withdrawn.
+        let cancel = if let Work::Edit { .. } = work { CancellationToken::new() } else { cancel };
         let sending = cancel.run_until_cancelled(async {
             place.reached().await;
             work.send(lease, &caller).await
@@ -75,12 +91,7 @@ impl Work {
         Ok(match self {
             Work::Fill(tensor, values) => {
                 let completions = tensor.fill(&caller.user, values.bytes()).await?;
-                Box::pin(async {
-                    for completion in completions {
-                        completion.wait().await?;
-                    }
-                    Ok(Reply::Done)
-                })
+                Box::pin(async { wait_for_all(completions).await.map(|()| Reply::Done) })
             }
             Work::Read(tensor) => {
                 tensor.read(&caller.user).await.map(|values| values.map(Reply::Tensor)).boxed()
@@ -90,6 +101,16 @@ impl Work {
                 Box::pin(async { Ok(Reply::Done) })
             }
             Work::Run(run) => run.send(lease, caller).await?,
+            Work::Inspect(inspect) => inspect.send(lease, caller).await?,
+            Work::Edit { old, new, bound } => {
+                let completion = lease.scheduler.succeed(&caller.user, &old, &new, &bound).await;
+                Box::pin(async {
+                    let Detail::Edited(edited) = completion.wait().await?.detail else {
+                        return Err(wrong_answer());
+                    };
+                    Ok(Reply::Edited(edited))
+                })
+            }
         })
     }
 }
@@ -100,22 +121,22 @@ impl Run {
         for (tensor, values) in self.inline_inputs {
             copies.extend(tensor.fill(&caller.user, values.bytes()).await?);
         }
-        let launched = lease.scheduler.launch(caller, &self.launch).await?;
+        let launched = match lease.scheduler.launch(caller, &self.launch).await {
+            Ok(launched) => launched,
+            Err(error) => return wait_for_all(copies).await.and(Err(error)),
+        };
         let mut reads = Vec::new();
         for index in self.inline_outputs {
             reads.push((index, self.launch.outputs[index].read(&caller.user).await));
         }
         let graph = match &self.launch.program {
             Program::Gemm(_) => None,
-            Program::Graph(graph) => Some(graph.graph.clone()),
+            Program::Graph(graph, _) => Some(graph.graph.clone()),
         };
         let device = lease.scheduler.link.label.clone();
 
         Ok(Box::pin(async move {
-            // In the order of sending, so that the first error is the cause of the others.
-            for copy in copies {
-                copy.wait().await?;
-            }
+            wait_for_all(copies).await?;
             let mut run = RunReport::new(device, launched.device_time_so_far);
             for slice in launched.last_slices {
                 run.device_time += slice.wait().await?.device_time;
@@ -133,4 +154,35 @@ impl Run {
             Ok(Reply::Launch { outputs: HashMap::from_iter(named), run })
         }))
     }
+}
+
+impl Inspect {
+    async fn send(self, lease: &Lease, caller: &Caller) -> Result<Receipt> {
+        let Self { launch, fillings, profiles, written, outputs } = self;
+        let mut copies = Vec::new();
+        for (tensor, values) in fillings {
+            match values {
+                _ if !profiles => copies.push(tensor.allocate(&caller.user).await),
+                Some(values) => copies.extend(tensor.fill(&caller.user, values.bytes()).await?),
+                None => copies.extend(tensor.fill_with_zeros(&caller.user).await?),
+            }
+        }
+        let (completion, device) =
+            (lease.scheduler.inspect(caller, &launch, profiles).await, lease.scheduler.link.label.clone());
+        Ok(Box::pin(async {
+            wait_for_all(copies).await?;
+            let Detail::Running(running) = completion.wait().await?.detail else {
+                return Err(wrong_answer());
+            };
+            Ok(Reply::Inspection(Box::new(Inspection { device, written, outputs, running })))
+        }))
+    }
+}
+
+/// In the order of sending, so that the first error is the cause of the others.
+async fn wait_for_all(completions: Vec<Completion>) -> Result<()> {
+    for completion in completions {
+        completion.wait().await?;
+    }
+    Ok(())
 }

@@ -4,8 +4,7 @@ use std::fmt::Display;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use prost::Message;
-use telegpu_graph::{Error, Reason, Result};
+use telegpu_graph::{Error, GraphDef, Reason, Result};
 use telegpu_proto::command::{Command, Handle, Reply, Targets};
 use telegpu_proto::v1::command::Kind;
 use tokio::sync::{Notify, SetOnce, oneshot, watch};
@@ -13,21 +12,25 @@ use tokio_util::sync::CancellationToken;
 
 use super::admit::Admission;
 use super::backlog::Backlog;
+use super::blueprint::{Blueprint, off_thread};
 use super::handles::Handles;
 use super::job::Job;
 use super::order::Place;
 use super::stream::CommandStream;
 use crate::config::Limits;
+use crate::kernels::Kernels;
 use crate::middleware::User;
 use crate::scheduler::{Caller, Scheduler};
 
-/// Checking a graph of more bytes than this would hold up the thread's other connections.
+/// Converting a graph of more bytes than this would hold up the thread's other connections.
 const LARGE_GRAPH_BYTES: usize = 16 << 10;
 
 pub struct Lease {
     pub user: User,
     pub scheduler: Arc<Scheduler>,
     pub limits: Limits,
+    /// For a lease on a private worker.
+    pub(super) kernels: Option<Kernels>,
     pub(super) backlog: Arc<Backlog>,
     /// Locked before `handles`, where both are.
     pub(super) stream: Mutex<CommandStream>,
@@ -40,9 +43,9 @@ pub struct Lease {
     ending: SetOnce<Error>,
 }
 
-/// A command that has had every check that needs nothing but the message.
+/// A command that has had every check that can be made before it takes its place.
 pub(super) struct Decoded {
-    pub command: Result<Command>,
+    pub command: Result<(Command, Option<Blueprint>)>,
     pub targets: Targets,
     pub bytes: u64,
 }
@@ -53,10 +56,12 @@ impl Lease {
         scheduler: Arc<Scheduler>,
         limits: Limits,
         backlog: Arc<Backlog>,
+        kernels: Option<Kernels>,
     ) -> Arc<Self> {
         Arc::new(Self {
             user,
             scheduler,
+            kernels,
             backlog,
             stream: Mutex::new(CommandStream::new(&limits)),
             handles: Mutex::new(Handles::new(limits.max_handles.get())),
@@ -76,7 +81,7 @@ impl Lease {
         let Decoded { command, bytes, .. } = self.decode(Some(kind)).await;
         let command = command?;
         // Freeing is how a caller gets out of a full queue.
-        if !matches!(command, Command::FreeTensor(_) | Command::FreeGraph(_)) {
+        if !matches!(command.0, Command::FreeTensor(_) | Command::FreeGraph(_)) {
             self.backlog.refuse_if_full()?;
         }
         let Some(job) = self.admit(Ok(command), Targets::None)? else { return Ok(Reply::Done) };
@@ -93,27 +98,35 @@ impl Lease {
 
     pub(super) async fn decode(&self, kind: Option<Kind>) -> Decoded {
         let (targets, bytes) = (Targets::of(kind.as_ref()), kind.as_ref().map_or(0, Kind::encoded_len));
-        let max_nodes = self.limits.max_nodes.get();
-        let command = if matches!(&kind, Some(Kind::CreateGraph(request)) if request.encoded_len() > LARGE_GRAPH_BYTES)
-        {
-            let checked = tokio::task::spawn_blocking(move || Command::decode(kind, max_nodes)).await;
-            checked.unwrap_or_else(|error| Err(Reason::Internal.error(error.to_string())))
-        } else {
-            Command::decode(kind, max_nodes)
+        let is_large =
+            bytes > LARGE_GRAPH_BYTES && matches!(kind, Some(Kind::CreateGraph(_) | Kind::EditGraph(_)));
+        let command = async {
+            let command =
+                if is_large { off_thread(|| Command::decode(kind)).await } else { Command::decode(kind) }?;
+            self.blueprint(&command).await.map(|blueprint| (command, blueprint))
         };
-        Decoded { command, targets, bytes: bytes as u64 }
+        Decoded { command: command.await, targets, bytes: bytes as u64 }
     }
 
     /// Gives a command its place. If it is refused, `targets` hold the cause from then on.
-    pub(super) fn admit(&self, command: Result<Command>, targets: Targets) -> Result<Option<Job>> {
+    pub(super) fn admit(
+        &self,
+        command: Result<(Command, Option<Blueprint>)>,
+        targets: Targets,
+    ) -> Result<Option<Job>> {
         self.notice_lost_worker();
         let mut handles = self.handles.lock();
         if let Some(cause) = self.ending() {
             return Err(cause);
         }
-        let admitted = command
-            .and_then(|command| Admission::new(&mut handles, &self.scheduler, &self.limits).admit(command));
+        let admitted = command.and_then(|(command, blueprint)| {
+            Admission::new(&mut handles, &self.scheduler, &self.limits).admit(command, blueprint)
+        });
         admitted.inspect_err(|cause| handles.record_refusal(targets, cause))
+    }
+
+    pub(super) fn definition_of(&self, graph: Handle) -> Result<Arc<GraphDef>> {
+        Ok(self.handles.lock().graphs.get(graph)?.definition.clone())
     }
 
     /// Notes that a job failed, and gives the cause to report.

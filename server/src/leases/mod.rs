@@ -5,6 +5,7 @@
 
 mod admit;
 mod backlog;
+mod blueprint;
 mod handles;
 mod job;
 mod lease;
@@ -20,19 +21,23 @@ use std::sync::Arc;
 use lru::LruCache;
 use parking_lot::Mutex;
 use telegpu_graph::{Error, Reason, Result, refuse};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 pub use lease::Lease;
 pub use stream::Attachment;
 pub use transfer::{Claim, Direction};
 
 use crate::config::Limits;
+use crate::kernels::{Compiler, Kernels};
 use crate::middleware::User;
 use crate::scheduler::Scheduler;
+use crate::supervisor::{Device, Worker};
 use backlog::Backlog;
 
 const REMEMBERED_ENDINGS: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
 
 pub struct Leases {
+    pub compiler: Arc<Compiler>,
     limits: Limits,
     users: Mutex<HashMap<User, Holdings>>,
 }
@@ -42,16 +47,29 @@ struct Holdings {
     /// Why recent leases ended, for a caller who comes back to one.
     ended: LruCache<String, Error>,
     calls_without_lease: Arc<Backlog>,
+    private_workers: Arc<Semaphore>,
 }
 
 impl Leases {
     pub fn new(limits: Limits) -> Arc<Self> {
-        Arc::new(Self { limits, users: Mutex::default() })
+        Arc::new(Self { compiler: Compiler::new(limits), limits, users: Mutex::default() })
     }
 
-    pub fn open(self: &Arc<Self>, user: User, scheduler: Arc<Scheduler>) -> Result<String> {
-        let id = format!("{:032x}", rand::random::<u128>());
-        let lease = Lease::new(user.clone(), scheduler, self.limits, Backlog::new(&self.limits));
+    pub async fn open(
+        self: &Arc<Self>,
+        user: User,
+        device: &Device,
+        own_kernels: bool,
+    ) -> Result<(String, Arc<Lease>)> {
+        let private = if own_kernels { Some(self.private_worker(&user, device).await?) } else { None };
+        let scheduler = private
+            .as_ref()
+            .map_or_else(|| device.scheduler(), |(worker, _)| Ok(worker.scheduler.clone()))?;
+        let (id, kernels) = (
+            format!("{:032x}", rand::random::<u128>()),
+            own_kernels.then(|| Kernels::new(self.compiler.clone())),
+        );
+        let lease = Lease::new(user.clone(), scheduler, self.limits, Backlog::new(&self.limits), kernels);
         self.with_holdings(&user, |holdings| {
             if holdings.open.len() >= self.limits.max_leases.get() {
                 refuse!(
@@ -63,12 +81,26 @@ impl Leases {
             holdings.open.insert(id.clone(), lease.clone());
             Ok(())
         })?;
-        let (leases, key) = (self.clone(), id.clone());
+        let (leases, key, opened) = (self.clone(), id.clone(), lease.clone());
         tokio::spawn(async move {
             let cause = lease.live().await;
+            drop(private);
             leases.retire(&user, &key, cause);
         });
-        Ok(id)
+        Ok((id, opened))
+    }
+
+    async fn private_worker(&self, user: &User, device: &Device) -> Result<(Worker, OwnedSemaphorePermit)> {
+        let Ok(permit) =
+            self.with_holdings(user, |holdings| holdings.private_workers.clone()).try_acquire_owned()
+        else {
+            let limit = self.limits.max_private_workers;
+            refuse!(
+                QueueFull,
+                "you may hold {limit} leases with their own kernels (--max-private-workers); close one"
+            );
+        };
+        Ok((device.private_worker(self.limits.max_operation_time).await?, permit))
     }
 
     pub fn find(&self, user: &User, id: &str) -> Result<Arc<Lease>> {
@@ -94,15 +126,15 @@ impl Leases {
     /// A lease that nobody can name, for one call.
     pub fn for_one_call(&self, user: User, scheduler: Arc<Scheduler>) -> Arc<Lease> {
         let backlog = self.with_holdings(&user, |holdings| holdings.calls_without_lease.clone());
-        Lease::new(user, scheduler, self.limits, backlog)
+        Lease::new(user, scheduler, self.limits, backlog, None)
     }
 
-    pub fn count_on(&self, scheduler: &Arc<Scheduler>) -> usize {
+    pub fn count_on(&self, device: &Device) -> usize {
         let users = self.users.lock();
         users
             .values()
             .flat_map(|holdings| holdings.open.values())
-            .filter(|lease| Arc::ptr_eq(&lease.scheduler, scheduler))
+            .filter(|lease| lease.scheduler.link.label == device.label)
             .count()
     }
 
@@ -117,6 +149,7 @@ impl Leases {
             open: HashMap::new(),
             ended: LruCache::new(REMEMBERED_ENDINGS),
             calls_without_lease: Backlog::new(&self.limits),
+            private_workers: Arc::new(Semaphore::new(self.limits.max_private_workers.into())),
         }))
     }
 }

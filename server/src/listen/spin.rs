@@ -5,6 +5,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use telegpu_worker::SPIN_WHILE_BUSY;
 use tokio::sync::Notify;
 
 use crate::supervisor::Link;
@@ -43,7 +44,9 @@ pub async fn run(spin: Duration) {
     let spinner = SPINNER.with(|spinner| spinner.get_or_init(Rc::default).clone());
     loop {
         spinner.wake.notified().await;
-        while spinner.last_activity.get().is_some_and(|last| last.elapsed() < spin) {
+        let is_busy = || spinner.links.borrow().iter().any(|link| link.is_awaited());
+        let is_recent = |idle: Duration| idle < spin || (idle < spin * SPIN_WHILE_BUSY && is_busy());
+        while spinner.last_activity.get().is_some_and(|last| is_recent(last.elapsed())) {
             spinner.links.borrow().iter().for_each(|link| link.deliver_unless_busy());
             // The runtime looks at its sockets, without sleeping, before it comes back here.
             tokio::task::yield_now().await;

@@ -23,6 +23,7 @@ impl DiagnosticsService for Front {
             backend: self.diagnosis.backend.name().to_owned(),
             libraries: libraries.map(|(name, version)| Library { name, version }).collect(),
             findings: self.findings(),
+            compilations: self.leases.compiler.compilations(),
         }))
     }
 
@@ -66,7 +67,7 @@ async fn describe(front: &Front, device: &Device) -> v1::Device {
     };
     let Ok(scheduler) = device.scheduler() else { return description };
     description.worker_pid = scheduler.link.process_id;
-    description.leases = front.leases.count_on(&scheduler) as u64;
+    description.leases = front.leases.count_on(device) as u64;
     description.queued_requests = scheduler.waiting() as u64;
     if let Ok(Ok(report)) = tokio::time::timeout(REPORT_PATIENCE, scheduler.report()).await {
         add_counters(&mut description, report);

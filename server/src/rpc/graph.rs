@@ -26,6 +26,24 @@ impl GraphService for Front {
         }))
     }
 
+    async fn edit_graph(&self, request: Request<EditGraphRequest>) -> Answer<EditGraphResponse> {
+        answer(self.call(request, |request| &request.lease_id, Kind::EditGraph).await.and_then(|outcome| {
+            match outcome {
+                Some(Outcome::EditGraph(response)) => Ok(response),
+                _ => Err(unexpected_reply()),
+            }
+        }))
+    }
+
+    async fn inspect_graph(&self, request: Request<InspectGraphRequest>) -> Answer<InspectGraphResponse> {
+        answer(self.call(request, |request| &request.lease_id, Kind::InspectGraph).await.and_then(
+            |outcome| match outcome {
+                Some(Outcome::InspectGraph(response)) => Ok(response),
+                _ => Err(unexpected_reply()),
+            },
+        ))
+    }
+
     async fn free_graph(&self, request: Request<FreeGraphRequest>) -> Answer<FreeGraphResponse> {
         answer(
             self.call(request, |request| &request.lease_id, Kind::FreeGraph)

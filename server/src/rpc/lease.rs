@@ -18,16 +18,22 @@ impl LeaseService for Front {
     type ExecuteStream = BoxStream<ExecuteResponse>;
 
     async fn open_lease(&self, request: Request<OpenLeaseRequest>) -> Answer<OpenLeaseResponse> {
-        answer(self.supervisor.place(request.get_ref().device_index).and_then(|scheduler| {
+        let opened = async {
+            let OpenLeaseRequest { device_index, own_kernels } = *request.get_ref();
+            let (lease_id, lease) = self
+                .leases
+                .open(User::of(&request)?, self.supervisor.pick(device_index)?, own_kernels)
+                .await?;
             Ok(OpenLeaseResponse {
+                lease_id,
                 server_id: self.id.clone(),
                 time_to_live_ms: self.limits.lease_ttl.as_millis() as u64,
-                device: scheduler.link.label.clone(),
-                device_name: scheduler.info.name.clone(),
+                device: lease.scheduler.link.label.clone(),
+                device_name: lease.scheduler.info.name.clone(),
                 max_message_bytes: self.limits.max_message,
-                lease_id: self.leases.open(User::of(&request)?, scheduler)?,
             })
-        }))
+        };
+        answer(opened.await)
     }
 
     async fn renew_lease(&self, request: Request<RenewLeaseRequest>) -> Answer<RenewLeaseResponse> {

@@ -6,19 +6,25 @@ use std::time::Duration;
 
 use lru::LruCache;
 use parking_lot::Mutex;
-use telegpu_graph::ops::{Gemm, Op};
-use telegpu_graph::{Graph, Result, TensorSpec};
-use telegpu_worker::messages::{GraphId, ToWorker};
+use telegpu_graph::ops::{Gemm, Movement, Op};
+use telegpu_graph::{Graph, Known, Result, TensorSpec};
+use telegpu_worker::messages::{GraphId, Request, Succession, ToWorker};
 
-use super::Scheduler;
+use super::{DeviceTensor, Scheduler};
+use crate::middleware::User;
+use crate::supervisor::Completion;
 
+/// Long enough that a caller's kernel is measured before it is repeated in one slice.
+const UNKNOWN_KERNEL: Duration = Duration::from_millis(2);
 const REMEMBERED_FORECASTS: NonZeroUsize = NonZeroUsize::new(16).unwrap();
 
 /// The worker drops the graph and its plans when this is dropped.
 pub struct DeviceGraph {
     pub graph: Arc<Graph>,
     pub(super) id: GraphId,
-    forecasts: Mutex<LruCache<Vec<TensorSpec>, Forecast>>,
+    /// Whether a run can fail on the device, for a bad index.
+    pub(super) has_checks: bool,
+    forecasts: Mutex<LruCache<Vec<Known>, Forecast>>,
     scheduler: Arc<Scheduler>,
 }
 
@@ -35,7 +41,10 @@ impl Scheduler {
     pub fn graph(self: &Arc<Self>, graph: Arc<Graph>) -> Arc<DeviceGraph> {
         let id = GraphId(self.new_id());
         self.link.tell(&ToWorker::DefineGraph(id, graph.clone()));
+        let has_checks =
+            graph.nodes().iter().any(|node| matches!(node.op, Op::Movement(Movement::Gather { .. })));
         Arc::new(DeviceGraph {
+            has_checks,
             graph,
             id,
             forecasts: Mutex::new(LruCache::new(REMEMBERED_FORECASTS)),
@@ -45,36 +54,48 @@ impl Scheduler {
 
     pub fn forecast_gemm(&self, gemm: Gemm, operands: &[TensorSpec]) -> Result<Forecast> {
         let operands: Vec<_> = operands.iter().collect();
-        let result = gemm.shape(&operands)?.result;
-        Ok(Forecast {
-            estimate: self.estimate(&Op::Gemm(gemm), &operands, &result),
-            scratch_bytes: 0,
-            outputs: vec![result],
-        })
+        let outputs = vec![gemm.shape(&operands)?.result];
+        Ok(Forecast { outputs, estimate: self.info.rates.estimate(gemm.effort(&operands)), scratch_bytes: 0 })
     }
 
-    fn estimate(&self, op: &Op, inputs: &[&TensorSpec], result: &TensorSpec) -> Duration {
-        self.info.rates.estimate(result.dtype(), op.effort(inputs, result))
+    /// Has the worker bring its instance of `old` up to date.
+    pub async fn succeed(
+        &self,
+        user: &User,
+        old: &DeviceGraph,
+        new: &DeviceGraph,
+        bound: &[Option<Arc<DeviceTensor>>],
+    ) -> Completion {
+        let bound = bound.iter().map(|tensor| tensor.as_ref().map(|tensor| tensor.id)).collect();
+        let turn = self.launches.turn(user, new.planning_time()).await;
+        self.link.request(Request::Edit(Succession { old: old.id, new: new.id, bound }), turn)
     }
 }
 
 impl DeviceGraph {
-    pub fn forecast(&self, inputs: &[TensorSpec]) -> Result<Forecast> {
+    pub fn forecast(&self, inputs: &[Known]) -> Result<Forecast> {
         self.forecasts.lock().try_get_or_insert_ref(inputs, || self.walk(inputs)).cloned()
     }
 
-    fn walk(&self, inputs: &[TensorSpec]) -> Result<Forecast> {
-        let specs = self.graph.value_specs(inputs)?;
-        let estimates = self.graph.results().map(|(value, node)| {
-            let inputs: Vec<_> = node.inputs.iter().map(|&input| &specs[input]).collect();
-            self.scheduler.estimate(&node.op, &inputs, &specs[value])
-        });
-        let largest = specs[inputs.len()..].iter().map(TensorSpec::bytes).max().unwrap_or(0);
-        Ok(Forecast {
-            scratch_bytes: largest.saturating_mul(self.graph.nodes().len().min(4) as u64),
-            estimate: estimates.fold(Duration::ZERO, Duration::saturating_add),
-            outputs: self.graph.outputs().iter().map(|&value| specs[value].clone()).collect(),
-        })
+    pub(super) fn planning_time(&self) -> Duration {
+        Duration::from_micros(10) * self.graph.nodes().len() as u32
+    }
+
+    fn walk(&self, inputs: &[Known]) -> Result<Forecast> {
+        let concrete = self.graph.concretize(inputs)?;
+        let (mut estimate, mut largest) = (Duration::ZERO, 0);
+        for (value, node) in self.graph.results().filter(|&(value, _)| concrete.values[value].value.is_none())
+        {
+            let (form, result) = (&concrete.forms[value], concrete.spec(value));
+            let effort =
+                form.effort(&Vec::from_iter(node.operands().map(|operand| concrete.spec(operand))), result);
+            estimate = estimate.saturating_add(
+                effort.map_or(UNKNOWN_KERNEL, |effort| self.scheduler.info.rates.estimate(effort)),
+            );
+            largest = result.bytes().max(largest);
+        }
+        let scratch_bytes = largest.saturating_mul(self.graph.nodes().len().min(4) as u64);
+        Ok(Forecast { outputs: concrete.output_specs(&self.graph), estimate, scratch_bytes })
     }
 }
 

@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use telegpu_graph::Result;
 use telegpu_graph::ops::Gemm;
+use telegpu_graph::{Known, Result};
 use telegpu_worker::messages::{Request, Run, Source};
 use tokio::sync::watch;
 
@@ -30,7 +30,8 @@ pub struct Caller {
 
 pub enum Program {
     Gemm(Gemm),
-    Graph(Arc<DeviceGraph>),
+    /// With what is known of each input.
+    Graph(Arc<DeviceGraph>, Vec<Known>),
 }
 
 pub struct Launch {
@@ -63,13 +64,29 @@ impl Scheduler {
             }
             let times = (slice.div_duration_f64(run_time) as u32).clamp(1, left);
             let turn = self.turn(caller, run_time * times).await;
-            in_flight.push_back((times, self.link.request(launch.request(times), turn)));
+            in_flight.push_back((times, self.link.request(Request::Run(launch.run(times)), turn)));
             left -= times;
+        }
+        // What depends on the outputs must not be sent until they are known to be good.
+        if matches!(&launch.program, Program::Graph(graph, _) if graph.has_checks) {
+            for (_, slice) in in_flight.drain(..) {
+                device_time_so_far += slice.wait().await?.device_time;
+            }
         }
         Ok(Launched {
             device_time_so_far,
             last_slices: in_flight.into_iter().map(|(_, slice)| slice).collect(),
         })
+    }
+
+    pub async fn inspect(&self, caller: &Caller, launch: &Launch, profiles: bool) -> Completion {
+        let planning = if let Program::Graph(graph, _) = &launch.program {
+            graph.planning_time()
+        } else {
+            Duration::ZERO
+        };
+        let turn = self.turn(caller, launch.estimate + planning).await;
+        self.link.request(Request::Inspect { run: launch.run(1), profiles }, turn)
     }
 
     /// A caller who has vanished gets no turn until it is back.
@@ -86,13 +103,31 @@ impl Scheduler {
     }
 }
 
+impl Program {
+    /// The inputs that it overwrites.
+    pub fn states(&self) -> &[usize] {
+        if let Program::Graph(graph, _) = self { graph.graph.states() } else { &[] }
+    }
+}
+
 impl Launch {
-    fn request(&self, times: u32) -> Request {
-        let source = match &self.program {
-            Program::Gemm(gemm) => Source::Gemm(*gemm),
-            Program::Graph(graph) => Source::Graph(graph.id),
+    fn run(&self, times: u32) -> Run {
+        let (source, known) = match &self.program {
+            Program::Gemm(gemm) => (Source::Gemm(*gemm), &[][..]),
+            Program::Graph(graph, known) => (Source::Graph(graph.id), &known[..]),
         };
         let ids = |tensors: &[Arc<DeviceTensor>]| tensors.iter().map(|tensor| tensor.id).collect();
-        Request::Run(Run { source, inputs: ids(&self.inputs), outputs: ids(&self.outputs), times })
+        Run {
+            source,
+            inputs: ids(&self.inputs),
+            shape_values: known
+                .iter()
+                .enumerate()
+                .filter_map(|(input, known)| Some((input, known.value.clone()?)))
+                .collect(),
+            states: self.program.states().iter().map(|&input| self.inputs[input].id).collect(),
+            outputs: ids(&self.outputs),
+            times,
+        }
     }
 }

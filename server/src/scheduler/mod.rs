@@ -11,16 +11,17 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use telegpu_graph::{Reason, Result};
+use telegpu_graph::{Error, Reason, Result};
 use telegpu_shm::Region;
-use telegpu_worker::messages::{Report, Request};
-use telegpu_worker::{DeviceInfo, MemoryReport};
+use telegpu_worker::messages::{Detail, Report, Request};
+use telegpu_worker::{DeviceInfo, KernelImage, MemoryReport};
 
 pub use arena::Slot;
 pub use graph::{DeviceGraph, Forecast};
 pub use launch::{Caller, Launch, Program};
 pub use tensor::{DeviceTensor, chunks};
 
+use crate::middleware::User;
 use crate::supervisor::Link;
 use arena::Arena;
 use fair_queue::{FairQueue, Window};
@@ -73,13 +74,24 @@ impl Scheduler {
     }
 
     pub async fn report(&self) -> Result<Report> {
-        let report = self.link.request(Request::Report, ()).wait().await?.report;
-        let report = report.ok_or_else(|| Reason::Internal.error("the worker sent an empty report"))?;
+        let Detail::Report(report) = self.link.request(Request::Report, ()).wait().await?.detail else {
+            return Err(wrong_answer());
+        };
         self.usable_bytes.store(report.memory.free.saturating_add(report.bytes_in_use), Relaxed);
         Ok(*report)
+    }
+
+    /// The id under which graphs can launch it.
+    pub async fn load_kernel(&self, user: &User, image: KernelImage) -> Result<u64> {
+        let (id, turn) = (self.new_id(), self.launches.turn(user, Duration::ZERO).await);
+        self.link.request(Request::LoadKernel(id, image), turn).wait().await.map(|_| id)
     }
 
     fn new_id(&self) -> u64 {
         self.next_id.fetch_add(1, Relaxed)
     }
+}
+
+pub fn wrong_answer() -> Error {
+    Reason::Internal.error("the worker's answer does not fit the request")
 }

@@ -67,6 +67,15 @@ impl DeviceTensor {
         Ok(completions)
     }
 
+    pub async fn fill_with_zeros(&self, user: &User) -> Result<Vec<Completion>> {
+        let (zeros, mut completions) = (vec![0; CHUNK_BYTES as usize], vec![self.allocate(user).await]);
+        for (offset, length) in chunks(0..self.spec.bytes()) {
+            completions
+                .push(self.write_chunk(offset, self.scheduler.slot_with(user, &zeros[..length]).await?));
+        }
+        Ok(completions)
+    }
+
     pub fn write_chunk(&self, offset: u64, slot: Slot) -> Completion {
         self.scheduler.link.request(Request::Write(self.transfer(offset, &slot)), slot)
     }

@@ -16,10 +16,12 @@ use super::process::{Process, START_LIMIT};
 use super::{Link, self_check};
 use crate::scheduler::Scheduler;
 
+const PRIVATE_ARENA_BYTES: u64 = 16 << 20;
 const SHORTEST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 
 /// All that it takes to start this device's worker.
+#[derive(Clone)]
 pub struct Recipe {
     pub settings: Settings,
     pub arena_bytes: u64,
@@ -30,14 +32,15 @@ pub struct Device {
     pub index: u32,
     pub label: String,
     pub info: DeviceInfo,
+    recipe: Recipe,
     restarts: AtomicU64,
     /// The way to the worker, or why there is none.
     current: watch::Sender<Result<Arc<Scheduler>>>,
 }
 
-/// A worker that has passed real work.
-struct Worker {
-    scheduler: Arc<Scheduler>,
+/// A worker that has passed real work. It is stopped on drop.
+pub struct Worker {
+    pub scheduler: Arc<Scheduler>,
     /// Ends when the process has gone.
     attendant: JoinHandle<()>,
 }
@@ -53,11 +56,12 @@ impl Device {
             index: recipe.settings.device,
             label: recipe.label(),
             info: worker.scheduler.info.clone(),
+            recipe,
             restarts: AtomicU64::new(0),
             current: watch::Sender::new(Ok(worker.scheduler.clone())),
         });
         tracing::info!("serving {}: {}", device.label, device.info.name);
-        Ok((device.clone(), device.watch(worker, recipe, stopping)))
+        Ok((device.clone(), device.watch(worker, stopping)))
     }
 
     pub fn scheduler(&self) -> Result<Arc<Scheduler>> {
@@ -73,6 +77,12 @@ impl Device {
         }
     }
 
+    /// A worker for one lease, which is given up as soon as one request takes `patience`.
+    pub async fn private_worker(&self, patience: Duration) -> Result<Worker> {
+        let arena_bytes = self.recipe.arena_bytes.min(PRIVATE_ARENA_BYTES);
+        Worker::start(&Recipe { arena_bytes, stuck_after: patience, ..self.recipe.clone() }).await
+    }
+
     pub fn is_healthy(&self) -> bool {
         self.scheduler().is_ok()
     }
@@ -85,7 +95,7 @@ impl Device {
         self.current.subscribe()
     }
 
-    async fn watch(self: Arc<Self>, mut worker: Worker, recipe: Recipe, stopping: CancellationToken) {
+    async fn watch(self: Arc<Self>, mut worker: Worker, stopping: CancellationToken) {
         let mut pause = SHORTEST_PAUSE;
         loop {
             let (born, link) = (Instant::now(), worker.scheduler.link.clone());
@@ -94,22 +104,21 @@ impl Device {
                 None => link.lose("was stopped with the server"),
             }
             // The old process must be gone, or its memory would be missing from the new one's.
-            let _ = worker.attendant.await;
+            let _ = (&mut worker.attendant).await;
             if born.elapsed() > LONGEST_PAUSE {
                 pause = SHORTEST_PAUSE;
             }
-            let Some(next) = stopping.run_until_cancelled(self.replace_worker(&recipe, &mut pause)).await
-            else {
+            let Some(next) = stopping.run_until_cancelled(self.replace_worker(&mut pause)).await else {
                 return;
             };
             worker = next;
         }
     }
 
-    async fn replace_worker(&self, recipe: &Recipe, pause: &mut Duration) -> Worker {
+    async fn replace_worker(&self, pause: &mut Duration) -> Worker {
         loop {
             tokio::time::sleep(std::mem::replace(pause, LONGEST_PAUSE.min(*pause * 2))).await;
-            match Worker::start(recipe).await {
+            match Worker::start(&self.recipe).await {
                 Ok(worker) => {
                     tracing::info!("{} has a new worker", self.label);
                     self.restarts.fetch_add(1, Relaxed);
@@ -133,6 +142,12 @@ impl Recipe {
     }
 }
 
+impl Drop for Worker {
+    fn drop(&mut self) {
+        self.scheduler.link.lose("was no longer needed");
+    }
+}
+
 impl Worker {
     async fn start(recipe: &Recipe) -> Result<Self> {
         let failed =
@@ -145,7 +160,7 @@ impl Worker {
         };
         let (info, memory) = started?;
         let link = Link::new(recipe.label(), process.id, mailbox);
-        let worker = Self {
+        let mut worker = Self {
             attendant: tokio::spawn(process.attend(link.clone(), recipe.stuck_after)),
             scheduler: Scheduler::new(link, arena, info, memory),
         };
@@ -154,7 +169,7 @@ impl Worker {
             Ok(()) => Ok(worker),
             Err(cause) => {
                 worker.scheduler.link.lose("failed its first work");
-                let _ = worker.attendant.await;
+                let _ = (&mut worker.attendant).await;
                 Err(cause)
             }
         }

@@ -134,6 +134,10 @@ impl Link {
         self.deliver();
     }
 
+    pub fn is_awaited(&self) -> bool {
+        !self.state.lock().unanswered.is_empty()
+    }
+
     pub(super) fn longest_wait(&self) -> Duration {
         let state = self.state.lock();
         if state.unanswered.is_empty() { Duration::ZERO } else { state.oldest_since.elapsed() }

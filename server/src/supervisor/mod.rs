@@ -16,9 +16,9 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tonic_health::server::HealthReporter;
 
-pub use device::Device;
+pub use device::{Device, Worker};
 pub use link::{Completion, Link};
-pub use process::probe;
+pub use process::{own_command, probe};
 
 use crate::config::Config;
 use crate::doctor::Diagnosis;
@@ -66,16 +66,23 @@ impl Supervisor {
     }
 
     /// The named device, else the working one with the most room.
-    pub fn place(&self, index: Option<u32>) -> Result<Arc<Scheduler>> {
+    pub fn pick(&self, index: Option<u32>) -> Result<&Device> {
         let candidates = self.devices.iter().filter(|device| index.is_none_or(|index| device.index == index));
-        let room =
-            |scheduler: &Result<Arc<Scheduler>>| scheduler.as_ref().ok().map(|scheduler| scheduler.room());
-        candidates.rev().map(|device| device.scheduler()).max_by_key(room).unwrap_or_else(|| {
+        let roomiest =
+            candidates.rev().max_by_key(|device| device.scheduler().ok().map(|scheduler| scheduler.room()));
+        roomiest.map(|device| &**device).ok_or_else(|| {
             let served: Vec<_> = self.devices.iter().map(|device| device.index.to_string()).collect();
-            let problem =
-                format!("the server has no device {}; it serves {}", index.unwrap_or(0), served.join(", "));
-            Err(Reason::DeviceNotFound.error(problem))
+            Reason::DeviceNotFound.error(format!(
+                "the server has no device {}; it serves {}",
+                index.unwrap_or(0),
+                served.join(", ")
+            ))
         })
+    }
+
+    /// The way to that device's shared worker.
+    pub fn place(&self, index: Option<u32>) -> Result<Arc<Scheduler>> {
+        self.pick(index)?.scheduler()
     }
 
     pub async fn stop(&self) {

@@ -65,10 +65,8 @@ impl Process {
         let (near, far) = UnixStream::pair()?;
         let (channel, arena) = (Channel::region()?, Region::create("telegpu-arena", arena_bytes as usize)?);
         send_regions(&near, [&channel, &arena])?;
-        let mut command = Command::new(own_binary());
-        command.arg("worker").stdin(OwnedFd::from(far)).stdout(Stdio::null()).kill_on_drop(true);
-        // In a group of its own, so that Ctrl-C reaches only the front, which ends workers in order.
-        command.process_group(0);
+        let mut command = own_command("worker");
+        command.stdin(OwnedFd::from(far)).stdout(Stdio::null());
         for name in PRECISION_OVERRIDES {
             command.env_remove(name);
         }
@@ -135,7 +133,12 @@ impl Process {
     }
 }
 
-/// The link in /proc still leads to this version after an upgrade, but gives `ps` a poor name.
-fn own_binary() -> PathBuf {
-    std::env::current_exe().ok().filter(|path| path.exists()).unwrap_or_else(|| "/proc/self/exe".into())
+/// This program again, as a child.
+pub fn own_command(subcommand: &str) -> Command {
+    // The link in /proc still leads to this version after an upgrade, but gives `ps` a poor name.
+    let binary = std::env::current_exe().ok().filter(|path| path.exists());
+    let mut command = Command::new(binary.unwrap_or_else(|| PathBuf::from("/proc/self/exe")));
+    // In a group of its own, so that Ctrl-C reaches only the front, which ends its children in order.
+    command.arg(subcommand).process_group(0).kill_on_drop(true);
+    command
 }

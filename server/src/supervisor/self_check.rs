@@ -27,7 +27,7 @@ pub async fn run(scheduler: &Arc<Scheduler>) -> Result<()> {
         inputs.push(tensor);
     }
     let output = scheduler.tensor(inputs[0].spec.clone())?;
-    let program = Program::Graph(scheduler.graph(Arc::new(Graph::check(&definition)?)));
+    let program = Program::Graph(scheduler.graph(Arc::new(Graph::check(&definition)?)), Vec::new());
     let launch =
         Launch { program, inputs, outputs: vec![output.clone()], times: 1, estimate: Default::default() };
     receipts.extend(scheduler.launch(&caller, &launch).await?.last_slices);

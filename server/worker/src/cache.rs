@@ -1,55 +1,86 @@
 //! Plans and their instances, bounded by count and by bytes.
 
 use std::collections::VecDeque;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
+use std::sync::Arc;
 
 use lru::LruCache;
+use telegpu_compute::plan::Plan;
 use telegpu_compute::{Backend, Bindings, Buffer, Compiled};
-use telegpu_graph::TensorSpec;
+use telegpu_graph::{DType, Known};
 
 use crate::messages::{CacheCounters, CacheLimits, GraphId, Source};
 use crate::streams::JobRef;
 
 /// What the driver is taken to hold for each step of an instance, on the host and the device.
-const INSTANCE_BYTES_PER_STEP: u64 = 4096;
+const INSTANCE_BYTES_PER_STEP: u64 = 8192;
 
 /// All that decides a plan's steps. Addresses and the values of scalars do not.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Key {
     structure: Structure,
-    pub inputs: Vec<TensorSpec>,
+    pub inputs: Vec<Known>,
     pub aliased: Vec<bool>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Structure {
-    Gemm { trans_a: bool, trans_b: bool, alpha_is_zero: bool, beta_is_zero: bool },
+    Gemm { trans_a: bool, trans_b: bool, tf32: bool, output_dtype: Option<DType>, are_0_or_1: [[bool; 2]; 2] },
     Graph(GraphId),
 }
 
 impl Key {
-    pub fn new(source: Source, inputs: Vec<TensorSpec>, aliased: Vec<bool>) -> Self {
+    pub fn new(source: Source, inputs: Vec<Known>, aliased: Vec<bool>) -> Self {
         let structure = match source {
             Source::Graph(graph) => Structure::Graph(graph),
             Source::Gemm(gemm) => Structure::Gemm {
                 trans_a: gemm.trans_a,
                 trans_b: gemm.trans_b,
-                alpha_is_zero: gemm.alpha == 0.0,
-                beta_is_zero: gemm.beta == 0.0,
+                tf32: gemm.tf32,
+                output_dtype: gemm.output_dtype,
+                are_0_or_1: [gemm.factor(), gemm.beta].map(|scalar| [scalar == 0.0, scalar == 1.0]),
             },
         };
         Self { structure, inputs, aliased }
     }
 }
 
-/// The addresses and scalars that are frozen into an instance.
-#[derive(PartialEq)]
-pub struct Imprint(Vec<u64>);
+/// What differs between the runs of one plan.
+pub struct Arguments<B: Backend> {
+    pub inputs: Vec<Rc<B::Buffer>>,
+    pub outputs: Vec<Rc<B::Buffer>>,
+    pub scalars: Rc<[f64]>,
+}
 
-impl Imprint {
-    pub fn new<B: Buffer>(inputs: &[Rc<B>], outputs: &[Rc<B>], scalars: &[f64]) -> Self {
-        let addresses = inputs.iter().chain(outputs).map(|buffer| buffer.address());
-        Self(addresses.chain(scalars.iter().map(|scalar| scalar.to_bits())).collect())
+/// The arguments that are frozen into an instance. Two are equal if their addresses and scalars are.
+pub struct Imprint<B: Backend> {
+    words: Vec<u64>,
+    pub inputs: Vec<Weak<B::Buffer>>,
+    pub outputs: Vec<Weak<B::Buffer>>,
+}
+
+impl<B: Backend> Arguments<B> {
+    pub fn imprint(&self) -> Imprint<B> {
+        let addresses = self.inputs.iter().chain(&self.outputs).map(|buffer| buffer.address());
+        let [inputs, outputs] =
+            [&self.inputs, &self.outputs].map(|buffers| buffers.iter().map(Rc::downgrade).collect());
+        Imprint {
+            words: addresses.chain(self.scalars.iter().map(|scalar| scalar.to_bits())).collect(),
+            inputs,
+            outputs,
+        }
+    }
+}
+
+impl<B: Backend> PartialEq for Imprint<B> {
+    fn eq(&self, other: &Self) -> bool {
+        self.words == other.words
+    }
+}
+
+impl<B: Backend> Default for Imprint<B> {
+    fn default() -> Self {
+        Self { words: Vec::new(), inputs: Vec::new(), outputs: Vec::new() }
     }
 }
 
@@ -60,18 +91,18 @@ pub struct Scratch<B: Backend> {
 }
 
 impl<B: Backend> Scratch<B> {
-    pub fn bind(
-        &self,
-        inputs: Vec<Rc<B::Buffer>>,
-        outputs: Vec<Rc<B::Buffer>>,
-        scalars: Rc<[f64]>,
-    ) -> Bindings<B::Buffer> {
+    /// From buffers of a plan's `scratch_sizes`.
+    pub fn of(mut buffers: Vec<Rc<B::Buffer>>) -> Option<Self> {
+        buffers.pop().map(|workspace| Self { buffers, workspace })
+    }
+
+    pub fn bind(&self, Arguments { inputs, outputs, scalars }: &Arguments<B>) -> Bindings<B::Buffer> {
         Bindings {
-            inputs,
-            outputs,
+            inputs: inputs.clone(),
+            outputs: outputs.clone(),
             scratch: self.buffers.clone(),
             workspace: self.workspace.clone(),
-            scalars,
+            scalars: scalars.clone(),
         }
     }
 }
@@ -79,27 +110,31 @@ impl<B: Backend> Scratch<B> {
 pub struct Instance<B: Backend> {
     pub executable: Rc<B::Instance>,
     pub scratch: Scratch<B>,
-    pub imprint: Imprint,
+    pub imprint: Imprint<B>,
     pub last_job: JobRef<B>,
+    /// Its scratch does not hold the plan's constants yet.
+    pub needs_setup: bool,
 }
 
 pub struct CachedPlan<B: Backend> {
     pub compiled: Compiled<B::Program>,
-    pub steps: usize,
-    pub outputs: Vec<TensorSpec>,
-    pub scratch_bytes: Vec<u64>,
+    pub plan: Arc<Plan>,
     pub scalars: Rc<[f64]>,
     pub has_run: bool,
     /// The least recently used comes first.
     pub instances: Vec<Instance<B>>,
     /// Bindings that updates wrote over. One that comes back is worth an instance of its own.
-    pub overwritten: VecDeque<Imprint>,
+    pub overwritten: VecDeque<Imprint<B>>,
 }
 
 impl<B: Backend> CachedPlan<B> {
+    pub fn scratch_sizes(&self) -> Vec<u64> {
+        self.plan.scratch_bytes.iter().copied().chain([self.compiled.workspace_bytes]).collect()
+    }
+
     fn instance_bytes(&self) -> u64 {
-        let fixed = self.compiled.workspace_bytes + self.steps as u64 * INSTANCE_BYTES_PER_STEP;
-        self.scratch_bytes.iter().fold(fixed, |sum, &bytes| sum.saturating_add(bytes))
+        let fixed = self.compiled.workspace_bytes + self.plan.tasks.len() as u64 * INSTANCE_BYTES_PER_STEP;
+        self.plan.scratch_bytes.iter().fold(fixed, |sum, &bytes| sum.saturating_add(bytes))
     }
 
     fn bytes(&self) -> u64 {
@@ -107,7 +142,7 @@ impl<B: Backend> CachedPlan<B> {
     }
 
     /// Whether one more instance would serve this binding better than updating one.
-    pub fn should_grow(&self, imprint: &Imprint, limits: &CacheLimits) -> bool {
+    pub fn should_grow(&self, imprint: &Imprint<B>, limits: &CacheLimits) -> bool {
         let has_room = self.instances.len() < limits.instances_per_plan
             && self.bytes().saturating_add(self.instance_bytes()) <= limits.bytes;
         has_room && (self.idle_instance().is_none() || self.overwritten.contains(imprint))
@@ -136,6 +171,16 @@ impl<B: Backend> PlanCache<B> {
         plan
     }
 
+    pub fn take_latest(&mut self, graph: GraphId) -> Option<(Key, CachedPlan<B>)> {
+        let key = self
+            .plans
+            .iter()
+            .map(|(key, _)| key)
+            .find(|key| key.structure == Structure::Graph(graph))?
+            .clone();
+        self.remove(&key).map(|plan| (key, plan))
+    }
+
     pub fn put(&mut self, key: Key, plan: CachedPlan<B>) {
         if plan.bytes() > self.limits.bytes {
             self.counters.evictions += 1;
@@ -143,6 +188,7 @@ impl<B: Backend> PlanCache<B> {
         }
         self.counters.bytes += plan.bytes();
         self.counters.instances += plan.instances.len() as u64;
+        self.remove(&key);
         self.plans.put(key, plan);
         while (self.plans.len() > self.limits.plans || self.counters.bytes > self.limits.bytes)
             && self.evict_oldest()

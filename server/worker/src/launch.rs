@@ -6,89 +6,113 @@ use std::sync::Arc;
 
 use telegpu_compute::plan::Plan;
 use telegpu_compute::{Backend, Bindings, Work};
-use telegpu_graph::{Graph, Result, refuse};
+use telegpu_graph::{Graph, Known, Result, refuse};
 
-use crate::cache::{CachedPlan, Imprint, Instance, Key, Scratch};
-use crate::messages::{Run, Source, TensorId};
-use crate::streams::JobRef;
+use crate::cache::{Arguments, CachedPlan, Instance, Key, Scratch};
+use crate::messages::{GraphId, Run, Source, TensorId};
+use crate::streams::{JobRef, Purpose};
 use crate::worker::Worker;
-
-/// What differs between the runs of one plan.
-struct Arguments<B: Backend> {
-    inputs: Vec<Rc<B::Buffer>>,
-    outputs: Vec<Rc<B::Buffer>>,
-    scalars: Rc<[f64]>,
-}
-
-impl<B: Backend> Arguments<B> {
-    fn with(self, scratch: &Scratch<B>) -> Bindings<B::Buffer> {
-        scratch.bind(self.inputs, self.outputs, self.scalars)
-    }
-}
 
 impl<B: Backend + 'static> Worker<B> {
     pub(crate) fn launch(&mut self, request: u64, run: &Run) -> Result<()> {
-        let specs =
-            run.inputs.iter().map(|&id| Ok(self.tensors.get(id)?.spec.clone())).collect::<Result<_>>()?;
-        let aliased = run.outputs.iter().map(|output| run.inputs.contains(output)).collect();
-        let key = Key::new(run.source, specs, aliased);
+        let key = self.key(run)?;
         let mut plan = match self.cache.take(&key) {
             Some(plan) => plan,
             None => self.plan(run.source, &key)?,
         };
-        let job = self.start_plan(request, run, &mut plan);
+        let writes = [&run.outputs[..], &run.states].concat();
+        let job = self.start_plan(request, run, &writes, &mut plan);
         self.cache.put(key, plan);
-        self.tensors.record(&job?, &run.inputs, &run.outputs);
+        self.tensors.record(&job?, &run.inputs, &writes);
         Ok(())
     }
 
-    fn plan(&self, source: Source, key: &Key) -> Result<CachedPlan<B>> {
+    pub(crate) fn key(&self, run: &Run) -> Result<Key> {
+        let known = |&id| Ok(Known::from(self.tensors.get(id)?.spec.clone()));
+        let mut inputs: Vec<_> = run.inputs.iter().map(known).collect::<Result<_>>()?;
+        for (input, value) in &run.shape_values {
+            inputs[*input].value = Some(value.clone());
+        }
+        Ok(Key::new(
+            run.source,
+            inputs,
+            run.outputs.iter().map(|output| run.inputs.contains(output)).collect(),
+        ))
+    }
+
+    pub(crate) fn graph(&self, id: GraphId) -> Result<Arc<Graph>> {
+        match self.graphs.get(&id) {
+            Some(graph) => Ok(graph.clone()),
+            None => refuse!(Internal, "the worker has no {id:?}"),
+        }
+    }
+
+    pub(crate) fn plan(&self, source: Source, key: &Key) -> Result<CachedPlan<B>> {
         let graph = match source {
-            Source::Gemm(gemm) => Arc::new(Graph::of_gemm(gemm, &key.inputs)),
-            Source::Graph(id) => match self.graphs.get(&id) {
-                Some(graph) => graph.clone(),
-                None => refuse!(Internal, "the worker has no {id:?}"),
-            },
+            Source::Gemm(gemm) => Arc::new(Graph::of_gemm(
+                gemm,
+                &Vec::from_iter(key.inputs.iter().map(|input| input.spec.clone())),
+            )),
+            Source::Graph(id) => self.graph(id)?,
         };
-        let plan = Plan::new(&graph, &key.inputs, &key.aliased)?;
+        let plan = Arc::new(Plan::new(&graph, &key.inputs, &key.aliased)?);
         Ok(CachedPlan {
-            steps: plan.steps.len(),
-            outputs: plan.outputs.clone(),
-            scratch_bytes: plan.scratch_bytes.clone(),
             scalars: plan.scalars.as_slice().into(),
-            compiled: self.backend.compile(plan)?,
+            compiled: self.backend.compile(plan.clone())?,
+            plan,
             has_run: false,
             instances: Vec::new(),
             overwritten: VecDeque::new(),
         })
     }
 
-    fn start_plan(&mut self, request: u64, run: &Run, plan: &mut CachedPlan<B>) -> Result<JobRef<B>> {
+    pub(crate) fn buffers(&self, ids: &[TensorId]) -> Result<Vec<Rc<B::Buffer>>> {
+        ids.iter().map(|&id| Ok(self.tensors.get(id)?.buffer.clone())).collect()
+    }
+
+    fn start_plan(
+        &mut self,
+        request: u64,
+        run: &Run,
+        writes: &[TensorId],
+        plan: &mut CachedPlan<B>,
+    ) -> Result<JobRef<B>> {
         let fresh_scratch = self.admit(run, plan)?;
-        let buffers = |ids: &[TensorId]| {
-            ids.iter().map(|&id| Ok(self.tensors.get(id)?.buffer.clone())).collect::<Result<_>>()
-        };
         let scalars = match run.source {
-            Source::Gemm(gemm) => Rc::from([gemm.alpha, gemm.beta]),
+            Source::Gemm(gemm) => Rc::from([gemm.factor(), gemm.beta]),
             Source::Graph(_) => plan.scalars.clone(),
         };
-        let arguments = Arguments { inputs: buffers(&run.inputs)?, outputs: buffers(&run.outputs)?, scalars };
-        let mut after = self.tensors.conflicts(&run.inputs, &run.outputs);
+        let arguments =
+            Arguments { inputs: self.buffers(&run.inputs)?, outputs: self.buffers(&run.outputs)?, scalars };
+        let mut after = self.tensors.conflicts(&run.inputs, writes);
+        let purpose = Purpose::Run(request, plan.plan.clone());
 
         // A capture costs as much as many launches, so a GEMM must repeat to earn one.
         let is_new_gemm =
             matches!(run.source, Source::Gemm(_)) && !std::mem::replace(&mut plan.has_run, true);
         if let Some(scratch) = fresh_scratch.as_ref().filter(|_| is_new_gemm && run.times == 1) {
-            let bindings = Rc::new(arguments.with(scratch));
+            let bindings = Rc::new(scratch.bind(&arguments));
             self.cache.counters.direct_runs += 1;
-            let work = Work::Run { program: &plan.compiled.program, bindings: &bindings };
-            return self.start(request, &after, work, bindings.clone());
+            let work = Work::Run {
+                program: &plan.compiled.program,
+                bindings: &bindings,
+                tasks: 0..plan.plan.tasks.len(),
+            };
+            return self.start(purpose, &after, work, bindings.clone());
         }
 
-        let (mut instance, bindings) = self.bind_instance(plan, arguments, fresh_scratch)?;
+        let mut instance = self.bind_instance(plan, &arguments, fresh_scratch)?;
+        let bindings = Rc::new(instance.scratch.bind(&arguments));
+        if std::mem::take(&mut instance.needs_setup) && plan.plan.setup > 0 {
+            let work =
+                Work::Run { program: &plan.compiled.program, bindings: &bindings, tasks: 0..plan.plan.setup };
+            instance.last_job =
+                self.start(Purpose::Setup, &[instance.last_job.clone()], work, bindings.clone())?;
+        }
         after.push(instance.last_job.clone());
-        let work = Work::Replay { instance: &*instance.executable, times: run.times };
-        let job = self.start(request, &after, work, (bindings, instance.executable.clone()))?;
+        let status = bindings.scratch.last().filter(|_| !plan.plan.checks.is_empty()).map(|status| &**status);
+        let work = Work::Replay { instance: &*instance.executable, times: run.times, status };
+        let job = self.start(purpose, &after, work, (bindings.clone(), instance.executable.clone()))?;
         self.cache.counters.replays += u64::from(run.times);
         instance.last_job = job.clone();
         plan.instances.push(instance);
@@ -97,17 +121,18 @@ impl<B: Backend + 'static> Worker<B> {
 
     /// Allocates the outputs that have no memory and, if the plan has no instance, scratch.
     fn admit(&mut self, run: &Run, plan: &CachedPlan<B>) -> Result<Option<Scratch<B>>> {
+        let specs = &plan.plan.outputs;
         let new_outputs: Vec<_> =
-            run.outputs.iter().zip(&plan.outputs).filter(|&(&id, _)| !self.tensors.has_memory(id)).collect();
+            run.outputs.iter().zip(specs).filter(|&(&id, _)| !self.tensors.has_memory(id)).collect();
         let mut sizes: Vec<u64> = new_outputs.iter().map(|(_, spec)| spec.bytes()).collect();
         if plan.instances.is_empty() {
-            sizes.extend(scratch_sizes(plan));
+            sizes.extend(plan.scratch_sizes());
         }
-        let mut buffers = self.allocate(&sizes, || match plan.outputs.as_slice() {
+        let mut buffers = self.allocate(&sizes, || match specs.as_slice() {
             [output] => format!("computing a {output} result"),
             outputs => format!("computing {} results", outputs.len()),
         })?;
-        let scratch = into_scratch(buffers.split_off(new_outputs.len()));
+        let scratch = Scratch::of(buffers.split_off(new_outputs.len()));
         for ((&id, spec), buffer) in new_outputs.into_iter().zip(buffers) {
             self.tensors.insert(id, spec.clone(), buffer);
         }
@@ -118,34 +143,58 @@ impl<B: Backend + 'static> Worker<B> {
     fn bind_instance(
         &mut self,
         plan: &mut CachedPlan<B>,
-        arguments: Arguments<B>,
+        arguments: &Arguments<B>,
         mut scratch: Option<Scratch<B>>,
-    ) -> Result<(Instance<B>, Bindings<B::Buffer>)> {
-        let imprint = Imprint::new(&arguments.inputs, &arguments.outputs, &arguments.scalars);
+    ) -> Result<Instance<B>> {
+        let imprint = arguments.imprint();
         if let Some(index) = plan.instances.iter().position(|instance| instance.imprint == imprint) {
-            let instance = plan.instances.remove(index);
-            let bindings = arguments.with(&instance.scratch);
-            return Ok((instance, bindings));
+            return Ok(Instance { imprint, ..plan.instances.remove(index) });
         }
         if scratch.is_none() && plan.should_grow(&imprint, &self.cache.limits) {
-            scratch = self.try_allocate(&scratch_sizes(plan).collect::<Vec<_>>())?.and_then(into_scratch);
+            scratch = self.try_allocate(&plan.scratch_sizes())?.and_then(Scratch::of);
         }
         if let Some(scratch) = scratch {
-            let bindings = arguments.with(&scratch);
-            let executable = self.instantiate(plan, &bindings)?;
-            return Ok((Instance { executable, scratch, imprint, last_job: Weak::new() }, bindings));
+            return self.new_instance(plan, arguments, scratch);
         }
-
         let mut instance = plan.instances.remove(plan.idle_instance().unwrap_or(0));
-        let bindings = arguments.with(&instance.scratch);
-        if self.backend.update(&instance.executable, &plan.compiled.program, &bindings)? {
+        plan.overwritten.push_front(std::mem::take(&mut instance.imprint));
+        plan.overwritten.truncate(self.cache.limits.instances_per_plan);
+        self.rebind(&mut instance, plan, arguments)?;
+        Ok(instance)
+    }
+
+    pub(crate) fn new_instance(
+        &mut self,
+        plan: &CachedPlan<B>,
+        arguments: &Arguments<B>,
+        scratch: Scratch<B>,
+    ) -> Result<Instance<B>> {
+        let executable = self.instantiate(plan, &scratch.bind(arguments))?;
+        Ok(Instance {
+            executable,
+            scratch,
+            imprint: arguments.imprint(),
+            last_job: Weak::new(),
+            needs_setup: true,
+        })
+    }
+
+    /// Says whether that was possible in place.
+    pub(crate) fn rebind(
+        &mut self,
+        instance: &mut Instance<B>,
+        plan: &CachedPlan<B>,
+        arguments: &Arguments<B>,
+    ) -> Result<bool> {
+        let bindings = instance.scratch.bind(arguments);
+        let is_updated = self.backend.update(&instance.executable, &plan.compiled.program, &bindings)?;
+        if is_updated {
             self.cache.counters.updates += 1;
         } else {
             instance.executable = self.instantiate(plan, &bindings)?;
         }
-        plan.overwritten.push_front(std::mem::replace(&mut instance.imprint, imprint));
-        plan.overwritten.truncate(self.cache.limits.instances_per_plan);
-        Ok((instance, bindings))
+        instance.imprint = arguments.imprint();
+        Ok(is_updated)
     }
 
     fn instantiate(
@@ -156,12 +205,4 @@ impl<B: Backend + 'static> Worker<B> {
         self.cache.counters.instantiations += 1;
         self.backend.instantiate(&plan.compiled.program, bindings).map(Rc::new)
     }
-}
-
-fn scratch_sizes<B: Backend>(plan: &CachedPlan<B>) -> impl Iterator<Item = u64> {
-    plan.scratch_bytes.iter().copied().chain([plan.compiled.workspace_bytes])
-}
-
-fn into_scratch<B: Backend>(mut buffers: Vec<Rc<B::Buffer>>) -> Option<Scratch<B>> {
-    buffers.pop().map(|workspace| Scratch { buffers, workspace })
 }

@@ -2,6 +2,9 @@
 //! puts them on streams, and reports each as it finishes.
 
 mod cache;
+mod compile;
+mod edit;
+mod inspect;
 mod launch;
 mod mailbox;
 mod memory;
@@ -11,7 +14,12 @@ mod streams;
 mod tensors;
 mod worker;
 
+pub use compile::compile_main;
 pub use mailbox::Mailbox;
 pub use process::main;
-pub use telegpu_compute::{DeviceInfo, Finding, MemoryReport, Platform, Rates};
+pub use telegpu_compute::{DeviceInfo, Finding, KernelImage, MemoryReport, Platform, Rates};
 pub use telegpu_cuda::DRIVER_NOT_FOUND;
+pub use telegpu_cuda::compiler::{CompileRequest, CompiledKernel};
+
+/// How many times longer front and worker poll while they await the device, than after its last word.
+pub const SPIN_WHILE_BUSY: u32 = 8;

@@ -8,8 +8,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use telegpu_shm::{Channel, Region, Side};
 
-/// A worker's messages are small, and the front does not trust it to keep them so.
-const MAX_BYTES_FROM_WORKER: usize = 1 << 20;
+/// Enough to describe the largest graph. The front does not trust a worker to keep to that.
+const MAX_BYTES_FROM_WORKER: usize = 128 << 20;
 
 pub struct Mailbox<Out, In> {
     pub channel: Channel,

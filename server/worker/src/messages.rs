@@ -5,9 +5,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use telegpu_compute::{DeviceInfo, Finding, MemoryReport, Platform};
+use telegpu_compute::{DeviceInfo, Finding, KernelImage, MemoryReport, Platform};
+use telegpu_graph::inspection::{Edited, RunningGraph};
 use telegpu_graph::ops::Gemm;
-use telegpu_graph::{Error, Graph, Result, TensorSpec};
+use telegpu_graph::{Error, Graph, HostTensor, Result, TensorSpec};
+
+/// How often a profile runs each task.
+pub const PROFILE_ROUNDS: u32 = 4;
 
 /// Chosen by the front and never used twice, unlike a caller's handles.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -76,6 +80,13 @@ pub enum Request {
     /// An empty one finishes when the tensor has been written.
     Read(Transfer),
     Run(Run),
+    /// The run has no outputs, and its state is the caller's stand-ins.
+    Inspect {
+        run: Run,
+        profiles: bool,
+    },
+    Edit(Succession),
+    LoadKernel(u64, KernelImage),
     Report,
 }
 
@@ -90,9 +101,22 @@ pub struct Transfer {
 pub struct Run {
     pub source: Source,
     pub inputs: Vec<TensorId>,
+    /// The inputs that decide shapes, by their positions.
+    pub shape_values: Vec<(usize, HostTensor)>,
+    /// Those of the inputs that are overwritten.
+    pub states: Vec<TensorId>,
     /// Each is written in place, or allocated if it has no memory.
     pub outputs: Vec<TensorId>,
     pub times: u32,
+}
+
+/// A graph after an edit, which may be the same one with other tensors bound.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Succession {
+    pub old: GraphId,
+    pub new: GraphId,
+    /// For each input of the new one.
+    pub bound: Vec<Option<TensorId>>,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -115,7 +139,16 @@ pub struct Outcome {
     pub device_time: Duration,
     /// Device memory that tensors, instances and running work hold.
     pub bytes_in_use: u64,
-    pub report: Option<Box<Report>>,
+    pub detail: Detail,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub enum Detail {
+    #[default]
+    None,
+    Report(Box<Report>),
+    Running(RunningGraph),
+    Edited(Edited),
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

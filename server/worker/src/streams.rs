@@ -3,22 +3,34 @@
 use std::any::Any;
 use std::collections::VecDeque;
 use std::rc::{Rc, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
-use telegpu_compute::{Backend, Work};
-use telegpu_graph::Result;
+use telegpu_compute::plan::Plan;
+use telegpu_compute::{Backend, BadIndex, Finished, Work};
+use telegpu_graph::{Error, Quoted, Result};
 
 use crate::messages::StreamCounters;
 
 /// A request on the device. Only its stream's queue holds it, so a [`JobRef`] lapses when it ends.
 pub struct Job<B: Backend> {
-    request: u64,
+    purpose: Purpose,
     fence: B::Fence,
     /// The buffers and the instance that the work uses.
     _in_use: Box<dyn Any>,
 }
 
+/// Who hears when a job ends.
+pub enum Purpose {
+    Copy(u64),
+    Run(u64, Arc<Plan>),
+    Setup,
+}
+
 pub type JobRef<B> = Weak<Job<B>>;
+
+/// A request, with its device time or its failure.
+type Ended = (u64, Result<Duration>);
 
 struct Lane<B: Backend> {
     stream: B::Stream,
@@ -58,7 +70,7 @@ impl<B: Backend> StreamPool<B> {
         &mut self,
         backend: &B,
         loan: Loan,
-        request: u64,
+        purpose: Purpose,
         after: &[JobRef<B>],
         work: Work<'_, B>,
         in_use: impl Any,
@@ -68,7 +80,7 @@ impl<B: Backend> StreamPool<B> {
         let elsewhere: Vec<_> = after.iter().filter_map(Weak::upgrade).filter(is_elsewhere).collect();
         let fences: Vec<_> = elsewhere.iter().map(|job| &job.fence).collect();
         let job = Rc::new(Job {
-            request,
+            purpose,
             fence: backend.enqueue(&lane.stream, &fences, work)?,
             _in_use: Box::new(in_use),
         });
@@ -78,14 +90,27 @@ impl<B: Backend> StreamPool<B> {
         Ok(reference)
     }
 
-    /// Ends the jobs that have finished, and gives the request and device time of each.
-    pub fn reap(&mut self, backend: &B) -> Result<Vec<(u64, Duration)>> {
+    /// Ends the jobs that have finished, and gives the request and outcome of each that has one.
+    pub fn reap(&mut self, backend: &B) -> Result<Vec<Option<Ended>>> {
         let mut finished = Vec::new();
         for lane in &mut self.lanes {
             while let Some(job) = lane.jobs.front()
-                && let Some(device_time) = backend.poll(&job.fence)?
+                && let Some(Finished { device_time, bad_index }) = backend.poll(&job.fence)?
             {
-                finished.push((job.request, device_time));
+                finished.push(match (&job.purpose, bad_index) {
+                    (Purpose::Run(request, plan), Some(BadIndex { check, index })) => {
+                        let (node, extent) = plan.checks.get(check).cloned().unwrap_or_default();
+                        Some((
+                            *request,
+                            Err(Error::index_out_of_range(index, extent)
+                                .within(format_args!("node {}", Quoted(&node)))),
+                        ))
+                    }
+                    (Purpose::Run(request, _) | Purpose::Copy(request), _) => {
+                        Some((*request, Ok(device_time)))
+                    }
+                    (Purpose::Setup, _) => None,
+                });
                 lane.jobs.pop_front();
             }
         }

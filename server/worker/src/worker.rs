@@ -9,12 +9,13 @@ use std::time::{Duration, Instant};
 use telegpu_compute::{Backend, Ledger, Work};
 use telegpu_graph::{Error, Graph, Reason, Result, TensorSpec, refuse};
 
+use crate::SPIN_WHILE_BUSY;
 use crate::cache::PlanCache;
 use crate::messages::{
-    FromWorker, GraphId, Outcome, Report, Request, Settings, TensorId, ToWorker, Transfer,
+    Detail, FromWorker, GraphId, Outcome, Report, Request, Settings, TensorId, ToWorker, Transfer,
 };
 use crate::process::Front;
-use crate::streams::{JobRef, StreamPool};
+use crate::streams::{JobRef, Purpose, StreamPool};
 use crate::tensors::Tensors;
 
 /// Messages taken between two looks at the device, so that neither side starves.
@@ -85,7 +86,8 @@ impl<B: Backend + 'static> Worker<B> {
     /// share of the wait so far.
     fn nap(&self, since: Instant) -> Option<Duration> {
         let waited = since.elapsed();
-        (waited >= self.spin).then(|| (waited / 32).clamp(SHORTEST_NAP, LONGEST_NAP))
+        let spin = if self.streams.is_idle() { self.spin } else { self.spin * SPIN_WHILE_BUSY };
+        (waited >= spin).then(|| (waited / 32).clamp(SHORTEST_NAP, LONGEST_NAP))
     }
 
     fn die(&mut self, cause: Error) -> io::Error {
@@ -109,16 +111,27 @@ impl<B: Backend + 'static> Worker<B> {
     }
 
     fn answer(&mut self, id: u64, request: Request) -> Result<()> {
-        use std::slice::from_ref;
         let (started, written) = match &request {
-            Request::Allocate(tensor, spec) => (self.create(id, *tensor, spec), from_ref(tensor)),
-            Request::Write(transfer) => (self.copy(id, transfer, true), from_ref(&transfer.tensor)),
-            Request::Read(transfer) => (self.copy(id, transfer, false), &[][..]),
-            Request::Run(run) => (self.launch(id, run), &run.outputs[..]),
-            Request::Report => (self.report(id), &[][..]),
+            Request::Allocate(tensor, spec) => (self.create(id, *tensor, spec), vec![*tensor]),
+            Request::Write(transfer) => (self.copy(id, transfer, true), vec![transfer.tensor]),
+            Request::Read(transfer) => (self.copy(id, transfer, false), Vec::new()),
+            Request::Run(run) => (self.launch(id, run), [&run.outputs[..], &run.states].concat()),
+            Request::Inspect { run, profiles } => (
+                self.inspect(run, *profiles).and_then(|running| self.tell(id, Detail::Running(running))),
+                Vec::new(),
+            ),
+            Request::Edit(succession) => {
+                let edited = self.edit(succession);
+                (self.tell(id, Detail::Edited(edited)), Vec::new())
+            }
+            Request::LoadKernel(kernel, image) => (
+                self.backend.load_kernel(*kernel, image).and_then(|()| self.tell(id, Detail::None)),
+                Vec::new(),
+            ),
+            Request::Report => (self.report(id), Vec::new()),
         };
         let Err(error) = started else { return Ok(()) };
-        if error.reason() == Reason::DeviceFault {
+        if matches!(error.reason(), Reason::DeviceFault | Reason::InvalidKernel) {
             // A fault that ruined the context fails every call, this one too.
             self.backend.memory().map_err(|_| error.clone())?;
         }
@@ -144,7 +157,8 @@ impl<B: Backend + 'static> Worker<B> {
         } else {
             (&touched[..], &[][..], Work::Read { buffer: &*buffer, offset, arena })
         };
-        let job = self.start(id, &self.tensors.conflicts(reads, writes), work, buffer.clone())?;
+        let job =
+            self.start(Purpose::Copy(id), &self.tensors.conflicts(reads, writes), work, buffer.clone())?;
         self.tensors.record(&job, reads, writes);
         Ok(())
     }
@@ -158,20 +172,24 @@ impl<B: Backend + 'static> Worker<B> {
             cache: self.cache.report(),
             streams: self.streams.counters(),
         };
-        self.reply(id, Ok(Outcome { report: Some(Box::new(report)), ..Outcome::default() }))
+        self.tell(id, Detail::Report(Box::new(report)))
+    }
+
+    fn tell(&mut self, id: u64, detail: Detail) -> Result<()> {
+        self.reply(id, Ok(Outcome { detail, ..Outcome::default() }))
     }
 
     /// Puts work on a stream, first waiting for one if all are lent out.
     pub(crate) fn start(
         &mut self,
-        id: u64,
+        purpose: Purpose,
         after: &[JobRef<B>],
         work: Work<'_, B>,
         in_use: impl Any,
     ) -> Result<JobRef<B>> {
         loop {
             if let Some(loan) = self.streams.lend(&self.backend, after)? {
-                return self.streams.start(&self.backend, loan, id, after, work, in_use);
+                return self.streams.start(&self.backend, loan, purpose, after, work, in_use);
             }
             self.streams.count_wait();
             self.wait_for_a_job()?;
@@ -189,10 +207,11 @@ impl<B: Backend + 'static> Worker<B> {
     /// Reports the jobs that have finished, and says whether there were any.
     fn reap(&mut self) -> Result<bool> {
         let finished = self.streams.reap(&self.backend)?;
-        for &(id, device_time) in &finished {
-            self.reply(id, Ok(Outcome { device_time, ..Outcome::default() }))?;
+        let has_any = !finished.is_empty();
+        for (id, outcome) in finished.into_iter().flatten() {
+            self.reply(id, outcome.map(|device_time| Outcome { device_time, ..Outcome::default() }))?;
         }
-        Ok(!finished.is_empty())
+        Ok(has_any)
     }
 
     fn reply(&mut self, id: u64, outcome: Result<Outcome>) -> Result<()> {

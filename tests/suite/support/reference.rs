@@ -41,6 +41,7 @@ impl Array {
             DType::F32 => (24, -126),
             DType::F16 => (11, -14),
             DType::BF16 => (8, -126),
+            _ => panic!("{dtype} is not one of DType::FLOATS"),
         };
         self.map(|value| {
             let exponent = ((value.to_bits() >> 52 & 0x7FF) as i32 - 1023).max(least_exponent);
@@ -54,7 +55,7 @@ impl Array {
     }
 
     /// The element that broadcasting puts at `index`.
-    fn at(&self, index: &[u64]) -> f64 {
+    pub fn at(&self, index: &[u64]) -> f64 {
         let own = &index[index.len() - self.shape.len()..];
         self.values[own
             .iter()

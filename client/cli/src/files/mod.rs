@@ -39,7 +39,7 @@ fn read_file(path: &str, name: Option<&str>, wanted: Option<DType>) -> Result<Ho
                 name.is_none(),
                 "a .npy file holds one tensor, with no name; leave out the colon and what follows"
             );
-            npy::read(file, path, wanted)
+            npy::read(file, wanted)
         }
         start if start.starts_with(b"version https://git-lfs") => {
             bail!("this is a Git LFS pointer, not the data; run `git lfs pull`")

@@ -12,11 +12,17 @@ use super::read_exactly;
 
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
-const TYPES: [(Dtype, DType); 4] = [
+const TYPES: [(Dtype, DType); 10] = [
     (Dtype::F64, DType::F64),
     (Dtype::F32, DType::F32),
     (Dtype::F16, DType::F16),
     (Dtype::BF16, DType::BF16),
+    (Dtype::F8_E4M3, DType::F8E4M3),
+    (Dtype::F8_E5M2, DType::F8E5M2),
+    (Dtype::I8, DType::I8),
+    (Dtype::I32, DType::I32),
+    (Dtype::I64, DType::I64),
+    (Dtype::BOOL, DType::Bool),
 ];
 
 pub fn read(mut file: BufReader<File>, name: Option<&str>) -> Result<HostTensor> {
@@ -36,7 +42,7 @@ pub fn read(mut file: BufReader<File>, name: Option<&str>) -> Result<HostTensor>
     let name = pick(&names, name)?;
     let info = tensors[name];
     let Some(&(_, dtype)) = TYPES.iter().find(|(stored, _)| *stored == info.dtype) else {
-        bail!("{} is {}; save it as F64, F32, F16 or BF16", Quoted(name), info.dtype);
+        bail!("{} is {}; save it as a float, I8, I32, I64 or BOOL", Quoted(name), info.dtype);
     };
     let spec = TensorSpec::new(dtype, info.shape.iter().map(|&extent| extent as u64).collect::<Vec<_>>())?;
     file.seek_relative(i64::try_from(info.data_offsets.0)?)?;

@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use telegpu_graph::{DType, HostTensor, Quoted};
+use telegpu_graph::{DType, HostTensor, Quoted, Scalar};
 
 /// More than this would only scroll past.
 const SHOWN_ON_A_TERMINAL: u64 = 2000;
@@ -24,11 +24,12 @@ pub fn write(mut out: impl Write, tensors: &[(&str, &HostTensor)], is_terminal: 
 fn write_values(out: &mut impl Write, tensor: &HostTensor) -> io::Result<()> {
     let extents = || tensor.shape().iter().rev();
     let (row, matrix): (u64, u64) = (extents().take(1).product(), extents().take(2).product());
-    for (count, value) in (1..).zip(tensor.iter_f64()) {
+    for (count, value) in (1..).zip(tensor.scalars()) {
         // The fewest digits that give the same value back.
-        match tensor.dtype() {
-            DType::F64 => write!(out, "{value:?}")?,
-            _ => write!(out, "{:?}", value as f32)?,
+        match value {
+            Scalar::Int(value) => write!(out, "{value}")?,
+            Scalar::Float(value) if tensor.dtype() == DType::F64 => write!(out, "{value:?}")?,
+            Scalar::Float(value) => write!(out, "{:?}", value as f32)?,
         }
         let ends_inner_matrix = count % matrix == 0 && count < tensor.spec().elements();
         out.write_all(if ends_inner_matrix {

@@ -6,7 +6,7 @@ use faer::linalg::matmul::matmul;
 use faer::traits::ComplexField;
 use faer::{Accum, MatMut, MatRef, Par};
 use half::slice::HalfFloatSliceExt;
-use telegpu_graph::{DType, Element, Result, bf16, f16};
+use telegpu_graph::{DType, Element, F8E4M3, F8E5M2, Result, bf16, f16, with_element};
 
 use super::memory::Frozen;
 use crate::plan::GemmStep;
@@ -34,12 +34,54 @@ struct Matrix<'a, T> {
 }
 
 pub fn run(step: &GemmStep, bindings: &Frozen) -> Result<()> {
-    match step.dtype {
+    match step.a_dtype {
         DType::F64 => for_each_product(step, bindings, multiply::<f64>),
         DType::F32 => for_each_product(step, bindings, multiply::<f32>),
         DType::F16 => for_each_product(step, bindings, Tiles::default().multiplier::<f16>()),
         DType::BF16 => for_each_product(step, bindings, Tiles::default().multiplier::<bf16>()),
+        DType::I8 => multiply_integers(step, bindings),
+        _ => with_element!(step.dtype, T => multiply_fp8::<T>(step, bindings)),
     }
+}
+
+/// Fills the output with a function of each row of A and each row of the transposed B.
+fn for_each_dot<T: Element>(
+    step: &GemmStep,
+    bindings: &Frozen,
+    dot: impl Fn(&[u8], &[u8]) -> T,
+) -> Result<()> {
+    let [m, n, k, batch] = [step.m, step.n, step.k, step.batch].map(|extent| extent as usize);
+    let (a, b, output) = (bindings.memory(step.a)?, bindings.memory(step.b)?, bindings.memory(step.output)?);
+    let (a, b, mut output) = (a.read::<u8>(), b.read::<u8>(), output.write::<T>());
+    for (row, results) in output[..batch * m * n].chunks_exact_mut(n).enumerate() {
+        let left = &a[row / m * step.stride_a as usize + row % m * k..][..k];
+        let rights = b[row / m * step.stride_b as usize..].chunks_exact(k);
+        results.iter_mut().zip(rights).for_each(|(result, right)| *result = dot(left, right));
+    }
+    Ok(())
+}
+
+fn multiply_integers(step: &GemmStep, bindings: &Frozen) -> Result<()> {
+    let product = |(&x, &y): (&u8, &u8)| i32::from(x as i8) * i32::from(y as i8);
+    for_each_dot(step, bindings, |left, right| left.iter().zip(right).map(product).fold(0, i32::wrapping_add))
+}
+
+fn multiply_fp8<T: Element>(step: &GemmStep, bindings: &Frozen) -> Result<()> {
+    let decode = |dtype, bits| {
+        if dtype == DType::F8E4M3 {
+            Element::to_f64(F8E4M3::from_bits(bits))
+        } else {
+            Element::to_f64(F8E5M2::from_bits(bits))
+        }
+    };
+    let [a, b]: [[f64; 256]; 2] =
+        [step.a_dtype, step.b_dtype].map(|dtype| std::array::from_fn(|bits| decode(dtype, bits as u8)));
+    let (alpha, product) = (bindings.scalar(step.alpha, step.dtype), |(&x, &y): (&u8, &u8)| {
+        a[usize::from(x)] * b[usize::from(y)]
+    });
+    for_each_dot(step, bindings, |left, right| {
+        T::from_f64(alpha * left.iter().zip(right).map(product).sum::<f64>())
+    })
 }
 
 fn for_each_product<T: Element>(
@@ -51,7 +93,7 @@ fn for_each_product<T: Element>(
     let (a, b, output) = (bindings.memory(step.a)?, bindings.memory(step.b)?, bindings.memory(step.output)?);
     let (a, b, mut output) = (a.read::<T>(), b.read::<T>(), output.write::<T>());
     let output = &mut output[..batch * m * n];
-    if let Some((c, _)) = step.c.filter(|&(c, _)| c != step.output) {
+    if let Some(c) = step.c.filter(|&c| c != step.output) {
         output.copy_from_slice(&bindings.memory(c)?.read::<T>()[..batch * m * n]);
     }
     for (index, output) in output.chunks_exact_mut(m * n).enumerate() {
@@ -69,7 +111,7 @@ fn for_each_product<T: Element>(
                 transposed: step.trans_b,
             },
             alpha: bindings.scalar(step.alpha, step.dtype),
-            beta: step.c.map(|(_, beta)| bindings.scalar(beta, step.dtype)),
+            beta: step.c.map(|_| bindings.scalar(step.beta, step.dtype)),
             output,
         });
     }

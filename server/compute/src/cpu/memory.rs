@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 
 use bytemuck::Pod;
 use parking_lot::{MappedRwLockReadGuard, MappedRwLockWriteGuard, RwLock, RwLockReadGuard, RwLockWriteGuard};
-use telegpu_graph::{DType, Reason, Result};
+use telegpu_graph::{DType, Domain, Reason, Result};
 
 use crate::plan::{Place, ScalarId};
 use crate::{Bindings, Buffer, Charge};
@@ -79,7 +79,7 @@ impl Frozen {
 
     /// A scalar at the precision that operands of `dtype` compute in.
     pub fn scalar(&self, id: ScalarId, dtype: DType) -> f64 {
-        if dtype == DType::F64 { self.scalars[id] } else { f64::from(self.scalars[id] as f32) }
+        if dtype.domain() != Domain::F32 { self.scalars[id] } else { f64::from(self.scalars[id] as f32) }
     }
 }
 

@@ -1,20 +1,26 @@
 //! The CPU back end. It keeps a GPU's habits (streams that overlap, instances that freeze their
 //! bindings), so that a machine without a GPU tests the code above it.
 
+mod gather;
 mod gemm;
+mod lines;
 mod map;
 mod memory;
 mod stream;
 
+use std::ops::Range;
 use std::sync::Arc;
-use std::time::Duration;
 
 use parking_lot::Mutex;
-use telegpu_graph::{Reason, Result};
+use telegpu_graph::inspection::RunningNode;
+use telegpu_graph::{Reason, Result, refuse};
 use telegpu_shm::Region;
 
 use crate::plan::{Plan, Step};
-use crate::{Backend, Bindings, Charge, Compiled, DeviceInfo, MemoryReport, Platform, Rates, Work};
+use crate::{
+    Backend, BadIndex, Bindings, Charge, Compiled, DeviceInfo, Finished, KernelImage, MemoryReport, Platform,
+    Rates, Work,
+};
 use memory::{CpuBuffer, Frozen};
 use stream::{Fence, Stream};
 
@@ -23,10 +29,7 @@ pub struct Cpu {
     capacity: u64,
 }
 
-pub struct Instance {
-    steps: Arc<[Step]>,
-    bindings: Mutex<Arc<Frozen>>,
-}
+pub struct Instance(Mutex<(Arc<Plan>, Arc<Frozen>)>);
 
 impl Cpu {
     /// One of `devices` that share this machine. Together they take half of its memory at most.
@@ -42,7 +45,7 @@ impl Cpu {
 impl Backend for Cpu {
     type Buffer = CpuBuffer;
     type Stream = Stream;
-    type Program = Arc<[Step]>;
+    type Program = Arc<Plan>;
     type Instance = Instance;
     type Fence = Fence;
 
@@ -57,6 +60,7 @@ impl Backend for Cpu {
                 f64_flops: flops / 2.0,
                 f32_flops: flops,
                 half_flops: flops,
+                eight_bit_flops: 2e9,
                 memory_bytes: 2e9,
                 products: 4e6,
             },
@@ -79,16 +83,31 @@ impl Backend for Cpu {
         Stream::start().map_err(|error| Reason::DeviceFault.error(format!("cannot start a thread: {error}")))
     }
 
-    fn compile(&self, plan: Plan) -> Result<Compiled<Self::Program>> {
-        Ok(Compiled { program: plan.steps.into(), workspace_bytes: 0 })
+    fn load_kernel(&self, _: u64, _: &KernelImage) -> Result<()> {
+        refuse!(Unsupported, "the CPU back end cannot run a CUDA kernel")
     }
 
-    fn instantiate(&self, steps: &Self::Program, bindings: &Bindings<CpuBuffer>) -> Result<Instance> {
-        Ok(Instance { steps: steps.clone(), bindings: Mutex::new(Arc::new(Frozen::new(bindings))) })
+    fn compile(&self, plan: Arc<Plan>) -> Result<Compiled<Self::Program>> {
+        Ok(Compiled { program: plan, workspace_bytes: 0 })
     }
 
-    fn update(&self, instance: &Instance, _: &Self::Program, bindings: &Bindings<CpuBuffer>) -> Result<bool> {
-        *instance.bindings.lock() = Arc::new(Frozen::new(bindings));
+    fn instantiate(&self, plan: &Arc<Plan>, bindings: &Bindings<CpuBuffer>) -> Result<Instance> {
+        Ok(Instance(Mutex::new((plan.clone(), Arc::new(Frozen::new(bindings))))))
+    }
+
+    fn nodes(&self, instance: &Instance) -> Result<Vec<(usize, RunningNode)>> {
+        let (plan, _) = &*instance.0.lock();
+        let node = |task: usize| RunningNode {
+            kind: "host".to_owned(),
+            kernel: plan.tasks[task].step.name().to_owned(),
+            after: plan.tasks[task].after.iter().map(|earlier| (earlier - plan.setup) as u32).collect(),
+            ..RunningNode::default()
+        };
+        Ok(plan.body().map(|task| (task, node(task))).collect())
+    }
+
+    fn update(&self, instance: &Instance, plan: &Arc<Plan>, bindings: &Bindings<CpuBuffer>) -> Result<bool> {
+        *instance.0.lock() = (plan.clone(), Arc::new(Frozen::new(bindings)));
         Ok(true)
     }
 
@@ -101,6 +120,7 @@ impl Backend for Cpu {
                 stream.enqueue(after, move || {
                     region
                         .read(arena.start, &mut memory.write::<u8>()[offset as usize..][..arena.len()])
+                        .map(|()| None)
                         .map_err(outside)
                 })
             }
@@ -109,28 +129,44 @@ impl Backend for Cpu {
                 stream.enqueue(after, move || {
                     region
                         .write(arena.start, &memory.read::<u8>()[offset as usize..][..arena.len()])
+                        .map(|()| None)
                         .map_err(outside)
                 })
             }
-            Work::Run { program, bindings } => {
-                let (steps, bindings) = (program.clone(), Frozen::new(bindings));
-                stream.enqueue(after, move || run(&steps, &bindings))
+            Work::Run { program, bindings, tasks } => {
+                let (plan, bindings) = (program.clone(), Frozen::new(bindings));
+                stream.enqueue(after, move || run(&plan, tasks, &bindings))
             }
-            Work::Replay { instance, times } => {
-                let (steps, bindings) = (instance.steps.clone(), instance.bindings.lock().clone());
-                stream.enqueue(after, move || (0..times).try_for_each(|_| run(&steps, &bindings)))
+            Work::Replay { instance, times, .. } => {
+                let (plan, bindings) = instance.0.lock().clone();
+                stream.enqueue(after, move || {
+                    (0..times).try_fold(None, |bad, _| Ok(bad.or(run(&plan, plan.body(), &bindings)?)))
+                })
             }
         })
     }
 
-    fn poll(&self, fence: &Fence) -> Result<Option<Duration>> {
+    fn poll(&self, fence: &Fence) -> Result<Option<Finished>> {
         fence.get().cloned().transpose()
     }
 }
 
-fn run(steps: &[Step], bindings: &Frozen) -> Result<()> {
-    steps.iter().try_for_each(|step| match step {
-        Step::Gemm(step) => gemm::run(step, bindings),
-        Step::Map(step) => map::run(step, bindings),
-    })
+fn run(plan: &Plan, tasks: Range<usize>, bindings: &Frozen) -> Result<Option<BadIndex>> {
+    let mut bad = None;
+    for task in &plan.tasks[tasks] {
+        match &task.step {
+            Step::Gemm(step) => {
+                gemm::run(step, bindings)?;
+                step.epilogue().iter().try_for_each(|epilogue| map::run(epilogue, bindings))?;
+            }
+            Step::Map(step) => map::run(step, bindings)?,
+            Step::Lines(step) => lines::run(step, bindings)?,
+            Step::Gather(step) => bad = bad.or(gather::run(step, bindings)?),
+            Step::Literal(value, place) => {
+                bindings.memory(*place)?.write::<u8>()[..value.bytes().len()].copy_from_slice(value.bytes())
+            }
+            Step::Kernel(_) => refuse!(Unsupported, "the CPU back end cannot run a CUDA kernel"),
+        }
+    }
+    Ok(bad)
 }

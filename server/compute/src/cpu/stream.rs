@@ -2,11 +2,13 @@
 
 use std::io;
 use std::sync::{Arc, OnceLock, mpsc};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use telegpu_graph::Result;
 
-pub type Fence = Arc<OnceLock<Result<Duration>>>;
+use crate::{BadIndex, Finished};
+
+pub type Fence = Arc<OnceLock<Result<Finished>>>;
 
 pub struct Stream(mpsc::Sender<Box<dyn FnOnce() + Send>>);
 
@@ -19,7 +21,11 @@ impl Stream {
         Ok(Self(queue))
     }
 
-    pub fn enqueue(&self, after: &[&Fence], work: impl FnOnce() -> Result<()> + Send + 'static) -> Fence {
+    pub fn enqueue(
+        &self,
+        after: &[&Fence],
+        work: impl FnOnce() -> Result<Option<BadIndex>> + Send + 'static,
+    ) -> Fence {
         let after: Vec<Fence> = after.iter().copied().cloned().collect();
         let fence = Fence::default();
         let finished = fence.clone();
@@ -28,7 +34,8 @@ impl Stream {
                 earlier.wait();
             }
             let start = Instant::now();
-            finished.get_or_init(|| work().map(|()| start.elapsed()));
+            finished
+                .get_or_init(|| work().map(|bad_index| Finished { device_time: start.elapsed(), bad_index }));
         };
         self.0.send(Box::new(task)).expect("a stream's thread lives as long as its queue");
         fence

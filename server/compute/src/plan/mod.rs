@@ -1,61 +1,120 @@
-//! A graph made concrete for one set of shapes.
+//! A graph made concrete for one set of shapes, by a list of passes.
 
+mod fuse_chains;
+mod fuse_products;
 mod layout;
-mod live;
 mod lower;
+mod map;
+mod schedule;
 mod step;
+mod usage;
 
-use telegpu_graph::{Graph, Result, TensorSpec};
+use telegpu_graph::{Concrete, Graph, Known, Result, TensorSpec, ValueId};
 
-pub use step::{Function, GemmStep, MapStep, Operand, Place, ScalarId, Step};
+pub use map::{Instruction, MAX_INSTRUCTIONS, MAX_MAP_INPUTS, MapStep, STACK_DEPTH, View};
+pub use schedule::LANES;
+pub use step::{GatherStep, GemmStep, KernelStep, LineStep, Place, ScalarId, Step};
 
-/// Steps that run in order. Every byte of every output is written.
+/// Bytes of the buffer in which a launch reports a bad index: the check's number plus 1, and the index.
+pub const STATUS_BYTES: u64 = 16;
+
+/// Every byte of every output is written.
 #[derive(Clone, Debug, Default)]
 pub struct Plan {
-    pub steps: Vec<Step>,
+    /// In an order in which they can run one after another.
+    pub tasks: Vec<Task>,
+    /// This many tasks come first and compute constants. An instance runs them once.
+    pub setup: usize,
     pub outputs: Vec<TensorSpec>,
-    /// The size of each scratch buffer.
+    /// The size of each scratch buffer. With `checks`, the last one is the status.
     pub scratch_bytes: Vec<u64>,
-    /// Alpha and beta of each GEMM in turn. Other values may be bound, if the same ones are zero.
+    /// Alpha and beta of each GEMM in turn. Other values may be bound, if the same ones are 0 and 1.
     pub scalars: Vec<f64>,
+    /// For each `Gather`: its node's name, and the extent that indices must lie in.
+    pub checks: Vec<(String, u64)>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Task {
+    pub step: Step,
+    /// The nodes whose work it does.
+    pub origins: Vec<ValueId>,
+    /// The earlier tasks that it must wait for, setup aside.
+    pub after: Vec<usize>,
+    /// The tasks of one lane never overlap, so they can share a workspace.
+    pub lane: usize,
+}
+
+/// What the passes before lowering have found out.
+struct Draft<'a> {
+    graph: &'a Graph,
+    concrete: Concrete,
+    values: Vec<Value>,
+}
+
+#[derive(Clone, Default)]
+struct Value {
+    is_live: bool,
+    /// How often it is an output, or an operand of a live node.
+    uses: usize,
+    /// The same in every launch.
+    is_constant: bool,
+    /// At either end of an ordering edge, so it stays a step of its own.
+    is_ordered: bool,
+    /// How many nodes before it write state. Work may move only within one epoch.
+    epoch: usize,
+    /// Computed inside the one node that uses it.
+    is_absorbed: bool,
+    product: Option<Box<fuse_products::Product>>,
 }
 
 impl Plan {
     /// `aliased` marks the outputs that share their buffer with an input.
-    pub fn new(graph: &Graph, inputs: &[TensorSpec], aliased: &[bool]) -> Result<Self> {
-        let specs = graph.value_specs(inputs)?;
-        let is_live = live::live_values(graph);
-        let mut plan = lower::lower(graph, &specs, &is_live, aliased)?;
-        layout::reuse_scratch(&mut plan);
+    pub fn new(graph: &Graph, inputs: &[Known], aliased: &[bool]) -> Result<Self> {
+        let concrete = graph.concretize(inputs)?;
+        let mut draft = Draft { graph, values: vec![Value::default(); concrete.values.len()], concrete };
+        usage::drop_dead_nodes(&mut draft);
+        usage::mark_ordering(&mut draft);
+        if !graph.no_fuse {
+            usage::find_constants(&mut draft);
+            fuse_products::run(&mut draft);
+            fuse_chains::run(&mut draft);
+        }
+        let mut plan = lower::run(&draft, aliased)?;
+        let clocks = schedule::run(&mut plan, inputs.len());
+        layout::reuse_scratch(&mut plan, &clocks);
+        plan.scratch_bytes.extend((!plan.checks.is_empty()).then_some(STATUS_BYTES));
         Ok(plan)
+    }
+
+    /// The tasks of every launch.
+    pub fn body(&self) -> std::ops::Range<usize> {
+        self.setup..self.tasks.len()
+    }
+
+    /// Whether an instance of one could be changed into an instance of the other.
+    pub fn has_topology_of(&self, other: &Self) -> bool {
+        let edges = |plan: &Self, task: usize| {
+            Vec::from_iter(plan.tasks[task].after.iter().map(|earlier| earlier - plan.setup))
+        };
+        self.body().len() == other.body().len()
+            && self.body().zip(other.body()).all(|(own, theirs)| edges(self, own) == edges(other, theirs))
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use telegpu_graph::{DType, GraphDef, NodeDef};
-
-    use super::*;
-
-    fn plan(definition: &GraphDef) -> Plan {
-        let input = TensorSpec::new(DType::F32, [16]).unwrap();
-        Plan::new(&Graph::check(definition).unwrap(), &[input], &[false]).unwrap()
+impl Draft<'_> {
+    /// What must be computed before the value can be. A folded one needs nothing.
+    fn operands(&self, value: ValueId) -> Vec<ValueId> {
+        let node = self.graph.node(value).filter(|_| self.concrete.values[value].value.is_none());
+        node.map(|node| node.operands().collect()).unwrap_or_default()
     }
 
-    fn chain(length: usize) -> GraphDef {
-        let start = GraphDef::default().input("0", DType::F32, [16]);
-        (1..=length)
-            .fold(start, |graph, i| graph.node(NodeDef::new(i.to_string(), "Relu", [(i - 1).to_string()])))
-    }
-
-    #[test]
-    fn a_long_chain_takes_turns_in_two_buffers() {
-        let plan = plan(&chain(100_000).output("100000"));
-        assert_eq!((plan.steps.len(), plan.scratch_bytes), (100_000, vec![64, 64]));
-    }
-
-    #[test]
-    fn nodes_that_feed_no_output_are_dropped() {
-        assert_eq!(plan(&chain(10).output("3")).steps.len(), 3);
+    /// Whether `user` may do the work of `value` in its stead.
+    fn may_absorb(&self, user: ValueId, value: ValueId) -> bool {
+        let (outer, inner) = (&self.values[user], &self.values[value]);
+        inner.uses == 1
+            && !inner.is_ordered
+            && (inner.epoch, inner.is_constant) == (outer.epoch, outer.is_constant)
+            && self.concrete.spec(value).elements() == self.concrete.spec(user).elements()
     }
 }

@@ -1,10 +1,12 @@
 //! What a back end is asked to run.
 
-use telegpu_graph::DType;
-use telegpu_graph::ops::Elementwise;
+use telegpu_graph::ops::{Elementwise, KernelLaunch, LineKind};
+use telegpu_graph::{DType, HostTensor};
+
+use super::{Instruction, MapStep, View};
 
 /// One of a launch's buffers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Place {
     Input(usize),
     Output(usize),
@@ -14,32 +16,64 @@ pub enum Place {
 /// An index into a launch's scalars.
 pub type ScalarId = usize;
 
-/// No step is empty, and none writes a place that it reads, except for a GEMM's C.
-#[derive(Clone, Debug)]
+/// No step is empty. None writes a place that it reads, except for a GEMM's C and a caller's kernel.
+#[derive(Clone, Debug, PartialEq)]
 pub enum Step {
     Gemm(GemmStep),
     Map(MapStep),
+    Lines(LineStep),
+    Gather(GatherStep),
+    /// Only in a plan's setup.
+    Literal(HostTensor, Place),
+    Kernel(KernelStep),
+}
+
+/// The same walk for shared and mutable places, with whether each is written.
+macro_rules! places {
+    ($step:expr, $($borrow:tt)+) => {{
+        let (read, written): (Vec<_>, Vec<_>) = match $step {
+            Step::Gemm(GemmStep { a, b, c, bias, output, .. }) => ([a, b].into_iter().chain(c).chain(bias).collect(), vec![output]),
+            Step::Map(MapStep { inputs, output, .. }) => (IntoIterator::into_iter(inputs).map(|view| $($borrow)+ view.place).collect(), vec![$($borrow)+ output.place]),
+            Step::Lines(LineStep { input, scale, bias, output, .. }) => ([input].into_iter().chain(scale).chain(bias).collect(), vec![output]),
+            Step::Gather(GatherStep { data, indices, output, .. }) => (vec![data, indices], vec![output]),
+            Step::Literal(_, output) => (Vec::new(), vec![output]),
+            Step::Kernel(KernelStep { operands, states, output, .. }) => (Vec::from_iter(operands), [output].into_iter().chain(states).collect()),
+        };
+        read.into_iter().map(|place| (place, false)).chain(written.into_iter().map(|place| (place, true)))
+    }};
 }
 
 impl Step {
-    /// The places that are read, and last the one that is written.
-    pub(super) fn places_mut(&mut self) -> Vec<&mut Place> {
+    /// Every place that it uses, with whether it writes it.
+    pub fn places(&self) -> impl Iterator<Item = (&Place, bool)> {
+        places!(self, &)
+    }
+
+    pub(super) fn places_mut(&mut self) -> impl Iterator<Item = (&mut Place, bool)> {
+        places!(self, &mut)
+    }
+
+    pub fn name(&self) -> &'static str {
         match self {
-            Step::Gemm(gemm) => {
-                let c = gemm.c.as_mut().map(|(place, _)| place);
-                [&mut gemm.a, &mut gemm.b].into_iter().chain(c).chain([&mut gemm.output]).collect()
-            }
-            Step::Map(map) => {
-                map.inputs.iter_mut().map(|input| &mut input.place).chain([&mut map.output]).collect()
-            }
+            Step::Gemm(_) => "gemm",
+            Step::Map(_) => "map",
+            Step::Lines(_) => "lines",
+            Step::Gather(_) => "gather",
+            Step::Literal(..) => "literal",
+            Step::Kernel(_) => "kernel",
         }
     }
 }
 
-/// A strided batch of dense row-major products.
-#[derive(Clone, Debug)]
+/// A strided batch of dense row-major products: `activation(alpha · A · B + beta · C + bias)`.
+///
+/// With 8-bit operands, B is transposed and A is not, k and n are multiples of 16, and only fp8 has an alpha.
+#[derive(Clone, Debug, PartialEq)]
 pub struct GemmStep {
+    pub a_dtype: DType,
+    pub b_dtype: DType,
     pub dtype: DType,
+    pub tf32: bool,
     pub m: u64,
     pub n: u64,
     pub k: u64,
@@ -50,86 +84,68 @@ pub struct GemmStep {
     pub stride_a: u64,
     pub stride_b: u64,
     pub alpha: ScalarId,
+    pub beta: ScalarId,
     pub a: Place,
     pub b: Place,
-    /// C, shaped like the output, with its beta.
-    pub c: Option<(Place, ScalarId)>,
+    /// Shaped like the output.
+    pub c: Option<Place>,
+    /// One row.
+    pub bias: Option<Place>,
+    pub activation: Option<Elementwise>,
     pub output: Place,
 }
 
-/// Writes a dense output, each element from the inputs' elements at the same position.
-#[derive(Clone, Debug)]
-pub struct MapStep {
+impl GemmStep {
+    /// The bias and the activation as a step in place, for a library that cannot do them.
+    pub fn epilogue(&self) -> Option<MapStep> {
+        let view =
+            |place, row_stride| View { place, dtype: self.dtype, offset: 0, strides: vec![row_stride, 1] };
+        let output = view(self.output, self.n as i64);
+        let mut program = vec![Instruction::Load(0)];
+        program.extend(self.bias.into_iter().flat_map(|_| [Instruction::Load(1), Elementwise::Add.into()]));
+        program.extend(self.activation.map(Instruction::from));
+        let inputs = [output.clone()].into_iter().chain(self.bias.map(|bias| view(bias, 0))).collect();
+        (program.len() > 1).then(|| {
+            MapStep::new(self.dtype.domain(), program, &[self.batch * self.m, self.n], inputs, output)
+        })
+    }
+}
+
+/// Work along the middle axis of `outer × length × inner`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct LineStep {
+    pub kind: LineKind,
     pub dtype: DType,
-    pub function: Function,
-    /// The output's extents, innermost first, merged wherever every input allows. Never empty.
-    pub extents: Vec<u64>,
-    pub inputs: Vec<Operand>,
+    pub outer: u64,
+    pub length: u64,
+    pub inner: u64,
+    pub input: Place,
+    /// One line each, for a normalisation.
+    pub scale: Option<Place>,
+    pub bias: Option<Place>,
     pub output: Place,
 }
 
-#[derive(Clone, Debug)]
-pub struct Operand {
-    pub place: Place,
-    /// Elements per step along each of the extents; 0 broadcasts. The first is 0 or 1.
-    pub strides: Vec<u64>,
+/// From `outer × extent` rows to `outer × count`. A bad index gives zeros, and is reported in the status.
+#[derive(Clone, Debug, PartialEq)]
+pub struct GatherStep {
+    pub outer: u64,
+    pub extent: u64,
+    pub count: u64,
+    pub row_bytes: u64,
+    pub index_dtype: DType,
+    /// Its position among the plan's checks.
+    pub check: usize,
+    pub data: Place,
+    pub indices: Place,
+    pub output: Place,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Function {
-    Zero,
-    Copy,
-    Scale(ScalarId),
-    Apply(Elementwise),
-}
-
-impl MapStep {
-    /// Broadcasts inputs of the given shapes to `shape`.
-    pub(super) fn new(
-        dtype: DType,
-        function: Function,
-        inputs: &[(Place, &[u64])],
-        shape: &[u64],
-        output: Place,
-    ) -> Self {
-        let mut extents: Vec<u64> = Vec::new();
-        let mut operands: Vec<_> =
-            inputs.iter().map(|&(place, _)| Operand { place, strides: Vec::new() }).collect();
-        for (axis, &extent) in shape.iter().rev().enumerate().filter(|&(_, &extent)| extent != 1) {
-            let strides: Vec<u64> = inputs.iter().map(|(_, shape)| broadcast_stride(shape, axis)).collect();
-            let continues = |inner: u64| {
-                operands
-                    .iter()
-                    .zip(&strides)
-                    .all(|(operand, &stride)| operand.strides.last().map(|last| last * inner) == Some(stride))
-            };
-            match extents.last_mut() {
-                Some(inner) if continues(*inner) => *inner *= extent,
-                _ => {
-                    extents.push(extent);
-                    operands
-                        .iter_mut()
-                        .zip(strides)
-                        .for_each(|(operand, stride)| operand.strides.push(stride));
-                }
-            }
-        }
-        if extents.is_empty() {
-            extents.push(1);
-            operands.iter_mut().for_each(|operand| operand.strides.push(0));
-        }
-        Self { dtype, function, extents, inputs: operands, output }
-    }
-
-    pub fn elements(&self) -> u64 {
-        self.extents.iter().product()
-    }
-}
-
-/// A dense tensor's stride along an axis that is counted from the innermost.
-fn broadcast_stride(shape: &[u64], axis: usize) -> u64 {
-    match shape.iter().rev().nth(axis) {
-        None | Some(1) => 0,
-        Some(_) => shape.iter().rev().take(axis).product(),
-    }
+#[derive(Clone, Debug, PartialEq)]
+pub struct KernelStep {
+    pub launch: KernelLaunch,
+    pub operands: Vec<Place>,
+    /// The operands that it overwrites.
+    pub states: Vec<Place>,
+    pub output: Place,
 }

@@ -62,6 +62,10 @@ impl Device {
         })
     }
 
+    pub(super) fn shared_bytes_per_block(&self) -> Result<i32> {
+        self.attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)
+    }
+
     fn rates(&self, major: i32) -> Result<Rates> {
         const CYCLES_PER_TINY_PRODUCT: f64 = 2000.0;
         const SHARE_OF_PEAK: f64 = 0.75;
@@ -81,6 +85,7 @@ impl Device {
             f32_flops,
             products: sm_cycles / CYCLES_PER_TINY_PRODUCT,
             half_flops: f32_flops * tensor_core_gain,
+            eight_bit_flops: f32_flops * tensor_core_gain,
             // Devices that share the host's memory may report no memory clock.
             memory_bytes: (SHARE_OF_PEAK * bus_bytes * number(CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)? * 2e3)
                 .max(20e9),

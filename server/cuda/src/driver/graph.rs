@@ -1,7 +1,7 @@
 use cudarc::driver::sys::{CUgraph, CUgraphExec, CUgraphExecUpdateResultInfo, CUresult, CUstreamCaptureMode};
 use telegpu_graph::Result;
 
-use super::Stream;
+use super::{Node, Stream};
 use crate::api::{Status, cu, fetch};
 
 pub struct Graph(CUgraph);
@@ -45,6 +45,15 @@ impl GraphExec {
             CUresult::CUDA_ERROR_GRAPH_EXEC_UPDATE_FAILURE => Ok(false),
             status => status.or_fail("update a graph").map(|()| true),
         }
+    }
+
+    /// Gives a node of the graph that this was made from the kernel and arguments of another graph's node.
+    /// `false` if either is no kernel, or if the driver will not have it.
+    pub fn copy_kernel(&self, target: Node, graph: &Graph, source: Node) -> Result<bool> {
+        let Some(parameters) = source.parameters(graph)? else { return Ok(false) };
+        // SAFETY: the driver checks that the node is this instance's, and copies what the parameters point at.
+        Ok(unsafe { cu::cuGraphExecKernelNodeSetParams_v2(self.0, target.0, &parameters) }
+            == CUresult::CUDA_SUCCESS)
     }
 
     pub fn launch(&self, stream: &Stream) -> Result<()> {

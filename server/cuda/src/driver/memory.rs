@@ -99,6 +99,26 @@ impl DeviceBuffer {
         self.charge.bytes()
     }
 
+    /// From ordinary memory, which the driver copies before it returns.
+    pub fn write(&self, stream: &Stream, bytes: &[u8]) -> Result<()> {
+        // SAFETY: the range was checked, and the length is the slice's.
+        unsafe {
+            cu::cuMemcpyHtoDAsync_v2(
+                self.range(0, bytes.len())?,
+                bytes.as_ptr().cast(),
+                bytes.len(),
+                stream.0,
+            )
+        }
+        .or_fail("copy a constant to the device")
+    }
+
+    pub fn clear(&self, stream: &Stream) -> Result<()> {
+        // SAFETY: the range is the buffer's.
+        unsafe { cu::cuMemsetD8Async(self.address, 0, self.bytes() as usize, stream.0) }
+            .or_fail("clear a buffer")
+    }
+
     fn range(&self, offset: u64, length: usize) -> Result<CUdeviceptr> {
         if offset.checked_add(length as u64).is_none_or(|end| end > self.bytes()) {
             refuse!(Internal, "{length} bytes at {offset} lie outside a buffer of {}", self.bytes());
@@ -166,6 +186,37 @@ impl Drop for PinnedArena {
             // SAFETY: this address was registered.
             unsafe { cu::cuMemHostUnregister(start) };
         }
+    }
+}
+
+/// Where a launch's status arrives, without the host having to wait for it.
+pub struct PinnedStatus(*mut [i64; 2]);
+
+impl PinnedStatus {
+    pub fn new(_: &Device) -> Result<Self> {
+        // SAFETY: the call writes the address.
+        unsafe { fetch("pin a status", |address| cu::cuMemAllocHost_v2(address, size_of::<[i64; 2]>())) }
+            .map(|address| Self(address.cast()))
+    }
+
+    pub fn fetch(&self, stream: &Stream, buffer: &DeviceBuffer) -> Result<()> {
+        let length = size_of::<[i64; 2]>();
+        // SAFETY: both ranges have that length, and no reference to the host's is ever made.
+        unsafe { cu::cuMemcpyDtoHAsync_v2(self.0.cast(), buffer.range(0, length)?, length, stream.0) }
+            .or_fail("copy a status")
+    }
+
+    /// Meaningful once the fetch has finished.
+    pub fn get(&self) -> [i64; 2] {
+        // SAFETY: the memory is live and aligned, and any bits are numbers.
+        unsafe { self.0.read_volatile() }
+    }
+}
+
+impl Drop for PinnedStatus {
+    fn drop(&mut self) {
+        // SAFETY: the address came from the driver, and is not used again.
+        unsafe { cu::cuMemFreeHost(self.0.cast()) };
     }
 }
 

@@ -6,10 +6,12 @@ mod device;
 mod graph;
 mod memory;
 mod module;
+mod node;
 mod stream;
 
 pub use device::Device;
 pub use graph::{Graph, GraphExec};
-pub use memory::{DeviceBuffer, PinnedArena, Pool};
-pub use module::{Kernel, Module};
+pub use memory::{DeviceBuffer, PinnedArena, PinnedStatus, Pool};
+pub use module::{Geometry, Kernel, Module};
+pub use node::Node;
 pub use stream::{Event, Stream};

@@ -1,6 +1,8 @@
-use std::ffi::CString;
+use std::ffi::{CStr, CString, c_void};
 use std::rc::Rc;
 
+use cudarc::driver::sys::CUfunction_attribute::*;
+use cudarc::driver::sys::CUjit_option::*;
 use cudarc::driver::sys::{CUfunction, CUmodule};
 use telegpu_graph::{Reason, Result};
 
@@ -9,33 +11,50 @@ use crate::api::{Status, cu, fetch};
 
 pub struct Module(CUmodule);
 
-#[derive(Clone)]
 pub struct Kernel {
-    raw: CUfunction,
+    pub name: String,
+    pub(super) raw: CUfunction,
     _module: Rc<Module>,
 }
 
-fn c_string(text: &str) -> Result<CString> {
-    CString::new(text).map_err(|error| Reason::Internal.error(error.to_string()))
+#[derive(Clone, Copy)]
+pub struct Geometry {
+    pub grid: [u32; 3],
+    pub block: [u32; 3],
+    pub shared_bytes: u32,
 }
 
 impl Module {
-    /// The driver compiles the PTX for this card, and caches the result on disk.
-    pub fn load(_: &Device, ptx: &str) -> Result<Rc<Self>> {
-        let ptx = c_string(ptx)?;
-        // SAFETY: the text ends in a NUL, and the call writes the handle.
-        let raw =
-            unsafe { fetch("load its kernels", |module| cu::cuModuleLoadData(module, ptx.as_ptr().cast())) }?;
-        Ok(Rc::new(Self(raw)))
+    /// Takes a cubin, or PTX, which the driver compiles for this card and caches on disk.
+    pub fn load(_: &Device, image: &[u8]) -> Result<Rc<Self>> {
+        let (image, mut log) = ([image, b"\0"].concat(), [0_u8; 4096]);
+        let mut options = [CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES];
+        let mut values = [log.as_mut_ptr().cast(), (log.len() - 1) as *mut c_void];
+        // SAFETY: the image ends in a NUL, each option has its value, and the call writes the handle.
+        let loaded = unsafe {
+            fetch("load a kernel", |module| {
+                cu::cuModuleLoadDataEx(
+                    module,
+                    image.as_ptr().cast(),
+                    2,
+                    options.as_mut_ptr(),
+                    values.as_mut_ptr(),
+                )
+            })
+        };
+        let log = CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy();
+        loaded
+            .map(|raw| Rc::new(Self(raw)))
+            .map_err(|error| error.reason().error(format!("{error}\n{log}").trim_end()))
     }
 
     pub fn kernel(self: &Rc<Self>, name: &str) -> Result<Kernel> {
-        let name = c_string(name)?;
+        let symbol = CString::new(name).map_err(|error| Reason::Internal.error(error.to_string()))?;
         // SAFETY: the module is live, the name ends in a NUL, and the call writes the handle.
         let raw = unsafe {
-            fetch("find a kernel", |kernel| cu::cuModuleGetFunction(kernel, self.0, name.as_ptr()))
+            fetch("find a kernel", |kernel| cu::cuModuleGetFunction(kernel, self.0, symbol.as_ptr()))
         }?;
-        Ok(Kernel { raw, _module: self.clone() })
+        Ok(Kernel { name: name.to_owned(), raw, _module: self.clone() })
     }
 }
 
@@ -47,26 +66,45 @@ impl Drop for Module {
 }
 
 impl Kernel {
+    /// Lets launches ask for more dynamic shared memory than the default 48 KiB.
+    pub fn allow_all_shared_memory(&self, device: &Device) -> Result<()> {
+        let room = device.shared_bytes_per_block()? - static_shared_bytes(self.raw)?;
+        // SAFETY: the function is live.
+        unsafe { cu::cuFuncSetAttribute(self.raw, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, room) }
+            .or_fail("size a kernel's shared memory")
+    }
+
     /// # Safety
-    /// The kernel must take one parameter, laid out like `A`.
-    pub unsafe fn launch<A>(&self, stream: &Stream, blocks: u32, threads: u32, arguments: &A) -> Result<()> {
-        let mut parameters = [std::ptr::from_ref(arguments).cast_mut().cast()];
-        // SAFETY: the caller's promise. The driver copies the parameter before it returns.
+    /// The kernel must have one parameter for each argument, none of them larger than an `A`.
+    pub unsafe fn launch<A>(&self, stream: &Stream, geometry: Geometry, arguments: &[A]) -> Result<()> {
+        let mut parameters =
+            Vec::from_iter(arguments.iter().map(|argument| std::ptr::from_ref(argument).cast_mut().cast()));
+        let Geometry { grid: [gx, gy, gz], block: [bx, by, bz], shared_bytes } = geometry;
+        // SAFETY: the caller's promise. The driver copies the arguments before it returns.
         unsafe {
             cu::cuLaunchKernel(
                 self.raw,
-                blocks,
-                1,
-                1,
-                threads,
-                1,
-                1,
-                0,
+                gx,
+                gy,
+                gz,
+                bx,
+                by,
+                bz,
+                shared_bytes,
                 stream.0,
                 parameters.as_mut_ptr(),
                 std::ptr::null_mut(),
             )
         }
         .or_fail("launch a kernel")
+    }
+}
+
+pub(super) fn static_shared_bytes(function: CUfunction) -> Result<i32> {
+    // SAFETY: the driver checks the handle, and the call writes the value.
+    unsafe {
+        fetch("describe a kernel", |bytes| {
+            cu::cuFuncGetAttribute(bytes, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function)
+        })
     }
 }

@@ -1,10 +1,10 @@
 use std::time::Duration;
 
 use cudarc::driver::sys::{CUevent, CUresult, CUstream, CUstream_flags};
-use telegpu_graph::{Reason, Result};
+use telegpu_graph::Result;
 
 use super::Device;
-use crate::api::{Status, cu, fetch};
+use crate::api::{Status, cu, fetch, required};
 
 pub struct Stream(pub(crate) CUstream);
 
@@ -55,8 +55,7 @@ impl Event {
     }
 
     pub fn since(&self, earlier: &Event) -> Result<Duration> {
-        let elapsed = cu::EVENT_ELAPSED_TIME
-            .ok_or_else(|| Reason::DeviceFault.error("the driver cannot time events"))?;
+        let elapsed = required(&cu::EVENT_ELAPSED_TIME)?;
         // SAFETY: both handles are live, and the call writes the time.
         let milliseconds: f32 = unsafe { fetch("time its work", |time| elapsed(time, earlier.0, self.0)) }?;
         Ok(Duration::try_from_secs_f64(f64::from(milliseconds) / 1e3).unwrap_or_default())

@@ -2,13 +2,17 @@
 //!
 //! Nothing changes until every check has passed.
 
+mod graphs;
+
 use std::collections::HashSet;
 use std::sync::Arc;
+use std::time::Duration;
 
 use telegpu_graph::ops::Gemm;
 use telegpu_graph::{Result, Size, TensorSpec, refuse};
 use telegpu_proto::command::{Command, Handle, Operand};
 
+use super::blueprint::Blueprint;
 use super::handles::{Handles, Resident};
 use super::job::{Job, Run, Work};
 use super::order::{Place, Users};
@@ -45,16 +49,17 @@ impl<'a> Admission<'a> {
     }
 
     /// `None` for a command that is already done.
-    pub fn admit(mut self, command: Command) -> Result<Option<Job>> {
+    pub fn admit(mut self, command: Command, blueprint: Option<Blueprint>) -> Result<Option<Job>> {
         let work = match command {
             Command::FreeTensor(handle) => return self.handles.tensors.free(handle).map(|()| None),
             Command::FreeGraph(handle) => return self.handles.graphs.free(handle).map(|()| None),
-            Command::CreateGraph(handle, graph) => {
-                self.handles.graphs.check_vacant(handle)?;
-                self.handles.check_room(self.handles.graphs.count_new([handle]))?;
-                self.handles.check_node_room(graph.nodes().len(), self.limits)?;
-                self.handles.graphs.insert(handle, self.scheduler.graph(graph));
-                return Ok(None);
+            Command::CreateGraph { graph, bindings, .. } => {
+                let Some(blueprint) = blueprint else { refuse!(Internal, "the graph was not checked") };
+                return self.create_graph(graph, blueprint, bindings).map(|()| None);
+            }
+            Command::EditGraph { graph, bindings, .. } => self.edit_graph(graph, blueprint, bindings)?,
+            Command::InspectGraph { graph, inputs, dims, profiles } => {
+                self.inspect_graph(graph, inputs, &dims, profiles)?
             }
             Command::CreateTensor(handle, values) => {
                 Work::Fill(self.create(handle, values.spec().clone())?, values)
@@ -72,11 +77,7 @@ impl<'a> Admission<'a> {
             }
             Command::Gemm { gemm, operands, output } => self.gemm(gemm, operands, output)?,
             Command::LaunchGraph { graph, inputs, outputs, times } => {
-                let graph = self.handles.graphs.get(graph)?.clone();
-                let (inputs, outputs) =
-                    (graph.graph.arrange_inputs(inputs)?, graph.graph.arrange_outputs(outputs)?);
-                let forecast = graph.forecast(&self.specs_of(&inputs)?)?;
-                self.run(Program::Graph(graph), inputs, outputs, forecast, times)?
+                self.launch_graph(graph, inputs, outputs, times)?
             }
         };
         // When memory is short, what fits must not depend on who gets to the worker first.
@@ -119,21 +120,14 @@ impl<'a> Admission<'a> {
         let outputs =
             forecast.outputs.into_iter().zip(&targets).map(|(spec, &target)| self.output(spec, target));
         let outputs: Vec<_> = outputs.collect::<Result<_>>()?;
-        if forecast.estimate > self.limits.max_operation_time {
-            refuse!(
-                LimitExceeded,
-                "one run would take about {:.1?} on {}, and the limit is {:?} (--max-operation-time); split the work",
-                forecast.estimate,
-                self.scheduler.link.label,
-                self.limits.max_operation_time
-            );
-        }
+        self.check_time(forecast.estimate)?;
         let inputs: Vec<_> = operands.iter().map(|operand| self.input(operand)).collect::<Result<_>>()?;
 
         let mut inline_inputs = Vec::new();
-        for (operand, tensor) in operands.into_iter().zip(&inputs) {
+        for (input, (operand, tensor)) in operands.into_iter().zip(&inputs).enumerate() {
             match operand {
                 Operand::Inline(values) => inline_inputs.push((tensor.clone(), values)),
+                Operand::Resident(handle) if program.states().contains(&input) => self.write(handle, tensor),
                 Operand::Resident(handle) => drop(self.read(handle)?),
             }
         }
@@ -146,6 +140,17 @@ impl<'a> Admission<'a> {
         }
         let launch = Launch { program, inputs, outputs, times, estimate: forecast.estimate };
         Ok(Work::Run(Run { launch, inline_inputs, inline_outputs }))
+    }
+
+    fn check_time(&self, estimate: Duration) -> Result<()> {
+        let (device, limit) = (&self.scheduler.link.label, self.limits.max_operation_time);
+        if estimate > limit {
+            refuse!(
+                LimitExceeded,
+                "one run would take about {estimate:.1?} on {device}, and the limit is {limit:?} (--max-operation-time); split the work"
+            );
+        }
+        Ok(())
     }
 
     fn check_targets(&self, targets: &[Option<Handle>]) -> Result<()> {

@@ -1,8 +1,8 @@
 //! Fitting a launch's tensors to a graph.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
-use super::Graph;
+use super::{Graph, ValueId};
 use crate::{Dim, Dims, InputDef, Quoted, Result, TensorSpec, quoted_list, refuse};
 
 /// Each symbol's extent, and the input that decided it.
@@ -24,30 +24,61 @@ impl Graph {
         Ok(arranged.into_iter().flatten().collect())
     }
 
+    /// The same, where some may be missing.
+    pub fn arrange_some_inputs<T>(&self, mut named: HashMap<String, T>) -> Result<Vec<Option<T>>> {
+        arrange("input", self.inputs.iter().map(|input| input.name.as_str()), &mut named)
+    }
+
     /// Puts values that are given by name into the order of the graph's outputs.
     pub fn arrange_outputs<T>(&self, mut named: HashMap<String, T>) -> Result<Vec<Option<T>>> {
         arrange("output", self.output_names(), &mut named)
     }
 
-    /// The type and shape of every value, given those of the inputs.
-    pub fn value_specs(&self, inputs: &[TensorSpec]) -> Result<Vec<TensorSpec>> {
-        if inputs.len() != self.inputs.len() {
-            refuse!(InvalidRequest, "the graph takes {} inputs, not {}", self.inputs.len(), inputs.len());
-        }
+    /// Checks tensors against the inputs at their positions, and against each other.
+    pub fn check_fit<'a>(&self, inputs: impl IntoIterator<Item = (ValueId, &'a TensorSpec)>) -> Result<()> {
         let mut symbols = Symbols::new();
-        for (declared, given) in self.inputs.iter().zip(inputs) {
-            fit(declared, given, &mut symbols)?;
+        inputs.into_iter().try_for_each(|(input, given)| fit(&self.inputs[input], given, &mut symbols))
+    }
+
+    /// The spec of every input. One that is not given takes its symbols from those that are, else
+    /// from `dims`, else 1.
+    pub fn complete_specs(
+        &self,
+        given: &[Option<&TensorSpec>],
+        dims: &HashMap<String, u64>,
+    ) -> Result<Vec<TensorSpec>> {
+        let symbols = self.inputs.iter().flat_map(|input| &input.shape);
+        let symbols: BTreeSet<_> = symbols
+            .filter_map(|dim| if let Dim::Symbol(symbol) = dim { Some(symbol.as_str()) } else { None })
+            .collect();
+        if let Some(unknown) = dims.keys().filter(|name| !symbols.contains(name.as_str())).min() {
+            refuse!(
+                InvalidRequest,
+                "the graph has no dimension {}; it has {}",
+                Quoted(unknown),
+                quoted_list(symbols)
+            );
         }
-        let mut specs = inputs.to_vec();
-        for node in &self.nodes {
-            let operands: Vec<_> = node.inputs.iter().map(|&input| &specs[input]).collect();
-            let result = node
-                .op
-                .result(&operands)
-                .map_err(|error| error.within(format_args!("node {}", Quoted(&node.name))))?;
-            specs.push(result);
+        let mut symbols: Symbols =
+            dims.iter().map(|(name, &extent)| (name.as_str(), (extent, "dims"))).collect();
+        for (input, given) in self.inputs.iter().zip(given) {
+            given.iter().try_for_each(|given| fit(input, given, &mut symbols))?;
         }
-        Ok(specs)
+        self.inputs
+            .iter()
+            .map(|input| input.spec(|symbol| symbols.get(symbol).map_or(1, |&(extent, _)| extent)))
+            .collect()
+    }
+}
+
+impl InputDef {
+    pub(super) fn spec(&self, extent_of: impl Fn(&str) -> u64) -> Result<TensorSpec> {
+        let extent = |dim: &Dim| match dim {
+            Dim::Fixed(extent) => *extent,
+            Dim::Symbol(symbol) => extent_of(symbol),
+        };
+        TensorSpec::new(self.dtype, Vec::from_iter(self.shape.iter().map(extent)))
+            .map_err(|error| error.within(format_args!("input {}", Quoted(&self.name))))
     }
 }
 

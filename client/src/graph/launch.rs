@@ -1,58 +1,17 @@
-//! Graphs on the server, and their launches.
+//! Running a graph.
 
 use std::collections::HashMap;
-use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
-use telegpu_graph::{GraphDef, HostTensor, Quoted, Reason, Result, TensorSpec, quoted_list, refuse};
+use telegpu_graph::{HostTensor, Quoted, Reason, Result, TensorSpec, quoted_list, refuse};
 use telegpu_proto::command::{Reply, RunReport};
+use telegpu_proto::v1::LaunchGraphRequest;
 use telegpu_proto::v1::command::Kind;
-use telegpu_proto::v1::{CreateGraphRequest, FreeGraphRequest, LaunchGraphRequest};
 
+use super::{Created, Graph};
 use crate::commands::Ticket;
-use crate::lease::Lease;
 use crate::pending::unexpected_reply;
 use crate::{Operand, Pending, Tensor};
-
-/// A graph on the server. It is freed when its last clone is dropped; queued launches still run.
-#[derive(Clone)]
-pub struct Graph(Arc<Created>);
-
-struct Created {
-    lease: Arc<Lease>,
-    handle: u64,
-    checked: telegpu_graph::Graph,
-    origin: Ticket,
-}
-
-impl Graph {
-    pub(crate) fn create(lease: Arc<Lease>, definition: &GraphDef) -> Result<Self> {
-        let (checked, handle) = (telegpu_graph::Graph::check(definition)?, lease.new_handle());
-        let request = CreateGraphRequest { handle, graph: Some(definition.into()), ..Default::default() };
-        let origin = lease.commands.submit(Kind::CreateGraph(request))?;
-        Ok(Self(Arc::new(Created { lease, handle, checked, origin })))
-    }
-
-    /// Waits until the server has taken the graph, and gives its error, if any.
-    pub async fn ready(&self) -> Result<()> {
-        self.0.origin.wait().await.map(drop)
-    }
-
-    pub fn launch(&self) -> Launch {
-        Launch { graph: self.clone(), inputs: HashMap::new(), outputs: HashMap::new(), times: 1 }
-    }
-}
-
-impl Drop for Created {
-    fn drop(&mut self) {
-        // This fails only if the lease has ended, and the graph with it.
-        drop(
-            self.lease
-                .commands
-                .submit(Kind::FreeGraph(FreeGraphRequest { handle: self.handle, ..Default::default() })),
-        );
-    }
-}
 
 /// A launch, being put together. Await it to get its outputs here.
 #[must_use = "nothing is sent until the launch is awaited or submitted"]
@@ -82,6 +41,11 @@ impl Outputs {
 }
 
 impl Launch {
+    pub(super) fn new(graph: Graph) -> Self {
+        Self { graph, inputs: HashMap::new(), outputs: HashMap::new(), times: 1 }
+    }
+
+    /// For this launch alone, it takes the place of a bound tensor.
     pub fn input(mut self, name: impl Into<String>, tensor: impl Into<Operand>) -> Self {
         self.inputs.insert(name.into(), tensor.into());
         self
@@ -101,7 +65,9 @@ impl Launch {
 
     /// Queues the launch, and the download of the outputs that were given no tensor.
     pub fn submit(self) -> Result<Pending<Outputs>> {
-        let (lease, writes_tensors) = (self.graph.0.lease.clone(), !self.outputs.is_empty());
+        let lease = self.graph.0.lease.clone();
+        let writes_tensors =
+            !self.outputs.is_empty() || !self.graph.0.version.lock().checked.states().is_empty();
         let mut room = lease.inline_room();
         let (ticket, large) = self.send(|spec| !room.take(spec))?;
         let downloads = large
@@ -125,18 +91,32 @@ impl Launch {
 
     /// Returns the new tensors for the outputs that `stays` picks.
     fn send(self, mut stays: impl FnMut(&TensorSpec) -> bool) -> Result<(Ticket, HashMap<String, Tensor>)> {
-        let Created { lease, handle, checked, .. } = &*self.graph.0;
+        let Created { lease, handle, version, .. } = &*self.graph.0;
+        let version = version.lock();
+        let checked = &version.checked;
         if self.times == 0 {
             refuse!(InvalidRequest, "the repeat count is 0; a launch runs at least once");
         }
-        let (mut inputs, targets) =
-            (checked.arrange_inputs(self.inputs)?, checked.arrange_outputs(self.outputs)?);
-        let specs =
-            checked.value_specs(&inputs.iter().map(|input| input.spec().clone()).collect::<Vec<_>>())?;
+        let mut all_inputs: HashMap<_, _> =
+            version.bindings.iter().map(|(name, tensor)| (name.clone(), Operand::from(tensor))).collect();
+        all_inputs.extend(self.inputs.clone());
+        let (all_inputs, targets) =
+            (checked.arrange_inputs(all_inputs)?, checked.arrange_outputs(self.outputs)?);
+        if let Some(&state) = checked.states().iter().find(|&&state| all_inputs[state].on_host().is_some()) {
+            refuse!(
+                InvalidRequest,
+                "input {} is state, which a launch updates in place; upload it first",
+                Quoted(checked.name(state))
+            );
+        }
+        let known = all_inputs
+            .iter()
+            .enumerate()
+            .map(|(input, operand)| checked.known_input(input, operand.spec(), operand.on_host()));
+        let specs = version.output_specs(known.collect::<Result<_>>()?)?;
 
         let (mut output_handles, mut made) = (HashMap::new(), Vec::new());
-        for (&value, target) in checked.outputs().iter().zip(&targets) {
-            let (name, spec) = (checked.name(value), &specs[value]);
+        for ((name, spec), target) in checked.output_names().zip(&specs).zip(&targets) {
             let output = match target {
                 Some(tensor) => tensor
                     .handle_for(lease, spec)
@@ -147,10 +127,10 @@ impl Launch {
             made.extend(target.is_none().then_some((name, output, spec)));
             output_handles.insert(name.to_owned(), output);
         }
-        let names = checked.inputs().iter().map(|input| input.name.clone());
+        let (names, mut inputs): (Vec<_>, Vec<_>) = self.inputs.into_iter().unzip();
         let ticket = lease.commands.submit(Kind::LaunchGraph(LaunchGraphRequest {
             handle: *handle,
-            inputs: names.zip(Operand::encode_all(&mut inputs, lease)?).collect(),
+            inputs: names.into_iter().zip(Operand::encode_all(&mut inputs, lease)?).collect(),
             output_handles,
             repeat_count: self.times,
             ..Default::default()

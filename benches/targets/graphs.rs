@@ -1,0 +1,176 @@
+//! What a graph saves, and what changing one costs.
+
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+use telegpu_client::inspection::EditEffect;
+use telegpu_client::{DType, GraphBuilder, GraphDef, HostTensor, NodeDef};
+use telegpu_compute::plan::Plan;
+use telegpu_cuda::baseline::InProcess;
+use telegpu_graph::{Graph, TensorSpec};
+
+use crate::latency::{sample, tcp_round_trip};
+use crate::{Bench, median, operands};
+
+const NODES: usize = 100;
+const SIZE: u64 = 64;
+const SAMPLES: usize = 300;
+
+/// Small GEMMs, which no fusing can merge.
+fn chain() -> GraphDef {
+    let start = GraphDef::default().input("0", DType::F32, [SIZE, SIZE]).input("w", DType::F32, [SIZE, SIZE]);
+    let link = |graph: GraphDef, node: usize| {
+        graph.node(
+            NodeDef::new(node.to_string(), "Gemm", [(node - 1).to_string(), "w".into()]).with("alpha", 0.2),
+        )
+    };
+    (1..=NODES).fold(start, link).output(NODES.to_string())
+}
+
+pub async fn launching(bench: &mut Bench) -> Result<()> {
+    let inputs = operands(DType::F32, SIZE)?;
+    let in_process = InProcess::new(&Graph::check(&chain())?, &inputs)?;
+    let local = median(sample(SAMPLES, async || Ok(in_process.launch(1)?)).await?);
+    let (gpu, network) = (bench.gpu.clone(), tcp_round_trip().await?);
+    let (x, w, y) = (gpu.upload(&inputs[0])?, gpu.upload(&inputs[1])?, gpu.upload(&inputs[1])?);
+    let graph = gpu.create_graph(&chain())?;
+    let launch = || graph.launch().input("0", &x).input("w", &w).output(NODES.to_string(), &y);
+    let whole = median(sample(SAMPLES, async || Ok(launch().await.map(drop)?)).await?);
+    // The baseline polls the card. This client polls its socket, which spares it a long sleep's slow waking.
+    let poller = tokio::spawn(async {
+        loop {
+            tokio::task::yield_now().await;
+        }
+    });
+    let polling = median(sample(SAMPLES, async || Ok(launch().await.map(drop)?)).await?);
+    poller.abort();
+    let on_device = launch().await?.run.device_time;
+    let one_by_one = async || {
+        for _ in 0..NODES {
+            gpu.gemm(&x, &w).alpha(0.2).write_to(&y)?.await?;
+        }
+        Ok(())
+    };
+    let calls = median(sample(SAMPLES, one_by_one).await?);
+    bench.record(
+        "100 nodes against 100 awaited calls",
+        format!("{:.1}× faster ({whole:.0} against {calls:.0} µs)", calls / whole),
+        "≥ 10×",
+        calls / whole >= 10.0,
+    );
+    let allowed = 1.1 * local + network;
+    let measured = format!(
+        "{whole:.0} µs ({polling:.0} if the client polls; {on_device:.0?} on the device), against 1.1 × {local:.0} in process + {network:.0} for TCP = {allowed:.0}"
+    );
+    bench.record("100 nodes against the same graph in process", measured, "no more", whole <= allowed);
+
+    // The same nodes either way: an edge that data does not imply changes the topology.
+    graph
+        .edit()
+        .add_node(NodeDef::new("aside", "Relu", ["w"]))
+        .set_outputs([NODES.to_string(), "aside".into()])
+        .await?;
+    let mut costs = Vec::new();
+    for effect in [EditEffect::UpdatedInPlace, EditEffect::InstantiatedAgain] {
+        let (mut in_worker, mut at_client) = (Vec::new(), Vec::new());
+        for round in 0..SAMPLES {
+            launch().await?;
+            let edit = match effect {
+                EditEffect::UpdatedInPlace => graph.edit().set("50", "alpha", 0.1 + round as f64 / 1e4),
+                _ if round % 2 == 0 => graph.edit().add_edge("50", "aside"),
+                _ => graph.edit().remove_edge("50", "aside"),
+            };
+            let start = Instant::now();
+            let edited = edit.await?;
+            at_client.push(start.elapsed().as_secs_f64() * 1e6);
+            ensure!(edited.effect == effect, "the edit was {:?}", edited.effect);
+            in_worker.push(edited.time.as_secs_f64() * 1e6);
+        }
+        costs.push([median(in_worker), median(at_client)]);
+    }
+    let [[update, seen_update], [anew, seen_anew]] = [costs[0], costs[1]];
+    let measured = format!(
+        "{:.2}× ({update:.0} against {anew:.0} µs in the worker; {seen_update:.0} against {seen_anew:.0} at the client)",
+        update / anew
+    );
+    bench.record("an update against a new instantiation", measured, "≤ 1/3", update <= anew / 3.0);
+    Ok(())
+}
+
+/// Has no target. It shows what interpreting a chain costs beside a plain copy.
+pub async fn fusing(bench: &mut Bench) -> Result<()> {
+    let [values, _] = operands(DType::F32, 8192)?;
+    let (x, y) = (bench.gpu.upload(&values)?, bench.gpu.upload(&values)?);
+    let mut times = Vec::new();
+    for (links, no_fuse) in [(0, false), (2, false), (2, true)] {
+        let builder = GraphBuilder::default();
+        builder.no_fuse(no_fuse);
+        let scalar = |value| builder.scalar(DType::F32, value);
+        (0..links).fold(builder.bound("x", &x), |x, _| (x * scalar(0.5) + scalar(0.1)).relu()).output("y");
+        let graph = bench.gpu.build_graph(&builder)?;
+        graph.launch().output("y", &y).await?;
+        times.push(graph.launch().output("y", &y).repeat(100).await?.run.device_time / 100);
+    }
+    let terabytes = 2.0 * values.bytes().len() as f64 / times[0].as_secs_f64() / 1e12;
+    println!(
+        "     6 elementwise nodes on 256 MiB: {:.0?} fused, {:.0?} unfused; a copy takes {:.0?} ({terabytes:.2} TB/s)",
+        times[1], times[2], times[0]
+    );
+    Ok(())
+}
+
+pub fn planning(bench: &mut Bench) -> Result<()> {
+    let milliseconds = |nodes: usize| -> Result<f64> {
+        let builder = GraphBuilder::default();
+        let (x, w) = (builder.input("x", DType::F32, [8, 8]), builder.input("w", DType::F32, [8, 8]));
+        (0..nodes / 5).fold(x, |x, _| (x.matmul(w).tanh() * x.softmax(-1)).transpose(&[1, 0])).output("y");
+        let (definition, input) = (builder.definition(), TensorSpec::new(DType::F32, [8, 8])?);
+        let once = |_| {
+            let start = Instant::now();
+            Plan::new(&Graph::check(&definition)?, &[input.clone().into(), input.clone().into()], &[false])?;
+            Ok(start.elapsed().as_secs_f64() * 1e3)
+        };
+        Ok(median((0..5).map(once).collect::<Result<_>>()?))
+    };
+    let (small, large) = (milliseconds(10_000)?, milliseconds(100_000)?);
+    bench.record(
+        "checking and planning 100,000 nodes against 10,000",
+        format!("{:.1}× ({large:.0} against {small:.1} ms)", large / small),
+        "≤ 15×",
+        large <= 15.0 * small,
+    );
+    Ok(())
+}
+
+pub async fn shapes(bench: &mut Bench) -> Result<()> {
+    const CACHE_MIB: f64 = 2048.0;
+    let builder = GraphBuilder::default();
+    let weight = builder.bound("w", &bench.gpu.upload(&operands(DType::F16, 256)?[0])?);
+    let rows =
+        builder.op("ConstantOfShape", [builder.input("shape", DType::I64, [2])]).with("dtype", DType::F16);
+    (rows + weight.slice(0, 0, 1)).matmul(weight).softmax(-1).reduce_max(&[0]).output("y");
+    let graph = bench.gpu.build_graph(&builder)?;
+    let mut footprints = vec![crate::memory::footprint(bench).await?];
+    for rows in 1..=10_000_i64 {
+        graph.launch().input("shape", HostTensor::new([2], [rows, 256])?).await?;
+        if rows % 5000 == 0 {
+            footprints.push(crate::memory::footprint(bench).await?);
+        }
+    }
+    let device = crate::memory::device(bench).await?;
+    let (used, plans) = (
+        device.memory.unwrap_or_default().used_bytes as f64 / f64::from(1 << 20),
+        device.cache.unwrap_or_default().plans,
+    );
+    let (taken, host) = (footprints[2].1 - footprints[0].1, footprints[2].0 - footprints[1].0);
+    let measured = format!(
+        "{plans} plans in {used:.0} MiB; {taken:.0} MiB taken from the driver; host {host:+.0} MiB over the second half"
+    );
+    bench.record(
+        "10,000 different shapes",
+        measured,
+        "in use ≤ the cache's 2048 MiB",
+        used <= CACHE_MIB + 1.0,
+    );
+    Ok(())
+}

@@ -1,0 +1,78 @@
+//! `telegpu graph inspect`.
+
+use std::io::Write;
+
+use anyhow::Result;
+use clap::{Args, ValueEnum};
+
+use super::{Source, drawing, misnamed_input, read_input, report, unique};
+use crate::WrongCall;
+use crate::remote::Remote;
+
+#[derive(Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    source: Source,
+    /// A symbolic dimension. One that is not given is 1
+    #[arg(long = "dim", value_name = "NAME=N", value_parser = named_extent)]
+    dims: Vec<(String, u64)>,
+    /// Also run and time each node, with zeros for inputs that are not given
+    #[arg(long)]
+    profile: bool,
+    #[arg(long, value_enum, default_value_t = Format::Table)]
+    format: Format,
+}
+
+#[derive(ValueEnum, Clone, Copy)]
+enum Format {
+    Table,
+    Json,
+    Dot,
+    Svg,
+}
+
+fn named_extent(text: &str) -> Result<(String, u64), &'static str> {
+    let parsed =
+        text.rsplit_once('=').and_then(|(name, extent)| Some((name.to_owned(), extent.parse().ok()?)));
+    parsed.ok_or("write the dimension's name and a whole number, such as batch=8")
+}
+
+pub async fn run(remote: &Remote, arguments: Arguments) -> Result<()> {
+    let (definition, graph) = arguments.source.read_graph()?;
+    let files = graph.arrange_some_inputs(arguments.source.files()?).map_err(misnamed_input)?;
+    let inputs = graph
+        .inputs()
+        .iter()
+        .zip(files)
+        .map(|(input, file)| file.map(|file| read_input(input, &file)).transpose());
+    let (inputs, dims) = (inputs.collect::<Result<Vec<_>>>()?, unique(&arguments.dims, "--dim")?);
+    let specs = Vec::from_iter(inputs.iter().map(|values| values.as_ref().map(|values| values.spec())));
+    for (input, spec) in
+        graph.complete_specs(&specs, &dims).map_err(|error| WrongCall(error.to_string()))?.iter().enumerate()
+    {
+        graph.known_input(input, spec, inputs[input].as_ref()).map_err(misnamed_input)?;
+    }
+
+    let inspection = remote
+        .with_lease(definition.has_own_kernels(), async |gpu| {
+            let created = gpu.create_graph(&definition)?;
+            created.ready().await?;
+            let inspector = dims
+                .into_iter()
+                .fold(created.inspect(), |inspector, (name, extent)| inspector.dim(name, extent));
+            let given =
+                graph.inputs().iter().zip(inputs).filter_map(|(input, values)| Some((&input.name, values?)));
+            Ok(given
+                .fold(inspector, |inspector, (name, values)| inspector.input(name, values))
+                .profile(arguments.profile)
+                .await?)
+        })
+        .await?;
+    let text = match arguments.format {
+        Format::Table => report::table(&inspection),
+        Format::Json => serde_json::to_string_pretty(&report::json(&inspection))?,
+        Format::Dot => drawing::dot(&inspection),
+        Format::Svg => drawing::svg(&inspection)?,
+    };
+    Ok(writeln!(std::io::stdout(), "{}", text.trim_end())?)
+}

@@ -1,0 +1,92 @@
+//! `telegpu graph`.
+
+mod drawing;
+mod inspect;
+mod report;
+mod run;
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use clap::{Args, Subcommand};
+use telegpu_graph::{Graph, GraphDef, HostTensor, InputDef, Quoted};
+
+use crate::remote::Remote;
+use crate::{WrongCall, files, note};
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run a graph file
+    Run(run::Arguments),
+    /// Show a graph as written, and the CUDA graph that really runs
+    Inspect(inspect::Arguments),
+}
+
+pub async fn run(remote: &Remote, command: Command) -> Result<()> {
+    match command {
+        Command::Run(arguments) => run::run(remote, arguments).await,
+        Command::Inspect(arguments) => inspect::run(remote, arguments).await,
+    }
+}
+
+#[derive(Args)]
+struct Source {
+    /// The graph file, in JSON
+    graph: PathBuf,
+    /// An input of the graph: a .npy or .safetensors file, or FILE:TENSOR for one of several
+    #[arg(long = "in", value_name = "NAME=FILE", value_parser = named_file)]
+    inputs: Vec<(String, String)>,
+    /// Run every operation as a step of its own
+    #[arg(long)]
+    no_fuse: bool,
+}
+
+fn named_file(text: &str) -> Result<(String, String), &'static str> {
+    let (name, file) =
+        text.split_once('=').ok_or("write the input's name and its file, such as x=batch.npy")?;
+    Ok((name.to_owned(), file.to_owned()))
+}
+
+impl Source {
+    fn read_graph(&self) -> Result<(GraphDef, Graph)> {
+        let read = || {
+            ensure!(
+                self.graph.extension().is_none_or(|extension| extension != "onnx"),
+                "this version cannot read ONNX; write the graph as JSON"
+            );
+            let mut definition = GraphDef::from_file(&self.graph)?;
+            definition.no_fuse = self.no_fuse;
+            Ok(Graph::check(&definition).map(|graph| (definition, graph))?)
+        };
+        read().with_context(|| self.graph.display().to_string())
+    }
+
+    fn files(&self) -> Result<HashMap<String, String>, WrongCall> {
+        unique(&self.inputs, "--in")
+    }
+}
+
+fn unique<T: Clone>(pairs: &[(String, T)], flag: &str) -> Result<HashMap<String, T>, WrongCall> {
+    let mut named = HashMap::new();
+    match pairs.iter().find(|(name, value)| named.insert(name.clone(), value.clone()).is_some()) {
+        Some((name, _)) => Err(WrongCall(format!("{} is given twice; keep one {flag}", Quoted(name)))),
+        None => Ok(named),
+    }
+}
+
+fn misnamed_input(error: telegpu_graph::Error) -> WrongCall {
+    WrongCall(format!("{error}. Give each as --in NAME=FILE"))
+}
+
+fn read_input(input: &InputDef, source: &str) -> Result<HostTensor> {
+    let (name, values) = (format!("input {}", Quoted(&input.name)), files::read(source, Some(input.dtype))?);
+    if values.dtype() != input.dtype {
+        note(format_args!(
+            "{name} is {}; converting it to {}, as the graph declares",
+            values.dtype(),
+            input.dtype
+        ));
+    }
+    values.convert(input.dtype).context(name)
+}

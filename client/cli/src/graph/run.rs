@@ -1,0 +1,67 @@
+//! `telegpu graph run`.
+
+use std::num::NonZeroU32;
+
+use anyhow::Result;
+use clap::Args;
+
+use super::{Source, misnamed_input, read_input};
+use crate::files::Destination;
+use crate::remote::{self, Remote};
+
+#[derive(Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    source: Source,
+    /// Run the graph this many times, and report the time of one run. State carries over
+    #[arg(long, value_name = "N", default_value = "1")]
+    repeat: NonZeroU32,
+    /// A .npz or .safetensors file, or .npy for a single result [default: text on stdout]
+    #[arg(short, value_name = "OUT")]
+    output: Option<String>,
+}
+
+pub async fn run(remote: &Remote, arguments: Arguments) -> Result<()> {
+    let (definition, graph) = arguments.source.read_graph()?;
+    // State comes out too, as the last run left it.
+    let states = graph.states().iter().filter(|state| !graph.outputs().contains(state));
+    let results = Vec::from_iter(graph.outputs().iter().chain(states).map(|&value| graph.name(value)));
+    let destination = Destination::prepare(arguments.output.as_deref(), results.len())?;
+    let files = graph.arrange_inputs(arguments.source.files()?).map_err(misnamed_input)?;
+    let inputs: Vec<_> = graph
+        .inputs()
+        .iter()
+        .zip(files)
+        .map(|(input, file)| read_input(input, &file))
+        .collect::<Result<_>>()?;
+    let known = inputs
+        .iter()
+        .enumerate()
+        .map(|(input, values)| graph.known_input(input, values.spec(), Some(values)));
+    graph.concretize(&known.collect::<Result<Vec<_>, _>>()?)?;
+
+    let outputs = remote
+        .with_lease(definition.has_own_kernels(), async |gpu| {
+            let created = gpu.create_graph(&definition)?;
+            let (mut launch, mut states) = (created.launch().repeat(arguments.repeat.get()), Vec::new());
+            for (input, values) in inputs.into_iter().enumerate() {
+                let state = graph.is_state(input).then(|| gpu.upload(&values)).transpose()?;
+                launch = match &state {
+                    Some(state) => launch.input(graph.name(input), state),
+                    None => launch.input(graph.name(input), values),
+                };
+                states.extend(state.map(|state| (graph.name(input), state)));
+            }
+            let launch = launch.submit()?;
+            created.ready().await?;
+            let mut outputs = launch.await?;
+            for (name, state) in states {
+                outputs.tensors.insert(name.to_owned(), state.download().await?);
+            }
+            Ok(outputs)
+        })
+        .await?;
+    remote::report(&outputs.run, arguments.repeat.get());
+    destination
+        .write(&results.into_iter().map(|name| Ok((name, outputs.get(name)?))).collect::<Result<Vec<_>>>()?)
+}

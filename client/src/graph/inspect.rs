@@ -1,0 +1,74 @@
+//! Looking inside a graph.
+
+use std::collections::HashMap;
+
+use futures_util::future::BoxFuture;
+use telegpu_graph::Result;
+use telegpu_graph::inspection::Inspection;
+use telegpu_proto::command::Reply;
+use telegpu_proto::v1::InspectGraphRequest;
+use telegpu_proto::v1::command::Kind;
+
+use super::{Created, Graph};
+use crate::Operand;
+use crate::pending::unexpected_reply;
+
+/// A request to describe a graph for one set of shapes. It changes no tensor: state, and inputs that
+/// are neither given nor bound, are replaced by zeros.
+#[must_use = "nothing is sent until it is awaited"]
+pub struct Inspector {
+    graph: Graph,
+    inputs: HashMap<String, Operand>,
+    dims: HashMap<String, u64>,
+    profile: bool,
+}
+
+impl Inspector {
+    pub(super) fn new(graph: Graph) -> Self {
+        Self { graph, inputs: HashMap::new(), dims: HashMap::new(), profile: false }
+    }
+
+    /// Needed for an input that decides a shape.
+    pub fn input(mut self, name: impl Into<String>, tensor: impl Into<Operand>) -> Self {
+        self.inputs.insert(name.into(), tensor.into());
+        self
+    }
+
+    /// A symbolic dimension that no input decides is 1, unless it is given here.
+    pub fn dim(mut self, name: impl Into<String>, extent: u64) -> Self {
+        self.dims.insert(name.into(), extent);
+        self
+    }
+
+    /// Also runs and times each node by itself.
+    pub fn profile(mut self, profiles: bool) -> Self {
+        self.profile = profiles;
+        self
+    }
+
+    async fn ask(self) -> Result<Inspection> {
+        let Created { lease, handle, .. } = &*self.graph.0;
+        let (names, mut operands): (Vec<_>, Vec<_>) = self.inputs.into_iter().unzip();
+        let inputs = names.into_iter().zip(Operand::encode_all(&mut operands, lease)?).collect();
+        let request = InspectGraphRequest {
+            handle: *handle,
+            inputs,
+            dims: self.dims,
+            profile: self.profile,
+            ..Default::default()
+        };
+        match lease.commands.submit(Kind::InspectGraph(request))?.wait().await? {
+            Reply::Inspection(inspection) => Ok(*inspection),
+            _ => Err(unexpected_reply()),
+        }
+    }
+}
+
+impl IntoFuture for Inspector {
+    type Output = Result<Inspection>;
+    type IntoFuture = BoxFuture<'static, Self::Output>;
+
+    fn into_future(self) -> Self::IntoFuture {
+        Box::pin(self.ask())
+    }
+}

@@ -1,0 +1,121 @@
+//! Graphs on the server.
+
+mod builder;
+mod edit;
+mod inspect;
+mod launch;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use telegpu_graph::{GraphDef, Known, Result, TensorSpec};
+use telegpu_proto::v1::command::Kind;
+use telegpu_proto::v1::{CreateGraphRequest, FreeGraphRequest};
+
+pub use builder::{GraphBuilder, Value};
+pub use edit::Editor;
+pub use inspect::Inspector;
+pub use launch::{Launch, Outputs};
+
+use crate::Tensor;
+use crate::commands::Ticket;
+use crate::lease::Lease;
+
+/// A graph on the server. It is freed when its last clone is dropped; queued launches still run.
+#[derive(Clone)]
+pub struct Graph(Arc<Created>);
+
+struct Created {
+    lease: Arc<Lease>,
+    handle: u64,
+    origin: Ticket,
+    /// Held while a command is submitted, so that each is checked against the version that it will meet.
+    version: Mutex<Arc<Version>>,
+}
+
+/// The graph as of some edit.
+struct Version {
+    definition: GraphDef,
+    checked: telegpu_graph::Graph,
+    /// Holding them keeps them on the device.
+    bindings: HashMap<String, Tensor>,
+    latest_shapes: Mutex<Option<(Vec<Known>, Vec<TensorSpec>)>>,
+}
+
+impl Version {
+    fn check(definition: GraphDef, bindings: HashMap<String, Tensor>) -> Result<Arc<Self>> {
+        let checked = telegpu_graph::Graph::check(&definition)?;
+        let bound = checked.arrange_some_inputs(bindings.clone())?;
+        checked.check_fit(
+            bound.iter().enumerate().filter_map(|(input, tensor)| Some((input, tensor.as_ref()?.spec()))),
+        )?;
+        Ok(Arc::new(Self { definition, checked, bindings, latest_shapes: Mutex::default() }))
+    }
+
+    fn output_specs(&self, inputs: Vec<Known>) -> Result<Vec<TensorSpec>> {
+        let mut latest = self.latest_shapes.lock();
+        if let Some((_, outputs)) = latest.as_ref().filter(|(known, _)| *known == inputs) {
+            return Ok(outputs.clone());
+        }
+        let outputs = self.checked.concretize(&inputs)?.output_specs(&self.checked);
+        Ok(latest.insert((inputs, outputs)).1.clone())
+    }
+}
+
+fn handles(lease: &Arc<Lease>, tensors: &HashMap<String, Tensor>) -> Result<HashMap<String, u64>> {
+    tensors.iter().map(|(name, tensor)| Ok((name.clone(), tensor.handle_in(lease)?))).collect()
+}
+
+impl Graph {
+    pub(crate) fn create(
+        lease: Arc<Lease>,
+        definition: GraphDef,
+        bindings: HashMap<String, Tensor>,
+    ) -> Result<Self> {
+        let (version, handle) = (Version::check(definition, bindings)?, lease.new_handle());
+        let (graph, bindings) = (Some((&version.definition).into()), handles(&lease, &version.bindings)?);
+        let origin = lease.commands.submit(Kind::CreateGraph(CreateGraphRequest {
+            handle,
+            graph,
+            bindings,
+            ..Default::default()
+        }))?;
+        Ok(Self(Arc::new(Created { lease, handle, origin, version: Mutex::new(version) })))
+    }
+
+    /// Waits until the server has taken the graph and compiled its kernels, and gives its error, if any.
+    pub async fn ready(&self) -> Result<()> {
+        self.0.origin.wait().await.map(drop)
+    }
+
+    /// As of the latest edit.
+    pub fn definition(&self) -> GraphDef {
+        self.0.version.lock().definition.clone()
+    }
+
+    pub fn launch(&self) -> Launch {
+        Launch::new(self.clone())
+    }
+
+    /// Changes the graph, for every clone. Launches that were queued earlier run the old one.
+    pub fn edit(&self) -> Editor {
+        Editor::new(self.clone())
+    }
+
+    /// Describes the graph as written, and the CUDA graph that really runs.
+    pub fn inspect(&self) -> Inspector {
+        Inspector::new(self.clone())
+    }
+}
+
+impl Drop for Created {
+    fn drop(&mut self) {
+        // This fails only if the lease has ended, and the graph with it.
+        drop(
+            self.lease
+                .commands
+                .submit(Kind::FreeGraph(FreeGraphRequest { handle: self.handle, ..Default::default() })),
+        );
+    }
+}

@@ -1,0 +1,139 @@
+//! The Rust types that tensors hold, and conversions between them.
+
+use bytemuck::{Pod, Zeroable};
+use float8::{F8E4M3, F8E5M2};
+use half::{bf16, f16};
+use serde::{Deserialize, Serialize};
+
+use crate::DType;
+
+/// A Rust type that a tensor can hold.
+pub trait Element: Pod + Send + Sync {
+    const DTYPE: DType;
+
+    fn to_f64(self) -> f64;
+
+    /// Floats round to nearest even, and fp8 saturates. Integers truncate and saturate, and NaN gives 0.
+    fn from_f64(value: f64) -> Self;
+
+    fn to_i64(self) -> i64 {
+        self.to_f64() as i64
+    }
+
+    /// Narrower integers wrap around.
+    fn from_i64(value: i64) -> Self {
+        Self::from_f64(value as f64)
+    }
+}
+
+/// A boolean in a byte. Any byte but 0 is true.
+#[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
+#[repr(transparent)]
+pub struct Bool(pub u8);
+
+impl From<bool> for Bool {
+    fn from(value: bool) -> Self {
+        Self(value.into())
+    }
+}
+
+macro_rules! element {
+    ($type:ty, $dtype:ident, $widen:expr, $round:expr $(, $more:item)*) => {
+        impl Element for $type {
+            const DTYPE: DType = DType::$dtype;
+
+            #[inline]
+            fn to_f64(self) -> f64 {
+                $widen(self)
+            }
+
+            #[inline]
+            fn from_f64(value: f64) -> Self {
+                $round(value)
+            }
+
+            $(#[inline] $more)*
+        }
+    };
+}
+
+macro_rules! integer {
+    ($($type:ty, $dtype:ident;)*) => {$(
+        element!($type, $dtype, |value| value as f64, |value| value as $type,
+            fn to_i64(self) -> i64 { self.into() },
+            fn from_i64(value: i64) -> Self { value as $type });
+    )*};
+}
+
+element!(f64, F64, std::convert::identity, std::convert::identity);
+element!(f32, F32, f64::from, |value| value as f32);
+element!(f16, F16, f64::from, |value| f16::from_f32(round_to_odd(value)));
+element!(bf16, BF16, f64::from, |value| bf16::from_f32(round_to_odd(value)));
+element!(F8E4M3, F8E4M3, |value| F8E4M3::to_f64(&value), F8E4M3::from_f64);
+// It is the upper byte of an f16. float8's own widening turns infinity into a number.
+element!(
+    F8E5M2,
+    F8E5M2,
+    |value: F8E5M2| f16::from_bits(u16::from(value.to_bits()) << 8).into(),
+    F8E5M2::from_f64
+);
+element!(Bool, Bool, |value: Bool| f64::from(value.0 != 0), |value| Bool::from(value != 0.0));
+integer!(i8, I8; i32, I32; i64, I64;);
+
+/// One value of any type, held exactly.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Scalar {
+    Float(f64),
+    Int(i64),
+}
+
+impl Scalar {
+    pub fn of<T: Element>(value: T) -> Self {
+        if T::DTYPE.is_float() { Scalar::Float(value.to_f64()) } else { Scalar::Int(value.to_i64()) }
+    }
+
+    pub fn to<T: Element>(self) -> T {
+        match self {
+            Scalar::Float(value) => T::from_f64(value),
+            Scalar::Int(value) => T::from_i64(value),
+        }
+    }
+}
+
+/// Narrows to f32 so that a second rounding gives what a single one would.
+/// `half`'s own `from_f64` drops low bits first, and so misrounds values just past a tie.
+fn round_to_odd(value: f64) -> f32 {
+    let nearest = value as f32;
+    let bits = nearest.to_bits();
+    if !nearest.is_finite() || f64::from(nearest) == value || bits & 1 == 1 {
+        nearest
+    } else if f64::from(nearest).abs() < value.abs() {
+        f32::from_bits(bits + 1)
+    } else {
+        f32::from_bits(bits - 1)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn bits<T: Element>(value: f64) -> u16 {
+        bytemuck::cast(T::from_f64(value))
+    }
+
+    #[test]
+    fn conversions_round_to_nearest_even() {
+        assert_eq!(bits::<bf16>(0.01), 0x3C24);
+        assert_eq!(bits::<f16>(2049.0), 0x6800);
+        assert_eq!(bits::<f16>(2051.0), 0x6802);
+    }
+
+    #[test]
+    fn a_value_beside_a_tie_is_rounded_once() {
+        let nudge = 2_f64.powi(-40);
+        assert_eq!(bits::<f16>(2049.0 + nudge), 0x6801);
+        assert_eq!(bits::<f16>(-2051.0 + nudge), 0xE801);
+        assert_eq!(bits::<bf16>(257.0 + nudge), 0x4381);
+    }
+}

@@ -1,0 +1,133 @@
+//! Computes small constants on the host, so that shapes can depend on them.
+
+use crate::limits::MAX_FOLDED_ELEMENTS;
+use crate::ops::{Elementwise, Form, LineKind, Lines};
+use crate::{Domain, Error, HostTensor, Reason, Result, Scalar, TensorSpec, broadcast_strides};
+
+/// `None` for a form that is left to the device.
+pub(super) fn evaluate(
+    form: &Form,
+    operands: &[&HostTensor],
+    result: &TensorSpec,
+) -> Result<Option<HostTensor>> {
+    let (shape, positions) = (result.shape(), 0..result.elements());
+    let values: Vec<Scalar> = match form {
+        Form::Fill(value) => positions.map(|_| *value).collect(),
+        Form::Sequence { start: Scalar::Int(start), step } => positions
+            .map(|count| Scalar::Int(start.wrapping_add((count as i64).wrapping_mul(step.to()))))
+            .collect(),
+        Form::Sequence { start, step } => positions
+            .map(|count| Scalar::Float(start.to::<f64>() + count as f64 * step.to::<f64>()))
+            .collect(),
+        Form::Map(function) => {
+            positions.map(|position| apply(*function, operands, result, position)).collect()
+        }
+        Form::Lines(lines) => match reduce_integers(lines, operands[0]) {
+            Some(values) => values,
+            None => return Ok(None),
+        },
+        Form::Alias => return pick(result, positions.map(|position| Ok((operands[0], position)))),
+        Form::View { offset, strides } => {
+            return pick(
+                result,
+                positions.map(|position| {
+                    Ok((operands[0], offset.wrapping_add(strided(position, shape, strides))))
+                }),
+            );
+        }
+        Form::Concat { axis } => {
+            return pick(
+                result,
+                concatenated(operands, shape, *axis).take(result.elements() as usize).map(Ok),
+            );
+        }
+        Form::Gather { axis } => {
+            return pick(
+                result,
+                positions.map(|position| Ok((operands[0], gathered(operands, *axis, position)?))),
+            );
+        }
+        _ => return Ok(None),
+    };
+    HostTensor::from_scalars(result, values).map(Some)
+}
+
+/// Copies elements bit for bit.
+fn pick<'a>(
+    result: &TensorSpec,
+    sources: impl Iterator<Item = Result<(&'a HostTensor, u64)>>,
+) -> Result<Option<HostTensor>> {
+    let (size, mut bytes) = (result.dtype().size(), Vec::new());
+    for source in sources {
+        let (tensor, position) = source?;
+        bytes.extend_from_slice(&tensor.bytes()[position as usize * size..][..size]);
+    }
+    HostTensor::from_bytes(result.clone(), bytes).map(Some)
+}
+
+fn strided(position: u64, shape: &[u64], strides: &[i64]) -> u64 {
+    let step = |(rest, offset): (u64, i64), (extent, stride): (&u64, &i64)| {
+        (rest / extent, offset + (rest % extent) as i64 * stride)
+    };
+    shape.iter().zip(strides).rev().fold((position, 0), step).1 as u64
+}
+
+fn apply(function: Elementwise, operands: &[&HostTensor], result: &TensorSpec, position: u64) -> Scalar {
+    let shape = result.shape();
+    let read = |tensor: &&HostTensor| {
+        tensor.at(strided(position, shape, &broadcast_strides(tensor.shape(), shape.len())))
+    };
+    let [x, y, z] = [0, 1, 2].map(|index| operands.get(index).map_or(Scalar::Int(0), read));
+    match function.domain(&Vec::from_iter(operands.iter().map(|operand| operand.dtype())), result.dtype()) {
+        Domain::Int => Scalar::Int(function.of_ints(x.to(), y.to(), z.to())),
+        Domain::F32 | Domain::F64 => Scalar::Float(function.of_floats(x.to(), y.to(), z.to())),
+    }
+}
+
+fn concatenated<'a>(
+    operands: &[&'a HostTensor],
+    shape: &[u64],
+    axis: usize,
+) -> impl Iterator<Item = (&'a HostTensor, u64)> {
+    (0..shape[..axis].iter().product()).flat_map(move |outer: u64| {
+        operands.iter().flat_map(move |&operand| {
+            let run: u64 = operand.shape()[axis..].iter().product();
+            (outer * run..(outer + 1) * run).map(move |position| (operand, position))
+        })
+    })
+}
+
+fn gathered(operands: &[&HostTensor], axis: usize, position: u64) -> Result<u64> {
+    let (shape, count) = (operands[0].shape(), operands[1].spec().elements());
+    let (extent, inner) = (shape[axis], shape[axis + 1..].iter().product::<u64>());
+    let index: i64 = operands[1].at(position / inner % count).to();
+    let row = if index < 0 { extent.checked_add_signed(index) } else { Some(index as u64) };
+    let row = row.filter(|&row| row < extent).ok_or_else(|| Error::index_out_of_range(index, extent))?;
+    Ok((position / inner / count * extent + row) * inner + position % inner)
+}
+
+/// What shapes need: sums and maxima of a short vector of integers.
+fn reduce_integers(lines: &Lines, operand: &HostTensor) -> Option<Vec<Scalar>> {
+    if !operand.dtype().is_integer() || lines.outer * lines.inner != 1 || lines.length > MAX_FOLDED_ELEMENTS {
+        return None;
+    }
+    let values: Vec<i64> = operand.scalars().map(Scalar::to).collect();
+    let sum = |values: &[i64]| Scalar::Int(values.iter().fold(0, |sum, &value| sum.wrapping_add(value)));
+    Some(match lines.kind {
+        LineKind::Sum => vec![sum(&values)],
+        LineKind::Max => vec![Scalar::Int(*values.iter().max()?)],
+        LineKind::CumSum { exclusive, reverse: false } => {
+            (0..values.len()).map(|end| sum(&values[..end + usize::from(!exclusive)])).collect()
+        }
+        _ => return None,
+    })
+}
+
+impl Error {
+    pub fn index_out_of_range(index: i64, extent: u64) -> Self {
+        let remedy = extent
+            .checked_sub(1)
+            .map_or("no index can be in it".to_owned(), |last| format!("use -{extent} to {last}"));
+        Reason::IndexOutOfRange.error(format!("the index {index} lies outside an axis of {extent}; {remedy}"))
+    }
+}

@@ -1,0 +1,93 @@
+//! What a graph is, as written and as it really runs.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Concrete, Graph, GraphDef, TensorSpec};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Inspection {
+    /// Such as `cuda:0`.
+    pub device: String,
+    /// The inputs, then the nodes.
+    pub written: Vec<WrittenNode>,
+    pub outputs: Vec<String>,
+    pub running: RunningGraph,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct WrittenNode {
+    pub name: String,
+    /// The operation, or `Input` or `State`.
+    pub op: String,
+    pub inputs: Vec<String>,
+    pub after: Vec<String>,
+    pub result: TensorSpec,
+}
+
+/// A split is listed as its parts.
+pub fn written_nodes(definition: &GraphDef, graph: &Graph, concrete: &Concrete) -> Vec<WrittenNode> {
+    let specs: HashMap<_, _> =
+        concrete.values.iter().enumerate().map(|(value, known)| (graph.name(value), &known.spec)).collect();
+    let node = |name: &String, op: &str, inputs: &[String], after: &[String]| WrittenNode {
+        name: name.clone(),
+        op: op.to_owned(),
+        inputs: inputs.to_vec(),
+        after: after.to_vec(),
+        result: specs[name.as_str()].clone(),
+    };
+    let inputs = definition.inputs.iter().enumerate().map(|(value, input)| {
+        node(&input.name, if graph.is_state(value) { "State" } else { "Input" }, &[], &[])
+    });
+    let nodes = definition.nodes.iter().flat_map(|written| {
+        let names =
+            if written.outputs.is_empty() { std::slice::from_ref(&written.name) } else { &written.outputs };
+        names.iter().map(|name| node(name, &written.op, &written.inputs, &written.after))
+    });
+    inputs.chain(nodes).collect()
+}
+
+/// The CUDA graph. On the CPU back end, each step of the plan stands as a node.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct RunningGraph {
+    /// Each comes after those that it waits for.
+    pub nodes: Vec<RunningNode>,
+    /// Intermediate values, folded constants and library workspace.
+    pub scratch_bytes: u64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct RunningNode {
+    /// Such as `kernel` or `memset`.
+    pub kind: String,
+    /// Demangled. Empty if it is no kernel, or if the driver is too old to name a library's kernel.
+    pub kernel: String,
+    pub grid: [u32; 3],
+    pub block: [u32; 3],
+    /// Static and dynamic together.
+    pub shared_bytes: u32,
+    /// The positions of the nodes that it waits for.
+    pub after: Vec<u32>,
+    /// The written nodes that it does the work of.
+    pub origins: Vec<String>,
+    /// From a profile. Where one library call makes several nodes, the last has the time of all.
+    pub time: Option<Duration>,
+}
+
+/// What an edit did to the graph's instance on the device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum EditEffect {
+    UpdatedInPlace,
+    InstantiatedAgain,
+    /// There was no instance, or its shapes no longer fit. The next launch makes one.
+    NotInstantiated,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Edited {
+    pub effect: EditEffect,
+    /// How long the device's worker took over it, planning included.
+    pub time: Duration,
+}

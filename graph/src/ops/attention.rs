@@ -1,0 +1,115 @@
+//! `softmax(scale · Q · Kᵀ + mask) · V`, for each head.
+
+use serde::{Deserialize, Serialize};
+
+use super::elementwise::check_broadcasts;
+use super::{Accepts, Attributes, Effort, Form, Inputs, common_dtype};
+use crate::{DType, Dims, Result, TensorSpec, refuse};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Attention {
+    is_causal: bool,
+    scale: Option<f64>,
+    heads: Option<i64>,
+    key_heads: Option<i64>,
+}
+
+#[derive(Clone, Debug)]
+pub struct AttentionShape {
+    /// Each as batch, heads, positions and width.
+    pub q: [u64; 4],
+    pub k: [u64; 4],
+    pub v: [u64; 4],
+    /// Whether operands and result are stored as batch, positions, and all heads side by side.
+    pub has_merged_heads: bool,
+    pub is_causal: bool,
+    pub scale: f64,
+}
+
+impl Attention {
+    pub(super) fn parse(given: &mut Attributes) -> Result<Self> {
+        let scale = Some(given.number("scale", f64::NAN)?).filter(|scale| !scale.is_nan());
+        Ok(Self {
+            is_causal: given.flag("is_causal")?,
+            scale,
+            heads: given.int("q_num_heads")?,
+            key_heads: given.int("kv_num_heads")?,
+        })
+    }
+
+    pub(super) fn resolve(&self, inputs: &Inputs) -> Result<(TensorSpec, Form)> {
+        let dtype = common_dtype(&inputs.dtypes()[..3], Accepts::Floats)?;
+        let shapes = [0, 1, 2].map(|position| inputs.spec(position).shape());
+        let has_merged_heads = shapes[0].len() == 3;
+        let by_head = |shape: &[u64], heads: Option<i64>| match (
+            shape,
+            heads.and_then(|heads| u64::try_from(heads).ok()),
+        ) {
+            (&[batch, heads, positions, width], _) if !has_merged_heads => {
+                Some([batch, heads, positions, width])
+            }
+            (&[batch, positions, width], Some(heads @ 1..)) if has_merged_heads && width % heads == 0 => {
+                Some([batch, heads, positions, width / heads])
+            }
+            _ => None,
+        };
+        let described =
+            || format!("Q is {}, K is {} and V is {}", Dims(shapes[0]), Dims(shapes[1]), Dims(shapes[2]));
+        let key_heads = self.key_heads.or(self.heads);
+        let (Some(q), Some(k), Some(v)) =
+            (by_head(shapes[0], self.heads), by_head(shapes[1], key_heads), by_head(shapes[2], key_heads))
+        else {
+            refuse!(
+                ShapeMismatch,
+                "{}: each must be batch × heads × positions × width, or batch × positions × a multiple of q_num_heads or kv_num_heads",
+                described()
+            );
+        };
+        if q[0] != k[0] || k[..3] != v[..3] || q[3] != k[3] || k[1] == 0 || q[1] % k[1] != 0 {
+            refuse!(
+                ShapeMismatch,
+                "{}: K needs Q's batch and width, and V's heads and positions, and its heads must divide Q's",
+                described()
+            );
+        }
+        let scores = TensorSpec::new(dtype, [q[0], q[1], q[2], k[2]])?;
+        if let Some(mask) = inputs.get(3).map(|mask| &mask.spec) {
+            if ![dtype, DType::Bool].contains(&mask.dtype()) {
+                refuse!(TypeMismatch, "the mask is {}; make it bool, or {dtype} like Q", mask.dtype());
+            }
+            check_broadcasts("the mask", mask.shape(), scores.shape())?;
+        }
+        let by_heads = TensorSpec::new(dtype, [q[0], q[1], q[2], v[3]])?;
+        let result = if has_merged_heads { by_heads.reshaped([q[0], q[2], q[1] * v[3]])? } else { by_heads };
+        let scale = self.scale.unwrap_or(1.0 / (q[3].max(1) as f64).sqrt());
+        Ok((
+            result,
+            Form::Attention(Box::new(AttentionShape {
+                q,
+                k,
+                v,
+                has_merged_heads,
+                is_causal: self.is_causal,
+                scale,
+            })),
+        ))
+    }
+}
+
+impl AttentionShape {
+    pub(super) fn effort(&self, dtype: DType) -> Effort {
+        const BYTES_PER_SCORE: f64 = 40.0;
+        let scores: f64 =
+            [self.q[0], self.q[1], self.q[2], self.k[2]].map(|extent| extent as f64).iter().product();
+        let operands: f64 = [self.q, self.k, self.v]
+            .map(|shape| shape.iter().map(|&extent| extent as f64).product::<f64>())
+            .iter()
+            .sum();
+        Effort {
+            dtype,
+            flops: 2.0 * scores * (self.q[3] as f64 + self.v[3] as f64),
+            bytes_moved: BYTES_PER_SCORE * scores + 16.0 * operands,
+            products: 2.0 * self.k[0] as f64 * self.k[1] as f64,
+        }
+    }
+}

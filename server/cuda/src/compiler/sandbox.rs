@@ -1,0 +1,45 @@
+//! Keeps the compiler from the server's files, memory and time.
+//!
+//! Searching the source for `#include` would not do: macros and line breaks can spell it in many ways.
+
+use std::error::Error;
+
+use rustix::process::{Resource, Rlimit, setrlimit};
+use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
+
+use super::CompileRequest;
+
+/// Every call that reaches a file, or learns of one, by its name.
+const BY_NAME: &[libc::c_long] = &[
+    libc::SYS_openat,
+    libc::SYS_openat2,
+    libc::SYS_newfstatat,
+    libc::SYS_statx,
+    libc::SYS_faccessat,
+    libc::SYS_faccessat2,
+    libc::SYS_readlinkat,
+    libc::SYS_execve,
+    libc::SYS_execveat,
+    libc::SYS_socket,
+];
+#[cfg(target_arch = "x86_64")]
+const OLDER_FORMS: &[libc::c_long] =
+    &[libc::SYS_open, libc::SYS_creat, libc::SYS_stat, libc::SYS_lstat, libc::SYS_access, libc::SYS_readlink];
+#[cfg(not(target_arch = "x86_64"))]
+const OLDER_FORMS: &[libc::c_long] = &[];
+
+pub fn enter(request: &CompileRequest) -> Result<(), Box<dyn Error>> {
+    for (resource, limit) in
+        [(Resource::Data, request.memory_bytes), (Resource::Cpu, request.seconds), (Resource::Core, 0)]
+    {
+        setrlimit(resource, Rlimit { current: Some(limit), maximum: Some(limit) })?;
+    }
+    let rules = BY_NAME.iter().chain(OLDER_FORMS).map(|&call| (call, Vec::new())).collect();
+    let filter = SeccompFilter::new(
+        rules,
+        SeccompAction::Allow,
+        SeccompAction::Errno(libc::ENOENT as u32),
+        std::env::consts::ARCH.try_into()?,
+    )?;
+    Ok(seccompiler::apply_filter_all_threads(&BpfProgram::try_from(filter)?)?)
+}
