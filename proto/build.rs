@@ -6,24 +6,32 @@ use prost::Message;
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=telegpu");
-    let files = ["diagnostics", "gemm", "graph", "inspection", "lease", "tensor"]
+    let files = ["diagnostics", "gemm", "graph", "inspection", "lease", "machine", "tensor"]
         .map(|name| format!("telegpu/v1/{name}.proto"));
     let descriptors = protox::compile(files, ["."])?;
     std::fs::write(
         PathBuf::from(std::env::var("OUT_DIR")?).join("descriptors.bin"),
         descriptors.encode_to_vec(),
     )?;
-    // Diagnostics are printed as JSON. Findings are listed apart, with their severity as a word.
-    let reported =
-        ["GetServerInfoResponse", "Library", "Device", "MemoryCounters", "CacheCounters", "StreamCounters"];
+    // Diagnostics are printed as JSON, with their enums as words. Findings are listed apart.
+    let reported = "GetServerInfoResponse Library Device MemoryCounters CacheCounters StreamCounters Finding \
+                    MachineReport LibraryReport LibraryCopy Variable DeviceReport Telemetry Stage";
     let mut generator = tonic_prost_build::configure().bytes(".").codec_path("crate::codec::CheckedCodec");
-    for name in reported {
+    for name in reported.split_whitespace() {
         generator = generator.type_attribute(format!(".telegpu.v1.{name}"), "#[derive(serde::Serialize)]");
     }
     let mut messages = tonic_prost_build::Config::new();
     messages.enable_type_names();
     generator
         .field_attribute(".telegpu.v1.GetServerInfoResponse.findings", "#[serde(skip)]")
+        .field_attribute(
+            ".telegpu.v1.Finding.severity",
+            r#"#[serde(serialize_with = "crate::findings::severity")]"#,
+        )
+        .field_attribute(
+            ".telegpu.v1.Stage.verdict",
+            r#"#[serde(serialize_with = "crate::findings::verdict")]"#,
+        )
         .compile_fds_with_config(descriptors, messages)?;
     Ok(())
 }

@@ -1,7 +1,7 @@
 """Make a driver library that has only CUDA 12.0's symbols, and forwards them to the real one.
 
 `list FILE` writes the names in CUDA 12.0's header. `build FILE FOLDER` needs gcc and a driver on
-x86-64; put FOLDER on LD_LIBRARY_PATH afterwards.
+x86-64; name FOLDER in TELEGPU_LIBS afterwards.
 """
 
 import argparse

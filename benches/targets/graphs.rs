@@ -1,10 +1,10 @@
 //! What a graph saves, and what changing one costs.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use telegpu_client::inspection::EditEffect;
-use telegpu_client::{DType, GraphBuilder, GraphDef, HostTensor, NodeDef};
+use telegpu_client::{DType, GraphBuilder, GraphDef, HostTensor, NodeDef, Options};
 use telegpu_compute::plan::Plan;
 use telegpu_cuda::baseline::InProcess;
 use telegpu_graph::{Graph, TensorSpec};
@@ -36,14 +36,13 @@ pub async fn launching(bench: &mut Bench) -> Result<()> {
     let graph = gpu.create_graph(&chain())?;
     let launch = || graph.launch().input("0", &x).input("w", &w).output(NODES.to_string(), &y);
     let whole = median(sample(SAMPLES, async || Ok(launch().await.map(drop)?)).await?);
-    // The baseline polls the card. This client polls its socket, which spares it a long sleep's slow waking.
-    let poller = tokio::spawn(async {
-        loop {
-            tokio::task::yield_now().await;
-        }
-    });
-    let polling = median(sample(SAMPLES, async || Ok(launch().await.map(drop)?)).await?);
-    poller.abort();
+    let sleeper = Options::default().spin(Duration::ZERO).connect(&bench.daemon.address).await?;
+    let (its_graph, [its_x, its_w, its_y]) =
+        (sleeper.create_graph(&chain())?, [0, 1, 1].map(|input| sleeper.upload(&inputs[input])));
+    let (its_x, its_w, its_y) = (its_x?, its_w?, its_y?);
+    let its_launch =
+        || its_graph.launch().input("0", &its_x).input("w", &its_w).output(NODES.to_string(), &its_y);
+    let sleeping = median(sample(SAMPLES, async || Ok(its_launch().await.map(drop)?)).await?);
     let on_device = launch().await?.run.device_time;
     let one_by_one = async || {
         for _ in 0..NODES {
@@ -51,7 +50,7 @@ pub async fn launching(bench: &mut Bench) -> Result<()> {
         }
         Ok(())
     };
-    let calls = median(sample(SAMPLES, one_by_one).await?);
+    let calls = median(sample(SAMPLES / 3, one_by_one).await?);
     bench.record(
         "100 nodes against 100 awaited calls",
         format!("{:.1}× faster ({whole:.0} against {calls:.0} µs)", calls / whole),
@@ -60,7 +59,7 @@ pub async fn launching(bench: &mut Bench) -> Result<()> {
     );
     let allowed = 1.1 * local + network;
     let measured = format!(
-        "{whole:.0} µs ({polling:.0} if the client polls; {on_device:.0?} on the device), against 1.1 × {local:.0} in process + {network:.0} for TCP = {allowed:.0}"
+        "{whole:.0} µs ({sleeping:.0} if the client sleeps; {on_device:.0?} on the device), against 1.1 × {local:.0} in process + {network:.0} for TCP = {allowed:.0}"
     );
     bench.record("100 nodes against the same graph in process", measured, "no more", whole <= allowed);
 
@@ -119,7 +118,7 @@ pub async fn fusing(bench: &mut Bench) -> Result<()> {
     Ok(())
 }
 
-pub fn planning(bench: &mut Bench) -> Result<()> {
+pub fn planning() -> Result<bool> {
     let milliseconds = |nodes: usize| -> Result<f64> {
         let builder = GraphBuilder::default();
         let (x, w) = (builder.input("x", DType::F32, [8, 8]), builder.input("w", DType::F32, [8, 8]));
@@ -133,13 +132,13 @@ pub fn planning(bench: &mut Bench) -> Result<()> {
         Ok(median((0..5).map(once).collect::<Result<_>>()?))
     };
     let (small, large) = (milliseconds(10_000)?, milliseconds(100_000)?);
-    bench.record(
+    let measured = format!("{:.1}× ({large:.0} against {small:.1} ms)", large / small);
+    Ok(crate::report(
         "checking and planning 100,000 nodes against 10,000",
-        format!("{:.1}× ({large:.0} against {small:.1} ms)", large / small),
+        measured,
         "≤ 15×",
         large <= 15.0 * small,
-    );
-    Ok(())
+    ))
 }
 
 pub async fn shapes(bench: &mut Bench) -> Result<()> {

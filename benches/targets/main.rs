@@ -1,4 +1,5 @@
-//! The speed and memory targets, each beside its baseline from the same run. Needs an NVIDIA GPU.
+//! The speed and memory targets, each beside its baseline from the same run. All but
+//! `planning` need an NVIDIA GPU.
 //!
 //! Arguments pick parts by name, and `TELEGPUD_FLAGS` adds flags to the server. It exits 1 on a miss.
 
@@ -27,9 +28,13 @@ struct Bench {
 
 impl Bench {
     fn record(&mut self, what: &str, measured: String, target: &str, is_met: bool) {
-        println!("{} {what}: {measured} (target: {target})", if is_met { "met " } else { "MISS" });
-        self.misses += usize::from(!is_met);
+        self.misses += usize::from(!report(what, measured, target, is_met));
     }
+}
+
+fn report(what: &str, measured: String, target: &str, is_met: bool) -> bool {
+    println!("{} {what}: {measured} (target: {target})", if is_met { "met " } else { "MISS" });
+    is_met
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -38,6 +43,10 @@ async fn main() -> Result<ExitCode> {
     let mut misses = 0;
     for part in ["throughput", "latency", "steady", "upload", "graphs", "fusing", "planning", "shapes"] {
         if !parts.is_empty() && !parts.iter().any(|wanted| wanted == part) {
+            continue;
+        }
+        if part == "planning" {
+            misses += usize::from(!graphs::planning()?);
             continue;
         }
         // A server for each part, so that no part's memory hides another's growth.
@@ -52,7 +61,6 @@ async fn main() -> Result<ExitCode> {
             "steady" => memory::steady(&mut bench).await?,
             "graphs" => graphs::launching(&mut bench).await?,
             "fusing" => graphs::fusing(&mut bench).await?,
-            "planning" => graphs::planning(&mut bench)?,
             "shapes" => graphs::shapes(&mut bench).await?,
             _ => memory::upload(&mut bench).await?,
         }

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::RwLock;
 use telegpu_graph::{GraphDef, HostTensor, Result};
@@ -9,13 +10,15 @@ use telegpu_graph::{GraphDef, HostTensor, Result};
 use telegpu_proto::v1::OpenLeaseRequest;
 
 use crate::lease::Lease;
-use crate::{Connection, Gemm, Graph, GraphBuilder, Operand, Progress, Tensor};
+use crate::{Connection, Credentials, Gemm, Graph, GraphBuilder, Operand, Progress, Tensor};
 
 /// How to connect.
 #[derive(Clone, Debug, Default)]
 pub struct Options {
     device: Option<u32>,
     own_kernels: bool,
+    credentials: Credentials,
+    spin: Option<Duration>,
 }
 
 impl Options {
@@ -32,13 +35,26 @@ impl Options {
         self
     }
 
-    fn request(&self) -> OpenLeaseRequest {
-        OpenLeaseRequest { device_index: self.device, own_kernels: self.own_kernels }
+    pub fn credentials(mut self, credentials: Credentials) -> Self {
+        self.credentials = credentials;
+        self
+    }
+
+    /// How long to poll for a reply before sleeping, as long as replies come that quickly. By default 1 ms,
+    /// and none with fewer than 4 cores.
+    pub fn spin(mut self, limit: Duration) -> Self {
+        self.spin = Some(limit);
+        self
+    }
+
+    async fn lease(&self, connection: Connection) -> Result<Arc<Lease>> {
+        let request = OpenLeaseRequest { device_index: self.device, own_kernels: self.own_kernels };
+        Lease::open(connection, request, self.spin.unwrap_or_else(crate::spin::default_limit)).await
     }
 
     pub async fn connect(self, address: impl AsRef<str>) -> Result<Client> {
-        let connection = Connection::new(address.as_ref())?;
-        let lease = Lease::open(connection, self.request()).await?;
+        let connection = Connection::with(address.as_ref(), &self.credentials)?;
+        let lease = self.lease(connection).await?;
         Ok(Client { lease: Arc::new(RwLock::new(lease)), options: self })
     }
 }
@@ -54,7 +70,7 @@ pub struct Client {
 }
 
 impl Client {
-    /// Takes `HOST:PORT` for this machine, and `http://HOST:PORT` for any. See [`Options`] for more.
+    /// Takes an address as [`Connection::new`] does. See [`Options`] for more.
     pub async fn connect(address: impl AsRef<str>) -> Result<Self> {
         Options::default().connect(address).await
     }
@@ -101,7 +117,7 @@ impl Client {
 
     /// Takes a new lease, as is needed after `WorkerLost` or `LeaseExpired`. Tensors and graphs do not carry over.
     pub async fn reopen(&self) -> Result<()> {
-        let lease = Lease::open(self.connection(), self.options.request()).await?;
+        let lease = self.options.lease(self.connection()).await?;
         *self.lease.write() = lease;
         Ok(())
     }

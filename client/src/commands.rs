@@ -11,7 +11,7 @@ use telegpu_proto::command::Reply;
 use telegpu_proto::v1::command::Kind;
 use telegpu_proto::v1::execute_request::Action;
 use telegpu_proto::v1::{Command, ExecuteRequest, ExecuteResponse};
-use tokio::sync::{SetOnce, mpsc};
+use tokio::sync::{SetOnce, mpsc, watch};
 
 /// Room for the sequence numbers around a command.
 const ENVELOPE_BYTES: usize = 64;
@@ -24,6 +24,8 @@ pub struct Commands {
     /// Cancellations also go as calls of their own, since the server stops reading a stream whose queue is full.
     cancellations: mpsc::UnboundedSender<u64>,
     state: Mutex<State>,
+    /// Whether any command is unanswered.
+    busy: watch::Sender<bool>,
 }
 
 #[derive(Default)]
@@ -76,7 +78,16 @@ impl Outgoing {
 
 impl Commands {
     pub fn new(max_message_bytes: u64, cancellations: mpsc::UnboundedSender<u64>) -> Arc<Self> {
-        Arc::new(Self { max_message_bytes, cancellations, state: Mutex::default() })
+        Arc::new(Self {
+            max_message_bytes,
+            cancellations,
+            state: Mutex::default(),
+            busy: watch::Sender::new(false),
+        })
+    }
+
+    pub fn busy(&self) -> watch::Receiver<bool> {
+        self.busy.subscribe()
     }
 
     pub fn submit(&self, kind: Kind) -> Result<Ticket> {
@@ -99,6 +110,9 @@ impl Commands {
             .unanswered
             .insert(ticket.sequence, Unanswered { kind, ticket: ticket.clone(), is_cancelled: false });
         state.outgoing.wake();
+        if state.unanswered.len() == 1 {
+            self.busy.send_replace(true);
+        }
         Ok(ticket)
     }
 
@@ -159,6 +173,9 @@ impl Commands {
         }
         if let Some(command) = state.unanswered.remove(&response.sequence) {
             command.ticket.settle(Reply::decode(response.outcome));
+            if state.unanswered.is_empty() {
+                self.busy.send_replace(false);
+            }
         }
     }
 

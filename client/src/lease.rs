@@ -14,10 +14,9 @@ use telegpu_proto::v1::{
 use tokio::sync::{mpsc, oneshot};
 use tonic::Request;
 use tonic::metadata::AsciiMetadataValue;
-use tonic::transport::Channel;
 
 use crate::commands::Commands;
-use crate::connection::PATIENCE;
+use crate::connection::{Channel, PATIENCE};
 use crate::transfer::Transfers;
 use crate::{Connection, stream};
 
@@ -57,7 +56,11 @@ impl InlineRoom {
 }
 
 impl Lease {
-    pub async fn open(connection: Connection, request: OpenLeaseRequest) -> Result<Arc<Self>> {
+    pub async fn open(
+        connection: Connection,
+        request: OpenLeaseRequest,
+        spin: Duration,
+    ) -> Result<Arc<Self>> {
         let mut service = LeaseServiceClient::new(connection.channel.clone());
         let terms = connection
             .within(if request.own_kernels { WORKER_START } else { PATIENCE }, service.open_lease(request))
@@ -72,6 +75,7 @@ impl Lease {
             route.clone(),
             commands.clone(),
             Duration::from_millis(terms.time_to_live_ms),
+            spin,
             cancellations,
             unused,
         ));
@@ -108,6 +112,7 @@ async fn maintain(
     route: Route,
     commands: Arc<Commands>,
     time_to_live: Duration,
+    spin: Duration,
     cancellations: mpsc::UnboundedReceiver<u64>,
     unused: oneshot::Receiver<()>,
 ) {
@@ -117,6 +122,7 @@ async fn maintain(
         _ = unused => drop(close(&route, &commands).await),
         () = keep_renewing(&route, time_to_live) => {}
         () = send_cancellations(&route, cancellations) => {}
+        () = crate::spin::run(&commands, spin) => {}
     }
 }
 

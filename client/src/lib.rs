@@ -18,16 +18,18 @@
 mod client;
 mod commands;
 mod connection;
+pub mod diagnostics;
 mod gemm;
 mod graph;
 mod lease;
 mod pending;
+mod spin;
 mod stream;
 mod tensor;
 mod transfer;
 
 pub use client::{Client, Options};
-pub use connection::Connection;
+pub use connection::{Connection, Credentials};
 pub use gemm::Gemm;
 pub use graph::{Editor, Graph, GraphBuilder, Inspector, Launch, Outputs, Value};
 pub use pending::Pending;
@@ -38,11 +40,3 @@ pub use telegpu_graph::{
 pub use telegpu_proto::command::RunReport;
 pub use tensor::{Operand, Tensor};
 pub use transfer::Progress;
-
-/// What a server says about itself.
-pub mod diagnostics {
-    pub use telegpu_proto::v1::{
-        CacheCounters, Device, Finding, GetServerInfoResponse as ServerInfo, Library, MemoryCounters,
-        Severity, StreamCounters,
-    };
-}

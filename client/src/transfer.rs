@@ -18,9 +18,9 @@ use telegpu_proto::v1::{
 };
 use tokio::sync::{mpsc, oneshot};
 use tokio_stream::wrappers::UnboundedReceiverStream;
-use tonic::transport::Channel;
 
 use crate::commands::{Commands, Ticket};
+use crate::connection::Channel;
 use crate::lease::Route;
 
 const CHUNK_BYTES: usize = 1 << 20;

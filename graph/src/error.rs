@@ -85,6 +85,10 @@ reasons! {
     ReplyLost = "REPLY_LOST",
     /// The caller withdrew the command.
     Cancelled = "CANCELLED",
+    /// The server wants a token, or does not know this one.
+    Unauthenticated = "UNAUTHENTICATED",
+    /// This user may not do that.
+    PermissionDenied = "PERMISSION_DENIED",
     /// The client could not reach the server.
     Unreachable = "UNREACHABLE",
     /// A fault in telegpu itself.

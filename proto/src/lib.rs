@@ -3,6 +3,7 @@
 mod codec;
 pub mod command;
 mod convert;
+mod findings;
 
 pub use convert::error::{describe_foreign, error_from_status, grpc_code, status_from_error};
 

@@ -11,7 +11,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use crate::config::{Config, socket_address};
 use crate::server::Server;
-use crate::{demo, monitoring};
+use crate::{demo, doctor, monitoring};
 
 /// Lends this machine's GPUs over the network.
 #[derive(Parser)]
@@ -29,6 +29,11 @@ enum Command {
     Serve(Serve),
     /// Start a server, run a GEMM graph through the client, and check the result
     Demo(Config),
+    /// Check this machine by running real work, and say what to do about what fails
+    Doctor(doctor::command::Arguments),
+    /// Examine one thing for the doctor that started this process
+    #[command(hide = true)]
+    Probe,
     /// Own one device for the server that started this process
     #[command(hide = true)]
     Worker,
@@ -65,13 +70,17 @@ pub fn main() -> ExitCode {
             block_on(serve(arguments))
         }
         Command::Demo(config) => block_on(demo::run(config)),
+        Command::Doctor(arguments) => block_on(doctor::command::run(arguments)),
+        Command::Probe => telegpu_worker::probe::probe_main().context("the probe failed"),
         Command::Compile => telegpu_worker::compile_main().context("the compiler failed"),
         Command::Worker => telegpu_worker::main().context("the worker failed"),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            eprintln!("error: {error:#}");
+            for line in format!("error: {error:#}").lines() {
+                eprintln!("{}", telegpu_graph::printable(line));
+            }
             ExitCode::FAILURE
         }
     }

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::num::NonZeroUsize;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use bytesize::ByteSize;
@@ -21,6 +22,8 @@ pub struct Config {
     #[arg(long, value_name = "LIST", value_parser = device_list)]
     pub devices: Option<BTreeSet<u32>>,
     #[command(flatten)]
+    pub libraries: Libraries,
+    #[command(flatten)]
     pub limits: Limits,
     #[command(flatten)]
     pub tuning: Tuning,
@@ -31,6 +34,23 @@ pub enum BackendChoice {
     Auto,
     Cuda,
     Cpu,
+}
+
+#[derive(Args, Clone, Debug)]
+#[command(next_help_heading = "Libraries")]
+pub struct Libraries {
+    /// Take NVIDIA's libraries from this folder and those below it, before any others
+    #[arg(long, env = "TELEGPU_LIBS", value_name = "DIR", value_parser = folder)]
+    pub libs: Option<PathBuf>,
+    /// Run GEMMs on cuBLAS instead of cuBLASLt
+    #[arg(long, env = "TELEGPU_NO_CUBLASLT", value_parser = clap::builder::FalseyValueParser::new())]
+    pub no_cublaslt: bool,
+    /// Compile callers' kernels for no newer a target than this, such as sm_86
+    #[arg(long, env = "TELEGPU_COMPILE_TARGET", value_name = "SM", value_parser = target)]
+    pub compile_target: Option<i32>,
+    /// How long one stage of a probe may take [default: 30s; 2m while the server starts]
+    #[arg(long, value_name = "TIME", value_parser = time_limit)]
+    pub probe_timeout: Option<Duration>,
 }
 
 #[derive(Args, Clone, Copy, Debug)]
@@ -119,6 +139,20 @@ pub fn socket_address(text: &str) -> Result<SocketAddr, String> {
         .to_socket_addrs()
         .map_err(|error| format!("{error}; write HOST:PORT, such as 127.0.0.1:7171"))?;
     addresses.next().ok_or_else(|| "the name has no address".to_owned())
+}
+
+fn folder(text: &str) -> Result<PathBuf, String> {
+    let path = PathBuf::from(text);
+    path.read_dir()
+        .map(|_| path)
+        .map_err(|error| format!("{error}; name a folder that holds NVIDIA's libraries"))
+}
+
+fn target(text: &str) -> Result<i32, String> {
+    let number = text.strip_prefix("sm_").unwrap_or(text).parse().ok();
+    number
+        .filter(|number| (50..1000).contains(number))
+        .ok_or_else(|| "write a target such as sm_86".to_owned())
 }
 
 fn size(text: &str) -> Result<u64, String> {

@@ -8,7 +8,7 @@ use tokio::net::TcpListener;
 use tonic_health::server::HealthReporter;
 
 use crate::config::{Config, Limits};
-use crate::doctor::{self, Diagnosis};
+use crate::doctor::{self, Diagnosis, Examiner};
 use crate::leases::Leases;
 use crate::supervisor::Supervisor;
 use crate::{listen, middleware, rpc};
@@ -19,6 +19,7 @@ pub struct Front {
     pub id: String,
     pub limits: Limits,
     pub diagnosis: Diagnosis,
+    pub examiner: Examiner,
     pub leases: Arc<Leases>,
     pub supervisor: Supervisor,
 }
@@ -29,16 +30,17 @@ pub struct Server {
 }
 
 impl Server {
-    /// Returns once every device has passed real work.
+    /// Returns once every device has passed real work, or is left out.
     pub async fn start(address: SocketAddr, config: Config) -> Result<Self> {
         let listener = bind(address, "--listen").await?;
-        let diagnosis = doctor::choose_backend(config.backend).await?;
+        let mut diagnosis = doctor::choose_backend(&config).await?;
         let health = HealthReporter::new();
         let front = Arc::new(Front {
             id: format!("{:016x}", rand::random::<u64>()),
             limits: config.limits,
-            leases: Leases::new(config.limits),
-            supervisor: Supervisor::start(&config, &diagnosis, &health).await?,
+            leases: Leases::new(config.limits, diagnosis.selection()),
+            examiner: Examiner::new(config.libraries.clone()),
+            supervisor: Supervisor::start(&config, &mut diagnosis, &health).await?,
             diagnosis,
         });
         let address = listener.local_addr()?;

@@ -1,18 +1,12 @@
 //! The `telegpu` command.
 
 use rustix::process::Signal;
-use serde_json::Value;
 
 use crate::support::desk::{Desk, read_f32};
 use crate::support::process::signal;
 use crate::support::{Backend, Server, on_both_backends};
 
-on_both_backends!(
-    gemm_reads_and_writes_files,
-    graph_run_runs_the_example,
-    doctor_reports_the_server,
-    an_interrupt_frees_the_device
-);
+on_both_backends!(gemm_reads_and_writes_files, graph_run_runs_the_example, an_interrupt_frees_the_device);
 
 fn desk_with_layer(server: &str) -> Desk {
     let desk = Desk::new(server);
@@ -59,27 +53,6 @@ async fn graph_run_runs_the_example(backend: Backend) {
     assert_eq!(read_f32(archive.by_name("y.npy").unwrap()), (vec![2, 2], vec![0.0, 13.0, 0.0, 17.5]));
 }
 
-async fn doctor_reports_the_server(backend: Backend) {
-    let server = Server::start(backend, "");
-    let desk = Desk::new(server.address());
-    let report: Value = serde_json::from_str(&desk.run("doctor --json").expect(0, "").stdout).unwrap();
-    let (device, findings) = (&report["devices"][0], report["findings"].as_array().unwrap());
-    assert_eq!(
-        (&report["server"]["backend"], &device["label"]),
-        (&backend.name().into(), &backend.label().into())
-    );
-    assert!(
-        (1..=device["memory"]["total_bytes"].as_u64().unwrap())
-            .contains(&device["memory"]["free_bytes"].as_u64().unwrap())
-    );
-    let findings: Vec<_> = findings
-        .iter()
-        .map(|finding| ["code", "severity"].map(|key| finding[key].as_str().unwrap()))
-        .collect();
-    assert_eq!(findings, Vec::from_iter((backend == Backend::Cpu).then_some(["CPU_BACKEND", "info"])));
-    assert!(desk.run("doctor").expect(0, "").stdout.contains("free of"));
-}
-
 async fn an_interrupt_frees_the_device(backend: Backend) {
     let server = Server::start(backend, "");
     let desk = desk_with_layer(server.address());
@@ -123,10 +96,5 @@ async fn an_unreachable_server_is_a_failure_and_a_finding() {
     let (_held, address) = crate::support::dead_address();
     let desk = desk_with_layer(&address);
     desk.run("gemm b.npy b.npy").expect(1, &format!("cannot reach the server at {address}"));
-    let report: Value =
-        serde_json::from_str(&desk.run("doctor --json").expect(1, "findings").stdout).unwrap();
-    assert_eq!(
-        ["code", "severity"].map(|key| report["findings"][0][key].as_str().unwrap()),
-        ["UNREACHABLE", "error"]
-    );
+    assert!(desk.run("doctor").expect(1, "findings").stdout.contains("error CONNECTION_REFUSED"));
 }

@@ -111,25 +111,6 @@ async fn wrong_calls_exit_2_and_failures_1() {
 }
 
 #[test]
-fn a_broken_driver_is_never_papered_over_with_the_cpu() {
-    // A real shared library, but not a driver, under the name that is tried first.
-    let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
-    let library =
-        maps.split_whitespace().find(|path| path.contains("/libc.so") || path.contains("/libc-")).unwrap();
-    let folder = tempfile::tempdir().unwrap();
-    std::os::unix::fs::symlink(library, folder.path().join("libcuda.so")).unwrap();
-    for backend in ["auto", "cuda"] {
-        let output = command("telegpud")
-            .args(["demo", "--backend", backend])
-            .env("LD_LIBRARY_PATH", folder.path())
-            .output();
-        Ran::from(output.unwrap())
-            .expect(1, "DRIVER_UNUSABLE: the libcuda that was loaded lacks cuDriverGetVersion")
-            .expect(1, "--backend cpu");
-    }
-}
-
-#[test]
 #[ignore = "needs an NVIDIA GPU"]
 fn cuda_is_chosen_unasked_and_a_hidden_or_missing_card_is_refused() {
     assert!(telegpud("demo").expect(0, "").stdout.contains("cuda:"));

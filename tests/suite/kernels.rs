@@ -65,6 +65,8 @@ async fn the_cpu_refuses_them_but_gives_private_workers() {
 }
 
 mod nvrtc {
+    use telegpu_cuda::libraries::{Inventory, Surroundings};
+
     use super::*;
 
     fn compile(source: &str, entry: &str, memory_bytes: u64) -> Option<Json> {
@@ -76,7 +78,8 @@ mod nvrtc {
             .stderr(Stdio::null())
             .spawn()
             .unwrap();
-        let request = json!({"code": code, "architecture": 90, "memory_bytes": memory_bytes, "seconds": 60});
+        let libraries = Inventory::search(&Surroundings::here(None)).choose(None);
+        let request = json!({"code": code, "architecture": 90, "libraries": libraries, "memory_bytes": memory_bytes, "seconds": 60});
         compiler.stdin.take().unwrap().write_all(request.to_string().as_bytes()).unwrap();
         serde_json::from_slice(&compiler.wait_with_output().unwrap().stdout).ok()
     }

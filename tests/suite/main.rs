@@ -5,6 +5,7 @@
 mod cache;
 mod cli;
 mod daemon;
+mod doctor;
 mod editing;
 mod files;
 mod gemm;

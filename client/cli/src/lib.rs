@@ -33,7 +33,7 @@ enum Command {
     /// Work with graph files
     #[command(subcommand)]
     Graph(graph::Command),
-    /// Report on the server, its devices, and the link to it
+    /// Check the server's machine and devices, and the link to it
     Doctor(doctor::Arguments),
 }
 

@@ -1,8 +1,10 @@
 //! Which server to use, and holding a lease on it for the length of a command.
 
-use anyhow::Result;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
 use clap::Args;
-use telegpu_client::{Client, Connection, Options, RunReport};
+use telegpu_client::{Client, Connection, Credentials, Options, RunReport};
 use telegpu_graph::printable;
 
 use crate::{WrongCall, files, progress};
@@ -12,7 +14,7 @@ const INTERRUPTED: i32 = 130;
 #[derive(Args)]
 #[command(next_help_heading = "Server")]
 pub struct Remote {
-    /// HOST:PORT on this machine, or http://HOST:PORT for plain text to another
+    /// HOST:PORT, in plain text on loopback and TLS elsewhere; http:// or https:// says it outright
     #[arg(
         long,
         global = true,
@@ -21,6 +23,9 @@ pub struct Remote {
         default_value = "127.0.0.1:7171"
     )]
     pub server: String,
+    /// The certificate to trust, in PEM [default: the system's]. A token comes from TELEGPU_TOKEN
+    #[arg(long, global = true, env = "TELEGPU_CA", value_name = "FILE")]
+    pub ca: Option<PathBuf>,
     /// The device to use [default: the one with the most room]
     #[arg(long, global = true, value_name = "N")]
     pub device: Option<u32>,
@@ -28,7 +33,24 @@ pub struct Remote {
 
 impl Remote {
     pub fn connection(&self) -> Result<Connection> {
-        Ok(Connection::new(&self.server).map_err(|error| WrongCall(error.to_string()))?)
+        Ok(Connection::with(&self.server, &self.credentials()?)
+            .map_err(|error| WrongCall(error.to_string()))?)
+    }
+
+    fn credentials(&self) -> Result<Credentials> {
+        let read = |path: &PathBuf| {
+            let pem = std::fs::read(path)
+                .with_context(|| format!("cannot read the certificate {}", path.display()))?;
+            ensure!(
+                String::from_utf8_lossy(&pem).contains("BEGIN CERTIFICATE"),
+                "{} holds no certificate in PEM; ask the server's admin for it",
+                path.display()
+            );
+            Ok(pem)
+        };
+        Ok(Credentials::default()
+            .token(std::env::var("TELEGPU_TOKEN").ok())
+            .authority(self.ca.as_ref().map(read).transpose()?))
     }
 
     /// Closes the lease however the work ends, so that the device's memory is not held until it expires.
@@ -38,8 +60,12 @@ impl Remote {
         work: impl AsyncFnOnce(&Client) -> Result<T>,
     ) -> Result<T> {
         self.connection()?;
-        let gpu =
-            Options::default().device(self.device).own_kernels(own_kernels).connect(&self.server).await?;
+        let gpu = Options::default()
+            .device(self.device)
+            .own_kernels(own_kernels)
+            .credentials(self.credentials()?)
+            .connect(&self.server)
+            .await?;
         let outcome = tokio::select! {
             outcome = progress::show(&gpu, work(&gpu)) => Some(outcome),
             Ok(()) = stop_signal() => None,

@@ -22,6 +22,8 @@ pub fn grpc_code(reason: Reason) -> Code {
         WorkerLost | TransferIncomplete | StreamFenced => Code::Aborted,
         OutOfMemory | LimitExceeded | QueueFull => Code::ResourceExhausted,
         DeviceUnavailable | Unreachable => Code::Unavailable,
+        Unauthenticated => Code::Unauthenticated,
+        PermissionDenied => Code::PermissionDenied,
         ReplyLost => Code::DataLoss,
         Cancelled => Code::Cancelled,
         DeviceFault | Internal => Code::Internal,

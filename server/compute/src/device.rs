@@ -1,19 +1,10 @@
 //! What a back end says about itself.
 
-use std::fmt;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use telegpu_graph::DType;
 use telegpu_graph::ops::Effort;
-
-/// The libraries that a back end loaded, and how many devices they see.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Platform {
-    pub devices: u32,
-    /// Pairs of a name and a version.
-    pub libraries: Vec<(String, String)>,
-}
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct DeviceInfo {
@@ -22,6 +13,13 @@ pub struct DeviceInfo {
     pub uuid: String,
     pub architecture: String,
     pub rates: Rates,
+}
+
+impl DeviceInfo {
+    /// Such as 90. The CPU has none.
+    pub fn sm(&self) -> Option<i32> {
+        self.architecture.strip_prefix("sm_")?.parse().ok()
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
@@ -60,25 +58,3 @@ impl Rates {
         Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX)
     }
 }
-
-/// Something about this machine that its user should know, under a stable code.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Finding {
-    pub code: String,
-    pub message: String,
-    pub remedy: String,
-}
-
-impl Finding {
-    pub fn new(code: &str, message: impl Into<String>, remedy: impl Into<String>) -> Self {
-        Self { code: code.to_owned(), message: message.into(), remedy: remedy.into() }
-    }
-}
-
-impl fmt::Display for Finding {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}: {}. {}", self.code, self.message, self.remedy)
-    }
-}
-
-impl std::error::Error for Finding {}

@@ -5,7 +5,8 @@ pub mod cpu;
 mod device;
 mod ledger;
 pub mod plan;
+pub mod rig;
 
 pub use backend::{Backend, BadIndex, Bindings, Buffer, Compiled, Finished, KernelImage, Work};
-pub use device::{DeviceInfo, Finding, MemoryReport, Platform, Rates};
+pub use device::{DeviceInfo, MemoryReport, Rates};
 pub use ledger::{Charge, Ledger};

@@ -6,14 +6,17 @@ use std::sync::Arc;
 
 use telegpu_compute::plan::Plan;
 use telegpu_compute::{
-    Backend, BadIndex, Bindings, Charge, Compiled, DeviceInfo, Finished, KernelImage, MemoryReport, Work,
+    Backend, BadIndex, Bindings, Buffer, Charge, Compiled, DeviceInfo, Finished, KernelImage, MemoryReport,
+    Work,
 };
 use telegpu_graph::Result;
 use telegpu_graph::inspection::RunningNode;
 use telegpu_shm::Region;
 
-use crate::driver::{Device, DeviceBuffer, Event, PinnedArena, PinnedStatus, Pool, Stream};
+use crate::compiler;
+use crate::driver::{Device, DeviceBuffer, Event, Geometry, Module, PinnedArena, PinnedStatus, Pool, Stream};
 use crate::instance::{Instance, Recorder};
+use crate::libraries::Selection;
 use crate::program::{Program, Toolbox};
 
 /// From this size on, asking the driver for its free memory costs little beside the work to come.
@@ -42,17 +45,32 @@ pub struct Fence(Rc<Timer>);
 
 impl Cuda {
     /// Makes the device's context current on this thread.
-    pub fn open(ordinal: u32, arena: Arc<Region>) -> Result<Self> {
-        let device = Device::open(ordinal)?;
+    pub fn open(selection: &Selection, ordinal: u32, arena: Arc<Region>) -> Result<Self> {
+        let device = Device::open(selection, ordinal)?;
         Ok(Self {
-            info: device.describe()?,
-            toolbox: Toolbox::load(&device)?,
+            info: device.card.describe()?,
+            toolbox: Toolbox::load(&device, selection)?,
             pool: Pool::new(&device)?,
             arena: PinnedArena::register(&device, arena)?,
             capture_stream: Stream::new(&device)?,
             timers: RefCell::default(),
             device,
         })
+    }
+
+    /// Compiles and runs a kernel that makes each i32 in `buffer` the square of its position. Says what was built.
+    pub fn run_trial_kernel(
+        &self,
+        selection: &Selection,
+        stream: &Stream,
+        buffer: &DeviceBuffer,
+    ) -> Result<String> {
+        let (image, kind) = compiler::compile_trial(selection, self.device.card.sm()?)?;
+        let kernel = Module::load(&self.device, &image.bytes)?.kernel(&image.symbol)?;
+        let geometry = Geometry { grid: [(buffer.bytes() / 4) as u32, 1, 1], block: [1; 3], shared_bytes: 0 };
+        // SAFETY: the kernel takes one pointer, and each block writes one element.
+        unsafe { kernel.launch(stream, geometry, &[buffer.address()]) }?;
+        stream.synchronize().map(|()| kind)
     }
 
     fn fence(&self) -> Result<Fence> {

@@ -1,6 +1,7 @@
 //! The CUDA back end, and the only crate that knows cudarc.
 //!
 //! `api` has the raw calls, `driver` and `matmul` wrap them in owning types, and `backend` uses those.
+//! `libraries` finds the files to load, and `probe` examines them for the doctor.
 
 #![allow(unsafe_code)]
 
@@ -11,9 +12,9 @@ pub mod compiler;
 mod driver;
 mod instance;
 mod kernels;
-mod load;
+pub mod libraries;
 mod matmul;
+pub mod probe;
 mod program;
 
 pub use backend::Cuda;
-pub use load::{DRIVER_NOT_FOUND, platform};

@@ -12,7 +12,8 @@ use telegpu_graph::{Error, Reason, Result, refuse};
 
 use crate::driver::{Device, DeviceBuffer, Geometry, Kernel, Module, Stream};
 use crate::kernels::BuiltIns;
-use crate::matmul::{Blas, Matmul};
+use crate::libraries::Selection;
+use crate::matmul::{Blas, Matmul, Site};
 
 const WORKSPACE_ALIGNMENT: u64 = 256;
 
@@ -38,9 +39,9 @@ pub struct Toolbox {
 }
 
 impl Toolbox {
-    pub fn load(device: &Device) -> Result<Self> {
+    pub fn load(device: &Device, selection: &Selection) -> Result<Self> {
         Ok(Self {
-            blas: Blas::new(device)?,
+            blas: Blas::new(device, selection)?,
             built_ins: BuiltIns::load(device)?,
             callers_kernels: RefCell::default(),
         })
@@ -62,7 +63,7 @@ impl Toolbox {
                 if let Step::Gemm(step) = &task.step { Some(self.blas.prepare(step)?) } else { None };
             shares[task.lane] = matmul
                 .as_ref()
-                .map_or(0, Matmul::workspace_bytes)
+                .map_or(0, |matmul| matmul.workspace_bytes)
                 .next_multiple_of(WORKSPACE_ALIGNMENT)
                 .max(shares[task.lane]);
             matmuls.push(matmul);
@@ -83,8 +84,12 @@ impl Toolbox {
     ) -> Result<()> {
         match (&program.plan.tasks[task].step, &program.matmuls[task]) {
             (Step::Gemm(step), Some(matmul)) => {
-                self.blas.launch(stream, step, matmul, program.workspace(task, bindings), bindings)?;
-                matmul.leftover.iter().try_for_each(|epilogue| self.built_ins.map(stream, epilogue, bindings))
+                let workspace = program.workspace(task, bindings);
+                self.blas.launch(
+                    Site { stream, built_ins: &self.built_ins, workspace, bindings },
+                    step,
+                    matmul,
+                )
             }
             (Step::Gemm(_), None) => refuse!(Internal, "a GEMM was not prepared"),
             (Step::Map(step), _) => self.built_ins.map(stream, step, bindings),

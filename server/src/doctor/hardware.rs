@@ -3,16 +3,19 @@
 use std::fs;
 use std::path::Path;
 
+use telegpu_worker::libraries::Surroundings;
+
 const NVIDIA_VENDOR: &str = "0x10de";
 const DISPLAY_CLASS: &str = "0x03";
 
 /// A clause that says why this machine seems to have a card.
-pub fn nvidia_evidence() -> Option<String> {
-    let driver_file =
-        ["/proc/driver/nvidia/version", "/dev/nvidiactl"].into_iter().find(|path| Path::new(path).exists());
+pub fn nvidia_evidence(surroundings: &Surroundings) -> Option<String> {
+    let driver_file = ["/proc/driver/nvidia/version", "/dev/nvidiactl"]
+        .into_iter()
+        .find(|path| surroundings.system(path).exists());
     driver_file
         .map(|path| format!("{path} exists"))
-        .or_else(|| card_on_bus(Path::new("/sys/bus/pci/devices")))
+        .or_else(|| card_on_bus(&surroundings.system("/sys/bus/pci/devices")))
 }
 
 fn card_on_bus(devices: &Path) -> Option<String> {

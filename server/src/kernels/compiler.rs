@@ -9,6 +9,7 @@ use lru::LruCache;
 use parking_lot::Mutex;
 use telegpu_graph::ops::KernelCode;
 use telegpu_graph::{Reason, Result, Size, refuse};
+use telegpu_worker::libraries::Selection;
 use telegpu_worker::{CompileRequest, CompiledKernel};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::Semaphore;
@@ -27,15 +28,17 @@ type Key = (User, Arc<KernelCode>, i32);
 
 pub struct Compiler {
     limits: Limits,
+    libraries: Selection,
     slots: Semaphore,
     cache: Mutex<(LruCache<Key, CompiledKernel>, usize)>,
     compilations: AtomicU64,
 }
 
 impl Compiler {
-    pub fn new(limits: Limits) -> Arc<Self> {
+    pub fn new(limits: Limits, libraries: Selection) -> Arc<Self> {
         Arc::new(Self {
             limits,
+            libraries,
             slots: Semaphore::new(COMPILERS_AT_ONCE),
             cache: Mutex::new((LruCache::unbounded(), 0)),
             compilations: 0.into(),
@@ -62,6 +65,7 @@ impl Compiler {
         let request = CompileRequest {
             code: (**code).clone(),
             architecture,
+            libraries: self.libraries.clone(),
             memory_bytes: self.limits.max_compile_memory,
             seconds: limit.as_secs() + 2,
         };

@@ -64,9 +64,7 @@ pub async fn link(
     let mut has_kernels = false;
     for (name, kernel) in graph.kernels_mut() {
         let (name, device) = (Quoted(name), &scheduler.link.label);
-        let Some(architecture) =
-            scheduler.info.architecture.strip_prefix("sm_").and_then(|number| number.parse().ok())
-        else {
+        let Some(architecture) = scheduler.info.sm() else {
             refuse!(
                 Unsupported,
                 "node {name} is a CUDA kernel, and {device} is a CPU; use a server that has a GPU"

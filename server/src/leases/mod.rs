@@ -21,6 +21,7 @@ use std::sync::Arc;
 use lru::LruCache;
 use parking_lot::Mutex;
 use telegpu_graph::{Error, Reason, Result, refuse};
+use telegpu_worker::libraries::Selection;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 pub use lease::Lease;
@@ -51,8 +52,8 @@ struct Holdings {
 }
 
 impl Leases {
-    pub fn new(limits: Limits) -> Arc<Self> {
-        Arc::new(Self { compiler: Compiler::new(limits), limits, users: Mutex::default() })
+    pub fn new(limits: Limits, libraries: Selection) -> Arc<Self> {
+        Arc::new(Self { compiler: Compiler::new(limits, libraries), limits, users: Mutex::default() })
     }
 
     pub async fn open(

@@ -7,6 +7,7 @@ use telegpu_worker::messages::Report;
 use tonic::Request;
 
 use super::{Answer, answer};
+use crate::doctor::Code;
 use crate::server::Front;
 use crate::supervisor::Device;
 
@@ -16,7 +17,7 @@ const REPORT_PATIENCE: Duration = Duration::from_secs(5);
 #[tonic::async_trait]
 impl DiagnosticsService for Front {
     async fn get_server_info(&self, _: Request<GetServerInfoRequest>) -> Answer<GetServerInfoResponse> {
-        let libraries = self.diagnosis.platform.libraries.iter().cloned();
+        let libraries = self.diagnosis.libraries().into_iter();
         answer(Ok(GetServerInfoResponse {
             version: env!("CARGO_PKG_VERSION").to_owned(),
             server_id: self.id.clone(),
@@ -30,6 +31,19 @@ impl DiagnosticsService for Front {
     async fn list_devices(&self, _: Request<ListDevicesRequest>) -> Answer<ListDevicesResponse> {
         answer(Ok(ListDevicesResponse { devices: list_devices(self).await }))
     }
+
+    async fn examine_machine(&self, _: Request<ExamineMachineRequest>) -> Answer<ExamineMachineResponse> {
+        let served = Vec::from_iter(self.supervisor.devices().iter().map(|device| device.index));
+        let wanted = Vec::from_iter(served.iter().chain(self.supervisor.left_out.keys()).copied());
+        let (report, mut findings) = self.examiner.examine(&self.diagnosis, &wanted, served).await;
+        // What the server saw at its start may have changed since, or be told better now.
+        let is_news = |old: &Finding| {
+            Code::DEVICE_LEFT_OUT.names(old) || findings.iter().all(|new| new.code != old.code)
+        };
+        findings.extend(Vec::from_iter(self.findings().into_iter().filter(is_news)));
+        findings.sort_by_key(|finding| std::cmp::Reverse(finding.severity));
+        answer(Ok(ExamineMachineResponse { report: Some(report), findings }))
+    }
 }
 
 impl Front {
@@ -38,16 +52,16 @@ impl Front {
             self.supervisor.devices().iter().filter_map(|device| device.scheduler().err()).map(|error| {
                 let remedy =
                     "The server keeps starting new workers. If none lasts, read its log and check the card";
-                (
-                    Severity::Error,
-                    telegpu_worker::Finding::new(error.reason().name(), error.message(), remedy),
-                )
+                Code::DEVICE_UNAVAILABLE.error(error.message(), remedy)
             });
-        let findings = self.diagnosis.findings.iter().cloned().chain(broken);
-        let message = |(severity, telegpu_worker::Finding { code, message, remedy }): (Severity, _)| {
-            Finding { code, severity: severity.into(), message, remedy }
-        };
-        findings.map(message).collect()
+        let left_out = self.supervisor.left_out.iter().flat_map(|(index, cause)| {
+            let message = format!(
+                "device {index} failed when the server started ({}), and the others serve without it",
+                cause.code
+            );
+            [Code::DEVICE_LEFT_OUT.error(message, "Once it is mended, restart the server"), cause.clone()]
+        });
+        broken.chain(left_out).chain(self.diagnosis.findings.iter().cloned()).collect()
     }
 }
 

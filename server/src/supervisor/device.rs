@@ -12,7 +12,7 @@ use tokio::sync::watch;
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 
-use super::process::{Process, START_LIMIT};
+use super::process::Process;
 use super::{Link, self_check};
 use crate::scheduler::Scheduler;
 
@@ -25,6 +25,7 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 pub struct Recipe {
     pub settings: Settings,
     pub arena_bytes: u64,
+    pub start_limit: Duration,
     pub stuck_after: Duration,
 }
 
@@ -152,9 +153,9 @@ impl Worker {
     async fn start(recipe: &Recipe) -> Result<Self> {
         let failed =
             |problem: String| Reason::DeviceFault.error(format!("its worker did not start: {problem}"));
-        let first = ToWorker::Start(recipe.settings.clone());
+        let first = ToWorker::Start(recipe.settings.clone().into());
         let (process, mailbox, arena, answer) =
-            Process::start(recipe.arena_bytes, &first).await.map_err(failed)?;
+            Process::start(recipe.arena_bytes, &first, recipe.start_limit).await.map_err(failed)?;
         let FromWorker::Started(started) = answer else {
             return Err(failed(format!("it answered {answer:?}")));
         };
@@ -164,7 +165,7 @@ impl Worker {
             attendant: tokio::spawn(process.attend(link.clone(), recipe.stuck_after)),
             scheduler: Scheduler::new(link, arena, info, memory),
         };
-        let checked = tokio::time::timeout(START_LIMIT, self_check::run(&worker.scheduler)).await;
+        let checked = tokio::time::timeout(recipe.start_limit, self_check::run(&worker.scheduler)).await;
         match checked.unwrap_or_else(|_| Err(failed("its first GEMM never finished".to_owned()))) {
             Ok(()) => Ok(worker),
             Err(cause) => {

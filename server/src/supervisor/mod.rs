@@ -6,11 +6,13 @@ mod link;
 mod process;
 mod self_check;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use anyhow::{Context, bail};
-use futures_util::future::try_join_all;
-use telegpu_graph::{Reason, Result};
+use anyhow::bail;
+use futures_util::future::join_all;
+use telegpu_graph::{Reason, Result, printable, refuse};
+use telegpu_proto::v1::Finding;
 use telegpu_worker::messages::{BackendKind, CacheLimits, Settings};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -18,10 +20,10 @@ use tonic_health::server::HealthReporter;
 
 pub use device::{Device, Worker};
 pub use link::{Completion, Link};
-pub use process::{own_command, probe};
+pub use process::{PRECISION_OVERRIDES, START_LIMIT, own_command};
 
 use crate::config::Config;
-use crate::doctor::Diagnosis;
+use crate::doctor::{Code, Diagnosis, USE_THE_CPU};
 use crate::scheduler::Scheduler;
 use device::Recipe;
 
@@ -30,6 +32,8 @@ const OPERATIONS_UNTIL_STUCK: u32 = 5;
 
 pub struct Supervisor {
     devices: Arc<[Arc<Device>]>,
+    /// The devices that did not work when the server started, with the cause.
+    pub left_out: BTreeMap<u32, Finding>,
     stopping: CancellationToken,
     watchers: TaskTracker,
 }
@@ -37,10 +41,10 @@ pub struct Supervisor {
 impl Supervisor {
     pub async fn start(
         config: &Config,
-        diagnosis: &Diagnosis,
+        diagnosis: &mut Diagnosis,
         health: &HealthReporter,
     ) -> anyhow::Result<Self> {
-        let present = diagnosis.platform.devices;
+        let present = diagnosis.devices();
         let indices = config.devices.clone().unwrap_or_else(|| (0..present).collect());
         if let Some(index) =
             indices.last().filter(|&&index| diagnosis.backend == BackendKind::Cuda && index >= present)
@@ -49,16 +53,27 @@ impl Supervisor {
         }
         let (stopping, watchers) = (CancellationToken::new(), TaskTracker::new());
         let starts = indices.iter().map(async |&index| {
-            let recipe = recipe(config, diagnosis.backend, index, indices.len() as u32);
-            let (device, watcher) = Device::start(recipe, stopping.clone())
-                .await
-                .with_context(|| format!("device {index} does not work (--devices can leave it out)"))?;
+            if let Some(finding) = diagnosis.unfitness(index) {
+                return Err((index, finding.message));
+            }
+            let started =
+                Device::start(recipe(config, diagnosis, index, indices.len() as u32), stopping.clone()).await;
+            let (device, watcher) = started.map_err(|error| (index, error.to_string()))?;
             watchers.spawn(watcher);
-            anyhow::Ok(device)
+            Ok(device)
         });
-        let devices: Arc<[_]> = try_join_all(starts).await?.into();
+        let started = join_all(starts).await;
+        let devices: Arc<[_]> = started.iter().flatten().cloned().collect();
+        let left_out = leave_out(diagnosis, started.into_iter().filter_map(Result::err).collect()).await;
+        if devices.is_empty() {
+            let causes = Vec::from_iter(left_out.values().map(|cause| format!("{cause}.")));
+            bail!("no device works.\n{}\n{USE_THE_CPU}", causes.join("\n"));
+        }
+        left_out.iter().for_each(|(index, cause)| {
+            tracing::error!("leaving device {index} out. {}", printable(&cause.to_string()))
+        });
         health::publish(devices.clone(), health.clone()).await;
-        Ok(Self { devices, stopping, watchers })
+        Ok(Self { devices, left_out, stopping, watchers })
     }
 
     pub fn devices(&self) -> &[Arc<Device>] {
@@ -67,6 +82,9 @@ impl Supervisor {
 
     /// The named device, else the working one with the most room.
     pub fn pick(&self, index: Option<u32>) -> Result<&Device> {
+        if let Some((index, cause)) = index.and_then(|index| self.left_out.get_key_value(&index)) {
+            refuse!(DeviceNotFound, "device {index} is left out, so use another. {cause}");
+        }
         let candidates = self.devices.iter().filter(|device| index.is_none_or(|index| device.index == index));
         let roomiest =
             candidates.rev().max_by_key(|device| device.scheduler().ok().map(|scheduler| scheduler.room()));
@@ -92,14 +110,34 @@ impl Supervisor {
     }
 }
 
-fn recipe(Config { limits, tuning, .. }: &Config, backend: BackendKind, device: u32, devices: u32) -> Recipe {
+/// The doctor's account of each failure, else the worker's own.
+async fn leave_out(diagnosis: &mut Diagnosis, failures: BTreeMap<u32, String>) -> BTreeMap<u32, Finding> {
+    if failures.is_empty() {
+        return BTreeMap::new();
+    }
+    let causes = diagnosis.explain(&Vec::from_iter(failures.keys().copied())).await;
+    let explained = failures.into_iter().zip(causes).map(|((index, failure), cause)| {
+        let own = || {
+            Code::SELF_TEST_FAILED.error(
+                format!("device {index} does not work: {failure}"),
+                "Check the card, and the memory that the server's flags ask for",
+            )
+        };
+        (index, cause.unwrap_or_else(own))
+    });
+    explained.collect()
+}
+
+fn recipe(config: &Config, diagnosis: &Diagnosis, device: u32, devices: u32) -> Recipe {
+    let Config { limits, tuning, libraries, .. } = config;
     let cache = CacheLimits {
         plans: tuning.cache_plans.get(),
         bytes: tuning.cache_memory,
         instances_per_plan: tuning.cache_instances.get(),
     };
     let settings = Settings {
-        backend,
+        backend: diagnosis.backend,
+        libraries: diagnosis.selection(),
         device,
         devices,
         memory_cap: limits.device_memory,
@@ -111,6 +149,7 @@ fn recipe(Config { limits, tuning, .. }: &Config, backend: BackendKind, device: 
     Recipe {
         settings,
         arena_bytes: tuning.arena,
+        start_limit: libraries.probe_timeout.unwrap_or(START_LIMIT),
         stuck_after: limits.max_operation_time * OPERATIONS_UNTIL_STUCK,
     }
 }

@@ -9,8 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use telegpu_shm::{Channel, Region, Side, send_regions};
-use telegpu_worker::messages::{BackendKind, FromWorker, ToWorker};
-use telegpu_worker::{Finding, Platform};
+use telegpu_worker::messages::{FromWorker, ToWorker};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::process::{Child, Command};
 use tokio::time::{interval, timeout};
@@ -21,7 +20,7 @@ use super::link::{Link, WorkerMailbox};
 pub const START_LIMIT: Duration = Duration::from_secs(120);
 const TIME_TO_LEAVE: Duration = Duration::from_secs(3);
 /// Each would let the library compute in a lower precision than was asked for.
-const PRECISION_OVERRIDES: [&str; 3] =
+pub const PRECISION_OVERRIDES: [&str; 3] =
     ["NVIDIA_TF32_OVERRIDE", "CUBLAS_EMULATE_SINGLE_PRECISION", "CUBLAS_EMULATE_DOUBLE_PRECISION"];
 
 pub struct Process {
@@ -31,33 +30,20 @@ pub struct Process {
     bell: tokio::net::UnixStream,
 }
 
-/// Loads a back end's libraries in a process of their own, where a crash or a hang is a finding.
-pub async fn probe(backend: BackendKind) -> Result<Platform, Finding> {
-    let problem = match Process::start(1, &ToWorker::Probe(backend)).await {
-        Ok((mut process, .., FromWorker::Probed(platform))) => {
-            process.end().await;
-            return platform;
-        }
-        Ok((.., answer)) => format!("it answered {answer:?}"),
-        Err(problem) => problem,
-    };
-    let message = format!("the process that loads the {} libraries failed: {problem}", backend.name());
-    Err(Finding::new("PROBE_FAILED", message, "Check that `nvidia-smi` works, and look in `dmesg`"))
-}
-
 impl Process {
     /// Starts a worker, and waits for its answer to the first message.
     pub async fn start(
         arena_bytes: u64,
         first: &ToWorker,
+        limit: Duration,
     ) -> Result<(Self, WorkerMailbox, Region, FromWorker), String> {
         let (mut process, mut mailbox, arena) =
             Self::spawn(arena_bytes).map_err(|error| error.to_string())?;
-        match timeout(START_LIMIT, process.ask(&mut mailbox, first)).await {
+        match timeout(limit, process.ask(&mut mailbox, first)).await {
             Ok(Ok(Some(answer))) => Ok((process, mailbox, arena, answer)),
             Ok(Ok(None)) => Err(format!("it {}", process.end().await)),
             Ok(Err(error)) => Err(error.to_string()),
-            Err(_) => Err(format!("it gave no answer in {START_LIMIT:?}")),
+            Err(_) => Err(format!("it gave no answer in {limit:?}")),
         }
     }
 
@@ -67,9 +53,6 @@ impl Process {
         send_regions(&near, [&channel, &arena])?;
         let mut command = own_command("worker");
         command.stdin(OwnedFd::from(far)).stdout(Stdio::null());
-        for name in PRECISION_OVERRIDES {
-            command.env_remove(name);
-        }
         let child = command.spawn()?;
         near.set_nonblocking(true)?;
         let bell = tokio::net::UnixStream::from_std(near.try_clone()?)?;
@@ -140,5 +123,8 @@ pub fn own_command(subcommand: &str) -> Command {
     let mut command = Command::new(binary.unwrap_or_else(|| PathBuf::from("/proc/self/exe")));
     // In a group of its own, so that Ctrl-C reaches only the front, which ends its children in order.
     command.arg(subcommand).process_group(0).kill_on_drop(true);
+    for name in PRECISION_OVERRIDES {
+        command.env_remove(name);
+    }
     command
 }

@@ -10,12 +10,14 @@ use crate::scheduler::{Caller, Launch, Program, Scheduler};
 /// Copies, captures, and runs a library GEMM and a built-in kernel. TF32 would lose the halves.
 pub async fn run(scheduler: &Arc<Scheduler>) -> Result<()> {
     const EXPECTED: [f32; 4] = [1024.5, 0.0, 0.0, 2049.0];
-    let definition = GraphDef::default()
+    let mut definition = GraphDef::default()
         .input("a", DType::F32, [2, 2])
         .input("b", DType::F32, [2, 2])
         .node(NodeDef::new("product", "Gemm", ["a", "b"]))
         .node(NodeDef::new("result", "Relu", ["product"]))
         .output("result");
+    // Fused, the library would do both.
+    definition.no_fuse = true;
     let operands = [[1024.5, -3.0, 0.0, 1024.5], [1.0_f32, 0.0, 0.0, 2.0]];
 
     let caller = Caller { user: User::named("self-check"), presence: None };

@@ -9,6 +9,7 @@ mod launch;
 mod mailbox;
 mod memory;
 pub mod messages;
+pub mod probe;
 mod process;
 mod streams;
 mod tensors;
@@ -17,9 +18,9 @@ mod worker;
 pub use compile::compile_main;
 pub use mailbox::Mailbox;
 pub use process::main;
-pub use telegpu_compute::{DeviceInfo, Finding, KernelImage, MemoryReport, Platform, Rates};
-pub use telegpu_cuda::DRIVER_NOT_FOUND;
+pub use telegpu_compute::{DeviceInfo, KernelImage, MemoryReport, Rates};
 pub use telegpu_cuda::compiler::{CompileRequest, CompiledKernel};
+pub use telegpu_cuda::libraries;
 
 /// How many times longer front and worker poll while they await the device, than after its last word.
 pub const SPIN_WHILE_BUSY: u32 = 8;

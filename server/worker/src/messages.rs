@@ -5,7 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use telegpu_compute::{DeviceInfo, Finding, KernelImage, MemoryReport, Platform};
+use telegpu_compute::{DeviceInfo, KernelImage, MemoryReport};
+use telegpu_cuda::libraries::Selection;
 use telegpu_graph::inspection::{Edited, RunningGraph};
 use telegpu_graph::ops::Gemm;
 use telegpu_graph::{Error, Graph, HostTensor, Result, TensorSpec};
@@ -38,6 +39,7 @@ impl BackendKind {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Settings {
     pub backend: BackendKind,
+    pub libraries: Selection,
     pub device: u32,
     /// How many devices the server has. CPU devices divide the machine's memory among them.
     pub devices: u32,
@@ -60,10 +62,8 @@ pub struct CacheLimits {
 /// Messages take effect in the order in which they are sent.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum ToWorker {
-    /// As the first message: load the libraries, answer `Probed`, and exit.
-    Probe(BackendKind),
     /// As the first message: open the device, answer `Started`, and serve.
-    Start(Settings),
+    Start(Box<Settings>),
     /// Answered by `Done` with the same number.
     Request(u64, Request),
     DefineGraph(GraphId, Arc<Graph>),
@@ -127,7 +127,6 @@ pub enum Source {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum FromWorker {
-    Probed(Result<Platform, Finding>),
     Started(Result<(DeviceInfo, MemoryReport)>),
     Done(u64, Result<Outcome>),
     /// The last message of a worker whose device is beyond use.

@@ -31,10 +31,10 @@ pub fn main() -> io::Result<()> {
     front.channel.start_polling();
 
     let outcome = match first_message(&mut front)? {
-        ToWorker::Probe(BackendKind::Cuda) => front.send(&FromWorker::Probed(telegpu_cuda::platform())),
-        ToWorker::Probe(BackendKind::Cpu) => front.send(&FromWorker::Probed(Ok(Cpu::platform()))),
         ToWorker::Start(settings) => match settings.backend {
-            BackendKind::Cuda => serve(Cuda::open(settings.device, arena), front, &settings),
+            BackendKind::Cuda => {
+                serve(Cuda::open(&settings.libraries, settings.device, arena), front, &settings)
+            }
             BackendKind::Cpu => serve(Ok(Cpu::new(arena, settings.devices)), front, &settings),
         },
         _ => Err(io::Error::other("the front's first message was not a start")),

@@ -105,7 +105,7 @@ impl<B: Backend + 'static> Worker<B> {
             }
             ToWorker::Free(id) => self.tensors.free(id),
             ToWorker::Spoil(id, cause) => self.tensors.spoil(id, cause),
-            ToWorker::Probe(_) | ToWorker::Start(_) => refuse!(Internal, "the worker was started twice"),
+            ToWorker::Start(_) => refuse!(Internal, "the worker was started twice"),
         }
         Ok(())
     }

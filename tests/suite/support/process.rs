@@ -11,7 +11,9 @@ pub fn command(name: &str) -> Command {
     let built = PathBuf::from(env!("CARGO_BIN_EXE_telegpud")).with_file_name("");
     let mut command =
         Command::new(std::env::var_os("TELEGPU_BIN_DIR").map_or(built, PathBuf::from).join(name));
-    command.env_remove("TELEGPU_SERVER");
+    for variable in ["TELEGPU_SERVER", "TELEGPU_TOKEN", "TELEGPU_CA"] {
+        command.env_remove(variable);
+    }
     command
 }
 

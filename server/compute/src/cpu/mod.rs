@@ -18,8 +18,8 @@ use telegpu_shm::Region;
 
 use crate::plan::{Plan, Step};
 use crate::{
-    Backend, BadIndex, Bindings, Charge, Compiled, DeviceInfo, Finished, KernelImage, MemoryReport, Platform,
-    Rates, Work,
+    Backend, BadIndex, Bindings, Charge, Compiled, DeviceInfo, Finished, KernelImage, MemoryReport, Rates,
+    Work,
 };
 use memory::{CpuBuffer, Frozen};
 use stream::{Fence, Stream};
@@ -35,10 +35,6 @@ impl Cpu {
     /// One of `devices` that share this machine. Together they take half of its memory at most.
     pub fn new(arena: Arc<Region>, devices: u32) -> Self {
         Self { arena, capacity: memory::machine_bytes() / 2 / u64::from(devices) }
-    }
-
-    pub fn platform() -> Platform {
-        Platform { devices: 1, libraries: vec![("faer".to_owned(), "built in".to_owned())] }
     }
 }
 

@@ -7,11 +7,14 @@ use cudarc::nvrtc::sys::{nvrtcProgram, nvrtcResult};
 use telegpu_graph::{Reason, Result, refuse};
 
 use crate::api::{Status, fetch, rtc};
+use crate::libraries::{Selection, Version, load_nvrtc};
+use crate::probe::CompilerFacts;
 
 const MAX_LOG_CHARACTERS: usize = 1500;
 
 pub struct Compiler {
     options: Vec<CString>,
+    target: i32,
     knows_the_card: bool,
 }
 
@@ -19,41 +22,81 @@ fn c_string(text: &str) -> Result<CString> {
     CString::new(text).map_err(|_| Reason::InvalidKernel.error("the code holds a NUL; remove it"))
 }
 
+/// The loaded compiler's version, and its targets in rising order.
+fn abilities() -> Result<((i32, i32), Vec<i32>)> {
+    let mut version = (0, 0);
+    // SAFETY: each call writes its result, and the list has room for the count that it gave.
+    unsafe {
+        rtc::nvrtcVersion(&mut version.0, &mut version.1).or_fail("tell its version")?;
+        let count = fetch("list its targets", |count| rtc::nvrtcGetNumSupportedArchs(count))?;
+        let mut targets = vec![0; count.max(0) as usize];
+        rtc::nvrtcGetSupportedArchs(targets.as_mut_ptr()).or_fail("list its targets")?;
+        targets.sort();
+        Ok((version, targets))
+    }
+}
+
+/// Tries the loaded compiler out.
+pub fn describe() -> CompilerFacts {
+    let mut facts = CompilerFacts::default();
+    let trial = abilities().and_then(|(version, targets)| {
+        facts.targets = targets;
+        Compiler::new(version, facts.targets.last().copied().unwrap_or_default(), false)?.warm_up()
+    });
+    match trial {
+        Ok(ptx) => {
+            facts.ptx_version = String::from_utf8_lossy(&ptx)
+                .lines()
+                .find_map(|line| Version::parse(line.strip_prefix(".version ")?.trim()))
+        }
+        Err(error) => facts.failure = Some(error.to_string()),
+    }
+    facts
+}
+
 impl Compiler {
-    pub fn load(architecture: i32) -> Result<Self> {
-        crate::load::load_nvrtc()?;
-        let mut version = (0, 0);
-        // SAFETY: the library is loaded, and the list has room for the count that it gave.
-        let targets = unsafe {
-            rtc::nvrtcVersion(&mut version.0, &mut version.1).or_fail("tell its version")?;
-            let mut targets =
-                vec![0; fetch("list its targets", |count| rtc::nvrtcGetNumSupportedArchs(count))? as usize];
-            rtc::nvrtcGetSupportedArchs(targets.as_mut_ptr()).or_fail("list its targets").map(|()| targets)?
+    pub fn load(selection: &Selection, architecture: i32) -> Result<Self> {
+        const REMEDY: &str = "`telegpu doctor` says how to mend that. Kernels in PTX need no compiler";
+        let Some(path) = &selection.nvrtc else {
+            refuse!(Unsupported, "the server has no NVRTC to compile CUDA C++ with. {REMEDY}");
         };
-        let Some(target) = targets.into_iter().filter(|&target| target <= architecture).max() else {
+        let broken =
+            |error| Reason::Unsupported.error(format!("the server's NVRTC does not work: {error}. {REMEDY}"));
+        let (version, targets) = load_nvrtc(path).and_then(|()| abilities()).map_err(broken)?;
+        let newest = selection.compile_target.map_or(architecture, |held| held.min(architecture));
+        let Some(target) = targets.into_iter().rfind(|&target| target <= newest) else {
             refuse!(
                 Unsupported,
-                "NVRTC {}.{} no longer compiles for sm_{architecture}; install an older one, or send PTX",
+                "NVRTC {}.{} no longer compiles for sm_{newest}; install an older one, or send PTX",
                 version.0,
                 version.1
             );
         };
         // A cubin needs nothing of the driver. For a newer card than the compiler knows, PTX has to do.
-        let knows_the_card = target == architecture;
+        let compiler = Self::new(version, target, target == architecture)?;
+        compiler.warm_up().map(|_| compiler).map_err(broken)
+    }
+
+    fn new(version: (i32, i32), target: i32, knows_the_card: bool) -> Result<Self> {
         let mut options = vec![
             format!("--gpu-architecture={}_{target}", if knows_the_card { "sm" } else { "compute" }),
             "--std=c++17".to_owned(),
         ];
         options.extend((version >= (12, 9)).then(|| "--no-cache".to_owned()));
-        let compiler = Self {
+        Ok(Self {
             options: options.iter().map(|option| c_string(option)).collect::<Result<_>>()?,
+            target,
             knows_the_card,
-        };
-        // This makes it open the files that it needs, while it still may.
-        let warmed = compiler.compile("__global__ void first() {}", ["first"]);
-        warmed
-            .map(|_| compiler)
-            .map_err(|error| Reason::Unsupported.error(format!("the server's NVRTC does not work: {error}")))
+        })
+    }
+
+    /// Makes it open the files that it needs, while it still may.
+    fn warm_up(&self) -> Result<Vec<u8>> {
+        Ok(self.compile("__global__ void first() {}", ["first"])?.0)
+    }
+
+    pub fn output(&self) -> String {
+        format!("{} for sm_{}", if self.knows_the_card { "a cubin" } else { "PTX" }, self.target)
     }
 
     /// The image, and the mangled form of each name. The program is left for the process's end to free.

@@ -2,6 +2,7 @@
 //!
 //! A `Drop` cannot report an error. One that matters has ruined the context, and fails the next call.
 
+mod card;
 mod device;
 mod graph;
 mod memory;
@@ -9,6 +10,7 @@ mod module;
 mod node;
 mod stream;
 
+pub use card::Card;
 pub use device::Device;
 pub use graph::{Graph, GraphExec};
 pub use memory::{DeviceBuffer, PinnedArena, PinnedStatus, Pool};

@@ -68,7 +68,7 @@ impl Drop for Module {
 impl Kernel {
     /// Lets launches ask for more dynamic shared memory than the default 48 KiB.
     pub fn allow_all_shared_memory(&self, device: &Device) -> Result<()> {
-        let room = device.shared_bytes_per_block()? - static_shared_bytes(self.raw)?;
+        let room = device.card.shared_bytes_per_block()? - static_shared_bytes(self.raw)?;
         // SAFETY: the function is live.
         unsafe { cu::cuFuncSetAttribute(self.raw, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, room) }
             .or_fail("size a kernel's shared memory")

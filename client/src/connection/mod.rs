@@ -1,16 +1,28 @@
 //! A server's address, and calls that need no lease.
 
+mod check;
+mod credentials;
+
 use std::net::IpAddr;
 use std::time::Duration;
 
 use telegpu_graph::{Error, Quoted, Reason, Result, printable, refuse};
 use telegpu_proto::v1::diagnostics_service_client::DiagnosticsServiceClient;
-use telegpu_proto::v1::{GetServerInfoRequest, ListDevicesRequest};
+use telegpu_proto::v1::{ExamineMachineRequest, GetServerInfoRequest, ListDevicesRequest};
 use telegpu_proto::{error_from_status, http2};
-use tonic::transport::{Channel, Endpoint, Uri};
+use tonic::service::interceptor::InterceptedService;
+use tonic::transport::{Endpoint, Uri};
 use tonic::{Code, Response, Status};
 
-use crate::diagnostics::{Device, ServerInfo};
+pub use credentials::Credentials;
+
+use crate::diagnostics::{Device, Finding, MachineReport, ServerInfo};
+use credentials::Bearer;
+
+pub(crate) type Channel = InterceptedService<tonic::transport::Channel, Bearer>;
+
+/// Several stages of a self-test may each run into their limit.
+const EXAMINATION: Duration = Duration::from_secs(600);
 
 /// How long a server may take to answer a call that does no work.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(10);
@@ -19,20 +31,41 @@ pub(crate) const PATIENCE: Duration = Duration::from_secs(10);
 #[derive(Clone, Debug)]
 pub struct Connection {
     endpoint: Endpoint,
+    bearer: Bearer,
     pub(crate) channel: Channel,
 }
 
 impl Connection {
-    /// Takes `HOST:PORT` for this machine, and `http://HOST:PORT` for any. Must be called in a tokio runtime.
+    /// `HOST:PORT` means plain text on loopback and TLS elsewhere; `http://` or `https://` says it outright.
+    /// Must be called in a tokio runtime.
     pub fn new(address: &str) -> Result<Self> {
-        let endpoint = Endpoint::from(parse_address(address)?)
+        Self::with(address, &Credentials::default())
+    }
+
+    pub fn with(address: &str, credentials: &Credentials) -> Result<Self> {
+        let mut endpoint = Endpoint::from(parse_address(address)?)
             .connect_timeout(PATIENCE)
             .initial_stream_window_size(http2::STREAM_WINDOW)
             .initial_connection_window_size(http2::CONNECTION_WINDOW)
             .max_frame_size(http2::MAX_FRAME)
             .http2_keep_alive_interval(http2::KEEP_ALIVE)
             .keep_alive_while_idle(true);
-        Ok(Self { channel: endpoint.connect_lazy(), endpoint })
+        if endpoint.uri().scheme_str() == Some("https") {
+            // rustls takes an IPv6 address without its brackets.
+            let host = endpoint.uri().host().unwrap_or_default().trim_matches(['[', ']']).to_owned();
+            endpoint = endpoint.tls_config(credentials.tls().domain_name(host)).map_err(|error| {
+                let cause = root_cause(&error).unwrap_or(&error);
+                Reason::InvalidRequest.error(format!(
+                    "TLS cannot be set up: {cause}; name a certificate in PEM with --ca or TELEGPU_CA"
+                ))
+            })?;
+        }
+        let bearer = credentials.bearer()?;
+        Ok(Self {
+            channel: InterceptedService::new(endpoint.connect_lazy(), bearer.clone()),
+            endpoint,
+            bearer,
+        })
     }
 
     pub async fn server_info(&self) -> Result<ServerInfo> {
@@ -49,9 +82,24 @@ impl Connection {
         Ok(listed?.devices)
     }
 
+    /// Runs the doctor on the server's machine, which takes seconds.
+    pub async fn examine(&self) -> Result<(MachineReport, Vec<Finding>)> {
+        let mut service = DiagnosticsServiceClient::new(self.channel.clone());
+        let examined = self.within(EXAMINATION, service.examine_machine(ExamineMachineRequest {})).await?;
+        Ok((examined.report.unwrap_or_default(), examined.findings))
+    }
+
+    fn authority(&self) -> &str {
+        self.endpoint.uri().authority().map_or("", |authority| authority.as_str())
+    }
+
+    fn uses_tls(&self) -> bool {
+        self.endpoint.uri().scheme_str() == Some("https")
+    }
+
     /// Another connection to the same server.
     pub(crate) fn sibling(&self) -> Channel {
-        self.endpoint.connect_lazy()
+        InterceptedService::new(self.endpoint.connect_lazy(), self.bearer.clone())
     }
 
     pub(crate) async fn promptly<T>(
@@ -73,24 +121,29 @@ impl Connection {
     }
 
     pub(crate) fn explain(&self, status: &Status) -> Error {
-        error_from_status(status).unwrap_or_else(|| {
-            let root =
-                std::iter::successors(std::error::Error::source(status), |error| error.source()).last();
-            match (root, status.code()) {
-                (Some(root), _) => self.unreachable(&root.to_string()),
-                (None, Code::Unimplemented) => self.unreachable("what answers there is not a telegpu server"),
-                (None, code) => self.unreachable(&format!("{code:?}: {}", status.message())),
-            }
+        error_from_status(status).unwrap_or_else(|| match (root_cause(status), status.code()) {
+            (Some(root), _) => self.unreachable(&root.to_string()),
+            (None, Code::Unimplemented) => self.unreachable("what answers there is not a telegpu server"),
+            (None, Code::Unauthenticated | Code::PermissionDenied) => Reason::Unauthenticated.error(format!(
+                "{} refuses the call: {}. Put a valid token in TELEGPU_TOKEN",
+                self.authority(),
+                printable(status.message())
+            )),
+            (None, code) => self.unreachable(&format!("{code:?}: {}", status.message())),
         })
     }
 
     pub(crate) fn unreachable(&self, why: &str) -> Error {
-        let server = self.endpoint.uri().authority().map_or("", |authority| authority.as_str());
+        let server = self.authority();
         Reason::Unreachable.error(format!(
-            "cannot reach the server at {server}: {}. Check the address, and that telegpud is running",
+            "cannot reach the server at {server}: {}. Check the address, and that telegpud is running; `telegpu doctor` tells more",
             printable(why)
         ))
     }
+}
+
+fn root_cause<'a>(error: &'a dyn std::error::Error) -> Option<&'a (dyn std::error::Error + 'static)> {
+    std::iter::successors(error.source(), |error| error.source()).last()
 }
 
 fn parse_address(address: &str) -> Result<Uri> {
@@ -98,7 +151,9 @@ fn parse_address(address: &str) -> Result<Uri> {
     let rest = rest.trim_end_matches('/');
     let is_whole =
         |uri: &Uri| uri.port().is_some() && uri.host() != Some("") && !rest.contains(['/', '@', '?', '#']);
-    let Some(uri) = format!("http://{rest}").parse().ok().filter(is_whole) else {
+    let [Some(uri), Some(secure)] =
+        ["http", "https"].map(|scheme| format!("{scheme}://{rest}").parse().ok().filter(is_whole))
+    else {
         refuse!(
             InvalidRequest,
             "{} is not a server's address; write HOST:PORT, such as 127.0.0.1:7171",
@@ -111,14 +166,10 @@ fn parse_address(address: &str) -> Result<Uri> {
     match scheme.to_ascii_lowercase().as_str() {
         "http" => Ok(uri),
         "" if is_loopback => Ok(uri),
-        "" | "https" => refuse!(
-            InvalidRequest,
-            "{} calls for TLS, which this version lacks. Use an SSH tunnel, or write http://{rest} to send plain text",
-            Quoted(address)
-        ),
+        "" | "https" => Ok(secure),
         _ => refuse!(
             InvalidRequest,
-            "the scheme {} is unknown; write HOST:PORT or http://HOST:PORT",
+            "the scheme {} is unknown; write HOST:PORT, http://HOST:PORT or https://HOST:PORT",
             Quoted(scheme)
         ),
     }
@@ -131,10 +182,10 @@ mod tests {
     #[test]
     fn plain_text_leaves_this_machine_only_when_asked_for() {
         for address in ["127.0.0.1:1", "localhost:1", "[::1]:1", " http://gpu.example:1/ "] {
-            assert_eq!(parse_address(address).map(|uri| uri.port_u16()), Ok(Some(1)), "{address}");
+            assert_eq!(parse_address(address).unwrap().scheme_str(), Some("http"), "{address}");
         }
         for address in ["gpu.example:1", "192.0.2.1:1", "https://127.0.0.1:1"] {
-            assert!(parse_address(address).unwrap_err().message().contains("TLS"), "{address}");
+            assert_eq!(parse_address(address).unwrap().scheme_str(), Some("https"), "{address}");
         }
     }
 

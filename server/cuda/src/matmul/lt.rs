@@ -1,6 +1,4 @@
 //! GEMM on cuBLASLt, with its heuristic asked once for each problem.
-//!
-//! cuBLASLt is column-major, so each product is computed as `Dᵀ = Bᵀ·Aᵀ`, which moves no data.
 
 use std::cell::RefCell;
 use std::ffi::c_void;
@@ -17,23 +15,22 @@ use cudarc::cublaslt::sys::{
     cudaDataType_t,
 };
 use lru::LruCache;
-use telegpu_compute::plan::{GemmStep, MapStep};
-use telegpu_compute::{Bindings, Buffer};
+use telegpu_compute::Buffer;
+use telegpu_compute::plan::GemmStep;
 use telegpu_graph::ops::Elementwise;
 use telegpu_graph::{DType, Result, refuse};
 
+use super::{MAX_BATCH, Matmul, Matrix, OFFERED_WORKSPACE_BYTES, Problem, Site, scalar_words};
 use crate::api::{Status, fetch, lt};
-use crate::driver::{Device, DeviceBuffer, Stream};
+use crate::driver::Device;
 
 const RELU: u32 = CUBLASLT_EPILOGUE_RELU as u32;
 const BIAS: u32 = CUBLASLT_EPILOGUE_BIAS as u32;
 const GELU: u32 = CUBLASLT_EPILOGUE_GELU as u32;
 
-const OFFERED_WORKSPACE_BYTES: u64 = 32 << 20;
 const REMEMBERED_PROBLEMS: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
-/// Kernels put the batch in a grid dimension that ends at 65,535. Parts of this size also keep
-/// the 256-byte alignment that the heuristic assumes.
-const MAX_BATCH: u64 = 32_768;
+
+super::type_names!();
 
 /// A cuBLASLt object, with the function that destroys it.
 struct Owned<T: Copy>(T, unsafe fn(T) -> cublasStatus_t);
@@ -60,51 +57,11 @@ impl<T: Copy> Drop for Owned<T> {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-struct Problem {
-    tf32: bool,
-    /// cuBLASLt's bits for bias and activation.
-    epilogue: u32,
-    a: Matrix,
-    b: Matrix,
-    output: Matrix,
-    batch: u64,
-}
-
-/// As stored, row-major.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-struct Matrix {
-    dtype: DType,
-    rows: u64,
-    columns: u64,
-    stride: u64,
-    transposed: bool,
-}
-
 impl Problem {
-    fn of(step: &GemmStep, epilogue: u32, batch: u64) -> Self {
-        let matrix = |dtype, rows, columns, stride, transposed| {
-            let (rows, columns) = if transposed { (columns, rows) } else { (rows, columns) };
-            Matrix { dtype, rows, columns, stride, transposed }
-        };
-        Self {
-            tf32: step.tf32,
-            epilogue,
-            a: matrix(step.a_dtype, step.m, step.k, step.stride_a, step.trans_a),
-            b: matrix(step.b_dtype, step.k, step.n, step.stride_b, step.trans_b),
-            output: matrix(step.dtype, step.m, step.n, step.m * step.n, false),
-            batch,
-        }
-    }
-
     fn operation(&self) -> Result<Owned<cublasLtMatmulDesc_t>> {
-        let (compute, scalars) = match self.output.dtype {
-            DType::F64 => (cublasComputeType_t::CUBLAS_COMPUTE_64F, DType::F64),
-            DType::I32 => (cublasComputeType_t::CUBLAS_COMPUTE_32I, DType::I32),
-            _ if self.tf32 => (cublasComputeType_t::CUBLAS_COMPUTE_32F_FAST_TF32, DType::F32),
-            _ => (cublasComputeType_t::CUBLAS_COMPUTE_32F, DType::F32),
-        };
-        let scalars = data_type(scalars);
+        let result = self.output.dtype;
+        let scalars = data_type(if result == DType::I32 { result } else { result.accumulator() });
+        let compute = compute_type(self);
         // SAFETY: the call writes the handle, a transposition is an i32 of 1, an epilogue a u32, and the bias
         // a pointer, of which the heuristic reads only the alignment.
         unsafe {
@@ -160,22 +117,8 @@ impl Problem {
     }
 }
 
-fn data_type(dtype: DType) -> cudaDataType_t {
-    match dtype {
-        DType::F64 => cudaDataType_t::CUDA_R_64F,
-        DType::F32 => cudaDataType_t::CUDA_R_32F,
-        DType::F16 => cudaDataType_t::CUDA_R_16F,
-        DType::BF16 => cudaDataType_t::CUDA_R_16BF,
-        DType::F8E4M3 => cudaDataType_t::CUDA_R_8F_E4M3,
-        DType::F8E5M2 => cudaDataType_t::CUDA_R_8F_E5M2,
-        DType::I8 | DType::Bool => cudaDataType_t::CUDA_R_8I,
-        DType::I32 => cudaDataType_t::CUDA_R_32I,
-        DType::I64 => cudaDataType_t::CUDA_R_64I,
-    }
-}
-
 /// A problem with the algorithm that the heuristic chose for it.
-struct Solution {
+pub(super) struct Solution {
     problem: Problem,
     operation: Owned<cublasLtMatmulDesc_t>,
     a: Owned<cublasLtMatrixLayout_t>,
@@ -184,34 +127,20 @@ struct Solution {
     choice: cublasLtMatmulHeuristicResult_t,
 }
 
-/// A GEMM step, cut into parts of the batch.
-#[derive(PartialEq)]
-pub struct Matmul {
-    parts: Vec<Rc<Solution>>,
-    /// The bias and activation, if the library has no kernel that includes them.
-    pub leftover: Option<MapStep>,
-}
-
 impl PartialEq for Solution {
     fn eq(&self, other: &Self) -> bool {
         self.problem == other.problem
     }
 }
 
-impl Matmul {
-    pub fn workspace_bytes(&self) -> u64 {
-        self.parts.iter().map(|part| part.choice.workspaceSize as u64).max().unwrap_or(0)
-    }
-}
-
-pub struct Blas {
+pub struct Lt {
     solutions: RefCell<LruCache<Problem, Rc<Solution>>>,
     preference: Owned<cublasLtMatmulPreference_t>,
     handle: Owned<cublasLtHandle_t>,
 }
 
-impl Blas {
-    pub fn new(_: &Device) -> Result<Self> {
+impl Lt {
+    pub(super) fn new(_: &Device) -> Result<Self> {
         // The other schemes would add split-K's partial sums in the output's type.
         let reduction = cublasLtReductionScheme_t::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE as u32;
         // SAFETY: both calls write their handle, the workspace is a u64, and the mask a u32.
@@ -226,16 +155,16 @@ impl Blas {
         }
     }
 
-    pub fn prepare(&self, step: &GemmStep) -> Result<Matmul> {
+    pub(super) fn prepare(&self, step: &GemmStep) -> Result<Matmul> {
         let activation =
             step.activation.map_or(0, |function| if function == Elementwise::Relu { RELU } else { GELU });
         let epilogue = activation | step.bias.map_or(0, |_| BIAS);
-        match self.solve_parts(step, epilogue) {
-            Err(_) if epilogue != 0 => {
-                Ok(Matmul { parts: self.solve_parts(step, 0)?, leftover: step.epilogue() })
-            }
-            parts => Ok(Matmul { parts: parts?, leftover: None }),
-        }
+        let (parts, leftover) = match self.solve_parts(step, epilogue) {
+            Err(_) if epilogue != 0 => (self.solve_parts(step, 0)?, step.epilogue()),
+            parts => (parts?, None),
+        };
+        let workspace_bytes = parts.iter().map(|part| part.choice.workspaceSize as u64).max().unwrap_or(0);
+        Ok(Matmul { problem: Problem::of(step, epilogue, step.batch), parts, workspace_bytes, leftover })
     }
 
     fn solve_parts(&self, step: &GemmStep, epilogue: u32) -> Result<Vec<Rc<Solution>>> {
@@ -280,27 +209,13 @@ impl Blas {
         Ok(Solution { problem, operation, a, b, output, choice })
     }
 
-    pub fn launch(
-        &self,
-        stream: &Stream,
-        step: &GemmStep,
-        matmul: &Matmul,
-        workspace: u64,
-        bindings: &Bindings<DeviceBuffer>,
-    ) -> Result<()> {
-        let (c, beta) = step.c.map_or((step.output, 0.0), |c| (c, bindings.scalars[step.beta]));
-        // Each in the low bytes of a word. The planner scales integers in a step of its own.
-        let words: [u64; 2] = match step.dtype {
-            DType::F64 => [bindings.scalars[step.alpha], beta].map(f64::to_bits),
-            DType::I32 => [1, 0],
-            _ => [bindings.scalars[step.alpha], beta].map(|scalar| (scalar as f32).to_bits().into()),
-        };
+    pub(super) fn launch(&self, site: Site, step: &GemmStep, matmul: &Matmul) -> Result<()> {
+        let Site { stream, workspace, bindings, .. } = site;
+        let (c, words) = (step.c.unwrap_or(step.output), scalar_words(step, &bindings.scalars));
         let scalar = |index: usize| (&raw const words[index]).cast::<c_void>();
         for (index, part) in matmul.parts.iter().enumerate() {
-            let start = |place, matrix: Matrix| {
-                let skipped = index as u64 * MAX_BATCH * matrix.stride * matrix.dtype.size() as u64;
-                (bindings.buffer(place).address() + skipped) as *mut c_void
-            };
+            let start =
+                |place, matrix: Matrix| matrix.at(bindings.buffer(place).address(), index as u64 * MAX_BATCH);
             // SAFETY: every object is live, the bias is a pointer, and the scalars have the declared type.
             unsafe {
                 if let Some(bias) = step.bias.filter(|_| matmul.leftover.is_none()) {

@@ -1,0 +1,113 @@
+//! Tells the ways in which a connection fails apart.
+
+use std::io::ErrorKind;
+
+use telegpu_graph::{Reason, printable};
+use tokio::net::{TcpStream, lookup_host};
+use tokio::time::timeout;
+
+use super::{Connection, Credentials, PATIENCE};
+use crate::diagnostics::{Finding, ServerInfo, Severity};
+
+fn finding(code: &str, message: String, remedy: impl Into<String>) -> Finding {
+    Finding::new(code, Severity::Error, printable(&message), remedy)
+}
+
+/// rustls's errors reach the caller only as text.
+fn is_about_certificates(text: &str) -> bool {
+    ["certificate", "Certificate", "received fatal alert"].iter().any(|words| text.contains(words))
+}
+
+impl Connection {
+    /// Asks the server about itself. If that fails, it tries the layers one by one, and names the first that does.
+    pub async fn check(&self) -> Result<ServerInfo, Finding> {
+        let server = self.authority();
+        self.check_socket().await?;
+        let error = match self.server_info().await {
+            Ok(info) if !info.version.is_empty() => return Ok(info),
+            Ok(_) => Reason::Unknown.error("it has no version"),
+            Err(error) => error,
+        };
+        if matches!(error.reason(), Reason::Unauthenticated | Reason::PermissionDenied) {
+            let problem = if self.bearer.0.is_some() {
+                "does not accept this token"
+            } else {
+                "wants a token, and none was given"
+            };
+            return Err(finding(
+                "TOKEN_REFUSED",
+                format!("{server} {problem}"),
+                "Ask its admin for one, and put it in TELEGPU_TOKEN",
+            ));
+        }
+        let cause = error.message().split_once(": ").map_or(error.message(), |(_, cause)| cause);
+        let cause = cause.split_once(". Check").map_or(cause, |(cause, _)| cause);
+        if self.uses_tls() && is_about_certificates(cause) {
+            let remedy = "Name the server's certificate with --ca or TELEGPU_CA, and use a host name that the certificate lists";
+            return Err(finding("TLS_FAILED", format!("TLS with {server} failed: {cause}"), remedy));
+        }
+        Err(match self.answers_in_the_other_scheme().await {
+            true if self.uses_tls() => finding(
+                "TLS_FAILED",
+                format!("{server} speaks plain text, not TLS"),
+                format!("Write http://{server}, if you trust the network"),
+            ),
+            true => finding(
+                "TLS_FAILED",
+                format!("{server} speaks TLS, not plain text"),
+                format!("Write https://{server}"),
+            ),
+            false => finding(
+                "NOT_TELEGPU",
+                format!("something listens at {server}, but it does not answer as a telegpu server: {cause}"),
+                "Check the port: it is the one in telegpud's --listen, not --http. A proxy on the way must pass gRPC",
+            ),
+        })
+    }
+
+    async fn check_socket(&self) -> Result<(), Finding> {
+        let server = self.authority();
+        let unknown = |why: String| {
+            finding(
+                "NAME_NOT_FOUND",
+                format!("the name in {server} has no address: {why}"),
+                "Check its spelling, and your VPN or DNS",
+            )
+        };
+        let addresses = timeout(PATIENCE, lookup_host(server))
+            .await
+            .map_err(|_| unknown(format!("no answer in {PATIENCE:?}")))?;
+        let addresses = Vec::from_iter(addresses.map_err(|error| unknown(error.to_string()))?);
+        let why = match timeout(PATIENCE, TcpStream::connect(&*addresses)).await {
+            Ok(Ok(_)) => return Ok(()),
+            Ok(Err(error)) if error.kind() == ErrorKind::ConnectionRefused => {
+                let remedy = "Start telegpud there, or name another server with --server or TELEGPU_SERVER. By default it listens on loopback only";
+                return Err(finding(
+                    "CONNECTION_REFUSED",
+                    format!("nothing listens at {server}: the connection was refused"),
+                    remedy,
+                ));
+            }
+            Ok(Err(error)) => error.to_string(),
+            Err(_) => format!("no answer in {PATIENCE:?}"),
+        };
+        Err(finding(
+            "UNREACHABLE",
+            format!("cannot reach {server}: {why}"),
+            "Check that the machine is up, and that no firewall is in the way",
+        ))
+    }
+
+    /// The token stays here, as this may be plain text.
+    async fn answers_in_the_other_scheme(&self) -> bool {
+        // It trusts nobody, since a complaint about the certificate proves TLS as well as success does.
+        let address = format!("{}://{}", if self.uses_tls() { "http" } else { "https" }, self.authority());
+        let Ok(other) = Self::with(&address, &Credentials::default().authority(Vec::new())) else {
+            return false;
+        };
+        match other.server_info().await {
+            Ok(_) => true,
+            Err(error) => error.reason() == Reason::Unauthenticated || is_about_certificates(error.message()),
+        }
+    }
+}

@@ -1,0 +1,104 @@
+//! A back end driven directly, one piece of work at a time. Self-tests and baselines need no more.
+
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use telegpu_graph::{Error, Graph, HostTensor, Reason, Result, Size, TensorSpec};
+use telegpu_shm::Region;
+
+use crate::plan::Plan;
+use crate::{Backend, Bindings, Ledger, Work};
+
+pub const ARENA_BYTES: usize = 16 << 20;
+
+pub struct Rig<B: Backend> {
+    pub stream: B::Stream,
+    pub backend: B,
+    arena: Arc<Region>,
+}
+
+/// A graph with its buffers.
+pub struct Job<B: Backend> {
+    pub program: B::Program,
+    pub bindings: Bindings<B::Buffer>,
+    plan: Arc<Plan>,
+}
+
+impl<B: Backend> Job<B> {
+    pub fn body(&self) -> Work<'_, B> {
+        Work::Run { program: &self.program, bindings: &self.bindings, tasks: self.plan.body() }
+    }
+}
+
+fn internal(error: std::io::Error) -> Error {
+    Reason::Internal.error(error.to_string())
+}
+
+impl<B: Backend> Rig<B> {
+    pub fn new(open: impl FnOnce(Arc<Region>) -> Result<B>) -> Result<Self> {
+        let arena = Arc::new(Region::create("telegpu-rig", ARENA_BYTES).map_err(internal)?);
+        let backend = open(arena.clone())?;
+        Ok(Self { stream: backend.stream()?, backend, arena })
+    }
+
+    /// Waits for the work, and gives its time on the device.
+    pub fn finish(&self, work: Work<'_, B>) -> Result<Duration> {
+        let fence = self.backend.enqueue(&self.stream, &[], work)?;
+        loop {
+            match self.backend.poll(&fence)? {
+                Some(finished) => return Ok(finished.device_time),
+                None => std::thread::sleep(Duration::from_micros(20)),
+            }
+        }
+    }
+
+    pub fn allocate(&self, bytes: u64) -> Result<Rc<B::Buffer>> {
+        let buffer = Ledger::new(bytes).charge(bytes).map(|charge| self.backend.allocate(charge));
+        let no_room = || Reason::OutOfMemory.error(format!("the device has no room for {}", Size(bytes)));
+        buffer.transpose()?.flatten().map(Rc::new).ok_or_else(no_room)
+    }
+
+    pub fn write(&self, buffer: &B::Buffer, bytes: &[u8]) -> Result<()> {
+        bytes.chunks(ARENA_BYTES).zip((0..).step_by(ARENA_BYTES)).try_for_each(|(chunk, offset)| {
+            self.arena.write(0, chunk).map_err(internal)?;
+            self.finish(Work::Write { buffer, offset, arena: 0..chunk.len() }).map(drop)
+        })
+    }
+
+    pub fn read(&self, buffer: &B::Buffer, spec: &TensorSpec) -> Result<HostTensor> {
+        let mut bytes = vec![0; spec.bytes() as usize];
+        for (chunk, offset) in bytes.chunks_mut(ARENA_BYTES).zip((0..).step_by(ARENA_BYTES)) {
+            // What an earlier write left here must not pass for an answer.
+            self.arena.write(0, chunk).map_err(internal)?;
+            self.finish(Work::Read { buffer, offset, arena: 0..chunk.len() })?;
+            self.arena.read(0, chunk).map_err(internal)?;
+        }
+        HostTensor::from_bytes(spec.clone(), bytes)
+    }
+
+    /// Uploads the inputs and computes the constants.
+    pub fn prepare(&self, graph: &Graph, inputs: &[HostTensor]) -> Result<Job<B>> {
+        let upload = |input: &HostTensor| {
+            let buffer = self.allocate(input.spec().bytes())?;
+            self.write(&buffer, input.bytes()).map(|()| buffer)
+        };
+        let specs: Vec<_> = inputs.iter().map(|input| input.spec().clone().into()).collect();
+        let plan = Arc::new(Plan::new(graph, &specs, &vec![false; graph.outputs().len()])?);
+        let compiled = self.backend.compile(plan.clone())?;
+        let bindings = Bindings {
+            inputs: inputs.iter().map(upload).collect::<Result<_>>()?,
+            outputs: plan.outputs.iter().map(|spec| self.allocate(spec.bytes())).collect::<Result<_>>()?,
+            scratch: plan.scratch_bytes.iter().map(|&bytes| self.allocate(bytes)).collect::<Result<_>>()?,
+            workspace: self.allocate(compiled.workspace_bytes)?,
+            scalars: plan.scalars.as_slice().into(),
+        };
+        self.finish(Work::Run { program: &compiled.program, bindings: &bindings, tasks: 0..plan.setup })?;
+        Ok(Job { program: compiled.program, bindings, plan })
+    }
+
+    /// The graph's first output.
+    pub fn result(&self, job: &Job<B>) -> Result<HostTensor> {
+        self.read(&job.bindings.outputs[0], &job.plan.outputs[0])
+    }
+}

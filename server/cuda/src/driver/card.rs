@@ -1,0 +1,100 @@
+use std::ffi::CStr;
+
+use cudarc::driver::sys::CUdevice_attribute::*;
+use cudarc::driver::sys::{CUcomputemode, CUdevice, CUdevice_attribute, CUuuid};
+use telegpu_compute::{DeviceInfo, Rates};
+use telegpu_graph::Result;
+
+use crate::api::{Status, cu, fetch};
+
+/// A device as it shows without a context.
+#[derive(Clone, Copy)]
+pub struct Card(pub(super) CUdevice);
+
+impl Card {
+    /// Starts the driver, which must be loaded.
+    pub fn count() -> Result<u32> {
+        // SAFETY: the first call takes no pointer, and the second writes the count.
+        unsafe {
+            cu::cuInit(0).or_fail("start")?;
+            fetch("count its devices", |count| cu::cuDeviceGetCount(count)).map(|count| count.max(0) as u32)
+        }
+    }
+
+    pub fn find(ordinal: u32) -> Result<Self> {
+        // SAFETY: the call writes its result.
+        unsafe { fetch("find the device", |device| cu::cuDeviceGet(device, ordinal as i32)) }.map(Self)
+    }
+
+    pub fn name(self) -> Result<String> {
+        let mut name = [0_u8; 256];
+        // SAFETY: the length is the buffer's.
+        unsafe { cu::cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as i32, self.0) }
+            .or_fail("name the device")?;
+        Ok(CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned())
+    }
+
+    pub fn uuid(self) -> Result<String> {
+        // SAFETY: the call writes the UUID.
+        let uuid: CUuuid =
+            unsafe { fetch("identify the device", |uuid| cu::cuDeviceGetUuid_v2(uuid, self.0)) }?;
+        let hex: String = uuid.bytes.iter().map(|byte| format!("{byte:02x}")).collect();
+        Ok(format!("GPU-{}-{}-{}-{}-{}", &hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]))
+    }
+
+    /// Such as 90.
+    pub fn sm(self) -> Result<i32> {
+        Ok(10 * self.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
+            + self.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?)
+    }
+
+    pub fn is_exclusive(self) -> Result<bool> {
+        Ok(self.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_MODE)?
+            == CUcomputemode::CU_COMPUTEMODE_EXCLUSIVE_PROCESS as i32)
+    }
+
+    pub fn describe(self) -> Result<DeviceInfo> {
+        let sm = self.sm()?;
+        Ok(DeviceInfo {
+            name: self.name()?,
+            uuid: self.uuid()?,
+            architecture: format!("sm_{sm}"),
+            rates: self.rates(sm / 10)?,
+        })
+    }
+
+    pub(super) fn shared_bytes_per_block(self) -> Result<i32> {
+        self.attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)
+    }
+
+    fn rates(self, major: i32) -> Result<Rates> {
+        const CYCLES_PER_TINY_PRODUCT: f64 = 2000.0;
+        const SHARE_OF_PEAK: f64 = 0.75;
+        const FLOPS_PER_SM_CYCLE: f64 = 256.0;
+        let number = |attribute| self.attribute(attribute).map(|value| f64::from(value.max(1)));
+        let sm_cycles =
+            number(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? * number(CU_DEVICE_ATTRIBUTE_CLOCK_RATE)? * 1e3;
+        let bus_bytes = number(CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)? / 8.0;
+        let f32_flops = SHARE_OF_PEAK * FLOPS_PER_SM_CYCLE * sm_cycles;
+        let tensor_core_gain = match major {
+            ..7 => 1.0,
+            9 | 10 => 14.0,
+            _ => 4.0,
+        };
+        Ok(Rates {
+            f64_flops: f32_flops / number(CU_DEVICE_ATTRIBUTE_SINGLE_TO_DOUBLE_PRECISION_PERF_RATIO)?,
+            f32_flops,
+            products: sm_cycles / CYCLES_PER_TINY_PRODUCT,
+            half_flops: f32_flops * tensor_core_gain,
+            eight_bit_flops: f32_flops * tensor_core_gain,
+            // Devices that share the host's memory may report no memory clock.
+            memory_bytes: (SHARE_OF_PEAK * bus_bytes * number(CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)? * 2e3)
+                .max(20e9),
+        })
+    }
+
+    fn attribute(self, attribute: CUdevice_attribute) -> Result<i32> {
+        // SAFETY: the call writes the value.
+        unsafe { fetch("describe the device", |value| cu::cuDeviceGetAttribute(value, attribute, self.0)) }
+    }
+}

@@ -1,0 +1,84 @@
+//! The driver and its cards, as far as they show without a context.
+
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+use telegpu_graph::Result;
+
+use crate::api::{cu, fetch, take_driver_status};
+use crate::driver::Card;
+use crate::libraries::Version;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct DriverFacts {
+    pub load_error: Option<String>,
+    pub missing: Vec<String>,
+    /// The newest CUDA that it runs.
+    pub cuda: Option<Version>,
+    /// The number and text of the error with which it refused to start.
+    pub refusal: Option<(u32, String)>,
+    pub cards: Vec<Result<CardFacts, String>>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct CardFacts {
+    pub name: String,
+    pub uuid: String,
+    /// Such as 90.
+    pub sm: i32,
+    /// Only one process at a time may use it.
+    pub is_exclusive: bool,
+}
+
+impl CardFacts {
+    /// The newest CUDA release that supports this card, if later ones do not.
+    pub fn last_cuda(&self) -> Option<Version> {
+        match self.sm {
+            ..35 => Some(Version(vec![10, 2])),
+            35..50 => Some(Version(vec![11, 8])),
+            50..75 => Some(Version(vec![12, 9])),
+            _ => None,
+        }
+    }
+}
+
+impl DriverFacts {
+    /// Cards that no supported CUDA runs on do not count.
+    pub fn newest_usable_major(&self) -> Option<u32> {
+        let of_cards = self.cards.iter().flatten().filter_map(|card| card.last_cuda()?.major());
+        let of_driver = self.cuda.as_ref()?.major()?;
+        Some(of_cards.filter(|&major| major >= 12).fold(of_driver, u32::min))
+    }
+}
+
+/// `begin` hears of each step before it is taken.
+pub fn examine_driver(path: &Path, mut begin: impl FnMut(&str)) -> DriverFacts {
+    let mut facts = DriverFacts::default();
+    begin("load");
+    if let Err(error) = cu::LIBRARY.load(path) {
+        return DriverFacts { load_error: Some(error.to_string()), ..facts };
+    }
+    facts.missing = cu::LIBRARY.missing(cu::SYMBOLS.iter().chain(cu::REQUIRED_BY_HAND));
+    // SAFETY: the call writes the version.
+    let version = unsafe { fetch("tell its version", |version| cu::cuDriverGetVersion(version)) };
+    facts.cuda = version.as_ref().ok().map(|&version| Version::of_cuda(version as u32));
+    begin("initialise");
+    match version.and_then(|_| Card::count()) {
+        Ok(count) => {
+            facts.cards =
+                (0..count).map(|ordinal| describe(ordinal).map_err(|error| error.to_string())).collect()
+        }
+        Err(error) => facts.refusal = Some((take_driver_status().unwrap_or_default(), error.to_string())),
+    }
+    facts
+}
+
+fn describe(ordinal: u32) -> Result<CardFacts> {
+    let card = Card::find(ordinal)?;
+    Ok(CardFacts {
+        name: card.name()?,
+        uuid: card.uuid()?,
+        sm: card.sm()?,
+        is_exclusive: card.is_exclusive()?,
+    })
+}

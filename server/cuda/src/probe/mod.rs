@@ -1,0 +1,11 @@
+//! Loads libraries to learn facts about them. Any of it may crash or hang, so it belongs in a child process.
+
+mod driver;
+mod library;
+mod nvml;
+
+pub use driver::{CardFacts, DriverFacts, examine_driver};
+pub use library::{CompilerFacts, LibraryFacts, examine_library, make_handle};
+pub use nvml::{NvmlFacts, NvmlFailure, Telemetry, examine_nvml};
+
+pub use crate::api::take_driver_status;

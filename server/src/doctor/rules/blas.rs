@@ -1,0 +1,86 @@
+//! cuBLAS and cuBLASLt.
+
+use telegpu_proto::v1::{Finding, Severity};
+use telegpu_worker::libraries::Library::{Cublas, CublasLt};
+
+use super::{install_command, libraries};
+use crate::doctor::Code;
+use crate::doctor::facts::Facts;
+
+/// The cause that leaves the server with no way to multiply.
+pub fn blocker(facts: &Facts) -> Option<Finding> {
+    let install = format!("Run {}, or name a folder that has both with --libs", install_command(facts));
+    let Some(cublaslt) = facts.used(CublasLt) else {
+        let message = match facts.used(Cublas) {
+            Some(cublas) => {
+                format!("libcublasLt is missing, and {} cannot load without it", cublas.path.display())
+            }
+            None => "libcublas and libcublasLt are missing; the driver does not contain them".to_owned(),
+        };
+        return Some(Code::CUBLAS_NOT_FOUND.error(message, install));
+    };
+    if let Some(finding) = libraries::newer_than_driver(facts, facts.blas()).filter(Finding::is_error) {
+        return Some(finding);
+    }
+    let version = facts.version(facts.used(facts.blas()).unwrap_or(cublaslt));
+    if version.major().is_some_and(|major| (1..12).contains(&major)) {
+        let message =
+            format!("cuBLASLt {} is older than 12.0, which telegpu needs", facts.identify(cublaslt));
+        return Some(Code::CUBLAS_UNUSABLE.error(message, install));
+    }
+    let defect = facts.defect(facts.blas())?;
+    if let Some(Err(mishap)) = facts.libraries.get(&cublaslt.path) {
+        return Some(super::mishap(
+            &format!("cuBLASLt at {}", cublaslt.path.display()),
+            mishap,
+            Severity::Error,
+        ));
+    }
+    let first = facts.defect(CublasLt).unwrap_or_else(|| "is turned off".to_owned());
+    Some(Code::CUBLAS_UNUSABLE.error(format!("cuBLASLt {first}, and cuBLAS {defect}"), install))
+}
+
+pub fn remarks(facts: &Facts) -> Vec<Finding> {
+    let fallback = facts
+        .used(Cublas)
+        .filter(|_| facts.selection.skips_cublaslt && blocker(facts).is_none())
+        .map(|cublas| {
+            let instead = format!(
+                "GEMMs run on cuBLAS {}, in graphs too; bias and activation take a kernel of their own",
+                facts.identify(cublas)
+            );
+            match facts.defect(CublasLt) {
+                Some(defect) => Code::CUBLASLT_INCOMPLETE.warning(
+                    format!("cuBLASLt {defect}. {instead}"),
+                    format!("For full speed, remove that copy and run {}", install_command(facts)),
+                ),
+                None => Code::CUBLASLT_OFF.warning(
+                    format!("cuBLASLt is turned off. {instead}"),
+                    "For full speed, drop --no-cublaslt or TELEGPU_NO_CUBLASLT",
+                ),
+            }
+        });
+    fallback.into_iter().chain(mixed(facts)).collect()
+}
+
+/// Of the pair that telegpu uses, else of the pair that the loader gives to other programs.
+fn mixed(facts: &Facts) -> Option<Finding> {
+    let used = (facts.used(Cublas)?, facts.used(CublasLt)?);
+    let major = |file| facts.version(file).major();
+    let first_cublas = facts.inventory.of(Cublas).next()?;
+    let first = (
+        first_cublas,
+        facts.inventory.of(CublasLt).find(|file| major(file) == major(first_cublas)).unwrap_or(used.1),
+    );
+    let (cublas, cublaslt) =
+        [used, first].into_iter().find(|(cublas, cublaslt)| !cublas.is_beside(cublaslt))?;
+    let aside = if (cublas, cublaslt) == used {
+        String::new()
+    } else {
+        format!(". telegpu avoids that, and takes both from {}", used.0.path.with_file_name("").display())
+    };
+    Some(Code::CUBLAS_MIXED.warning(
+        format!("cuBLAS {} and cuBLASLt {} come from different installs, and may miss each other's symbols{aside}", facts.identify(cublas), facts.identify(cublaslt)),
+        "Take the stray one off the loader's path, or name one whole install with --libs",
+    ))
+}

@@ -1,0 +1,60 @@
+//! NVRTC. Only callers' CUDA C++ needs it.
+
+use telegpu_proto::v1::Finding;
+use telegpu_worker::libraries::Library::Nvrtc;
+
+use super::{install_command, libraries};
+use crate::doctor::Code;
+use crate::doctor::facts::Facts;
+
+const STILL_WORKS: &str =
+    "GEMMs, graphs, built-in kernels and kernels in PTX work; kernels in CUDA C++ do not";
+
+pub fn works(facts: &Facts) -> bool {
+    problem(facts).is_none()
+}
+
+fn problem(facts: &Facts) -> Option<Finding> {
+    let install = format!("Run {}", install_command(facts));
+    let Some(file) = facts.used(Nvrtc) else {
+        return Some(Code::NVRTC_MISSING.warning(format!("libnvrtc is missing. {STILL_WORKS}"), install));
+    };
+    let failure =
+        facts.of_used(Nvrtc).and_then(|nvrtc| nvrtc.compiler.as_ref()?.failure.as_ref()).map(|failure| {
+            let cause =
+                if failure.contains("BUILTIN") { "its libnvrtc-builtins is missing" } else { failure };
+            format!("{} cannot compile: {cause}", facts.identify(file))
+        });
+    let broken = facts.defect(Nvrtc).or(failure);
+    let broken = broken.map(|defect| {
+        Code::NVRTC_BROKEN
+            .warning(format!("NVRTC {defect}. {STILL_WORKS}"), format!("Remove that copy. {install}"))
+    });
+    broken.or(libraries::newer_than_driver(facts, Nvrtc).filter(Finding::is_error))
+}
+
+pub fn remarks(facts: &Facts) -> Vec<Finding> {
+    let (None, Some(nvrtc)) = (problem(facts), facts.of_used(Nvrtc)) else {
+        return Vec::from_iter(problem(facts));
+    };
+    let targets = nvrtc.compiler.iter().flat_map(|compiler| &compiler.targets).copied();
+    let held = facts.selection.compile_target;
+    let newest = targets.filter(|&target| held.is_none_or(|held| target <= held)).max();
+    let card = facts.cards().filter_map(|(_, card)| card.as_ref().ok()).max_by_key(|card| card.sm);
+    let newer = card.zip(newest).filter(|(card, newest)| card.sm > *newest).map(|(card, newest)| {
+        let (limit, remedy) = match held {
+            Some(_) => ("is held to", "Drop --compile-target or TELEGPU_COMPILE_TARGET".to_owned()),
+            None => ("knows targets up to", format!("For the card's newest instructions, remove that NVRTC and run {}", install_command(facts))),
+        };
+        let (name, sm, version) = (&card.name, card.sm, &nvrtc.version);
+        let message = format!("{name} is sm_{sm}, and NVRTC {version} {limit} sm_{newest}. Kernels are built as PTX for sm_{newest}, which the driver translates");
+        Code::CARD_NEWER_THAN_COMPILER.info(message, remedy)
+    });
+    let headers = (!facts.host.has_fp16_header).then(|| {
+        Code::HEADERS_MISSING.info(
+            "cuda_fp16.h is missing. All of telegpu works, since no kernel of its own or a caller's takes a header",
+            "Other programs that compile f16 kernels may need the toolkit's headers",
+        )
+    });
+    newer.into_iter().chain(headers).collect()
+}

@@ -1,0 +1,158 @@
+//! Each device, and its self-test.
+
+use telegpu_graph::{Reason, Size};
+use telegpu_proto::v1::{Finding, Severity};
+use telegpu_worker::libraries::Library;
+use telegpu_worker::probe::{CardFacts, Stage, Telemetry, Verdict};
+
+use super::install_command;
+use crate::doctor::Code;
+use crate::doctor::facts::Facts;
+
+/// The built-in kernels are PTX for this target.
+const OLDEST_SM: i32 = 52;
+const CHECK: &str = "Look for Xid errors in `dmesg`, and try after a reboot. If only this card fails, suspect the card; if all do, install the driver and cuBLAS again";
+
+pub fn remarks(facts: &Facts) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    for (index, card) in facts.cards() {
+        findings.extend(unfitness(facts, index));
+        findings.extend(card.iter().flat_map(|card| condition(facts, index, card)));
+    }
+    findings.extend(facts.self_tests.keys().filter_map(|&index| failure(facts, index)));
+    findings
+}
+
+/// Why the device cannot work, if that shows without trying.
+pub fn unfitness(facts: &Facts, index: u32) -> Option<Finding> {
+    let card = match facts.cards().nth(index as usize)?.1 {
+        Ok(card) => card,
+        Err(error) => {
+            return Some(
+                Code::SELF_TEST_FAILED.error(format!("device {index} does not answer: {error}"), CHECK),
+            );
+        }
+    };
+    let (last, cuda) = (card.last_cuda()?, facts.of_used(facts.blas()).and_then(|blas| blas.cuda.clone()));
+    let subject = format!("{} is sm_{}, which CUDA supports up to {last}", subject(facts, index), card.sm);
+    if card.sm < OLDEST_SM {
+        return Some(Code::CARD_TOO_OLD.error(
+            format!("{subject}; telegpu needs sm_{OLDEST_SM} and CUDA 12"),
+            "Use a newer card, or --backend cpu",
+        ));
+    }
+    let (cuda, blas) = (cuda.filter(|cuda| cuda.major() > last.major())?, facts.used(facts.blas())?);
+    Some(Code::CARD_TOO_OLD.error(
+        format!("{subject}, and {} {} is from CUDA {cuda}", blas.library.name(), facts.identify(blas)),
+        format!("Install CUDA 12's libraries, which the server then prefers: {}", install_command(facts)),
+    ))
+}
+
+/// The first stage of the self-test that failed. Later ones mostly fail for the same cause.
+pub fn failure(facts: &Facts, index: u32) -> Option<Finding> {
+    let (trial, subject) = (facts.self_tests.get(&index)?, subject(facts, index));
+    let failed = |stage: &Stage| {
+        if let Verdict::Failed(reason, status) = stage.verdict {
+            Some((stage.clone(), reason, status))
+        } else {
+            None
+        }
+    };
+    let (Stage { name, detail, .. }, reason, status) =
+        match (trial.stages.iter().find_map(failed), &trial.mishap) {
+            (Some(failed), mishap) if mishap.as_ref().is_none_or(|mishap| mishap.step != failed.0.name) => {
+                failed
+            }
+            (_, mishap) => {
+                return Some(super::mishap(
+                    &format!("the self-test of {subject}"),
+                    mishap.as_ref()?,
+                    Severity::Error,
+                ));
+            }
+        };
+    let card = card(facts, index);
+    Some(match (status, card) {
+        (Some(46), Some(card)) => Code::DEVICE_TAKEN.error(
+            format!("{subject} is {} (error 46){}. In exclusive mode, private workers for callers' kernels cannot run", if card.is_exclusive { "in exclusive mode and taken" } else { "busy or prohibited" }, holders(facts, card)),
+            format!("Stop that process, or let processes share the card: `sudo nvidia-smi -i {} -c DEFAULT`", card.uuid),
+        ),
+        (Some(status @ (200 | 209 | 218 | 222 | 300)), Some(card)) => invalid_image(facts, &subject, card, &name, status),
+        _ if reason == Reason::OutOfMemory => {
+            let memory = card.and_then(|card| facts.telemetry(card)?.memory).or(trial.memory);
+            let free = memory.map_or(String::new(), |(free, total)| format!(", with {} free of {}", Size(free), Size(total)));
+            let message = format!("{subject} had no room for the stage \"{name}\"{free}{}", card.map_or(String::new(), |card| holders(facts, card)));
+            Code::DEVICE_FULL.at(if facts.served.contains(&index) { Severity::Warning } else { Severity::Error }, message, "Free some of its memory, and try again")
+        }
+        _ => Code::SELF_TEST_FAILED.error(format!("{subject} failed the stage \"{name}\": {detail}"), CHECK),
+    })
+}
+
+fn invalid_image(facts: &Facts, subject: &str, card: &CardFacts, stage: &str, status: u32) -> Finding {
+    let nvrtc = facts.of_used(Library::Nvrtc).filter(|_| stage == "compiled kernel");
+    let image = match nvrtc.and_then(|nvrtc| Some((&nvrtc.version, nvrtc.compiler.as_ref()?))) {
+        Some((version, compiler)) => {
+            let newest = facts.selection.compile_target.unwrap_or(card.sm).min(card.sm);
+            let target = compiler.targets.iter().rfind(|&&target| target <= newest).unwrap_or(&0);
+            format!(
+                "sm_{target}, from NVRTC {version} (PTX {})",
+                compiler.ptx_version.clone().unwrap_or_default()
+            )
+        }
+        None => format!("sm_{OLDEST_SM}, in the built-in PTX 8.0"),
+    };
+    let remedy = match status {
+        _ if facts.host.variable("CUDA_DISABLE_PTX_JIT").is_some() => "Unset CUDA_DISABLE_PTX_JIT".to_owned(),
+        _ if nvrtc.is_some() => format!("Upgrade the driver, or remove that NVRTC and run {}", install_command(facts)),
+        _ => "Install the driver again, whole: it compiles PTX with its own libnvidia-ptxjitcompiler. Then clear ~/.nv/ComputeCache".to_owned(),
+    };
+    let driver = facts.driver_cuda().cloned().unwrap_or_default();
+    let message = format!(
+        "{subject} refused a kernel's image in the stage \"{stage}\" (error {status}). Card: sm_{}. Target: {image}. Driver: CUDA {driver}",
+        card.sm
+    );
+    Code::INVALID_IMAGE.error(message, remedy)
+}
+
+fn condition(facts: &Facts, index: u32, card: &CardFacts) -> Vec<Finding> {
+    let (subject, telemetry) = (subject(facts, index), facts.telemetry(card).cloned().unwrap_or_default());
+    let is_taken = failure(facts, index).is_some_and(|finding| Code::DEVICE_TAKEN.names(&finding));
+    let exclusive = (card.is_exclusive && !is_taken).then(|| {
+        Code::DEVICE_EXCLUSIVE.warning(
+            format!("{subject} is in exclusive mode, so private workers for callers' kernels cannot run beside the shared one"),
+            format!("Let processes share the card: `sudo nvidia-smi -i {} -c DEFAULT`", card.uuid),
+        )
+    });
+    let throttled = telemetry
+        .throttling
+        .filter(|reasons| reasons.iter().any(|reason| reason != Telemetry::POWER_CAP))
+        .map(|reasons| {
+            Code::DEVICE_THROTTLED.warning(
+                format!("{subject} is slowed down by {}", reasons.join(" and ")),
+                "Check its cooling and its power cables",
+            )
+        });
+    let ecc = telemetry.ecc_errors[1].filter(|&count| count > 0).map(|count| {
+        Code::ECC_ERRORS.warning(format!("{subject} has had {count} memory errors that ECC could not correct"), "Reboot, so that it retires those pages, and run `telegpud doctor --full`. If they come back, replace the card")
+    });
+    [exclusive, throttled, ecc].into_iter().flatten().collect()
+}
+
+fn card(facts: &Facts, index: u32) -> Option<&CardFacts> {
+    facts.cards().nth(index as usize)?.1.as_ref().ok()
+}
+
+fn subject(facts: &Facts, index: u32) -> String {
+    card(facts, index).map_or(format!("device {index}"), |card| format!("device {index} ({})", card.name))
+}
+
+fn holders(facts: &Facts, card: &CardFacts) -> String {
+    let processes = facts.telemetry(card).into_iter().flat_map(|telemetry| &telemetry.processes);
+    let named = |(id, name): &(u32, String)| {
+        if name.is_empty() { format!("process {id}") } else { format!("process {id} ({name})") }
+    };
+    match Vec::from_iter(processes.map(named)) {
+        names if names.is_empty() => "; NVML does not say who holds it".to_owned(),
+        names => format!("; it is held by {}", crate::doctor::facts::few(&names)),
+    }
+}

@@ -1,0 +1,71 @@
+//! From facts to findings. Nothing here reads a file, a variable or a clock.
+
+pub mod blas;
+pub mod compiler;
+pub mod device;
+pub mod driver;
+mod libraries;
+
+use std::cmp::Reverse;
+
+use telegpu_proto::v1::{Finding, Severity};
+use telegpu_worker::libraries::Surroundings;
+
+use super::Code;
+use super::facts::{Facts, Mishap};
+
+/// Why no device can be served.
+pub fn blockers(facts: &Facts) -> Vec<Finding> {
+    Vec::from_iter(driver::blocker(facts).or_else(|| blas::blocker(facts)))
+}
+
+/// The gravest first.
+pub fn findings(facts: &Facts) -> Vec<Finding> {
+    let mut findings = blockers(facts);
+    // Without a driver the rest matters only to someone who asked about a folder.
+    if driver::blocker(facts).is_none() || facts.configured.is_some() {
+        findings.extend(
+            blas::blocker(facts)
+                .filter(|finding| !findings.contains(finding) && !Code::CUBLAS_NOT_FOUND.names(finding)),
+        );
+        findings.extend(
+            [driver::remarks, blas::remarks, compiler::remarks, libraries::remarks]
+                .iter()
+                .flat_map(|rules| rules(facts)),
+        );
+    }
+    findings.extend(device::remarks(facts));
+    findings.sort_by_key(|finding| Reverse(finding.severity));
+    findings
+}
+
+fn mishap(subject: &str, mishap: &Mishap, severity: Severity) -> Finding {
+    let message = format!("{subject} {mishap} in the stage \"{}\"", mishap.step);
+    let check = "Check that `nvidia-smi` works, and look for Xid errors in `dmesg`";
+    match mishap.exit {
+        Some(_) => Code::PROBE_CRASHED.at(
+            severity,
+            message,
+            format!("{check}. If all is well there, install the library again"),
+        ),
+        None => Code::PROBE_HUNG.at(
+            severity,
+            message,
+            format!("{check}; a reboot may be needed. If the machine is only slow, raise --probe-timeout"),
+        ),
+    }
+}
+
+/// The one command that installs a cuBLAS and an NVRTC that fit the driver and its cards, where the server finds them.
+fn install_command(facts: &Facts) -> String {
+    let major = facts.driver().and_then(|driver| driver.newest_usable_major()).unwrap_or(12).max(12);
+    let versions = match facts.driver_cuda().filter(|cuda| cuda.major() == Some(major)) {
+        // Their PTX must be no newer than the driver.
+        Some(cuda) => format!("<{major}.{}", cuda.0.get(1).unwrap_or(&0) + 1),
+        None => format!("=={major}.*"),
+    };
+    let (suffix, folder) = (if major == 12 { "-cu12" } else { "" }, Surroundings::OWN_WHEELS);
+    format!(
+        "`python3 -m pip install --upgrade --target ~/{folder} 'nvidia-cublas{suffix}{versions}' 'nvidia-cuda-nvrtc{suffix}{versions}'`"
+    )
+}

@@ -1,0 +1,109 @@
+//! What a starting server does about the findings.
+
+use anyhow::{Result, bail};
+use telegpu_proto::v1::{Finding, Severity};
+use telegpu_worker::libraries::{Library, Selection};
+use telegpu_worker::messages::BackendKind;
+
+use super::survey::Survey;
+use super::{Code, rules};
+use crate::config::{BackendChoice, Config};
+use crate::supervisor::START_LIMIT;
+
+pub const USE_THE_CPU: &str =
+    "`telegpud doctor` tells more. To compute on the CPU instead, pass --backend cpu";
+
+pub struct Diagnosis {
+    pub backend: BackendKind,
+    pub findings: Vec<Finding>,
+    survey: Survey,
+}
+
+pub async fn choose_backend(config: &Config) -> Result<Diagnosis> {
+    let on_cpu = |survey, why: &str, remedy| {
+        let finding =
+            Code::CPU_BACKEND.info(format!("the server computes on the CPU, because {why}"), remedy);
+        tracing::info!("{finding}");
+        Ok(Diagnosis { backend: BackendKind::Cpu, findings: vec![finding], survey })
+    };
+    if config.backend == BackendChoice::Cpu {
+        let survey = Survey::of_files(&config.libraries, START_LIMIT);
+        return on_cpu(
+            survey,
+            "it was started with --backend cpu",
+            "To use a GPU, start it without that flag",
+        );
+    }
+    let mut survey = Survey::essentials(&config.libraries, START_LIMIT).await;
+    match rules::blockers(&survey.facts).first() {
+        None => {}
+        Some(absence) if !absence.is_error() && config.backend == BackendChoice::Auto => {
+            return on_cpu(
+                survey,
+                "its machine has no NVIDIA card or driver",
+                "For a GPU's speed, run it on a machine with one",
+            );
+        }
+        Some(absence) if Code::NO_NVIDIA.names(absence) => {
+            bail!("NO_NVIDIA: this machine has no NVIDIA card or driver. {}. {USE_THE_CPU}", absence.remedy)
+        }
+        Some(_) => {
+            survey.read_telemetry().await;
+            bail!("{}. {USE_THE_CPU}", rules::blockers(&survey.facts)[0]);
+        }
+    }
+    // Those about a device that cannot work are reported once it is left out, if it is wanted at all.
+    let unfit = Vec::from_iter(
+        survey.facts.cards().filter_map(|(index, _)| rules::device::unfitness(&survey.facts, index)),
+    );
+    let findings =
+        Vec::from_iter(rules::findings(&survey.facts).into_iter().filter(|finding| !unfit.contains(finding)));
+    for finding in findings.iter().filter(|finding| finding.severity() != Severity::Info) {
+        tracing::warn!("{}", telegpu_graph::printable(&finding.to_string()));
+    }
+    Ok(Diagnosis { backend: BackendKind::Cuda, findings, survey })
+}
+
+impl Diagnosis {
+    /// How many devices there are.
+    pub fn devices(&self) -> u32 {
+        if self.backend == BackendKind::Cuda { self.survey.facts.cards().count() as u32 } else { 1 }
+    }
+
+    pub fn selection(&self) -> Selection {
+        self.survey.facts.selection.clone()
+    }
+
+    /// Pairs of a name and a version.
+    pub fn libraries(&self) -> Vec<(String, String)> {
+        let facts = &self.survey.facts;
+        let Some(driver) = facts.driver_cuda() else {
+            return vec![("faer".to_owned(), "built in".to_owned())];
+        };
+        let loaded = [facts.blas(), Library::Nvrtc]
+            .into_iter()
+            .filter_map(|library| Some((library.name(), &facts.of_used(library)?.version)));
+        [("CUDA driver", driver)]
+            .into_iter()
+            .chain(loaded)
+            .map(|(name, version)| (name.to_owned(), version.to_string()))
+            .collect()
+    }
+
+    /// Why a device is not worth a worker.
+    pub fn unfitness(&self, device: u32) -> Option<Finding> {
+        rules::device::unfitness(&self.survey.facts, device)
+    }
+
+    /// Runs the self-test on devices whose workers failed. It gives the cause where it finds one.
+    pub async fn explain(&mut self, devices: &[u32]) -> Vec<Option<Finding>> {
+        if self.backend == BackendKind::Cuda {
+            self.survey.read_telemetry().await;
+        }
+        self.survey.test(self.backend, devices, false, |_| None).await;
+        let cause = |&device: &u32| {
+            self.unfitness(device).or_else(|| rules::device::failure(&self.survey.facts, device))
+        };
+        devices.iter().map(cause).collect()
+    }
+}

@@ -1,0 +1,172 @@
+//! Gathers the facts.
+
+use std::time::Duration;
+
+use futures_util::future::{OptionFuture, join_all};
+use telegpu_worker::libraries::{Inventory, Library, LibraryFile, Selection, Surroundings};
+use telegpu_worker::messages::BackendKind;
+use telegpu_worker::probe::{Event, Probe, SelfTest, Stage, Verdict};
+
+use super::facts::{Facts, Trial};
+use super::host::Host;
+use super::probe::Prober;
+use super::rules;
+use crate::config::Libraries;
+
+const NEEDED: [Library; 3] = [Library::Cublas, Library::CublasLt, Library::Nvrtc];
+/// How many other copies of a library are loaded to learn their versions.
+const OTHER_COPIES: usize = 4;
+
+pub struct Survey {
+    pub facts: Facts,
+    prober: Prober,
+}
+
+impl Survey {
+    /// Loads nothing. `limit` holds for later probes, unless the options name another.
+    pub fn of_files(options: &Libraries, limit: Duration) -> Self {
+        let surroundings = Surroundings::here(options.libs.clone());
+        let inventory = Inventory::search(&surroundings);
+        let facts = Facts {
+            host: Host::read(&surroundings, &inventory),
+            configured: options.libs.clone(),
+            is_cublaslt_off: options.no_cublaslt,
+            selection: inventory.choose(None),
+            inventory,
+            ..Facts::default()
+        };
+        Self { facts, prober: Prober::new(options.probe_timeout.unwrap_or(limit)) }
+    }
+
+    /// What a server must know before it starts.
+    pub async fn essentials(options: &Libraries, limit: Duration) -> Self {
+        let mut survey = Self::of_files(options, limit);
+        let Self { facts, prober } = &mut survey;
+        let driver = facts.used(Library::Driver).map(|driver| {
+            prober.ask(Probe::Driver(driver.path.clone()), |event| {
+                if let Event::Driver(facts) = event { Some(facts) } else { None }
+            })
+        });
+        facts.driver = OptionFuture::from(driver).await;
+        facts.selection =
+            Selection { compile_target: options.compile_target, ..facts.inventory.choose(facts.driver()) };
+        if rules::driver::blocker(&survey.facts).is_none() {
+            survey.examine_needed().await;
+        }
+        survey
+    }
+
+    async fn examine_needed(&mut self) {
+        self.examine(NEEDED.iter().filter_map(|&library| self.facts.used(library).cloned()).collect()).await;
+        self.facts.selection.skips_cublaslt =
+            self.facts.is_cublaslt_off || self.facts.defect(Library::CublasLt).is_some();
+    }
+
+    /// Every library, and NVML's telemetry.
+    pub async fn widen(&mut self) {
+        self.examine_needed().await;
+        let facts = &self.facts;
+        let files = NEEDED.into_iter().chain(Library::OPTIONAL).chain([Library::Nvml]).flat_map(|library| {
+            let unnamed = facts.inventory.of(library).filter(|file| file.named_version().0.len() < 2);
+            facts.used(library).into_iter().chain(unnamed.take(OTHER_COPIES))
+        });
+        self.examine(files.cloned().collect()).await;
+        self.read_telemetry().await;
+        self.facts.is_wide = true;
+    }
+
+    pub async fn read_telemetry(&mut self) {
+        let nvml = self.facts.used(Library::Nvml).map(|nvml| {
+            self.prober.ask(Probe::Nvml(nvml.path.clone()), |event| {
+                if let Event::Nvml(facts) = event { Some(facts) } else { None }
+            })
+        });
+        self.facts.nvml = OptionFuture::from(nvml).await;
+    }
+
+    async fn examine(&mut self, mut files: Vec<LibraryFile>) {
+        let (facts, mut seen) = (&self.facts, std::collections::HashSet::new());
+        files.retain(|file| !facts.libraries.contains_key(&file.path) && seen.insert(file.path.clone()));
+        let probes = files.iter().map(async |file| {
+            let partner = match file.library {
+                Library::Cublas if facts.used(file.library) == Some(file) => facts.selection.cublaslt.clone(),
+                Library::Cublas => facts.inventory.partner(file).map(|partner| partner.path.clone()),
+                _ => None,
+            };
+            let probe = Probe::Library { library: file.library, path: file.path.clone(), partner };
+            (
+                file.path.clone(),
+                self.prober
+                    .ask(probe, |event| if let Event::Library(facts) = event { Some(facts) } else { None })
+                    .await,
+            )
+        });
+        let answers = join_all(probes).await;
+        self.facts.libraries.extend(answers);
+    }
+
+    /// Each device in a process of its own, so that one cannot take the others down. `excuse` says why not to.
+    pub async fn test(
+        &mut self,
+        backend: BackendKind,
+        devices: &[u32],
+        is_full: bool,
+        excuse: impl Fn(u32) -> Option<&'static str>,
+    ) {
+        let mut libraries = self.facts.selection.clone();
+        libraries.nvrtc.take_if(|_| !rules::compiler::works(&self.facts));
+        let is_blocked = backend == BackendKind::Cuda && !rules::blockers(&self.facts).is_empty();
+        let tests = devices.iter().map(|&device| {
+            let request = SelfTest { backend, libraries: libraries.clone(), device, is_full };
+            let is_unfit =
+                backend == BackendKind::Cuda && rules::device::unfitness(&self.facts, device).is_some();
+            let excuse = excuse(device).or((is_blocked || is_unfit).then_some("see the findings"));
+            let prober = &self.prober;
+            async move {
+                let stages = request.stages();
+                let trial = if excuse.is_some() {
+                    Trial::default()
+                } else {
+                    prober.trial(Probe::SelfTest(request)).await
+                };
+                (device, with_every_stage(trial, stages, excuse.unwrap_or("an earlier stage failed")))
+            }
+        });
+        let trials = join_all(tests).await;
+        self.facts.self_tests.extend(trials);
+    }
+
+    /// One after another, since a card in exclusive mode admits one process.
+    pub async fn make_handles(&mut self) {
+        let works = |trial: &Trial| trial.memory.is_some();
+        let Some((&device, _)) = self.facts.self_tests.iter().find(|(_, trial)| works(trial)) else { return };
+        for library in Library::OPTIONAL {
+            let Some(file) = self.facts.used(library).filter(|_| self.facts.defect(library).is_none()) else {
+                continue;
+            };
+            let probe = Probe::Handle {
+                library,
+                path: file.path.clone(),
+                libraries: self.facts.selection.clone(),
+                device,
+            };
+            let trial = self.prober.trial(probe).await;
+            self.facts.handles.insert(library, trial);
+        }
+    }
+}
+
+fn with_every_stage(mut trial: Trial, names: Vec<String>, excuse: &str) -> Trial {
+    for name in names.into_iter().skip(trial.stages.len()) {
+        let (verdict, detail, time) = match trial.mishap.as_ref().filter(|mishap| mishap.step == name) {
+            Some(mishap) => (
+                Verdict::Failed(telegpu_graph::Reason::DeviceFault, None),
+                format!("it {mishap}"),
+                mishap.time,
+            ),
+            None => (Verdict::Skipped, excuse.to_owned(), Duration::ZERO),
+        };
+        trial.stages.push(Stage { name, verdict, detail, time });
+    }
+    trial
+}

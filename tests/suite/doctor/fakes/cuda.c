@@ -1,0 +1,118 @@
+// A driver with FAKE_DEVICES cards of FAKE_SM. It does enough for the self-test and a plain GEMM.
+
+typedef struct Node { void (*run)(void *); struct Node *next; char arguments[2048]; } Node;
+typedef struct { Node *first, *last; } Graph;
+
+static Graph *capture;
+static int current;
+
+// The fake cuBLASLt calls this too.
+void fake_enqueue(void (*run)(void *), void *arguments, size_t size) {
+    if (!capture) return run(arguments);
+    Node *node = calloc(1, sizeof *node);
+    node->run = run;
+    memcpy(node->arguments, arguments, size);
+    capture->last = *(capture->last ? &capture->last->next : &capture->first) = node;
+}
+
+// Like the real driver, it stops at the first entry that names no card.
+static int visible(void) {
+    int present = setting("FAKE_DEVICES", 1), count = 0;
+    if (!getenv("CUDA_VISIBLE_DEVICES")) return present;
+    for (char *entry = strtok(strdup(getenv("CUDA_VISIBLE_DEVICES")), ","); entry; entry = strtok(0, ","), count++) {
+        int is_number = *entry >= '0' && *entry <= '9' && atoi(entry) < present;
+        if (!is_number && strncmp(entry, "GPU-0", 5) && strncmp(entry, "MIG-0", 5)) break;
+    }
+    return count;
+}
+
+int cuDriverGetVersion(int *version) { MAY_FAIL(0); *version = setting("FAKE_CUDA", 12040); return 0; }
+int cuInit(unsigned flags) { MAY_FAIL(0); return visible() ? 0 : 100; }
+int cuGetErrorName(int status, const char **text) { *text = "CUDA_ERROR_FAKE"; return 0; }
+int cuGetErrorString(int status, const char **text) { *text = "a fake error"; return 0; }
+int cuDeviceGetCount(int *count) { *count = visible(); return 0; }
+int cuDeviceGet(int *device, int ordinal) { MAY_FAIL(ordinal); *device = ordinal; return 0; }
+int cuDeviceGetName(char *name, int length, int device) { snprintf(name, length, "Fake \x1b GPU"); return 0; }
+int cuDeviceGetUuid_v2(char *uuid, int device) { memset(uuid, 0, 16); uuid[15] = device; return 0; }
+
+int cuDeviceGetAttribute(int *value, int attribute, int device) {
+    enum { COMPUTE_MODE = 20, SM_MAJOR = 75, SM_MINOR = 76 };
+    int sm = setting("FAKE_SM", 90);
+    *value = attribute == SM_MAJOR ? sm / 10 : attribute == SM_MINOR ? sm % 10 : 1000;
+    if (attribute == COMPUTE_MODE) *value = setting("FAKE_MODE", 0);
+    return 0;
+}
+
+int cuDevicePrimaryCtxRetain(void **context, int device) { MAY_FAIL(device); current = device; return 0; }
+int cuMemGetInfo_v2(size_t *free, size_t *total) { *free = 100 << 20; *total = 1 << 30; return 0; }
+int cuMemAllocFromPoolAsync(void **address, size_t size) { MAY_FAIL(current); *address = calloc(1, size); return 0; }
+int cuMemFreeAsync(void *address) { free(address); return 0; }
+int cuMemAllocHost_v2(void **address, size_t size) { *address = calloc(1, size); return 0; }
+int cuMemcpyHtoDAsync_v2(void *to, void *from, size_t size) { MAY_FAIL(current); memcpy(to, from, size); return 0; }
+
+// Here a fault is silent: the copy is lost.
+int cuMemcpyDtoHAsync_v2(void *to, void *from, size_t size) {
+    if (!fault(__func__, current)) memcpy(to, from, size);
+    return 0;
+}
+
+int cuEventElapsedTime(float *milliseconds) { *milliseconds = 1; return 0; }
+int cuStreamBeginCapture_v2() { capture = calloc(1, sizeof *capture); return 0; }
+int cuStreamEndCapture(void *stream, Graph **graph) { *graph = capture; capture = 0; return 0; }
+int cuGraphInstantiateWithFlags(Graph **instance, Graph *graph) { *instance = malloc(sizeof *graph); **instance = *graph; return 0; }
+int cuGraphExecUpdate_v2(Graph *instance, Graph *graph) { *instance = *graph; return 0; }
+int cuGraphNodeGetType(Node *node, int *type) { enum { EMPTY = 5 }; *type = EMPTY; return 0; }
+int cuGraphNodeGetDependencies(Node *node, Node **nodes, size_t *count) { *count = 0; return 0; }
+
+int cuStreamGetCaptureInfo_v2(void *stream, int *status, void *id, void *graph, Node ***nodes, size_t *count) {
+    *nodes = &capture->last;
+    *count = capture->last != 0;
+    return 0;
+}
+
+int cuGraphLaunch(Graph *instance) {
+    MAY_FAIL(current);
+    for (Node *node = instance->first; node; node = node->next) node->run(node->arguments);
+    return 0;
+}
+
+// It refuses what the real one would: a target past the card, and PTX past the driver.
+int cuModuleLoadDataEx(void **module, const char *image) {
+    MAY_FAIL(current);
+    const char *target = strstr(image, ".target sm_"), *origin = strstr(image, "// CUDA ");
+    if (target && atoi(target + 11) > setting("FAKE_SM", 90)) return 218;
+    return origin && atoi(origin + 8) > setting("FAKE_CUDA", 12040) ? 222 : 0;
+}
+
+int cuModuleGetFunction(char **function, void *module, const char *name) { *function = strdup(name); return 0; }
+
+// The start of map.cu's arguments. Two instructions are taken for Relu, and one for a conversion.
+typedef struct { void *address; int64_t strides[8]; int type, is_packed; } View;
+typedef struct { uint64_t packs[2]; int rank, instructions; uint64_t extents[8]; View output, input; } Map;
+
+static void map(void *arguments) {
+    static const int types[] = {F64, F32, F16, BF16, F8E4M3};
+    Map *map = arguments;
+    for (uint64_t at = 0; at < map->extents[0]; at++) {
+        double value = load(map->input.address, types[map->input.type], at);
+        store(map->output.address, types[map->output.type], at, map->instructions > 1 && value < 0 ? 0 : value);
+    }
+}
+
+int cuLaunchKernel(const char *name, unsigned blocks, unsigned gy, unsigned gz, unsigned bx, unsigned by, unsigned bz,
+                   unsigned shared, void *stream, void **parameters) {
+    MAY_FAIL(current);
+    if (!strcmp(name, "map_f32")) fake_enqueue(map, parameters[0], sizeof(Map));
+    if (!strcmp(name, "squares")) for (unsigned at = 0; at < blocks; at++) (*(int **)parameters[0])[at] = at * at;
+    return 0;
+}
+
+DOES_NOTHING(cuCtxSetCurrent) DOES_NOTHING(cuMemHostRegister_v2) DOES_NOTHING(cuMemHostUnregister)
+DOES_NOTHING(cuMemPoolCreate) DOES_NOTHING(cuMemPoolDestroy) DOES_NOTHING(cuMemPoolSetAttribute)
+DOES_NOTHING(cuMemPoolGetAttribute) DOES_NOTHING(cuMemPoolTrimTo) DOES_NOTHING(cuMemFreeHost)
+DOES_NOTHING(cuMemsetD8Async) DOES_NOTHING(cuStreamCreate) DOES_NOTHING(cuStreamDestroy_v2)
+DOES_NOTHING(cuStreamSynchronize) DOES_NOTHING(cuStreamWaitEvent) DOES_NOTHING(cuEventCreate)
+DOES_NOTHING(cuEventDestroy_v2) DOES_NOTHING(cuEventRecord) DOES_NOTHING(cuEventQuery) DOES_NOTHING(cuGraphDestroy)
+DOES_NOTHING(cuGraphExecDestroy) DOES_NOTHING(cuGraphKernelNodeGetParams_v2) DOES_NOTHING(cuModuleUnload)
+DOES_NOTHING(cuGraphExecKernelNodeSetParams_v2) DOES_NOTHING(cuFuncGetAttribute) DOES_NOTHING(cuFuncSetAttribute)
+DOES_NOTHING(cuStreamUpdateCaptureDependencies)

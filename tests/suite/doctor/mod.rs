@@ -1,0 +1,8 @@
+//! The doctor. Fake libraries act out each way in which a machine is set up wrong.
+
+mod devices;
+mod driver;
+mod libraries;
+mod link;
+mod machine;
+mod real;
