@@ -107,9 +107,9 @@ fn a_linux_driver_under_wsl_is_said_to_shadow_the_windows_one() {
 #[test]
 fn a_module_and_a_library_that_differ_are_both_given() {
     let upgraded = |machine: Machine| {
-        machine.library(SYSTEM, "cuda", "560.35.3").library(SYSTEM, "nvidia-ml", "560.35.3")
+        machine.library(SYSTEM, "cuda", "560.35.03").library(SYSTEM, "nvidia-ml", "560.35.03")
     };
-    let words = ["module is 550.54.15", "is 560.35.3", "Reboot", "rmmod"];
+    let words = ["module is 550.54.15", "is 560.35.03", "Reboot", "rmmod"];
     let machine = upgraded(failing_with(803));
     machine.doctor("").only("error DRIVER_VERSION_MISMATCH", &words);
     let machine = machine.set("FAKE_FAULT", "cuInit 804");
@@ -120,12 +120,12 @@ fn a_module_and_a_library_that_differ_are_both_given() {
 #[test]
 fn each_refusal_to_start_has_its_own_remedy() {
     let mut machine =
-        Machine::healthy().library("compat", "cuda", "560.35.3").set("LD_LIBRARY_PATH", "~/compat");
+        Machine::healthy().library("compat", "cuda", "560.35.03").set("LD_LIBRARY_PATH", "~/compat");
     for (effect, finding, words) in [
         (
             "804",
             "COMPAT_UNSUPPORTED",
-            ["~/compat/libcuda.so.560.35.3", "Remove the cuda-compat package", "upgrade the driver"],
+            ["~/compat/libcuda.so.560.35.03", "Remove the cuda-compat package", "upgrade the driver"],
         ),
         ("802", "FABRIC_MANAGER_DOWN", ["802", "systemctl", "nvidia-fabricmanager"]),
         ("999", "UVM_BROKEN", ["999", "suspended", "modprobe nvidia_uvm"]),

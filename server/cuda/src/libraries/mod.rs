@@ -3,8 +3,8 @@
 mod choose;
 mod places;
 mod search;
+mod version;
 
-use std::fmt;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
@@ -12,6 +12,7 @@ use telegpu_graph::{Result, refuse};
 
 pub use places::{Origin, Surroundings};
 pub use search::{Inventory, LibraryFile};
+pub use version::Version;
 
 use crate::api::{Slot, blas, cu, lt, rtc};
 
@@ -61,37 +62,6 @@ impl Library {
             Cudnn => ("cuDNN", "cudnn"),
             Cupti => ("CUPTI", "cupti"),
         }
-    }
-}
-
-/// Numbers between dots. It is empty when unknown.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct Version(pub Vec<u32>);
-
-impl Version {
-    pub fn parse(text: &str) -> Option<Self> {
-        text.split('.').map(|number| number.parse().ok()).collect::<Option<_>>().map(Self)
-    }
-
-    /// CUDA writes 12.4 as 12040.
-    pub fn of_cuda(number: u32) -> Self {
-        Self(vec![number / 1000, number % 1000 / 10])
-    }
-
-    pub fn major(&self) -> Option<u32> {
-        self.0.first().copied()
-    }
-
-    /// The first two numbers.
-    pub fn release(&self) -> Self {
-        Self(self.0.iter().copied().take(2).collect())
-    }
-}
-
-impl fmt::Display for Version {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let numbers = Vec::from_iter(self.0.iter().map(u32::to_string));
-        f.write_str(&if numbers.is_empty() { "of unknown version".to_owned() } else { numbers.join(".") })
     }
 }
 

@@ -34,9 +34,9 @@ impl CardFacts {
     /// The newest CUDA release that supports this card, if later ones do not.
     pub fn last_cuda(&self) -> Option<Version> {
         match self.sm {
-            ..35 => Some(Version(vec![10, 2])),
-            35..50 => Some(Version(vec![11, 8])),
-            50..75 => Some(Version(vec![12, 9])),
+            ..35 => Some(Version::of([10, 2])),
+            35..50 => Some(Version::of([11, 8])),
+            50..75 => Some(Version::of([12, 9])),
             _ => None,
         }
     }

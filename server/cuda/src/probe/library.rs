@@ -90,18 +90,18 @@ fn version(library: Library, slot: &Slot) -> Option<Version> {
         match library {
             Nvrtc => {
                 let get = slot.function::<unsafe extern "C" fn(*mut u32, *mut u32) -> i32>("nvrtcVersion")?;
-                (get(&mut first, &mut second) == 0).then(|| Version(vec![first, second]))
+                (get(&mut first, &mut second) == 0).then(|| Version::of([first, second]))
             }
             CublasLt => number(slot, "cublasLtGetVersion")
-                .map(|all| Version(vec![all / 10_000, all / 100 % 100, all % 100])),
+                .map(|all| Version::of([all / 10_000, all / 100 % 100, all % 100])),
             Driver | Nvml | Cupti => None,
             _ => {
                 let name = format!("{}GetProperty", library.stem());
                 let get = slot.function::<unsafe extern "C" fn(i32, *mut u32) -> i32>(&name)?;
                 (0..3)
                     .map(|part| (get(part, &mut first) == 0).then_some(first))
-                    .collect::<Option<_>>()
-                    .map(Version)
+                    .collect::<Option<Vec<_>>>()
+                    .map(Version::of)
             }
         }
     }

@@ -106,8 +106,7 @@ fn shadowed(facts: &Facts, library: Library) -> Option<Finding> {
         if is_accident { Severity::Warning } else { Severity::Info },
         format!("an older {} comes before a newer one. In order: {}", library.name(), listed.join("; ")),
         format!(
-            "To use the newer one, take {} off the search path, or pass --libs {}",
-            first.path.with_file_name("").display(),
+            "To use the newer one, remove the older, or pass --libs {}",
             newest.path.with_file_name("").display()
         ),
     ))

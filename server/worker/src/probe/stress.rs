@@ -10,7 +10,7 @@ use telegpu_graph::DType::{self, *};
 use telegpu_graph::{Dim, Graph, GraphDef, HostTensor, NodeDef, Result, Size, refuse};
 
 use super::self_test::{expect, integers, matrix, product};
-use super::stage;
+use super::{Event, stage, tell};
 use crate::messages::BackendKind;
 
 pub const STAGES: [&str; 4] = ["memory pattern", "bandwidth", "sustained f32", "sustained f16"];
@@ -28,7 +28,7 @@ struct Scale {
 pub fn run<B: Backend>(rig: &Rig<B>, backend: BackendKind) {
     let scale = match backend {
         BackendKind::Cuda => Scale {
-            piece_bytes: 128 << 20,
+            piece_bytes: 256 << 20,
             most_bytes: u64::MAX,
             gemm_size: 4096,
             gemm_time: Duration::from_secs(2),
@@ -77,11 +77,14 @@ fn memory_pattern<B: Backend>(rig: &Rig<B>, scale: &Scale) -> Result<String> {
     } else {
         memory.free / 10 * 9
     };
+    // On a busy card this stage takes minutes, so each step forward starts its time limit again.
+    let go_on = || tell(Event::Began(STAGES[0].to_owned()));
     let pieces = (0..share.min(scale.most_bytes) / scale.piece_bytes)
-        .map_while(|_| rig.allocate(scale.piece_bytes).ok());
+        .map_while(|_| rig.allocate(scale.piece_bytes).inspect(|_| go_on()).ok());
     let pieces = Vec::from_iter(pieces.chain([fill.bindings.outputs[0].clone()]));
     for sign in [1_i64, -1] {
         let choose = |inputs: &[std::rc::Rc<B::Buffer>], piece: usize| {
+            go_on();
             let offset = if sign > 0 { piece as i64 } else { !(piece as i64) };
             rig.write(&inputs[1], &sign.to_le_bytes())
                 .and_then(|()| rig.write(&inputs[2], &offset.to_le_bytes()))
@@ -110,7 +113,7 @@ fn memory_pattern<B: Backend>(rig: &Rig<B>, scale: &Scale) -> Result<String> {
 }
 
 fn bandwidth<B: Backend>(rig: &Rig<B>, scale: &Scale) -> Result<String> {
-    let elements = scale.piece_bytes / 2;
+    let elements = scale.piece_bytes / 4;
     let graph =
         GraphDef::default().input("x", F32, [elements]).node(NodeDef::new("y", "Relu", ["x"])).output("y");
     let job = rig
