@@ -6,7 +6,7 @@ use prost::Message;
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=telegpu");
-    let files = ["diagnostics", "gemm", "graph", "inspection", "lease", "machine", "tensor"]
+    let files = ["diagnostics", "gemm", "graph", "inspection", "lease", "machine", "tensor", "usage"]
         .map(|name| format!("telegpu/v1/{name}.proto"));
     let descriptors = protox::compile(files, ["."])?;
     std::fs::write(

@@ -1,13 +1,18 @@
-//! The speed and memory targets, each beside its baseline from the same run. All but
-//! `planning` need an NVIDIA GPU.
+//! The speed and memory targets, each beside its baseline from the same run. It needs an NVIDIA GPU,
+//! except for `planning`, and for the parts on sharing with `--cpu`.
 //!
 //! Arguments pick parts by name, and `TELEGPUD_FLAGS` adds flags to the server. It exits 1 on a miss.
 
 mod graphs;
+#[path = "../../tests/suite/support/lab.rs"]
+#[allow(dead_code, reason = "the tests use more of it")]
+mod lab;
 mod latency;
 mod memory;
 #[path = "../../tests/suite/support/process.rs"]
 mod process;
+mod sharing;
+mod soak;
 mod throughput;
 
 use std::process::ExitCode;
@@ -41,12 +46,31 @@ fn report(what: &str, measured: String, target: &str, is_met: bool) -> bool {
 async fn main() -> Result<ExitCode> {
     let parts: Vec<_> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
     let mut misses = 0;
-    for part in ["throughput", "latency", "steady", "upload", "graphs", "fusing", "planning", "shapes"] {
+    for part in [
+        "throughput",
+        "latency",
+        "steady",
+        "upload",
+        "graphs",
+        "fusing",
+        "planning",
+        "shapes",
+        "fairness",
+        "recovery",
+        "soak",
+    ] {
         if !parts.is_empty() && !parts.iter().any(|wanted| wanted == part) {
             continue;
         }
-        if part == "planning" {
-            misses += usize::from(!graphs::planning()?);
+        let is_met = match part {
+            "planning" => Some(graphs::planning()?),
+            "fairness" => Some(sharing::fairness().await?),
+            "recovery" => Some(sharing::recovery().await?),
+            "soak" => Some(tokio::task::spawn_blocking(soak::run).await??),
+            _ => None,
+        };
+        if let Some(is_met) = is_met {
+            misses += usize::from(!is_met);
             continue;
         }
         // A server for each part, so that no part's memory hides another's growth.
@@ -67,6 +91,10 @@ async fn main() -> Result<ExitCode> {
         misses += bench.misses;
     }
     Ok(if misses == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+fn backend() -> &'static str {
+    if std::env::args().any(|argument| argument == "--cpu") { "cpu" } else { "cuda" }
 }
 
 /// Random values, since a card multiplies zeros faster than data.

@@ -21,7 +21,7 @@ pub async fn device(bench: &Bench) -> Result<Device> {
 }
 
 /// The resident memory of these processes together. Pages that they share count for each.
-fn host_mib(processes: &[u32]) -> Result<f64> {
+pub fn host_mib(processes: &[u32]) -> Result<f64> {
     let kib = |process: &u32| -> Result<f64> {
         let status = std::fs::read_to_string(format!("/proc/{process}/status"))?;
         Ok(status

@@ -17,7 +17,7 @@ use crate::{Connection, Credentials, Gemm, Graph, GraphBuilder, Operand, Progres
 pub struct Options {
     device: Option<u32>,
     own_kernels: bool,
-    credentials: Credentials,
+    credentials: Option<Credentials>,
     spin: Option<Duration>,
 }
 
@@ -35,8 +35,9 @@ impl Options {
         self
     }
 
+    /// In place of those of the environment and the saved login.
     pub fn credentials(mut self, credentials: Credentials) -> Self {
-        self.credentials = credentials;
+        self.credentials = Some(credentials);
         self
     }
 
@@ -53,7 +54,11 @@ impl Options {
     }
 
     pub async fn connect(self, address: impl AsRef<str>) -> Result<Client> {
-        let connection = Connection::with(address.as_ref(), &self.credentials)?;
+        let address = address.as_ref();
+        let connection = self
+            .credentials
+            .as_ref()
+            .map_or_else(|| Connection::new(address), |given| Connection::with(address, given))?;
         let lease = self.lease(connection).await?;
         Ok(Client { lease: Arc::new(RwLock::new(lease)), options: self })
     }
@@ -73,6 +78,11 @@ impl Client {
     /// Takes an address as [`Connection::new`] does. See [`Options`] for more.
     pub async fn connect(address: impl AsRef<str>) -> Result<Self> {
         Options::default().connect(address).await
+    }
+
+    /// To the server of `TELEGPU_SERVER`, else the one that `telegpu login` saved.
+    pub async fn connect_default() -> Result<Self> {
+        Self::connect(crate::Login::default_server()?).await
     }
 
     /// `alpha · A · B + beta · C`, for operands here or on the device.

@@ -22,6 +22,7 @@ pub mod diagnostics;
 mod gemm;
 mod graph;
 mod lease;
+mod login;
 mod pending;
 mod spin;
 mod stream;
@@ -32,6 +33,7 @@ pub use client::{Client, Options};
 pub use connection::{Connection, Credentials};
 pub use gemm::Gemm;
 pub use graph::{Editor, Graph, GraphBuilder, Inspector, Launch, Outputs, Value};
+pub use login::{Login, read_certificate};
 pub use pending::Pending;
 pub use telegpu_graph::{
     Attribute, Bool, DType, Dim, Element, Error, F8E4M3, F8E5M2, GraphDef, HostTensor, NodeDef, Reason,

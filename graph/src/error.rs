@@ -1,6 +1,7 @@
 //! The one error type that travels from a worker to a caller.
 
 use std::fmt;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -57,7 +58,7 @@ reasons! {
     HandleInUse = "HANDLE_IN_USE",
     /// The server knows no such lease.
     LeaseNotFound = "LEASE_NOT_FOUND",
-    /// The lease was not renewed in time.
+    /// The lease was not renewed in time, was idle too long, or was ended by an admin.
     LeaseExpired = "LEASE_EXPIRED",
     /// The device's worker ended, and its leases with it.
     WorkerLost = "WORKER_LOST",
@@ -69,6 +70,8 @@ reasons! {
     DeviceFault = "DEVICE_FAULT",
     /// The device has no room.
     OutOfMemory = "OUT_OF_MEMORY",
+    /// The user's quota of device memory has no room.
+    QuotaExceeded = "QUOTA_EXCEEDED",
     /// The request is past a limit, and would be again.
     LimitExceeded = "LIMIT_EXCEEDED",
     /// Too much is queued; the same request may pass later.
@@ -85,6 +88,8 @@ reasons! {
     ReplyLost = "REPLY_LOST",
     /// The caller withdrew the command.
     Cancelled = "CANCELLED",
+    /// The call's deadline passed.
+    DeadlineExceeded = "DEADLINE_EXCEEDED",
     /// The server wants a token, or does not know this one.
     Unauthenticated = "UNAUTHENTICATED",
     /// This user may not do that.
@@ -103,15 +108,18 @@ impl Reason {
     }
 
     pub fn error(self, message: impl Into<String>) -> Error {
-        Error { reason: self, message: message.into(), inherited: false }
+        Error { reason: self, message: message.into(), inherited: false, retry_after: None, request_id: None }
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// Two are equal if they tell of the same failure, whichever requests heard of it.
+#[derive(Clone, Debug, Eq, Serialize, Deserialize)]
 pub struct Error {
     reason: Reason,
     message: String,
     inherited: bool,
+    retry_after: Option<Duration>,
+    request_id: Option<String>,
 }
 
 impl Error {
@@ -137,9 +145,34 @@ impl Error {
         Self { inherited: true, ..self.clone() }
     }
 
+    /// How long to wait before trying again, if the server shed the request for its load.
+    pub fn retry_after(&self) -> Option<Duration> {
+        self.retry_after
+    }
+
+    pub fn with_retry_after(self, wait: impl Into<Option<Duration>>) -> Self {
+        Self { retry_after: wait.into(), ..self }
+    }
+
+    /// Under which the server logged it.
+    pub fn request_id(&self) -> Option<&str> {
+        self.request_id.as_deref()
+    }
+
+    pub fn with_request_id(self, id: impl Into<Option<String>>) -> Self {
+        Self { request_id: id.into(), ..self }
+    }
+
     /// Says where the error arose.
     pub fn within(self, place: impl fmt::Display) -> Self {
         Self { message: format!("{place}: {}", self.message), ..self }
+    }
+}
+
+impl PartialEq for Error {
+    fn eq(&self, other: &Self) -> bool {
+        (self.reason, &self.message, self.inherited, self.retry_after)
+            == (other.reason, &other.message, other.inherited, other.retry_after)
     }
 }
 
@@ -148,7 +181,8 @@ impl fmt::Display for Error {
         if self.inherited {
             f.write_str(Self::INHERITED_PREFIX)?;
         }
-        f.write_str(&self.message)
+        f.write_str(&self.message)?;
+        self.request_id.iter().try_for_each(|id| write!(f, " (request {id})"))
     }
 }
 

@@ -143,19 +143,6 @@ fn read(path: &Path, limit: u64) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-fn decode(file: &[u8]) -> Result<String> {
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        let units: Vec<u16> = bytes.as_chunks().0.iter().copied().map(unit).collect();
-        String::from_utf16(&units).ok()
-    };
-    let text = match file {
-        [0xFF, 0xFE, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xFE, 0xFF, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xEF, 0xBB, 0xBF, rest @ ..] | rest => String::from_utf8(rest.to_vec()).ok(),
-    };
-    text.ok_or_else(|| Reason::InvalidGraph.error("the file is not UTF-8 text; save it as UTF-8"))
-}
-
 fn parse<'a, T: Deserialize<'a>>(text: &'a str) -> Result<T> {
     serde_json::from_str(text).map_err(|error| {
         let remedy = if error.is_data() {
@@ -219,4 +206,9 @@ fn attributes<'de, D: Deserializer<'de>>(deserializer: D) -> Result<BTreeMap<Str
     }
 
     deserializer.deserialize_map(Keys)
+}
+
+fn decode(file: &[u8]) -> Result<String> {
+    crate::decode_text(file)
+        .ok_or_else(|| Reason::InvalidGraph.error("the file is not UTF-8 text; save it as UTF-8"))
 }

@@ -26,4 +26,4 @@ pub use graph::{Concrete, Graph, Known, Node, ValueId};
 pub use half::{bf16, f16};
 pub use host_tensor::HostTensor;
 pub use spec::{Dims, TensorSpec, broadcast, broadcast_strides, dense_strides};
-pub use text::{Quoted, Size, printable, quoted_list};
+pub use text::{Quoted, Size, decode_text, printable, quoted_list};

@@ -15,6 +15,31 @@ pub mod v1 {
 /// The protocol's own description, for gRPC reflection.
 pub const FILE_DESCRIPTOR_SET: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
 
+/// One RPC.
+pub struct Method {
+    /// Such as `/telegpu.v1.GemmService/Gemm`.
+    pub path: String,
+    pub name: String,
+    pub takes_a_stream: bool,
+}
+
+/// Every RPC in an encoded set of file descriptors.
+pub fn methods(descriptors: &[u8]) -> Vec<Method> {
+    let mut methods = Vec::new();
+    for file in
+        <prost_types::FileDescriptorSet as prost::Message>::decode(descriptors).unwrap_or_default().file
+    {
+        for service in &file.service {
+            methods.extend(service.method.iter().map(|method| Method {
+                path: format!("/{}.{}/{}", file.package(), service.name(), method.name()),
+                name: method.name().to_owned(),
+                takes_a_stream: method.client_streaming(),
+            }));
+        }
+    }
+    methods
+}
+
 /// The header that keeps a lease's calls on its server, behind a proxy.
 pub const SERVER_ID_HEADER: &str = "telegpu-server";
 

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
-use telegpu_client::{Client, DType, GraphDef, HostTensor, NodeDef};
+use telegpu_client::{Credentials, DType, GraphDef, HostTensor, NodeDef, Options};
 
 use crate::config::Config;
 use crate::server::Server;
@@ -17,7 +17,7 @@ const LAUNCHES: u32 = 30;
 const ERROR_LIMIT: f64 = 1e-6;
 
 pub async fn run(config: Config) -> Result<()> {
-    let server = Server::start((Ipv4Addr::LOCALHOST, 0).into(), config).await?;
+    let server = Server::start((Ipv4Addr::LOCALHOST, 0).into(), Default::default(), config).await?;
     let outcome = multiply(server.address).await;
     server.stop().await;
     outcome
@@ -33,7 +33,7 @@ async fn multiply(address: SocketAddr) -> Result<()> {
     };
     let (a, b) = (matrix()?, matrix()?);
 
-    let gpu = Client::connect(address.to_string()).await?;
+    let gpu = Options::default().credentials(Credentials::default()).connect(address.to_string()).await?;
     let definition = GraphDef::default()
         .input("a", DType::F32, [SIZE, SIZE])
         .input("b", DType::F32, [SIZE, SIZE])

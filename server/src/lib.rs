@@ -10,11 +10,15 @@ mod doctor;
 mod kernels;
 mod leases;
 mod listen;
+mod logging;
 mod middleware;
 mod monitoring;
 mod rpc;
 mod scheduler;
+mod serve;
 mod server;
 mod supervisor;
+mod tls;
+mod users;
 
 pub use cli::main;

@@ -1,23 +1,35 @@
-//! Putting the parts together.
+//! Putting the parts together, and taking them down in order.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use tokio::net::TcpListener;
+use tokio::net::{TcpListener, TcpSocket};
 use tonic_health::server::HealthReporter;
 
-use crate::config::{Config, Limits};
+use crate::config::{Access, Config, Limits};
 use crate::doctor::{self, Diagnosis, Examiner};
 use crate::leases::Leases;
 use crate::supervisor::Supervisor;
+use crate::tls::Tls;
+use crate::users::Users;
 use crate::{listen, middleware, rpc};
+
+const RELOAD_PERIOD: Duration = Duration::from_millis(250);
+/// A lease that has sent nothing for this long is not in the middle of something.
+const QUIET: Duration = Duration::from_secs(1);
+const DRAIN_PERIOD: Duration = Duration::from_millis(25);
+/// Room for a whole class that connects at once.
+const LISTEN_BACKLOG: u32 = 4096;
 
 /// What every request can reach.
 pub struct Front {
     /// Differs for each start.
     pub id: String,
     pub limits: Limits,
+    pub users: Arc<Users>,
+    pub tls: Option<Arc<Tls>>,
     pub diagnosis: Diagnosis,
     pub examiner: Examiner,
     pub leases: Arc<Leases>,
@@ -31,8 +43,12 @@ pub struct Server {
 
 impl Server {
     /// Returns once every device has passed real work, or is left out.
-    pub async fn start(address: SocketAddr, config: Config) -> Result<Self> {
-        let listener = bind(address, "--listen").await?;
+    pub async fn start(address: SocketAddr, access: Access, config: Config) -> Result<Self> {
+        let (users, tls) = (
+            Users::load(access.users.clone(), config.limits)?,
+            access.tls_files().map(Tls::load).transpose()?,
+        );
+        let listener = bind(address, "--listen")?;
         let mut diagnosis = doctor::choose_backend(&config).await?;
         let health = HealthReporter::new();
         let front = Arc::new(Front {
@@ -40,16 +56,36 @@ impl Server {
             limits: config.limits,
             leases: Leases::new(config.limits, diagnosis.selection()),
             examiner: Examiner::new(config.libraries.clone()),
-            supervisor: Supervisor::start(&config, &mut diagnosis, &health).await?,
+            supervisor: Supervisor::start(&config, &mut diagnosis, &users.server, &health).await?,
+            users,
+            tls,
             diagnosis,
         });
         let address = listener.local_addr()?;
-        listen::serve(
-            listener,
-            middleware::around(rpc::routes(&front, health).await?),
-            config.tuning.spin(),
-        )?;
+        let routes = middleware::around(rpc::routes(&front, health).await?, &front);
+        listen::serve(listener, routes, front.tls.clone(), &config)?;
+        tokio::spawn(keep_reloading(front.clone()));
         Ok(Self { address, front })
+    }
+
+    /// Reports "not ready" and opens no more leases, and returns once the work has died down.
+    pub async fn drain(&self) {
+        self.front.supervisor.draining.cancel();
+        let mut latest_work = Instant::now();
+        loop {
+            tokio::time::sleep(DRAIN_PERIOD).await;
+            let is_working = self
+                .front
+                .users
+                .all()
+                .iter()
+                .any(|user| user.quotas.queued_commands.used() + user.quotas.incoming_bytes.used() > 0);
+            if is_working {
+                latest_work = Instant::now();
+            } else if latest_work.elapsed() > DRAIN_PERIOD && self.front.leases.idle_time() >= QUIET {
+                return;
+            }
+        }
     }
 
     /// Ends every lease, and waits for the workers to leave.
@@ -58,8 +94,19 @@ impl Server {
     }
 }
 
-pub async fn bind(address: SocketAddr, flag: &str) -> Result<TcpListener> {
-    TcpListener::bind(address)
-        .await
-        .with_context(|| format!("cannot listen on {address} (choose another address with {flag})"))
+async fn keep_reloading(front: Arc<Front>) {
+    loop {
+        tokio::time::sleep(RELOAD_PERIOD).await;
+        front.users.refresh();
+        front.tls.iter().for_each(|tls| drop(tls.acceptor()));
+    }
+}
+
+pub fn bind(address: SocketAddr, flag: &str) -> Result<TcpListener> {
+    let listen = || {
+        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        socket.set_reuseaddr(true).and_then(|()| socket.bind(address))?;
+        socket.listen(LISTEN_BACKLOG)
+    };
+    listen().with_context(|| format!("cannot listen on {address} (choose another address with {flag})"))
 }

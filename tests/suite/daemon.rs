@@ -1,7 +1,5 @@
 //! `telegpud` as a program, and the standard services.
 
-use std::io::{Read, Write};
-
 use rustix::process::Signal;
 use telegpu_client::Reason;
 use tonic_health::pb::HealthCheckRequest;
@@ -44,12 +42,7 @@ async fn the_demo_checks_its_result(backend: Backend) {
 async fn metrics_and_probes_are_served(backend: Backend) {
     let mut server = Server::start(backend, "--http 127.0.0.1:0");
     let address = server.daemon.announcement("monitoring on ");
-    let get = |path: &str| {
-        let (mut socket, mut page) = (std::net::TcpStream::connect(&address).unwrap(), String::new());
-        write!(socket, "GET {path} HTTP/1.0\r\n\r\n").unwrap();
-        socket.read_to_string(&mut page).unwrap();
-        page
-    };
+    let get = |path| crate::support::http_get(&address, path);
     server.assert_computes().await;
     RawLease::open(&server).await.read(1).await.unwrap_err();
     assert!(get("/healthz").contains("200 OK") && get("/readyz").contains("200 OK"));

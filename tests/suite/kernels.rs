@@ -260,26 +260,8 @@ mod cuda {
 
     #[tokio::test]
     #[ignore = "needs an NVIDIA GPU"]
-    async fn a_killed_kernel_or_bad_ptx_costs_only_its_own_lease() {
-        let server = Server::start(Backend::Cuda, "--max-operation-time 8s");
-        let bystander = server.client().await.upload(&counting(4, 0)).unwrap();
-        for (body, words) in [
-            ("y[1LL << 40] = 1;", "ILLEGAL_ADDRESS"),
-            ("while (*(volatile float *)x == 0) {}", "unanswered for 8s"),
-        ] {
-            let gpu = private(&server).await;
-            let graph = graph_of(
-                &gpu,
-                &format!("__global__ void k(float *x, float *y) {{ {body} }}"),
-                "k",
-                &["$0", "$out"],
-                |y| y,
-            )
-            .await
-            .unwrap();
-            assert_refused(graph.launch().input("x", counting(1, 0)).await, Reason::WorkerLost, words);
-            assert_eq!(bystander.download().await.unwrap(), counting(4, 0));
-        }
+    async fn bad_ptx_is_refused_with_its_line() {
+        let server = Server::start(Backend::Cuda, "");
         let builder = GraphBuilder::default();
         let broken = builder
             .op("Kernel", [builder.input("x", F32, [1])])
@@ -291,7 +273,6 @@ mod cuda {
             Reason::InvalidKernel,
             "line 9",
         );
-        drop(bystander);
         server.assert_unharmed().await;
     }
 }

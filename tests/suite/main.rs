@@ -20,5 +20,6 @@ mod order;
 mod random_graphs;
 mod reconnect;
 mod refusals;
+mod sharing;
 mod support;
 mod transfers;

@@ -2,7 +2,6 @@
 
 use telegpu_client::{Client, Reason};
 use telegpu_proto::v1::ExecuteRequest;
-use tonic::transport::Endpoint;
 
 use crate::support::proxy::Proxy;
 use crate::support::raw::{self, ADDER, RawLease};
@@ -80,9 +79,7 @@ async fn a_gap_in_the_sequence_ends_the_stream_but_not_the_lease(backend: Backen
 async fn a_vanished_callers_work_stops(backend: Backend) {
     let server = Server::start(backend, "");
     let proxy = Proxy::to(server.address()).await;
-    let lease =
-        RawLease::open_on(Endpoint::from_shared(format!("http://{}", proxy.address)).unwrap().connect_lazy())
-            .await;
+    let lease = RawLease::open_on(crate::support::process::channel(&proxy.address, None)).await;
     let mut stream = lease.attach().await;
     for command in
         [raw::create_graph(ADDER, &adder()), raw::create(1, &counting(1, 0)), raw::add_one(1, 1, u32::MAX)]

@@ -58,9 +58,7 @@ async fn a_cut_off_upload_leaves_no_tensor(backend: Backend) {
             server.device().await.streams.unwrap().loans,
             crate::support::proxy::Proxy::to(server.address()).await,
         );
-        let channel = tonic::transport::Endpoint::from_shared(format!("http://{}", proxy.address))
-            .unwrap()
-            .connect_lazy();
+        let channel = crate::support::process::channel(&proxy.address, None);
         let sequence = stream.send(raw::begin_upload(1, 4 * MIB_OF_FLOATS));
         stream.send(raw::add_one(1, 2, 1));
         let upload =

@@ -4,8 +4,10 @@ mod doctor;
 mod files;
 mod gemm;
 mod graph;
+mod login;
 mod progress;
 mod remote;
+mod top;
 
 use std::io::ErrorKind;
 use std::process::ExitCode;
@@ -35,6 +37,15 @@ enum Command {
     Graph(graph::Command),
     /// Check the server's machine and devices, and the link to it
     Doctor(doctor::Arguments),
+    /// Save a server's address, certificate and token, so that later commands and programs need no flags
+    Login(login::Arguments),
+    /// Forget the saved login
+    Logout,
+    /// Show devices, users and queues: live on a terminal, else once
+    Top,
+    /// Act on a lease that `top` shows
+    #[command(subcommand)]
+    Lease(top::LeaseCommand),
 }
 
 pub fn main() -> ExitCode {
@@ -53,6 +64,10 @@ fn run(Cli { command, remote }: Cli) -> Result<()> {
             Command::Gemm(arguments) => gemm::run(&remote, arguments).await,
             Command::Graph(command) => graph::run(&remote, command).await,
             Command::Doctor(arguments) => doctor::run(&remote, arguments).await,
+            Command::Login(arguments) => login::login(&remote, arguments).await,
+            Command::Logout => login::logout(),
+            Command::Top => top::run(&remote).await,
+            Command::Lease(command) => top::lease(&remote, command).await,
         }
     })
 }

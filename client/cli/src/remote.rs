@@ -2,9 +2,9 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 use clap::Args;
-use telegpu_client::{Client, Connection, Credentials, Options, RunReport};
+use telegpu_client::{Client, Connection, Credentials, Login, Options, RunReport};
 use telegpu_graph::printable;
 
 use crate::{WrongCall, files, progress};
@@ -15,17 +15,18 @@ const INTERRUPTED: i32 = 130;
 #[command(next_help_heading = "Server")]
 pub struct Remote {
     /// HOST:PORT, in plain text on loopback and TLS elsewhere; http:// or https:// says it outright
-    #[arg(
-        long,
-        global = true,
-        env = "TELEGPU_SERVER",
-        value_name = "ADDR",
-        default_value = "127.0.0.1:7171"
-    )]
-    pub server: String,
-    /// The certificate to trust, in PEM [default: the system's]. A token comes from TELEGPU_TOKEN
+    /// [default: the saved login's, else 127.0.0.1:7171]
+    #[arg(long, global = true, env = "TELEGPU_SERVER", value_name = "ADDR")]
+    pub server: Option<String>,
+    /// The certificate to trust, in PEM [default: the saved login's, else the system's]
     #[arg(long, global = true, env = "TELEGPU_CA", value_name = "FILE")]
-    pub ca: Option<PathBuf>,
+    ca: Option<PathBuf>,
+    /// Your certificate, for mutual TLS
+    #[arg(long, global = true, env = "TELEGPU_CERT", value_name = "FILE")]
+    cert: Option<PathBuf>,
+    /// Its private key
+    #[arg(long, global = true, env = "TELEGPU_KEY", value_name = "FILE")]
+    key: Option<PathBuf>,
     /// The device to use [default: the one with the most room]
     #[arg(long, global = true, value_name = "N")]
     pub device: Option<u32>,
@@ -33,24 +34,22 @@ pub struct Remote {
 
 impl Remote {
     pub fn connection(&self) -> Result<Connection> {
-        Ok(Connection::with(&self.server, &self.credentials()?)
+        let login = self.login()?;
+        Ok(Connection::with(&login.server, &login.credentials)
             .map_err(|error| WrongCall(error.to_string()))?)
     }
 
-    fn credentials(&self) -> Result<Credentials> {
-        let read = |path: &PathBuf| {
-            let pem = std::fs::read(path)
-                .with_context(|| format!("cannot read the certificate {}", path.display()))?;
-            ensure!(
-                String::from_utf8_lossy(&pem).contains("BEGIN CERTIFICATE"),
-                "{} holds no certificate in PEM; ask the server's admin for it",
-                path.display()
-            );
-            Ok(pem)
-        };
-        Ok(Credentials::default()
-            .token(std::env::var("TELEGPU_TOKEN").ok())
-            .authority(self.ca.as_ref().map(read).transpose()?))
+    /// Those that the flags name.
+    pub fn credentials(&self) -> Result<Credentials> {
+        Ok(Credentials::of_files([&self.ca, &self.cert, &self.key].map(Option::as_deref))
+            .map_err(|error| WrongCall(error.to_string()))?)
+    }
+
+    fn login(&self) -> Result<Login> {
+        let server =
+            self.server.clone().filter(|server| !server.is_empty()).map_or_else(Login::default_server, Ok)?;
+        let found = Login::find(&server).map_err(|error| WrongCall(error.to_string()))?;
+        Ok(Login::new(found.server, self.credentials()?.or(found.credentials)))
     }
 
     /// Closes the lease however the work ends, so that the device's memory is not held until it expires.
@@ -60,11 +59,12 @@ impl Remote {
         work: impl AsyncFnOnce(&Client) -> Result<T>,
     ) -> Result<T> {
         self.connection()?;
+        let login = self.login()?;
         let gpu = Options::default()
             .device(self.device)
             .own_kernels(own_kernels)
-            .credentials(self.credentials()?)
-            .connect(&self.server)
+            .credentials(login.credentials)
+            .connect(login.server)
             .await?;
         let outcome = tokio::select! {
             outcome = progress::show(&gpu, work(&gpu)) => Some(outcome),

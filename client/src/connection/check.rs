@@ -9,6 +9,9 @@ use tokio::time::timeout;
 use super::{Connection, Credentials, PATIENCE};
 use crate::diagnostics::{Finding, ServerInfo, Severity};
 
+const SHOW_A_CERTIFICATE: &str =
+    "Such a server wants a client certificate from its own authority; name it with --cert and --key";
+
 fn finding(code: &str, message: String, remedy: impl Into<String>) -> Finding {
     Finding::new(code, Severity::Error, printable(&message), remedy)
 }
@@ -21,7 +24,7 @@ fn is_about_certificates(text: &str) -> bool {
 impl Connection {
     /// Asks the server about itself. If that fails, it tries the layers one by one, and names the first that does.
     pub async fn check(&self) -> Result<ServerInfo, Finding> {
-        let server = self.authority();
+        let server = self.address();
         self.check_socket().await?;
         let error = match self.server_info().await {
             Ok(info) if !info.version.is_empty() => return Ok(info),
@@ -37,14 +40,27 @@ impl Connection {
             return Err(finding(
                 "TOKEN_REFUSED",
                 format!("{server} {problem}"),
-                "Ask its admin for one, and put it in TELEGPU_TOKEN",
+                "Ask its admin for a `telegpu login` line, or put a token in TELEGPU_TOKEN",
             ));
         }
         let cause = error.message().split_once(": ").map_or(error.message(), |(_, cause)| cause);
         let cause = cause.split_once(". Check").map_or(cause, |(cause, _)| cause);
         if self.uses_tls() && is_about_certificates(cause) {
-            let remedy = "Name the server's certificate with --ca or TELEGPU_CA, and use a host name that the certificate lists";
+            let remedy = if cause.contains("received fatal alert") {
+                SHOW_A_CERTIFICATE
+            } else {
+                "Name the server's certificate with --ca or TELEGPU_CA, and use a host name that the certificate lists"
+            };
             return Err(finding("TLS_FAILED", format!("TLS with {server} failed: {cause}"), remedy));
+        }
+        if cause.starts_with("no answer in") {
+            let remedy =
+                "If that is telegpud, it is stopped or overloaded: look at its machine. Else check the port";
+            return Err(finding(
+                "NO_ANSWER",
+                format!("{server} takes the connection, but gives {cause}"),
+                remedy,
+            ));
         }
         Err(match self.answers_in_the_other_scheme().await {
             true if self.uses_tls() => finding(
@@ -57,6 +73,19 @@ impl Connection {
                 format!("{server} speaks TLS, not plain text"),
                 format!("Write https://{server}"),
             ),
+            // In TLS 1.3 the server's alert comes after the handshake, and is lost if a write fails first.
+            false
+                if self.uses_tls()
+                    && ["roken pipe", "reset", "closed", "canceled"]
+                        .iter()
+                        .any(|word| cause.contains(word)) =>
+            {
+                finding(
+                    "TLS_FAILED",
+                    format!("{server} hangs up after TLS has begun, as with mutual TLS: {cause}"),
+                    SHOW_A_CERTIFICATE,
+                )
+            }
             false => finding(
                 "NOT_TELEGPU",
                 format!("something listens at {server}, but it does not answer as a telegpu server: {cause}"),
@@ -66,7 +95,7 @@ impl Connection {
     }
 
     async fn check_socket(&self) -> Result<(), Finding> {
-        let server = self.authority();
+        let server = self.address();
         let unknown = |why: String| {
             finding(
                 "NAME_NOT_FOUND",
@@ -101,8 +130,8 @@ impl Connection {
     /// The token stays here, as this may be plain text.
     async fn answers_in_the_other_scheme(&self) -> bool {
         // It trusts nobody, since a complaint about the certificate proves TLS as well as success does.
-        let address = format!("{}://{}", if self.uses_tls() { "http" } else { "https" }, self.authority());
-        let Ok(other) = Self::with(&address, &Credentials::default().authority(Vec::new())) else {
+        let address = format!("{}://{}", if self.uses_tls() { "http" } else { "https" }, self.address());
+        let Ok(other) = Self::with(&address, &Credentials::default().authority(String::new())) else {
             return false;
         };
         match other.server_info().await {

@@ -1,37 +1,79 @@
 //! What a client shows to a server, and whom it trusts.
 
 use std::fmt;
+use std::path::Path;
 
-use telegpu_graph::{Reason, Result};
+use serde::{Deserialize, Serialize};
+use telegpu_graph::{Reason, Result, refuse};
 use tonic::metadata::AsciiMetadataValue;
 use tonic::service::Interceptor;
-use tonic::transport::{Certificate, ClientTlsConfig};
+use tonic::transport::{Certificate, ClientTlsConfig, Identity};
 use tonic::{Request, Status};
 
+use crate::login::{read_certificate, variable};
+
 /// A token, and the certificates for TLS. By default there is no token, and the system's authorities are trusted.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Credentials {
     token: Option<String>,
-    authority: Option<Vec<u8>>,
+    authority: Option<String>,
+    /// A certificate and its key, in one PEM text.
+    identity: Option<String>,
 }
 
 impl Credentials {
+    /// From `TELEGPU_TOKEN`, `TELEGPU_CA`, `TELEGPU_CERT` and `TELEGPU_KEY`.
+    pub fn of_environment() -> Result<Self> {
+        let [ca, certificate, key] = ["TELEGPU_CA", "TELEGPU_CERT", "TELEGPU_KEY"].map(variable);
+        Ok(Self::of_files([&ca, &certificate, &key].map(|path| path.as_deref().map(Path::new)))?
+            .token(variable("TELEGPU_TOKEN")))
+    }
+
+    /// From the authority to trust and, for mutual TLS, the client's certificate and key.
+    pub fn of_files([authority, certificate, key]: [Option<&Path>; 3]) -> Result<Self> {
+        let trusting = Self::default().authority(authority.map(read_certificate).transpose()?);
+        match (certificate, key) {
+            (None, None) => Ok(trusting),
+            (Some(certificate), Some(key)) => match std::fs::read_to_string(key) {
+                Ok(key) => Ok(trusting.identity(&read_certificate(certificate)?, &key)),
+                Err(error) => refuse!(InvalidRequest, "cannot read the key {}: {error}", key.display()),
+            },
+            _ => refuse!(InvalidRequest, "mutual TLS needs both a certificate (--cert) and its key (--key)"),
+        }
+    }
+
+    /// Takes what these lack from `others`.
+    pub fn or(self, others: Self) -> Self {
+        Self {
+            token: self.token.or(others.token),
+            authority: self.authority.or(others.authority),
+            identity: self.identity.or(others.identity),
+        }
+    }
+
+    /// For mutual TLS, in PEM.
+    pub fn identity(mut self, certificate: &str, key: &str) -> Self {
+        self.identity = Some(format!("{certificate}\n{key}"));
+        self
+    }
+
     pub fn token(mut self, token: impl Into<Option<String>>) -> Self {
         self.token = token.into();
         self
     }
 
     /// Trusts only this certificate, in PEM.
-    pub fn authority(mut self, pem: impl Into<Option<Vec<u8>>>) -> Self {
+    pub fn authority(mut self, pem: impl Into<Option<String>>) -> Self {
         self.authority = pem.into();
         self
     }
 
     pub(super) fn tls(&self) -> ClientTlsConfig {
-        match &self.authority {
+        let config = match &self.authority {
             Some(pem) => ClientTlsConfig::new().ca_certificate(Certificate::from_pem(pem)),
             None => ClientTlsConfig::new().with_native_roots(),
-        }
+        };
+        self.identity.iter().fold(config, |config, pem| config.identity(Identity::from_pem(pem, pem)))
     }
 
     pub(super) fn bearer(&self) -> Result<Bearer> {

@@ -8,7 +8,10 @@ use std::time::Duration;
 
 use telegpu_graph::{Error, Quoted, Reason, Result, printable, refuse};
 use telegpu_proto::v1::diagnostics_service_client::DiagnosticsServiceClient;
-use telegpu_proto::v1::{ExamineMachineRequest, GetServerInfoRequest, ListDevicesRequest};
+use telegpu_proto::v1::usage_service_client::UsageServiceClient;
+use telegpu_proto::v1::{
+    EndLeaseRequest, ExamineMachineRequest, GetServerInfoRequest, GetUsageRequest, ListDevicesRequest,
+};
 use telegpu_proto::{error_from_status, http2};
 use tonic::service::interceptor::InterceptedService;
 use tonic::transport::{Endpoint, Uri};
@@ -16,7 +19,8 @@ use tonic::{Code, Response, Status};
 
 pub use credentials::Credentials;
 
-use crate::diagnostics::{Device, Finding, MachineReport, ServerInfo};
+use crate::Login;
+use crate::diagnostics::{Device, Finding, MachineReport, ServerInfo, Usage};
 use credentials::Bearer;
 
 pub(crate) type Channel = InterceptedService<tonic::transport::Channel, Bearer>;
@@ -37,11 +41,13 @@ pub struct Connection {
 
 impl Connection {
     /// `HOST:PORT` means plain text on loopback and TLS elsewhere; `http://` or `https://` says it outright.
-    /// Must be called in a tokio runtime.
+    /// The credentials are [those of the environment or the saved login](Login::find). Must be called in a tokio runtime.
     pub fn new(address: &str) -> Result<Self> {
-        Self::with(address, &Credentials::default())
+        let login = Login::find(address)?;
+        Self::with(&login.server, &login.credentials)
     }
 
+    /// With these credentials, and no others.
     pub fn with(address: &str, credentials: &Credentials) -> Result<Self> {
         let mut endpoint = Endpoint::from(parse_address(address)?)
             .connect_timeout(PATIENCE)
@@ -89,7 +95,20 @@ impl Connection {
         Ok((examined.report.unwrap_or_default(), examined.findings))
     }
 
-    fn authority(&self) -> &str {
+    /// Every user's totals, and the leases that this user may see.
+    pub async fn usage(&self) -> Result<Usage> {
+        self.promptly(UsageServiceClient::new(self.channel.clone()).get_usage(GetUsageRequest {})).await
+    }
+
+    /// By its number in [`usage`](Self::usage). Only an admin may end another user's.
+    pub async fn end_lease(&self, number: u64) -> Result<()> {
+        self.promptly(UsageServiceClient::new(self.channel.clone()).end_lease(EndLeaseRequest { number }))
+            .await
+            .map(drop)
+    }
+
+    /// As `HOST:PORT`.
+    pub fn address(&self) -> &str {
         self.endpoint.uri().authority().map_or("", |authority| authority.as_str())
     }
 
@@ -126,7 +145,7 @@ impl Connection {
             (None, Code::Unimplemented) => self.unreachable("what answers there is not a telegpu server"),
             (None, Code::Unauthenticated | Code::PermissionDenied) => Reason::Unauthenticated.error(format!(
                 "{} refuses the call: {}. Put a valid token in TELEGPU_TOKEN",
-                self.authority(),
+                self.address(),
                 printable(status.message())
             )),
             (None, code) => self.unreachable(&format!("{code:?}: {}", status.message())),
@@ -134,7 +153,7 @@ impl Connection {
     }
 
     pub(crate) fn unreachable(&self, why: &str) -> Error {
-        let server = self.authority();
+        let server = self.address();
         Reason::Unreachable.error(format!(
             "cannot reach the server at {server}: {}. Check the address, and that telegpud is running; `telegpu doctor` tells more",
             printable(why)
@@ -146,7 +165,7 @@ fn root_cause<'a>(error: &'a dyn std::error::Error) -> Option<&'a (dyn std::erro
     std::iter::successors(error.source(), |error| error.source()).last()
 }
 
-fn parse_address(address: &str) -> Result<Uri> {
+pub(crate) fn parse_address(address: &str) -> Result<Uri> {
     let (scheme, rest) = address.trim().split_once("://").unwrap_or(("", address.trim()));
     let rest = rest.trim_end_matches('/');
     let is_whole =

@@ -9,7 +9,9 @@ mod channel;
 mod descriptors;
 mod region;
 mod ring;
+mod tally;
 
 pub use channel::{Channel, Side};
 pub use descriptors::{receive_regions, send_regions};
 pub use region::Region;
+pub use tally::{Payer, Tally};

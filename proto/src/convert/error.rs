@@ -1,6 +1,7 @@
 //! Errors as gRPC statuses and as replies on the command stream.
 
 use std::collections::HashMap;
+use std::time::Duration;
 
 use telegpu_graph::{Error, Reason, printable};
 use tonic::{Code, Status};
@@ -20,10 +21,11 @@ pub fn grpc_code(reason: Reason) -> Code {
         HandleInUse => Code::AlreadyExists,
         LeaseExpired | Unsupported => Code::FailedPrecondition,
         WorkerLost | TransferIncomplete | StreamFenced => Code::Aborted,
-        OutOfMemory | LimitExceeded | QueueFull => Code::ResourceExhausted,
+        OutOfMemory | QuotaExceeded | LimitExceeded | QueueFull => Code::ResourceExhausted,
         DeviceUnavailable | Unreachable => Code::Unavailable,
         Unauthenticated => Code::Unauthenticated,
         PermissionDenied => Code::PermissionDenied,
+        DeadlineExceeded => Code::DeadlineExceeded,
         ReplyLost => Code::DataLoss,
         Cancelled => Code::Cancelled,
         DeviceFault | Internal => Code::Internal,
@@ -34,15 +36,27 @@ pub fn grpc_code(reason: Reason) -> Code {
 pub fn status_from_error(error: Error) -> Status {
     let metadata =
         HashMap::from_iter(error.is_inherited().then(|| (INHERITED.to_owned(), "true".to_owned())));
-    let details = ErrorDetails::with_error_info(error.reason().name(), DOMAIN, metadata);
-    Status::with_error_details(grpc_code(error.reason()), error.to_string(), details)
+    let mut details = ErrorDetails::with_error_info(error.reason().name(), DOMAIN, metadata);
+    if let Some(wait) = error.retry_after() {
+        details.set_retry_info(Some(wait));
+    }
+    if let Some(id) = error.request_id() {
+        details.set_request_info(id, "");
+    }
+    Status::with_error_details(grpc_code(error.reason()), error.with_request_id(None).to_string(), details)
 }
 
 /// The error that a telegpu server sent, or `None` for a status that came from somewhere else.
 pub fn error_from_status(status: &Status) -> Option<Error> {
     let info = status.get_details_error_info().filter(|info| info.domain == DOMAIN)?;
     let message = status.message().strip_prefix(Error::INHERITED_PREFIX).unwrap_or(status.message());
-    Some(received(&info.reason, message, info.metadata.contains_key(INHERITED)))
+    let error = received(&info.reason, message, info.metadata.contains_key(INHERITED));
+    let id = status.get_details_request_info().map(|info| printable(&info.request_id));
+    Some(
+        error
+            .with_retry_after(status.get_details_retry_info().and_then(|info| info.retry_delay))
+            .with_request_id(id),
+    )
 }
 
 /// The error for a request that the gRPC library refused before telegpu saw it, if that is the case.
@@ -71,6 +85,8 @@ impl From<Error> for v1::CommandError {
             reason: error.reason().name().to_owned(),
             message: error.message().to_owned(),
             inherited: error.is_inherited(),
+            retry_after_ms: error.retry_after().map(|wait| wait.as_millis() as u64),
+            request_id: error.request_id().unwrap_or_default().to_owned(),
         }
     }
 }
@@ -78,6 +94,8 @@ impl From<Error> for v1::CommandError {
 impl From<v1::CommandError> for Error {
     fn from(error: v1::CommandError) -> Self {
         received(&error.reason, &error.message, error.inherited)
+            .with_retry_after(error.retry_after_ms.map(Duration::from_millis))
+            .with_request_id(Some(printable(&error.request_id)).filter(|id| !id.is_empty()))
     }
 }
 
@@ -88,9 +106,17 @@ mod tests {
     #[test]
     fn every_error_survives_both_ways_of_travel() {
         for reason in Reason::ALL {
-            for error in [reason.error("A is 3×4"), reason.error("A is 3×4").inherited()] {
-                assert_eq!(error_from_status(&status_from_error(error.clone())), Some(error.clone()));
-                assert_eq!(Error::from(v1::CommandError::from(error.clone())), error);
+            let hinted = reason
+                .error("full")
+                .with_retry_after(Duration::from_millis(30))
+                .with_request_id("f00".to_owned());
+            for error in [reason.error("A is 3×4"), reason.error("A is 3×4").inherited(), hinted] {
+                for arrived in [
+                    error_from_status(&status_from_error(error.clone())).unwrap(),
+                    v1::CommandError::from(error.clone()).into(),
+                ] {
+                    assert_eq!((&arrived, arrived.request_id()), (&error, error.request_id()));
+                }
             }
             assert_eq!(grpc_code(*reason) == Code::Unknown, *reason == Reason::Unknown);
         }

@@ -38,8 +38,14 @@ pub trait Backend: Sized {
 
     fn stream(&self) -> Result<Self::Stream>;
 
-    /// Makes a caller's kernel known under `id`, for as long as the worker lives.
-    fn load_kernel(&self, id: u64, image: &KernelImage) -> Result<()>;
+    /// Makes a caller's kernel known under `id`, for as long as the worker lives. `pay` is asked for its
+    /// code, globals and local memory, before each is allocated.
+    fn load_kernel(
+        &self,
+        id: u64,
+        image: &KernelImage,
+        pay: &dyn Fn(u64, &str) -> Result<Charge>,
+    ) -> Result<()>;
 
     fn compile(&self, plan: Arc<Plan>) -> Result<Compiled<Self::Program>>;
 

@@ -12,6 +12,8 @@ pub struct DeviceInfo {
     /// Empty on the CPU, like `architecture`.
     pub uuid: String,
     pub architecture: String,
+    /// About what a worker takes on the device before it holds anything.
+    pub context_bytes: u64,
     pub rates: Rates,
 }
 

@@ -9,4 +9,4 @@ pub mod rig;
 
 pub use backend::{Backend, BadIndex, Bindings, Buffer, Compiled, Finished, KernelImage, Work};
 pub use device::{DeviceInfo, MemoryReport, Rates};
-pub use ledger::{Charge, Ledger};
+pub use ledger::{Charge, Ledger, Quota};

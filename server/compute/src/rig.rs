@@ -54,7 +54,7 @@ impl<B: Backend> Rig<B> {
     }
 
     pub fn allocate(&self, bytes: u64) -> Result<Rc<B::Buffer>> {
-        let buffer = Ledger::new(bytes).charge(bytes).map(|charge| self.backend.allocate(charge));
+        let buffer = Ledger::new(bytes, None).charge(bytes).map(|charge| self.backend.allocate(charge));
         let no_room = || Reason::OutOfMemory.error(format!("the device has no room for {}", Size(bytes)));
         buffer.transpose()?.flatten().map(Rc::new).ok_or_else(no_room)
     }

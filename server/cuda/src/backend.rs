@@ -155,8 +155,13 @@ impl Backend for Cuda {
         Stream::new(&self.device)
     }
 
-    fn load_kernel(&self, id: u64, image: &KernelImage) -> Result<()> {
-        self.toolbox.load_kernel(&self.device, id, image)
+    fn load_kernel(
+        &self,
+        id: u64,
+        image: &KernelImage,
+        pay: &dyn Fn(u64, &str) -> Result<Charge>,
+    ) -> Result<()> {
+        self.toolbox.load_kernel(&self.device, id, image, pay)
     }
 
     fn compile(&self, plan: Arc<Plan>) -> Result<Compiled<Rc<Program>>> {

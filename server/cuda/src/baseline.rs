@@ -20,7 +20,8 @@ impl InProcess {
     pub fn new(graph: &Graph, inputs: &[HostTensor]) -> Result<Self> {
         let inventory =
             Inventory::search(&Surroundings::here(std::env::var_os("TELEGPU_LIBS").map(Into::into)));
-        let driver = inventory.of(Library::Driver).next().map(|driver| examine_driver(&driver.path, |_| ()));
+        let driver =
+            inventory.of(Library::Driver).next().map(|driver| examine_driver(&driver.path, &[], |_| ()));
         let rig = Rig::new(|arena| Cuda::open(&inventory.choose(driver.as_ref()), 0, arena))?;
         let job = rig.prepare(graph, inputs)?;
         Ok(Self { instance: rig.backend.instantiate(&job.program, &job.bindings)?, job, rig })

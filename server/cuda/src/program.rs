@@ -1,16 +1,16 @@
 //! A plan's steps, each with the library call or kernel that runs it.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::rc::Rc;
 use std::sync::Arc;
 
 use telegpu_compute::plan::{KernelStep, LANES, Plan, Step};
-use telegpu_compute::{Bindings, Buffer, Compiled, KernelImage};
+use telegpu_compute::{Bindings, Buffer, Charge, Compiled, KernelImage};
 use telegpu_graph::ops::LaunchArgument;
 use telegpu_graph::{Error, Reason, Result, refuse};
 
-use crate::driver::{Device, DeviceBuffer, Geometry, Kernel, Module, Stream};
+use crate::driver::{Device, DeviceBuffer, Geometry, Kernel, Module, Stream, module_bytes};
 use crate::kernels::BuiltIns;
 use crate::libraries::Selection;
 use crate::matmul::{Blas, Matmul, Site};
@@ -36,6 +36,9 @@ pub struct Toolbox {
     blas: Blas,
     pub built_ins: BuiltIns,
     pub callers_kernels: RefCell<HashMap<u64, Kernel>>,
+    /// Kernels share their local memory, so only the largest need counts.
+    local_bytes: Cell<u64>,
+    charges: RefCell<Vec<Charge>>,
 }
 
 impl Toolbox {
@@ -44,14 +47,32 @@ impl Toolbox {
             blas: Blas::new(device, selection)?,
             built_ins: BuiltIns::load(device)?,
             callers_kernels: RefCell::default(),
+            local_bytes: Cell::new(0),
+            charges: RefCell::default(),
         })
     }
 
-    pub fn load_kernel(&self, device: &Device, id: u64, image: &KernelImage) -> Result<()> {
+    pub fn load_kernel(
+        &self,
+        device: &Device,
+        id: u64,
+        image: &KernelImage,
+        pay: &dyn Fn(u64, &str) -> Result<Charge>,
+    ) -> Result<()> {
+        // What does not link does not load either, and loading says better why.
+        let size = module_bytes(device, &image.bytes).map_err(blame_kernel);
+        let globals = pay(*size.as_ref().unwrap_or(&0), "a kernel with its globals")?;
         let kernel = Module::load(device, &image.bytes)
             .and_then(|module| module.kernel(&image.symbol))
             .map_err(blame_kernel)?;
+        size?;
         kernel.allow_all_shared_memory(device)?;
+        let local = pay(
+            kernel.local_bytes(device)?.saturating_sub(self.local_bytes.get()),
+            "a kernel's local memory",
+        )?;
+        self.local_bytes.set(self.local_bytes.get() + local.bytes());
+        self.charges.borrow_mut().extend([globals, local]);
         self.callers_kernels.borrow_mut().insert(id, kernel);
         Ok(())
     }

@@ -1,9 +1,13 @@
 //! What a starting server does about the findings.
 
+use std::time::{Duration, Instant};
+
 use anyhow::{Result, bail};
 use telegpu_proto::v1::{Finding, Severity};
 use telegpu_worker::libraries::{Library, Selection};
 use telegpu_worker::messages::BackendKind;
+use telegpu_worker::probe::Telemetry;
+use tokio::sync::Mutex;
 
 use super::survey::Survey;
 use super::{Code, rules};
@@ -17,6 +21,7 @@ pub struct Diagnosis {
     pub backend: BackendKind,
     pub findings: Vec<Finding>,
     survey: Survey,
+    telemetry: Mutex<Option<(Instant, Vec<Telemetry>)>>,
 }
 
 pub async fn choose_backend(config: &Config) -> Result<Diagnosis> {
@@ -24,7 +29,12 @@ pub async fn choose_backend(config: &Config) -> Result<Diagnosis> {
         let finding =
             Code::CPU_BACKEND.info(format!("the server computes on the CPU, because {why}"), remedy);
         tracing::info!("{finding}");
-        Ok(Diagnosis { backend: BackendKind::Cpu, findings: vec![finding], survey })
+        Ok(Diagnosis {
+            backend: BackendKind::Cpu,
+            findings: vec![finding],
+            survey,
+            telemetry: Mutex::default(),
+        })
     };
     if config.backend == BackendChoice::Cpu {
         let survey = Survey::of_files(&config.libraries, START_LIMIT);
@@ -61,7 +71,7 @@ pub async fn choose_backend(config: &Config) -> Result<Diagnosis> {
     for finding in findings.iter().filter(|finding| finding.severity() != Severity::Info) {
         tracing::warn!("{}", telegpu_graph::printable(&finding.to_string()));
     }
-    Ok(Diagnosis { backend: BackendKind::Cuda, findings, survey })
+    Ok(Diagnosis { backend: BackendKind::Cuda, findings, survey, telemetry: Mutex::default() })
 }
 
 impl Diagnosis {
@@ -88,6 +98,19 @@ impl Diagnosis {
             .chain(loaded)
             .map(|(name, version)| (name.to_owned(), version.to_string()))
             .collect()
+    }
+
+    /// NVML's figures, at most a few seconds old. There are none if it does not answer in time for a scrape.
+    pub async fn telemetry(&self) -> Vec<Telemetry> {
+        const FRESH_FOR: Duration = Duration::from_secs(4);
+        let mut latest = self.telemetry.lock().await;
+        if self.backend == BackendKind::Cuda
+            && latest.as_ref().is_none_or(|(read, _)| read.elapsed() > FRESH_FOR)
+        {
+            let answer = tokio::time::timeout(FRESH_FOR, self.survey.ask_nvml()).await.ok().flatten();
+            *latest = Some((Instant::now(), answer.and_then(Result::ok).unwrap_or_default().cards));
+        }
+        latest.iter().flat_map(|(_, cards)| cards.clone()).collect()
     }
 
     /// Why a device is not worth a worker.

@@ -5,9 +5,9 @@ use std::time::Duration;
 use futures_util::future::{OptionFuture, join_all};
 use telegpu_worker::libraries::{Inventory, Library, LibraryFile, Selection, Surroundings};
 use telegpu_worker::messages::BackendKind;
-use telegpu_worker::probe::{Event, Probe, SelfTest, Stage, Verdict};
+use telegpu_worker::probe::{DriverFacts, Event, NvmlFacts, Probe, SelfTest, Stage, Verdict};
 
-use super::facts::{Facts, Trial};
+use super::facts::{Facts, Probed, Trial};
 use super::host::Host;
 use super::probe::Prober;
 use super::rules;
@@ -42,12 +42,8 @@ impl Survey {
     pub async fn essentials(options: &Libraries, limit: Duration) -> Self {
         let mut survey = Self::of_files(options, limit);
         let Self { facts, prober } = &mut survey;
-        let driver = facts.used(Library::Driver).map(|driver| {
-            prober.ask(Probe::Driver(driver.path.clone()), |event| {
-                if let Event::Driver(facts) = event { Some(facts) } else { None }
-            })
-        });
-        facts.driver = OptionFuture::from(driver).await;
+        facts.driver =
+            OptionFuture::from(facts.used(Library::Driver).map(|driver| ask_driver(prober, driver))).await;
         facts.selection =
             Selection { compile_target: options.compile_target, ..facts.inventory.choose(facts.driver()) };
         if rules::driver::blocker(&survey.facts).is_none() {
@@ -76,12 +72,16 @@ impl Survey {
     }
 
     pub async fn read_telemetry(&mut self) {
+        self.facts.nvml = self.ask_nvml().await;
+    }
+
+    pub async fn ask_nvml(&self) -> Option<Probed<NvmlFacts>> {
         let nvml = self.facts.used(Library::Nvml).map(|nvml| {
             self.prober.ask(Probe::Nvml(nvml.path.clone()), |event| {
                 if let Event::Nvml(facts) = event { Some(facts) } else { None }
             })
         });
-        self.facts.nvml = OptionFuture::from(nvml).await;
+        OptionFuture::from(nvml).await
     }
 
     async fn examine(&mut self, mut files: Vec<LibraryFile>) {
@@ -152,6 +152,24 @@ impl Survey {
             };
             let trial = self.prober.trial(probe).await;
             self.facts.handles.insert(library, trial);
+        }
+    }
+}
+
+/// A card that crashes or hangs the probe is passed over in the next, so that it costs the others nothing.
+async fn ask_driver(prober: &Prober, driver: &LibraryFile) -> Probed<DriverFacts> {
+    let mut shunned = Vec::new();
+    loop {
+        let probe = Probe::Driver(driver.path.clone(), shunned.clone());
+        let answer = prober
+            .ask(probe, |event| if let Event::Driver(facts) = event { Some(facts) } else { None })
+            .await;
+        let culprit = answer.as_ref().err().and_then(|mishap| {
+            Some((mishap.step.strip_prefix("device ")?.parse().ok()?, format!("the driver {mishap}")))
+        });
+        match culprit.filter(|(card, _)| shunned.iter().all(|(known, _)| known != card)) {
+            Some(culprit) => shunned.push(culprit),
+            None => return answer,
         }
     }
 }

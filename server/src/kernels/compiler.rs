@@ -15,8 +15,8 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::Semaphore;
 
 use crate::config::Limits;
-use crate::middleware::User;
 use crate::supervisor::own_command;
+use crate::users::User;
 
 const COMPILERS_AT_ONCE: usize = 4;
 const CACHE_BYTES: usize = 256 << 20;

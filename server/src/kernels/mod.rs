@@ -11,8 +11,8 @@ use tokio::sync::Mutex;
 
 pub use compiler::Compiler;
 
-use crate::middleware::User;
 use crate::scheduler::Scheduler;
+use crate::users::User;
 
 const MAX_KERNELS_PER_LEASE: usize = 1024;
 

@@ -1,74 +1,81 @@
 //! A bound on commands that have been taken but not answered.
+//!
+//! A lease has a bound of its own within its user's, so that one which stalls holds up no other.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
 
-use telegpu_graph::{Result, Size, refuse};
-use tokio::sync::watch;
+use telegpu_graph::{Reason, Result, Size};
 
 use crate::config::Limits;
+use crate::users::{Allowance, Share, User};
+
+const SHORTEST_HINT: Duration = Duration::from_millis(10);
+const LONGEST_HINT: Duration = Duration::from_secs(5);
 
 /// A command's size is only known once it is checked, so the last one in may pass the bound.
 pub struct Backlog {
-    limit: Load,
-    load: watch::Sender<Load>,
-}
-
-#[derive(Clone, Copy, Default)]
-struct Load {
-    commands: usize,
-    bytes: u64,
+    /// Commands and bytes: the lease's, then the user's.
+    levels: [[Arc<Allowance>; 2]; 2],
+    /// How long the latest command was in it.
+    latest_microseconds: AtomicU64,
 }
 
 /// One command's share, until this is dropped.
 pub struct Charge {
     backlog: Arc<Backlog>,
-    bytes: u64,
+    since: Instant,
+    _shares: [[Share; 2]; 2],
 }
 
 impl Backlog {
-    pub fn new(limits: &Limits) -> Arc<Self> {
-        let limit = Load { commands: limits.max_queued_commands.get(), bytes: limits.max_queued_bytes };
-        Arc::new(Self { limit, load: watch::Sender::default() })
+    pub fn new(limits: &Limits, user: &User) -> Arc<Self> {
+        let own: [Arc<Allowance>; 2] = Default::default();
+        own[0].set_limit(limits.max_queued_commands.get() as u64);
+        own[1].set_limit(limits.max_queued_bytes);
+        let users = [user.quotas.queued_commands.clone(), user.quotas.queued_bytes.clone()];
+        Arc::new(Self { levels: [own, users], latest_microseconds: 0.into() })
     }
 
-    fn has_room(&self, load: &Load) -> bool {
-        load.commands < self.limit.commands && load.bytes < self.limit.bytes
+    pub fn commands(&self) -> u64 {
+        self.levels[0][0].used()
     }
 
     pub async fn room(&self) {
-        drop(self.load.subscribe().wait_for(|load| self.has_room(load)).await);
+        while let Some(full) = self.levels.iter().flatten().find(|allowance| !allowance.has_room(1)) {
+            full.room(1).await;
+        }
     }
 
     pub fn refuse_if_full(&self) -> Result<()> {
-        let load = *self.load.borrow();
-        if !self.has_room(&load) {
-            refuse!(
-                QueueFull,
-                "{} commands with {} are waiting, and the limits are {} and {}; try again when some have finished",
-                load.commands,
-                Size(load.bytes),
-                self.limit.commands,
-                Size(self.limit.bytes)
-            );
-        }
-        Ok(())
+        let Some([commands, bytes]) =
+            self.levels.iter().find(|level| level.iter().any(|allowance| !allowance.has_room(1)))
+        else {
+            return Ok(());
+        };
+        // By then about half of what is waiting should have gone.
+        let hint = Duration::from_micros(self.latest_microseconds.load(Relaxed) / 2)
+            .clamp(SHORTEST_HINT, LONGEST_HINT);
+        let problem = format!(
+            "{} commands with {} are waiting, and the limits are {} and {}; try again in {hint:.0?}",
+            commands.used(),
+            Size(bytes.used()),
+            commands.limit(),
+            Size(bytes.limit())
+        );
+        Err(Reason::QueueFull.error(problem).with_retry_after(hint))
     }
 
     pub fn charge(self: &Arc<Self>, bytes: u64) -> Arc<Charge> {
-        self.load.send_if_modified(|load| {
-            *load = Load { commands: load.commands + 1, bytes: load.bytes + bytes };
-            false
-        });
-        Arc::new(Charge { backlog: self.clone(), bytes })
+        let _shares = self.levels.each_ref().map(|[commands, size]| [commands.count(1), size.count(bytes)]);
+        Arc::new(Charge { backlog: self.clone(), since: Instant::now(), _shares })
     }
 }
 
 impl Drop for Charge {
     fn drop(&mut self) {
-        self.backlog.load.send_if_modified(|load| {
-            let was_full = !self.backlog.has_room(load);
-            *load = Load { commands: load.commands - 1, bytes: load.bytes - self.bytes };
-            was_full
-        });
+        self.backlog.latest_microseconds.store(self.since.elapsed().as_micros() as u64, Relaxed);
     }
 }

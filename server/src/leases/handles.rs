@@ -9,6 +9,7 @@ use telegpu_proto::command::{Handle, Targets};
 use super::order::{Place, Users};
 use crate::config::Limits;
 use crate::scheduler::{DeviceGraph, DeviceTensor};
+use crate::users::{Share, User};
 
 const FULL_GRAPHS_PER_LEASE: usize = 4;
 
@@ -18,6 +19,9 @@ pub struct Handles {
     /// Stands for the device's memory: every command joins its users.
     pub memory: Users,
     limit: usize,
+    /// Of the user's quotas.
+    objects: Share,
+    nodes: Share,
 }
 
 pub struct KeptGraph {
@@ -91,12 +95,46 @@ fn not_found(kind: &str, handle: Handle) -> Error {
 }
 
 impl Handles {
-    pub fn new(limit: usize) -> Self {
-        Self { tensors: Table::new("tensor"), graphs: Table::new("graph"), memory: Users::default(), limit }
+    pub fn new(limit: usize, user: &User) -> Self {
+        Self {
+            tensors: Table::new("tensor"),
+            graphs: Table::new("graph"),
+            memory: Users::default(),
+            limit,
+            objects: user.quotas.objects.count(0),
+            nodes: user.quotas.nodes.count(0),
+        }
+    }
+
+    /// Brings the user's totals up to date, after a command. Summing nodes takes a walk over every graph.
+    pub fn settle(&mut self, changed_graphs: bool) {
+        self.objects.resize(self.count() as u64);
+        if changed_graphs {
+            self.nodes.resize(self.node_count() as u64);
+        }
+    }
+
+    fn count(&self) -> usize {
+        self.tensors.entries.len() + self.graphs.entries.len()
+    }
+
+    fn node_count(&self) -> usize {
+        self.graphs.entries.values().flatten().map(|graph| graph.weight).sum()
+    }
+
+    pub fn tensor_sizes(&self) -> impl Iterator<Item = u64> {
+        self.tensors.entries.values().flatten().map(|resident| resident.tensor.spec.bytes())
     }
 
     pub fn check_room(&self, new_handles: usize) -> Result<()> {
-        if self.tensors.entries.len() + self.graphs.entries.len() + new_handles > self.limit {
+        if !self.objects.allowance().has_room(new_handles as u64) {
+            refuse!(
+                LimitExceeded,
+                "you may have {} tensors and graphs in all your leases; free some",
+                self.objects.allowance().limit()
+            );
+        }
+        if self.count() + new_handles > self.limit {
             refuse!(
                 LimitExceeded,
                 "a lease may have {} handles (--max-handles); free some tensors or graphs",
@@ -108,7 +146,14 @@ impl Handles {
 
     /// Graphs take host memory in both processes, by the node.
     pub fn check_node_room(&self, new_nodes: usize, limits: &Limits) -> Result<()> {
-        let held: usize = self.graphs.entries.values().flatten().map(|graph| graph.weight).sum();
+        if !self.nodes.allowance().has_room(new_nodes as u64) {
+            refuse!(
+                LimitExceeded,
+                "the graphs of all your leases may have {} nodes together; free some",
+                self.nodes.allowance().limit()
+            );
+        }
+        let held = self.node_count();
         let limit = limits.max_nodes.get().saturating_mul(FULL_GRAPHS_PER_LEASE);
         if held + new_nodes > limit {
             refuse!(
@@ -149,9 +194,10 @@ impl Handles {
 
     /// Frees everything, and says what that was.
     pub fn clear(&mut self) -> String {
-        let Self { tensors, graphs, .. } = std::mem::replace(self, Self::new(0));
-        let sizes: Vec<u64> =
-            tensors.entries.values().flatten().map(|resident| resident.tensor.spec.bytes()).collect();
+        let sizes = Vec::from_iter(self.tensor_sizes());
+        let graphs = std::mem::replace(&mut self.graphs, Table::new("graph"));
+        (self.tensors, self.limit) = (Table::new("tensor"), 0);
+        self.settle(true);
         let counted = |count: usize, kind| format!("{count} {kind}{}", if count == 1 { "" } else { "s" });
         let graphs = counted(graphs.entries.values().flatten().count(), "graph");
         format!("{} ({}) and {graphs}", counted(sizes.len(), "tensor"), Size(sizes.iter().sum()))

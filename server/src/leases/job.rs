@@ -14,13 +14,17 @@ use tokio_util::sync::CancellationToken;
 use super::Lease;
 use super::order::Place;
 use super::transfer::OpenTransfer;
-use crate::scheduler::{Caller, DeviceGraph, DeviceTensor, Launch, Program, wrong_answer};
+use crate::scheduler::{
+    Caller, DeviceGraph, DeviceTensor, Launch, Program, make_room_in_quota, wrong_answer,
+};
 use crate::supervisor::Completion;
 
 pub struct Job {
     pub place: Place,
     pub written: Vec<(Handle, Arc<DeviceTensor>)>,
     pub reply_bytes: u64,
+    /// About the memory that it allocates.
+    pub new_bytes: u64,
     pub work: Work,
 }
 
@@ -60,19 +64,24 @@ impl Job {
         cancel: CancellationToken,
         respond: impl FnOnce(Result<Reply>),
     ) {
-        let Self { place, written, work, .. } = self;
+        let Self { place, written, work, new_bytes, .. } = self;
         let (handles, tensors): (Vec<_>, Vec<_>) = written.into_iter().unzip();
         // An edit has already taken effect, and must not be reported as withdrawn.
         let cancel = if let Work::Edit { .. } = work { CancellationToken::new() } else { cancel };
         let sending = cancel.run_until_cancelled(async {
             place.reached().await;
+            if new_bytes > 0 {
+                make_room_in_quota(&caller.user, new_bytes, Some(&lease.scheduler.link)).await;
+            }
             work.send(lease, &caller).await
         });
         match sending.await.unwrap_or_else(|| Err(Reason::Cancelled.error("the command was cancelled"))) {
             Ok(receipt) => {
                 drop(tensors);
                 place.pass();
-                respond(receipt.await.map_err(|cause| lease.fail(&place, &handles, cause)));
+                let reply = receipt.await.map_err(|cause| lease.fail(&place, &handles, cause));
+                lease.note_use();
+                respond(reply);
             }
             Err(cause) => {
                 let cause = lease.fail(&place, &handles, cause);
@@ -90,12 +99,10 @@ impl Work {
     async fn send(self, lease: &Lease, caller: &Caller) -> Result<Receipt> {
         Ok(match self {
             Work::Fill(tensor, values) => {
-                let completions = tensor.fill(&caller.user, values.bytes()).await?;
+                let completions = tensor.fill(values.bytes()).await?;
                 Box::pin(async { wait_for_all(completions).await.map(|()| Reply::Done) })
             }
-            Work::Read(tensor) => {
-                tensor.read(&caller.user).await.map(|values| values.map(Reply::Tensor)).boxed()
-            }
+            Work::Read(tensor) => tensor.read().await.map(|values| values.map(Reply::Tensor)).boxed(),
             Work::Transfer(transfer) => {
                 transfer.serve(lease).await?;
                 Box::pin(async { Ok(Reply::Done) })
@@ -119,7 +126,7 @@ impl Run {
     async fn send(self, lease: &Lease, caller: &Caller) -> Result<Receipt> {
         let mut copies = Vec::new();
         for (tensor, values) in self.inline_inputs {
-            copies.extend(tensor.fill(&caller.user, values.bytes()).await?);
+            copies.extend(tensor.fill(values.bytes()).await?);
         }
         let launched = match lease.scheduler.launch(caller, &self.launch).await {
             Ok(launched) => launched,
@@ -127,7 +134,7 @@ impl Run {
         };
         let mut reads = Vec::new();
         for index in self.inline_outputs {
-            reads.push((index, self.launch.outputs[index].read(&caller.user).await));
+            reads.push((index, self.launch.outputs[index].read().await));
         }
         let graph = match &self.launch.program {
             Program::Gemm(_) => None,
@@ -141,6 +148,7 @@ impl Run {
             for slice in launched.last_slices {
                 run.device_time += slice.wait().await?.device_time;
             }
+            metrics::histogram!("telegpu_device_seconds").record(run.device_time);
             let mut results = Vec::new();
             for (index, read) in reads {
                 results.push((index, read.await?));
@@ -162,9 +170,9 @@ impl Inspect {
         let mut copies = Vec::new();
         for (tensor, values) in fillings {
             match values {
-                _ if !profiles => copies.push(tensor.allocate(&caller.user).await),
-                Some(values) => copies.extend(tensor.fill(&caller.user, values.bytes()).await?),
-                None => copies.extend(tensor.fill_with_zeros(&caller.user).await?),
+                _ if !profiles => copies.push(tensor.allocate().await),
+                Some(values) => copies.extend(tensor.fill(values.bytes()).await?),
+                None => copies.extend(tensor.fill_with_zeros().await?),
             }
         }
         let (completion, device) =

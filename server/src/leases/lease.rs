@@ -2,10 +2,14 @@
 
 use std::fmt::Display;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use telegpu_graph::{Error, GraphDef, Reason, Result};
 use telegpu_proto::command::{Command, Handle, Reply, Targets};
+use telegpu_proto::v1::LeaseUsage;
 use telegpu_proto::v1::command::Kind;
 use tokio::sync::{Notify, SetOnce, oneshot, watch};
 use tokio_util::sync::CancellationToken;
@@ -19,13 +23,18 @@ use super::order::Place;
 use super::stream::CommandStream;
 use crate::config::Limits;
 use crate::kernels::Kernels;
-use crate::middleware::User;
 use crate::scheduler::{Caller, Scheduler};
+use crate::users::User;
 
 /// Converting a graph of more bytes than this would hold up the thread's other connections.
 const LARGE_GRAPH_BYTES: usize = 16 << 10;
 
 pub struct Lease {
+    /// Names it to an admin. 0 for one that serves a single call.
+    pub(super) number: u64,
+    opened: Instant,
+    /// Milliseconds from `opened` until a command last came or ended.
+    latest_use: AtomicU64,
     pub user: User,
     pub scheduler: Arc<Scheduler>,
     pub limits: Limits,
@@ -52,6 +61,7 @@ pub(super) struct Decoded {
 
 impl Lease {
     pub(super) fn new(
+        number: u64,
         user: User,
         scheduler: Arc<Scheduler>,
         limits: Limits,
@@ -59,17 +69,20 @@ impl Lease {
         kernels: Option<Kernels>,
     ) -> Arc<Self> {
         Arc::new(Self {
-            user,
+            number,
+            opened: Instant::now(),
+            latest_use: 0.into(),
             scheduler,
             kernels,
             backlog,
-            stream: Mutex::new(CommandStream::new(&limits)),
-            handles: Mutex::new(Handles::new(limits.max_handles.get())),
+            stream: Mutex::new(CommandStream::new(&limits, &user)),
+            handles: Mutex::new(Handles::new(limits.max_handles.get(), &user)),
             transfer_calls: watch::Sender::default(),
             cancel: CancellationToken::new(),
             renewed: Notify::new(),
             ending: SetOnce::new(),
             limits,
+            user,
         })
     }
 
@@ -119,10 +132,39 @@ impl Lease {
         if let Some(cause) = self.ending() {
             return Err(cause);
         }
-        let admitted = command.and_then(|(command, blueprint)| {
-            Admission::new(&mut handles, &self.scheduler, &self.limits).admit(command, blueprint)
-        });
-        admitted.inspect_err(|cause| handles.record_refusal(targets, cause))
+        self.note_use();
+        let changes_graphs = matches!(
+            command,
+            Ok((Command::CreateGraph { .. } | Command::EditGraph { .. } | Command::FreeGraph(_), _))
+        );
+        let admitted = command
+            .and_then(|(command, blueprint)| Admission::new(&mut handles, self).admit(command, blueprint));
+        let admitted = admitted.inspect_err(|cause| handles.record_refusal(targets, cause));
+        handles.settle(changes_graphs);
+        admitted
+    }
+
+    pub(super) fn note_use(&self) {
+        self.latest_use.store(self.opened.elapsed().as_millis() as u64, Relaxed);
+    }
+
+    pub(super) fn idle_time(&self) -> Duration {
+        let since =
+            self.opened.elapsed().saturating_sub(Duration::from_millis(self.latest_use.load(Relaxed)));
+        if self.backlog.commands() > 0 { Duration::ZERO } else { since }
+    }
+
+    pub fn usage(&self) -> LeaseUsage {
+        LeaseUsage {
+            number: self.number,
+            user: self.user.name.clone(),
+            device: self.scheduler.link.label.clone(),
+            own_kernels: self.kernels.is_some(),
+            tensor_bytes: self.handles.lock().tensor_sizes().sum(),
+            queued_commands: self.backlog.commands(),
+            age_ms: self.opened.elapsed().as_millis() as u64,
+            idle_ms: self.idle_time().as_millis() as u64,
+        }
     }
 
     pub(super) fn definition_of(&self, graph: Handle) -> Result<Arc<GraphDef>> {
@@ -148,12 +190,24 @@ impl Lease {
                 biased;
                 cause = self.ended() => return cause,
                 _ = self.scheduler.link.lost() => self.notice_lost_worker(),
+                () = self.user.removed.cancelled() => drop(self.end(Reason::Unauthenticated, self.user.removal())),
+                limit = self.idled() => {
+                    self.end(Reason::LeaseExpired, format_args!("the lease had no command for {limit:?}, and expired"));
+                }
                 () = self.renewed.notified() => {}
                 () = tokio::time::sleep(time_to_live) => {
                     self.end(Reason::LeaseExpired, format_args!("the lease was not renewed for {time_to_live:?}, and expired"));
                 }
             }
         }
+    }
+
+    async fn idled(&self) -> Duration {
+        let Some(limit) = self.limits.lease_idle else { return std::future::pending().await };
+        while let Some(left) = limit.checked_sub(self.idle_time()) {
+            tokio::time::sleep(left).await;
+        }
+        limit
     }
 
     fn notice_lost_worker(&self) {

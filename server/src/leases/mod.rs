@@ -17,12 +17,14 @@ mod transfer;
 use std::collections::HashMap;
 use std::num::NonZeroUsize;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use lru::LruCache;
 use parking_lot::Mutex;
 use telegpu_graph::{Error, Reason, Result, refuse};
 use telegpu_worker::libraries::Selection;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 pub use lease::Lease;
 pub use stream::Attachment;
@@ -30,30 +32,37 @@ pub use transfer::{Claim, Direction};
 
 use crate::config::Limits;
 use crate::kernels::{Compiler, Kernels};
-use crate::middleware::User;
 use crate::scheduler::Scheduler;
 use crate::supervisor::{Device, Worker};
+use crate::users::{Share, User};
 use backlog::Backlog;
 
+const RETRY_AFTER: Duration = Duration::from_secs(1);
 const REMEMBERED_ENDINGS: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
 
 pub struct Leases {
     pub compiler: Arc<Compiler>,
     limits: Limits,
     users: Mutex<HashMap<User, Holdings>>,
+    opened: AtomicU64,
 }
 
 struct Holdings {
-    open: HashMap<String, Arc<Lease>>,
+    /// By their ids, with their places in the user's quota.
+    open: HashMap<String, (Arc<Lease>, Share)>,
     /// Why recent leases ended, for a caller who comes back to one.
     ended: LruCache<String, Error>,
     calls_without_lease: Arc<Backlog>,
-    private_workers: Arc<Semaphore>,
 }
 
 impl Leases {
     pub fn new(limits: Limits, libraries: Selection) -> Arc<Self> {
-        Arc::new(Self { compiler: Compiler::new(limits, libraries), limits, users: Mutex::default() })
+        Arc::new(Self {
+            compiler: Compiler::new(limits, libraries),
+            limits,
+            users: Mutex::default(),
+            opened: 0.into(),
+        })
     }
 
     pub async fn open(
@@ -62,6 +71,13 @@ impl Leases {
         device: &Device,
         own_kernels: bool,
     ) -> Result<(String, Arc<Lease>)> {
+        let Some(place) = user.quotas.leases.try_take(1) else {
+            let problem = format!(
+                "you may hold {} leases (--max-leases), and do; close some",
+                user.quotas.leases.limit()
+            );
+            return Err(Reason::QueueFull.error(problem).with_retry_after(RETRY_AFTER));
+        };
         let private = if own_kernels { Some(self.private_worker(&user, device).await?) } else { None };
         let scheduler = private
             .as_ref()
@@ -70,18 +86,10 @@ impl Leases {
             format!("{:032x}", rand::random::<u128>()),
             own_kernels.then(|| Kernels::new(self.compiler.clone())),
         );
-        let lease = Lease::new(user.clone(), scheduler, self.limits, Backlog::new(&self.limits), kernels);
-        self.with_holdings(&user, |holdings| {
-            if holdings.open.len() >= self.limits.max_leases.get() {
-                refuse!(
-                    QueueFull,
-                    "you hold {} leases, which is the limit (--max-leases); close some",
-                    holdings.open.len()
-                );
-            }
-            holdings.open.insert(id.clone(), lease.clone());
-            Ok(())
-        })?;
+        let (number, backlog) = (self.opened.fetch_add(1, Relaxed) + 1, Backlog::new(&self.limits, &user));
+        let lease = Lease::new(number, user.clone(), scheduler, self.limits, backlog, kernels);
+        self.with_holdings(&user, |holdings| holdings.open.insert(id.clone(), (lease.clone(), place)));
+        tracing::debug!(user = user.name, lease = number, device = device.label, "a lease was opened");
         let (leases, key, opened) = (self.clone(), id.clone(), lease.clone());
         tokio::spawn(async move {
             let cause = lease.live().await;
@@ -91,17 +99,22 @@ impl Leases {
         Ok((id, opened))
     }
 
-    async fn private_worker(&self, user: &User, device: &Device) -> Result<(Worker, OwnedSemaphorePermit)> {
-        let Ok(permit) =
-            self.with_holdings(user, |holdings| holdings.private_workers.clone()).try_acquire_owned()
-        else {
-            let limit = self.limits.max_private_workers;
+    async fn private_worker(&self, user: &User, device: &Device) -> Result<(Worker, Share)> {
+        if !user.may_run_kernels() {
             refuse!(
-                QueueFull,
+                PermissionDenied,
+                "{} may not run their own kernels; ask the admin for own_kernels in the users file",
+                user.name
+            );
+        }
+        let Some(place) = user.quotas.private_workers.try_take(1) else {
+            let limit = user.quotas.private_workers.limit();
+            let problem = format!(
                 "you may hold {limit} leases with their own kernels (--max-private-workers); close one"
             );
+            return Err(Reason::QueueFull.error(problem).with_retry_after(RETRY_AFTER));
         };
-        Ok((device.private_worker(self.limits.max_operation_time).await?, permit))
+        Ok((device.private_worker(user, self.limits.max_operation_time).await?, place))
     }
 
     pub fn find(&self, user: &User, id: &str) -> Result<Arc<Lease>> {
@@ -109,7 +122,7 @@ impl Leases {
             refuse!(InvalidRequest, "lease_id is missing; open a lease with LeaseService.OpenLease first");
         }
         self.with_holdings(user, |holdings| match (holdings.open.get(id), holdings.ended.peek(id)) {
-            (Some(lease), _) => lease.ending().map_or_else(|| Ok(lease.clone()), Err),
+            (Some((lease, _)), _) => lease.ending().map_or_else(|| Ok(lease.clone()), Err),
             (None, Some(cause)) => Err(cause.clone()),
             (None, None) => refuse!(
                 LeaseNotFound,
@@ -127,30 +140,58 @@ impl Leases {
     /// A lease that nobody can name, for one call.
     pub fn for_one_call(&self, user: User, scheduler: Arc<Scheduler>) -> Arc<Lease> {
         let backlog = self.with_holdings(&user, |holdings| holdings.calls_without_lease.clone());
-        Lease::new(user, scheduler, self.limits, backlog, None)
+        Lease::new(0, user, scheduler, self.limits, backlog, None)
+    }
+
+    fn all(&self) -> Vec<Arc<Lease>> {
+        self.users
+            .lock()
+            .values()
+            .flat_map(|holdings| holdings.open.values())
+            .map(|(lease, _)| lease.clone())
+            .collect()
     }
 
     pub fn count_on(&self, device: &Device) -> usize {
-        let users = self.users.lock();
-        users
-            .values()
-            .flat_map(|holdings| holdings.open.values())
-            .filter(|lease| lease.scheduler.link.label == device.label)
-            .count()
+        self.all().iter().filter(|lease| lease.scheduler.link.label == device.label).count()
+    }
+
+    /// Since any lease last had work.
+    pub fn idle_time(&self) -> Duration {
+        self.all().iter().map(|lease| lease.idle_time()).min().unwrap_or(Duration::MAX)
+    }
+
+    /// The oldest first.
+    pub fn visible_to(&self, user: &User) -> Vec<Arc<Lease>> {
+        let mut leases = self.all();
+        leases.retain(|lease| lease.ending().is_none() && (user.is_admin() || lease.user == *user));
+        leases.sort_by_key(|lease| lease.number);
+        leases
+    }
+
+    pub fn end_by_number(&self, user: &User, number: u64) -> Result<()> {
+        let Some(lease) = self.visible_to(user).into_iter().find(|lease| lease.number == number) else {
+            let others =
+                if user.is_admin() { "" } else { " of yours, and only an admin may end another user's" };
+            refuse!(LeaseNotFound, "there is no lease {number}{others}; `telegpu top` lists them");
+        };
+        tracing::info!(user = lease.user.name, lease = number, by = user.name, "a lease was ended");
+        lease.end(Reason::LeaseExpired, format_args!("the lease was ended by {}", user.name));
+        Ok(())
     }
 
     fn retire(&self, user: &User, id: &str, cause: Error) {
         self.with_holdings(user, |holdings| {
             holdings.open.remove(id).map(|_| holdings.ended.put(id.to_owned(), cause))
         });
+        self.users.lock().retain(|user, holdings| !user.removed.is_cancelled() || !holdings.open.is_empty());
     }
 
     fn with_holdings<T>(&self, user: &User, action: impl FnOnce(&mut Holdings) -> T) -> T {
         action(self.users.lock().entry(user.clone()).or_insert_with(|| Holdings {
             open: HashMap::new(),
             ended: LruCache::new(REMEMBERED_ENDINGS),
-            calls_without_lease: Backlog::new(&self.limits),
-            private_workers: Arc::new(Semaphore::new(self.limits.max_private_workers.into())),
+            calls_without_lease: Backlog::new(&self.limits, user),
         }))
     }
 }

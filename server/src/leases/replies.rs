@@ -6,6 +6,8 @@ use telegpu_graph::Reason;
 use telegpu_proto::v1::ExecuteResponse;
 use telegpu_proto::v1::execute_response::Outcome;
 
+use crate::users::Share;
+
 /// A caller that never acknowledges still costs only this many.
 const MAX_REPLIES: usize = 16_384;
 
@@ -15,18 +17,25 @@ pub struct Replies {
     acknowledged: u64,
     bytes: u64,
     max_bytes: u64,
+    /// Of what all the user's leases keep.
+    share: Share,
 }
 
 impl Replies {
-    pub fn new(max_bytes: u64) -> Self {
-        Self { kept: LruCache::unbounded(), acknowledged: 0, bytes: 0, max_bytes }
+    pub fn new(max_bytes: u64, share: Share) -> Self {
+        Self { kept: LruCache::unbounded(), acknowledged: 0, bytes: 0, max_bytes, share }
     }
 
     pub fn keep(&mut self, reply: ExecuteResponse) {
         self.bytes += reply.encoded_len() as u64;
         self.kept.put(reply.sequence, reply);
-        while self.kept.len() > MAX_REPLIES || self.bytes > self.max_bytes {
+        self.share.resize(self.bytes);
+        while self.kept.len() > MAX_REPLIES
+            || self.bytes > self.max_bytes
+            || (self.kept.len() > 1 && !self.share.allowance().has_room(1))
+        {
             self.bytes -= self.kept.pop_lru().map_or(0, |(_, reply)| reply.encoded_len() as u64);
+            self.share.resize(self.bytes);
         }
     }
 
@@ -36,6 +45,7 @@ impl Replies {
             self.acknowledged += 1;
             self.bytes -= self.kept.pop(&self.acknowledged).map_or(0, |reply| reply.encoded_len() as u64);
         }
+        self.share.resize(self.bytes);
     }
 
     /// The reply to a command that has finished.
@@ -55,7 +65,9 @@ mod tests {
 
     #[test]
     fn a_late_reply_to_an_early_command_is_kept() {
-        let mut replies = Replies::new(u64::MAX);
+        let allowance = std::sync::Arc::<crate::users::Allowance>::default();
+        allowance.set_limit(u64::MAX);
+        let mut replies = Replies::new(u64::MAX, allowance.count(0));
         for sequence in (2..2 * MAX_REPLIES as u64).chain([1]) {
             replies.keep(ExecuteResponse { sequence, outcome: None });
         }

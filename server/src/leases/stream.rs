@@ -22,13 +22,16 @@ use super::lease::Decoded;
 use super::replies::Replies;
 use super::transfer::Transfer;
 use crate::config::Limits;
+use crate::logging;
 use crate::scheduler::Caller;
+use crate::users::User;
 
 /// A reply counts as backlog until the connection takes it, so a caller who stops reading is not read either.
 type Outgoing = (Result<ExecuteResponse>, Option<Arc<Charge>>);
 type Outbox = mpsc::UnboundedSender<Outgoing>;
 
 pub(super) struct CommandStream {
+    user: User,
     /// The sequence number of the last command that was taken.
     taken: watch::Sender<u64>,
     running: watch::Sender<HashMap<u64, Running>>,
@@ -52,11 +55,15 @@ pub struct Attachment {
 }
 
 impl CommandStream {
-    pub fn new(limits: &Limits) -> Self {
+    pub fn new(limits: &Limits, user: &User) -> Self {
         Self {
+            user: user.clone(),
             taken: watch::Sender::default(),
             running: watch::Sender::default(),
-            replies: Replies::new(limits.max_queued_bytes.saturating_add(2 * limits.max_message)),
+            replies: Replies::new(
+                limits.max_queued_bytes.saturating_add(2 * limits.max_message),
+                user.quotas.kept_reply_bytes.count(0),
+            ),
             unread: Weak::new(),
             outbox: None,
             is_attached: watch::Sender::default(),
@@ -66,7 +73,8 @@ impl CommandStream {
     fn respond(&mut self, sequence: u64, reply: Result<Reply>, charge: Arc<Charge>) {
         let outcome = reply.as_ref().map_or_else(|error| error.reason().name(), |_| "OK");
         metrics::counter!("telegpu_commands_total", "outcome" => outcome).increment(1);
-        let outcome = reply.map_or_else(|error| Some(Outcome::Error(error.into())), Reply::encode);
+        let noted = |error| logging::noted(error, logging::new_request_id(), Some(&self.user), "Execute");
+        let outcome = reply.map_or_else(|error| Some(Outcome::Error(noted(error).into())), Reply::encode);
         let response = ExecuteResponse { sequence, outcome };
         self.replies.keep(response.clone());
         if let Some(outbox) = &self.outbox {
@@ -214,6 +222,7 @@ impl Attachment {
     }
 
     pub fn end_with(self, cause: Error) {
+        let cause = logging::noted(cause, logging::new_request_id(), Some(&self.lease.user), "Execute");
         drop(self.outbox.send((Err(cause), None)));
     }
 

@@ -138,8 +138,8 @@ impl OpenTransfer {
 
     async fn wait_for_calls(&self, lease: &Lease) -> Result<()> {
         match self.transfer.direction {
-            Direction::Upload => drop(self.tensor.allocate(&lease.user).await.wait().await?),
-            Direction::Download => self.tensor.written(&lease.user).await?,
+            Direction::Upload => drop(self.tensor.allocate().await.wait().await?),
+            Direction::Download => self.tensor.written().await?,
         }
         if self.transfer.size == 0 {
             return Ok(());

@@ -3,39 +3,68 @@
 //! A request then stays on one thread from socket to worker and back. Waking a second thread
 //! would cost more than everything else that the front does.
 
+mod connection;
 pub mod spin;
 
 use std::io;
+use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::StreamExt;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use telegpu_proto::http2;
-use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::mpsc;
-use tokio_stream::StreamExt;
+use tokio::net::TcpListener;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::service::Routes;
 
-use crate::config::cores;
+use crate::config::{Config, cores};
+use crate::logging;
+use crate::tls::Tls;
+use connection::Connection;
 
 const MAX_THREADS: usize = 8;
+/// Kept from connections, so that workers can always be started.
+const SPARE_FILES: u64 = 512;
 const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(100);
 
-type Handover = mpsc::UnboundedSender<std::net::TcpStream>;
+type Handover = mpsc::UnboundedSender<(std::net::TcpStream, OwnedSemaphorePermit)>;
 
-pub fn serve(listener: TcpListener, routes: Routes, spin: Duration) -> io::Result<()> {
-    let threads = (0..cores().min(MAX_THREADS)).map(|_| start_thread(routes.clone(), spin));
-    tokio::spawn(accept(listener, threads.collect::<io::Result<_>>()?));
+pub fn serve(
+    listener: TcpListener,
+    routes: Routes,
+    tls: Option<Arc<Tls>>,
+    config: &Config,
+) -> io::Result<()> {
+    let threads = (0..cores().min(MAX_THREADS))
+        .map(|_| start_thread(routes.clone(), tls.clone(), config.tuning.spin()));
+    let places = Semaphore::new(config.limits.max_connections.get().min(room_for_sockets()));
+    tokio::spawn(accept(listener, places.into(), threads.collect::<io::Result<_>>()?));
     Ok(())
 }
 
-async fn accept(listener: TcpListener, threads: Vec<Handover>) {
+/// The usual soft limit of 1,024 open files is raised as far as it goes.
+fn room_for_sockets() -> usize {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+    let files = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX).min(u32::MAX.into());
+    (files - SPARE_FILES.min(files / 2)) as usize
+}
+
+async fn accept(listener: TcpListener, places: Arc<Semaphore>, threads: Vec<Handover>) {
     for thread in threads.iter().cycle() {
         let accepted = listener.accept().await.and_then(|(socket, _)| {
             socket.set_nodelay(true)?;
             socket.into_std()
         });
         match accepted {
-            Ok(socket) => drop(thread.send(socket)),
+            Ok(socket) => match places.clone().try_acquire_owned() {
+                Ok(place) => drop(thread.send((socket, place))),
+                Err(_) if logging::has_room() => {
+                    tracing::warn!("closing a connection: there are too many (--max-connections, ulimit -n)")
+                }
+                Err(_) => {}
+            },
             Err(error) => {
                 tracing::warn!("cannot accept a connection: {error}");
                 tokio::time::sleep(PAUSE_AFTER_ERROR).await;
@@ -44,9 +73,12 @@ async fn accept(listener: TcpListener, threads: Vec<Handover>) {
     }
 }
 
-fn start_thread(routes: Routes, spin: Duration) -> io::Result<Handover> {
+fn start_thread(routes: Routes, tls: Option<Arc<Tls>>, spin: Duration) -> io::Result<Handover> {
     let (handover, sockets) = mpsc::unbounded_channel();
-    let sockets = UnboundedReceiverStream::new(sockets).filter_map(|socket| TcpStream::from_std(socket).ok());
+    let sockets = UnboundedReceiverStream::new(sockets)
+        .map(move |(socket, place)| Connection::open(socket, place, tls.clone()))
+        .buffer_unordered(usize::MAX)
+        .filter_map(std::future::ready);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     runtime.spawn(
         tonic::transport::Server::builder()

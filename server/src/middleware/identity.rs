@@ -1,27 +1,60 @@
-//! Who is calling.
+//! Who is calling, and whether they have room for another call.
 
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
+use std::time::Duration;
 
-use axum::extract::Request;
+use axum::body::Body;
+use axum::extract::{Request, State};
+use axum::http::header::AUTHORIZATION;
+use axum::middleware::Next;
+use axum::response::Response;
+use http_body_util::BodyExt;
 use telegpu_graph::{Reason, Result};
+use telegpu_proto::status_from_error;
 
-/// Whom a request's leases, queues and limits belong to.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct User(Arc<str>);
+use super::incoming;
+use super::observe::METHODS;
+use crate::server::Front;
+use crate::users::User;
 
-impl User {
-    pub fn named(name: &str) -> Self {
-        Self(name.into())
+/// Probes and proxies have no token.
+const OPEN_TO_ALL: &str = "/grpc.health.v1.Health/";
+const RETRY_AFTER: Duration = Duration::from_millis(100);
+
+pub async fn identify(State(front): State<Arc<Front>>, request: Request, next: Next) -> Response {
+    if request.uri().path().starts_with(OPEN_TO_ALL) {
+        return next.run(request).await;
     }
-
-    pub fn of<T>(request: &tonic::Request<T>) -> Result<Self> {
-        request.extensions().get().cloned().ok_or_else(|| Reason::Internal.error("the request has no user"))
+    let refusal = |error| status_from_error(error).into_http();
+    match front.users.authenticate(request.headers().get(AUTHORIZATION).map(|header| header.as_bytes())) {
+        Ok(user) => {
+            let mut response: Response = serve(&front, &user, request, next).await.unwrap_or_else(refusal);
+            response.extensions_mut().insert(user);
+            response
+        }
+        Err(error) => refusal(error),
     }
 }
 
-/// There are no credentials, so every caller is the same user.
-pub async fn identify(mut request: Request) -> Request {
-    static ANONYMOUS: LazyLock<User> = LazyLock::new(|| User::named("anonymous"));
-    request.extensions_mut().insert(ANONYMOUS.clone());
-    request
+async fn serve(front: &Front, user: &User, mut request: Request, next: Next) -> Result<Response> {
+    let Some(place) = user.quotas.calls.try_take(1) else {
+        let problem = format!(
+            "you have {} calls open, which is the limit (--max-calls); let some end",
+            user.quotas.calls.limit()
+        );
+        return Err(Reason::QueueFull.error(problem).with_retry_after(RETRY_AFTER));
+    };
+    let is_stream = METHODS.get(request.uri().path()).is_some_and(|method| method.takes_a_stream);
+    request.extensions_mut().insert(user.clone());
+    let request = request.map(|body| incoming::metered(body, user.clone(), is_stream, front.limits));
+    let response = user.removed.run_until_cancelled(next.run(request)).await.ok_or_else(|| user.removal())?;
+    // The call is open for as long as its reply is being sent.
+    let sent = metrics::counter!("telegpu_sent_bytes_total");
+    Ok(response.map(|body| {
+        Body::new(body.map_frame(move |frame| {
+            let _held = &place;
+            sent.increment(frame.data_ref().map_or(0, |data| data.len() as u64));
+            frame
+        }))
+    }))
 }

@@ -47,6 +47,10 @@ impl DiagnosticsService for Front {
 }
 
 impl Front {
+    pub fn reload_problems(&self) -> impl Iterator<Item = String> {
+        self.users.problem().into_iter().chain(self.tls.as_ref().and_then(|tls| tls.problem()))
+    }
+
     fn findings(&self) -> Vec<Finding> {
         let broken =
             self.supervisor.devices().iter().filter_map(|device| device.scheduler().err()).map(|error| {
@@ -61,7 +65,14 @@ impl Front {
             );
             [Code::DEVICE_LEFT_OUT.error(message, "Once it is mended, restart the server"), cause.clone()]
         });
-        broken.chain(left_out).chain(self.diagnosis.findings.iter().cloned()).collect()
+        // The details are for the admin, who has the log.
+        let stale = self.reload_problems().take(1).map(|_| {
+            Code::RELOAD_FAILED.warning(
+                "the users file or a certificate was changed and does not load, so the old one is in use",
+                "Its admin finds the cause in the server's log",
+            )
+        });
+        broken.chain(stale).chain(left_out).chain(self.diagnosis.findings.iter().cloned()).collect()
     }
 }
 

@@ -10,8 +10,8 @@ use tonic::Request;
 
 use super::{Answer, answer, unexpected_reply};
 use crate::leases::Lease;
-use crate::middleware::User;
 use crate::server::Front;
+use crate::users::User;
 
 #[tonic::async_trait]
 impl GemmService for Front {

@@ -10,8 +10,8 @@ use tonic::{Request, Streaming};
 use super::{Answer, answer};
 use crate::leases::Attachment;
 use crate::listen::spin;
-use crate::middleware::User;
 use crate::server::Front;
+use crate::users::User;
 
 #[tonic::async_trait]
 impl LeaseService for Front {
@@ -19,6 +19,7 @@ impl LeaseService for Front {
 
     async fn open_lease(&self, request: Request<OpenLeaseRequest>) -> Answer<OpenLeaseResponse> {
         let opened = async {
+            self.supervisor.check_not_draining()?;
             let OpenLeaseRequest { device_index, own_kernels } = *request.get_ref();
             let (lease_id, lease) = self
                 .leases

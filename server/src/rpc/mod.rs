@@ -6,6 +6,7 @@ mod graph;
 mod lease;
 mod tensor;
 mod transfer;
+mod usage;
 
 use std::sync::Arc;
 
@@ -17,6 +18,7 @@ use telegpu_proto::v1::gemm_service_server::{self, GemmServiceServer};
 use telegpu_proto::v1::graph_service_server::{self, GraphServiceServer};
 use telegpu_proto::v1::lease_service_server::{self, LeaseServiceServer};
 use telegpu_proto::v1::tensor_service_server::{self, TensorServiceServer};
+use telegpu_proto::v1::usage_service_server::{self, UsageServiceServer};
 use telegpu_proto::{FILE_DESCRIPTOR_SET, status_from_error};
 use tonic::service::Routes;
 use tonic::{Request, Response, Status};
@@ -24,10 +26,11 @@ use tonic_health::pb::health_server::HealthServer;
 use tonic_health::server::{HealthReporter, HealthService};
 
 pub use diagnostics::list_devices;
+pub use usage::user_usage;
 
 use crate::leases::Lease;
-use crate::middleware::User;
 use crate::server::Front;
+use crate::users::User;
 
 /// The services that need a working device.
 pub const COMPUTE_SERVICES: [&str; 4] = [
@@ -36,6 +39,9 @@ pub const COMPUTE_SERVICES: [&str; 4] = [
     lease_service_server::SERVICE_NAME,
     tensor_service_server::SERVICE_NAME,
 ];
+
+/// Anyone may ask about health, and has only a service's name to send.
+const HEALTH_MESSAGE_BYTES: usize = 1024;
 
 type Answer<T> = Result<Response<T>, Status>;
 
@@ -46,15 +52,19 @@ pub async fn routes(front: &Arc<Front>, health: HealthReporter) -> anyhow::Resul
             .register_encoded_file_descriptor_set(FILE_DESCRIPTOR_SET)
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
-    health
-        .set_service_status(diagnostics_service_server::SERVICE_NAME, tonic_health::ServingStatus::Serving)
-        .await;
+    for service in [diagnostics_service_server::SERVICE_NAME, usage_service_server::SERVICE_NAME] {
+        health.set_service_status(service, tonic_health::ServingStatus::Serving).await;
+    }
     Ok(Routes::new(LeaseServiceServer::from_arc(front.clone()).max_decoding_message_size(limit))
         .add_service(TensorServiceServer::from_arc(front.clone()).max_decoding_message_size(limit))
         .add_service(GemmServiceServer::from_arc(front.clone()).max_decoding_message_size(limit))
         .add_service(GraphServiceServer::from_arc(front.clone()).max_decoding_message_size(limit))
         .add_service(DiagnosticsServiceServer::from_arc(front.clone()))
-        .add_service(HealthServer::new(HealthService::from_health_reporter(health)))
+        .add_service(UsageServiceServer::from_arc(front.clone()))
+        .add_service(
+            HealthServer::new(HealthService::from_health_reporter(health))
+                .max_decoding_message_size(HEALTH_MESSAGE_BYTES),
+        )
         .add_service(reflection().build_v1()?)
         .add_service(reflection().build_v1alpha()?))
 }

@@ -3,18 +3,18 @@
 use std::collections::VecDeque;
 
 use telegpu_graph::{Result, refuse};
-use telegpu_proto::describe_foreign;
 use telegpu_proto::v1::upload_request::Part;
 use telegpu_proto::v1::{Chunk, DownloadRequest, DownloadResponse, UploadRequest};
+use telegpu_proto::{describe_foreign, error_from_status};
 use tokio::sync::{mpsc, oneshot};
 use tokio_stream::wrappers::ReceiverStream;
 use tokio_stream::{Stream, StreamExt};
 use tonic::{Request, Streaming};
 
 use crate::leases::{Claim, Direction};
-use crate::middleware::User;
 use crate::scheduler::chunks;
 use crate::server::Front;
+use crate::users::User;
 
 /// Enough to keep the bus busy while the connection moves the next chunk.
 const COPIES_IN_FLIGHT: usize = 4;
@@ -66,7 +66,7 @@ async fn next_chunk(claim: &Claim, messages: &mut Streaming<UploadRequest>) -> R
         Ok(Some(UploadRequest { part: Some(Part::Chunk(chunk)) })) => Ok(Some(chunk)),
         Ok(Some(_)) => refuse!(InvalidRequest, "after its range, an upload call carries only chunks"),
         Ok(None) => Ok(None),
-        Err(status) => describe_foreign(&status).map_or(Ok(None), Err),
+        Err(status) => error_from_status(&status).or(describe_foreign(&status)).map_or(Ok(None), Err),
     }
 }
 

@@ -8,10 +8,12 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use telegpu_graph::{Error, Reason, Result};
 use telegpu_shm::Region;
+use telegpu_worker::messages::Outcome;
 
 use super::fair_queue::{FairQueue, Turn, Window};
 use crate::config::CHUNK_BYTES;
-use crate::middleware::User;
+use crate::supervisor::Held;
+use crate::users::User;
 
 pub struct Arena {
     region: Region,
@@ -35,7 +37,12 @@ impl Arena {
         Arc::new(Self {
             region,
             free,
-            queue: FairQueue::new(Window { least: slots, most: slots, time: Duration::ZERO }),
+            queue: FairQueue::new(Window {
+                least: slots,
+                most: slots,
+                time: Duration::ZERO,
+                shared_time: Duration::ZERO,
+            }),
         })
     }
 
@@ -65,6 +72,18 @@ impl Slot {
         let mut bytes = Vec::new();
         self.arena.region.append_to(self.range.start, self.range.len(), &mut bytes).map_err(internal)?;
         Ok(bytes.into())
+    }
+}
+
+impl Held for Slot {
+    fn settle(&mut self, outcome: &Outcome) {
+        note_copy(outcome);
+    }
+}
+
+pub(super) fn note_copy(outcome: &Outcome) {
+    if !outcome.device_time.is_zero() {
+        metrics::histogram!("telegpu_transfer_seconds").record(outcome.device_time);
     }
 }
 

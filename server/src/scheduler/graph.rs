@@ -11,8 +11,8 @@ use telegpu_graph::{Graph, Known, Result, TensorSpec};
 use telegpu_worker::messages::{GraphId, Request, Succession, ToWorker};
 
 use super::{DeviceTensor, Scheduler};
-use crate::middleware::User;
 use crate::supervisor::Completion;
+use crate::users::User;
 
 /// Long enough that a caller's kernel is measured before it is repeated in one slice.
 const UNKNOWN_KERNEL: Duration = Duration::from_millis(2);
@@ -68,7 +68,7 @@ impl Scheduler {
     ) -> Completion {
         let bound = bound.iter().map(|tensor| tensor.as_ref().map(|tensor| tensor.id)).collect();
         let turn = self.launches.turn(user, new.planning_time()).await;
-        self.link.request(Request::Edit(Succession { old: old.id, new: new.id, bound }), turn)
+        self.link.request(user.payer(), Request::Edit(Succession { old: old.id, new: new.id, bound }), turn)
     }
 }
 

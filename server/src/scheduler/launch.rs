@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use telegpu_graph::ops::Gemm;
 use telegpu_graph::{Known, Result};
@@ -11,13 +11,15 @@ use tokio::sync::watch;
 
 use super::fair_queue::Turn;
 use super::{DeviceGraph, DeviceTensor, Scheduler};
-use crate::middleware::User;
 use crate::supervisor::Completion;
+use crate::users::User;
 
 /// Turns and cancellation act between slices.
 const SLICE: Duration = Duration::from_millis(10);
 /// Slices sized by an estimate are shorter, since a small operation can take several times that.
 const UNMEASURED_SLICE: Duration = Duration::from_millis(2);
+/// While other users are waiting.
+const SHARED_SLICE: Duration = Duration::from_millis(1);
 const SLICES_IN_FLIGHT: usize = 2;
 /// No launch is cheaper than this for the worker, even one of an empty graph.
 const SHORTEST_RUN: Duration = Duration::from_micros(2);
@@ -62,9 +64,17 @@ impl Scheduler {
                 device_time_so_far += measured;
                 (slice, run_time) = (SLICE, (measured / times).max(SHORTEST_RUN));
             }
+            let slice = if left > 1 && self.launches.is_shared() { SHARED_SLICE } else { slice };
             let times = (slice.div_duration_f64(run_time) as u32).clamp(1, left);
             let turn = self.turn(caller, run_time * times).await;
-            in_flight.push_back((times, self.link.request(Request::Run(launch.run(times)), turn)));
+            in_flight.push_back((
+                times,
+                self.link.request(
+                    caller.user.payer(),
+                    Request::Run(launch.run(times, run_time * times)),
+                    turn,
+                ),
+            ));
             left -= times;
         }
         // What depends on the outputs must not be sent until they are known to be good.
@@ -86,19 +96,26 @@ impl Scheduler {
             Duration::ZERO
         };
         let turn = self.turn(caller, launch.estimate + planning).await;
-        self.link.request(Request::Inspect { run: launch.run(1), profiles }, turn)
+        self.link.request(
+            caller.user.payer(),
+            Request::Inspect { run: launch.run(1, launch.estimate), profiles },
+            turn,
+        )
     }
 
     /// A caller who has vanished gets no turn until it is back.
     async fn turn(&self, caller: &Caller, cost: Duration) -> Turn {
+        let start = Instant::now();
         loop {
             if let Some(presence) = caller.presence.as_ref().filter(|presence| !*presence.borrow()) {
                 drop(presence.clone().wait_for(|&is_present| is_present).await);
             }
-            let turn = self.launches.turn(&caller.user, cost).await;
+            let mut turn = self.launches.turn(&caller.user, cost).await;
             if caller.presence.as_ref().is_none_or(|presence| *presence.borrow()) {
+                metrics::histogram!("telegpu_queue_seconds").record(start.elapsed());
                 return turn;
             }
+            turn.bill = Duration::ZERO;
         }
     }
 }
@@ -111,7 +128,7 @@ impl Program {
 }
 
 impl Launch {
-    fn run(&self, times: u32) -> Run {
+    fn run(&self, times: u32, estimate: Duration) -> Run {
         let (source, known) = match &self.program {
             Program::Gemm(gemm) => (Source::Gemm(*gemm), &[][..]),
             Program::Graph(graph, known) => (Source::Graph(graph.id), &known[..]),
@@ -128,6 +145,7 @@ impl Launch {
             states: self.program.states().iter().map(|&input| self.inputs[input].id).collect(),
             outputs: ids(&self.outputs),
             times,
+            estimate,
         }
     }
 }

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use telegpu_graph::{Error, Reason, Result};
 use telegpu_shm::Region;
-use telegpu_worker::messages::{Detail, Report, Request};
+use telegpu_worker::messages::{Detail, Outcome, Report, Request};
 use telegpu_worker::{DeviceInfo, KernelImage, MemoryReport};
 
 pub use arena::Slot;
@@ -21,14 +21,16 @@ pub use graph::{DeviceGraph, Forecast};
 pub use launch::{Caller, Launch, Program};
 pub use tensor::{DeviceTensor, chunks};
 
-use crate::middleware::User;
-use crate::supervisor::Link;
+use crate::supervisor::{Held, Link};
+use crate::users::User;
 use arena::Arena;
-use fair_queue::{FairQueue, Window};
+use fair_queue::{FairQueue, Turn, Window};
 
 /// What is on the device can be neither reordered nor cancelled, so only this much is released.
-/// Two launches always are, so that the device never waits for the front.
-const LAUNCH_WINDOW: Window = Window { least: 2, most: 64, time: Duration::from_millis(2) };
+/// Two launches always are, so that the device never waits for the front. While users take turns,
+/// the window is about as long as one of them should have to wait.
+const LAUNCH_WINDOW: Window =
+    Window { least: 2, most: 64, time: Duration::from_millis(2), shared_time: Duration::from_micros(250) };
 
 /// One part in this many is left for workspaces and the allocator's rounding.
 const UNACCOUNTED_SHARE: u64 = 32;
@@ -64,9 +66,13 @@ impl Scheduler {
         self.usable_bytes.load(Relaxed).saturating_sub(self.promised_bytes.load(Relaxed))
     }
 
-    /// Whether all that is promised, and this much scratch, may not fit at once.
-    pub fn is_memory_tight(&self, scratch_bytes: u64) -> bool {
-        self.room() < scratch_bytes.saturating_add(self.usable_bytes.load(Relaxed) / UNACCOUNTED_SHARE)
+    /// Whether all that is promised, and this much scratch, may not fit at once, on the device or in the user's quota.
+    pub fn is_memory_tight(&self, user: &User, scratch_bytes: u64) -> bool {
+        // Allocated tensors count twice here, which only orders a few commands that need no order.
+        let wanted =
+            || user.promised_bytes.load(Relaxed).saturating_add(user.memory()).saturating_add(scratch_bytes);
+        user.memory_quota().is_some_and(|quota| wanted() > quota - quota / UNACCOUNTED_SHARE)
+            || self.room() < scratch_bytes.saturating_add(self.usable_bytes.load(Relaxed) / UNACCOUNTED_SHARE)
     }
 
     pub fn waiting(&self) -> usize {
@@ -74,7 +80,7 @@ impl Scheduler {
     }
 
     pub async fn report(&self) -> Result<Report> {
-        let Detail::Report(report) = self.link.request(Request::Report, ()).wait().await?.detail else {
+        let Detail::Report(report) = self.link.request(0, Request::Report, ()).wait().await?.detail else {
             return Err(wrong_answer());
         };
         self.usable_bytes.store(report.memory.free.saturating_add(report.bytes_in_use), Relaxed);
@@ -83,12 +89,36 @@ impl Scheduler {
 
     /// The id under which graphs can launch it.
     pub async fn load_kernel(&self, user: &User, image: KernelImage) -> Result<u64> {
+        // Its size is only known to the worker.
+        make_room_in_quota(user, u64::MAX, None).await;
         let (id, turn) = (self.new_id(), self.launches.turn(user, Duration::ZERO).await);
-        self.link.request(Request::LoadKernel(id, image), turn).wait().await.map(|_| id)
+        self.link.request(user.payer(), Request::LoadKernel(id, image), turn).wait().await.map(|_| id)
     }
 
     fn new_id(&self) -> u64 {
         self.next_id.fetch_add(1, Relaxed)
+    }
+}
+
+/// A worker evicts its own plans when a quota is full, but cannot reach those in other workers.
+pub async fn make_room_in_quota(user: &User, bytes: u64, except: Option<&Arc<Link>>) {
+    if user.memory_quota().is_some_and(|quota| user.memory().saturating_add(bytes) > quota) {
+        let others = user
+            .book
+            .holders(user.payer())
+            .into_iter()
+            .filter(|link| except.is_none_or(|own| !Arc::ptr_eq(own, link)));
+        futures_util::future::join_all(
+            others.map(|link| link.request(user.payer(), Request::EvictPlans, ()).wait()),
+        )
+        .await;
+    }
+}
+
+impl Held for Turn {
+    fn settle(&mut self, outcome: &Outcome) {
+        self.bill = outcome.bill;
+        self.user.add_device_time(outcome.bill);
     }
 }
 

@@ -10,13 +10,14 @@ use telegpu_worker::messages::{Request, TensorId, ToWorker, Transfer};
 
 use super::{Scheduler, Slot};
 use crate::config::CHUNK_BYTES;
-use crate::middleware::User;
 use crate::supervisor::Completion;
+use crate::users::User;
 
 /// It has no memory until it is allocated or written by a launch, and is freed on drop.
 pub struct DeviceTensor {
     pub spec: TensorSpec,
     pub(super) id: TensorId,
+    user: User,
     scheduler: Arc<Scheduler>,
 }
 
@@ -27,7 +28,7 @@ pub fn chunks(range: Range<u64>) -> impl Iterator<Item = (u64, usize)> {
 }
 
 impl Scheduler {
-    pub fn tensor(self: &Arc<Self>, spec: TensorSpec) -> Result<Arc<DeviceTensor>> {
+    pub fn tensor(self: &Arc<Self>, user: &User, spec: TensorSpec) -> Result<Arc<DeviceTensor>> {
         if spec.bytes() > self.total_bytes {
             refuse!(
                 OutOfMemory,
@@ -37,8 +38,22 @@ impl Scheduler {
                 Size(self.total_bytes)
             );
         }
+        if let Some(quota) = user.memory_quota().filter(|&quota| spec.bytes() > quota) {
+            refuse!(
+                QuotaExceeded,
+                "a {spec} tensor needs {}, and your quota is {}; work in smaller pieces, or ask the admin for more",
+                Size(spec.bytes()),
+                Size(quota)
+            );
+        }
         self.promised_bytes.fetch_add(spec.bytes(), Relaxed);
-        Ok(Arc::new(DeviceTensor { spec, id: TensorId(self.new_id()), scheduler: self.clone() }))
+        user.promised_bytes.fetch_add(spec.bytes(), Relaxed);
+        Ok(Arc::new(DeviceTensor {
+            spec,
+            id: TensorId(self.new_id()),
+            user: user.clone(),
+            scheduler: self.clone(),
+        }))
     }
 
     pub async fn empty_slot(&self, user: &User, length: usize) -> Slot {
@@ -52,46 +67,50 @@ impl Scheduler {
 }
 
 impl DeviceTensor {
-    pub async fn allocate(&self, user: &User) -> Completion {
-        let turn = self.scheduler.empty_slot(user, 0).await;
-        self.scheduler.link.request(Request::Allocate(self.id, self.spec.clone()), turn)
+    pub async fn allocate(&self) -> Completion {
+        let turn = self.scheduler.empty_slot(&self.user, 0).await;
+        self.scheduler.link.request(self.user.payer(), Request::Allocate(self.id, self.spec.clone()), turn)
     }
 
     /// Allocates the tensor, and sends all of its bytes.
-    pub async fn fill(&self, user: &User, bytes: &[u8]) -> Result<Vec<Completion>> {
-        let mut completions = vec![self.allocate(user).await];
+    pub async fn fill(&self, bytes: &[u8]) -> Result<Vec<Completion>> {
+        let mut completions = vec![self.allocate().await];
         for (offset, length) in chunks(0..bytes.len() as u64) {
-            let slot = self.scheduler.slot_with(user, &bytes[offset as usize..][..length]).await?;
+            let slot = self.scheduler.slot_with(&self.user, &bytes[offset as usize..][..length]).await?;
             completions.push(self.write_chunk(offset, slot));
         }
         Ok(completions)
     }
 
-    pub async fn fill_with_zeros(&self, user: &User) -> Result<Vec<Completion>> {
-        let (zeros, mut completions) = (vec![0; CHUNK_BYTES as usize], vec![self.allocate(user).await]);
+    pub async fn fill_with_zeros(&self) -> Result<Vec<Completion>> {
+        let (zeros, mut completions) = (vec![0; CHUNK_BYTES as usize], vec![self.allocate().await]);
         for (offset, length) in chunks(0..self.spec.bytes()) {
-            completions
-                .push(self.write_chunk(offset, self.scheduler.slot_with(user, &zeros[..length]).await?));
+            completions.push(
+                self.write_chunk(offset, self.scheduler.slot_with(&self.user, &zeros[..length]).await?),
+            );
         }
         Ok(completions)
     }
 
     pub fn write_chunk(&self, offset: u64, slot: Slot) -> Completion {
-        self.scheduler.link.request(Request::Write(self.transfer(offset, &slot)), slot)
+        self.scheduler.link.request(self.user.payer(), Request::Write(self.transfer(offset, &slot)), slot)
     }
 
     /// A task of its own empties the slot, so that it comes back whatever the caller is waiting for.
     pub fn read_chunk(&self, offset: u64, slot: Slot) -> impl Future<Output = Result<Bytes>> + use<> {
-        let completion = self.scheduler.link.request(Request::Read(self.transfer(offset, &slot)), ());
-        let copy = tokio::spawn(async move { completion.wait().await.and_then(|_| slot.read()) });
+        let completion =
+            self.scheduler.link.request(self.user.payer(), Request::Read(self.transfer(offset, &slot)), ());
+        let copy = tokio::spawn(async move {
+            completion.wait().await.inspect(super::arena::note_copy).and_then(|_| slot.read())
+        });
         async { copy.await.map_err(|error| Reason::Internal.error(error.to_string()))? }
     }
 
     /// Asks for all of the bytes. The future that this returns waits for them.
-    pub async fn read(&self, user: &User) -> impl Future<Output = Result<HostTensor>> + use<> {
+    pub async fn read(&self) -> impl Future<Output = Result<HostTensor>> + use<> {
         let (spec, mut reads) = (self.spec.clone(), Vec::new());
         for (offset, length) in chunks(0..spec.bytes()) {
-            reads.push(self.read_chunk(offset, self.scheduler.empty_slot(user, length).await));
+            reads.push(self.read_chunk(offset, self.scheduler.empty_slot(&self.user, length).await));
         }
         async move {
             let mut bytes = Vec::with_capacity(spec.bytes() as usize);
@@ -103,8 +122,8 @@ impl DeviceTensor {
     }
 
     /// Waits for the work that writes the tensor, and fails if that did.
-    pub async fn written(&self, user: &User) -> Result<()> {
-        self.read_chunk(0, self.scheduler.empty_slot(user, 0).await).await.map(drop)
+    pub async fn written(&self) -> Result<()> {
+        self.read_chunk(0, self.scheduler.empty_slot(&self.user, 0).await).await.map(drop)
     }
 
     /// Frees the memory, and makes `cause` the fate of whatever reads the tensor.
@@ -121,5 +140,6 @@ impl Drop for DeviceTensor {
     fn drop(&mut self) {
         self.scheduler.link.tell(&ToWorker::Free(self.id));
         self.scheduler.promised_bytes.fetch_sub(self.spec.bytes(), Relaxed);
+        self.user.promised_bytes.fetch_sub(self.spec.bytes(), Relaxed);
     }
 }

@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use telegpu_graph::{Error, Reason, Result};
+use telegpu_graph::{DType, Error, Reason, Result, Size, refuse};
 use telegpu_worker::DeviceInfo;
 use telegpu_worker::messages::{FromWorker, Settings, ToWorker};
 use tokio::sync::watch;
@@ -14,16 +14,22 @@ use tokio_util::sync::CancellationToken;
 
 use super::process::Process;
 use super::{Link, self_check};
-use crate::scheduler::Scheduler;
+use crate::scheduler::{Scheduler, make_room_in_quota};
+use crate::users::{Row, User};
 
 const PRIVATE_ARENA_BYTES: u64 = 16 << 20;
 const SHORTEST_PAUSE: Duration = Duration::from_millis(100);
+/// After a worker that had passed real work. One user's crashes must not keep everybody out for long.
+const LONGEST_FIRST_PAUSE: Duration = Duration::from_millis(800);
+/// Between workers that fail to start.
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 
 /// All that it takes to start this device's worker.
 #[derive(Clone)]
 pub struct Recipe {
     pub settings: Settings,
+    /// Whom the worker's first check is run for.
+    pub server: User,
     pub arena_bytes: u64,
     pub start_limit: Duration,
     pub stuck_after: Duration,
@@ -52,7 +58,8 @@ impl Device {
         recipe: Recipe,
         stopping: CancellationToken,
     ) -> Result<(Arc<Self>, impl Future<Output = ()>)> {
-        let worker = Worker::start(&recipe).await?;
+        // Each type takes a tenth of a second to load, which later workers are spared.
+        let worker = Worker::start(&recipe, None, &[DType::F32, DType::F64, DType::F16]).await?;
         let device = Arc::new(Self {
             index: recipe.settings.device,
             label: recipe.label(),
@@ -73,15 +80,31 @@ impl Device {
         };
         match cause {
             Some(cause) => Err(Reason::DeviceUnavailable
-                .error(format!("{} is not working ({cause}); try again shortly", self.label))),
+                .error(format!("{} is not working ({cause}); try again shortly", self.label))
+                .with_retry_after(Duration::from_secs(1))),
             None => scheduler,
         }
     }
 
     /// A worker for one lease, which is given up as soon as one request takes `patience`.
-    pub async fn private_worker(&self, patience: Duration) -> Result<Worker> {
+    pub async fn private_worker(&self, user: &User, patience: Duration) -> Result<Worker> {
+        let (row, context) = (self.recipe.row()?, self.info.context_bytes);
+        make_room_in_quota(user, context, None).await;
+        if !user.book.tally.take(row.index, user.payer(), context) {
+            let (needed, held, quota) =
+                (Size(context), Size(user.memory()), Size(user.memory_quota().unwrap_or_default()));
+            refuse!(
+                QuotaExceeded,
+                "a private worker needs {needed}, and you hold {held} of your quota of {quota}; close a lease, or ask the admin for more"
+            );
+        }
         let arena_bytes = self.recipe.arena_bytes.min(PRIVATE_ARENA_BYTES);
-        Worker::start(&Recipe { arena_bytes, stuck_after: patience, ..self.recipe.clone() }).await
+        Worker::start(
+            &Recipe { arena_bytes, stuck_after: patience, ..self.recipe.clone() },
+            Some(row),
+            &[DType::F32],
+        )
+        .await
     }
 
     pub fn is_healthy(&self) -> bool {
@@ -106,9 +129,8 @@ impl Device {
             }
             // The old process must be gone, or its memory would be missing from the new one's.
             let _ = (&mut worker.attendant).await;
-            if born.elapsed() > LONGEST_PAUSE {
-                pause = SHORTEST_PAUSE;
-            }
+            pause =
+                if born.elapsed() > LONGEST_PAUSE { SHORTEST_PAUSE } else { pause.min(LONGEST_FIRST_PAUSE) };
             let Some(next) = stopping.run_until_cancelled(self.replace_worker(&mut pause)).await else {
                 return;
             };
@@ -119,7 +141,7 @@ impl Device {
     async fn replace_worker(&self, pause: &mut Duration) -> Worker {
         loop {
             tokio::time::sleep(std::mem::replace(pause, LONGEST_PAUSE.min(*pause * 2))).await;
-            match Worker::start(&self.recipe).await {
+            match Worker::start(&self.recipe, None, &[DType::F32]).await {
                 Ok(worker) => {
                     tracing::info!("{} has a new worker", self.label);
                     self.restarts.fetch_add(1, Relaxed);
@@ -138,6 +160,12 @@ impl Device {
 }
 
 impl Recipe {
+    fn row(&self) -> Result<Row> {
+        self.server.book.row().ok_or_else(|| {
+            Reason::QueueFull.error("the server has as many workers as it can; try again later")
+        })
+    }
+
     fn label(&self) -> String {
         format!("{}:{}", self.settings.backend.name(), self.settings.device)
     }
@@ -150,22 +178,28 @@ impl Drop for Worker {
 }
 
 impl Worker {
-    async fn start(recipe: &Recipe) -> Result<Self> {
+    async fn start(recipe: &Recipe, row: Option<Row>, types: &[DType]) -> Result<Self> {
         let failed =
             |problem: String| Reason::DeviceFault.error(format!("its worker did not start: {problem}"));
-        let first = ToWorker::Start(recipe.settings.clone().into());
+        let row = row.map_or_else(|| recipe.row(), Ok)?;
+        let first = ToWorker::Start(Settings { row: row.index, ..recipe.settings.clone() }.into());
         let (process, mailbox, arena, answer) =
-            Process::start(recipe.arena_bytes, &first, recipe.start_limit).await.map_err(failed)?;
+            Process::start(recipe.arena_bytes, row, &first, recipe.start_limit).await.map_err(failed)?;
         let FromWorker::Started(started) = answer else {
             return Err(failed(format!("it answered {answer:?}")));
         };
         let (info, memory) = started?;
         let link = Link::new(recipe.label(), process.id, mailbox);
+        process.row.belongs_to(&link);
         let mut worker = Self {
             attendant: tokio::spawn(process.attend(link.clone(), recipe.stuck_after)),
             scheduler: Scheduler::new(link, arena, info, memory),
         };
-        let checked = tokio::time::timeout(recipe.start_limit, self_check::run(&worker.scheduler)).await;
+        let checked = tokio::time::timeout(
+            recipe.start_limit,
+            self_check::run(&worker.scheduler, &recipe.server, types),
+        )
+        .await;
         match checked.unwrap_or_else(|_| Err(failed("its first GEMM never finished".to_owned()))) {
             Ok(()) => Ok(worker),
             Err(cause) => {

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
 use telegpu_graph::{Error, Reason, Result};
+use telegpu_shm::Payer;
 use telegpu_worker::Mailbox;
 use telegpu_worker::messages::{FromWorker, Outcome, Request, ToWorker};
 use tokio::sync::{SetOnce, oneshot};
@@ -33,8 +34,16 @@ struct State {
 
 struct Unanswered {
     reply: oneshot::Sender<Result<Outcome>>,
-    _held: Box<dyn Send>,
+    held: Box<dyn Held>,
 }
+
+/// What a request keeps until the worker is done with it.
+pub trait Held: Send {
+    /// Called once the request has gone well.
+    fn settle(&mut self, _: &Outcome) {}
+}
+
+impl Held for () {}
 
 /// The reply to come. The request goes on if this is dropped.
 pub struct Completion(oneshot::Receiver<Result<Outcome>>);
@@ -60,7 +69,12 @@ impl Link {
     }
 
     /// Sends a request, and keeps `held` until the worker is done with it.
-    pub fn request(self: &Arc<Self>, request: Request, held: impl Send + 'static) -> Completion {
+    pub fn request(
+        self: &Arc<Self>,
+        payer: Payer,
+        request: Request,
+        held: impl Held + 'static,
+    ) -> Completion {
         spin::stay_awake(Some(self));
         let (reply, completion) = oneshot::channel();
         let mut state = self.state.lock();
@@ -72,8 +86,8 @@ impl Link {
             if state.unanswered.is_empty() {
                 state.oldest_since = Instant::now();
             }
-            state.unanswered.insert(id, Unanswered { reply, _held: Box::new(held) });
-            self.send(state, &ToWorker::Request(id, request));
+            state.unanswered.insert(id, Unanswered { reply, held: Box::new(held) });
+            self.send(state, &ToWorker::Request(id, payer, request));
         }
         Completion(completion)
     }
@@ -105,11 +119,12 @@ impl Link {
         let problem = match state.mailbox.receive() {
             Ok(None) => return false,
             Ok(Some(FromWorker::Done(id, outcome))) => match state.unanswered.remove(&id) {
-                Some(request) => {
+                Some(mut request) => {
                     if state.unanswered.keys().next().is_none_or(|&oldest| oldest > id) {
                         state.oldest_since = Instant::now();
                     }
                     drop(state);
+                    outcome.iter().for_each(|outcome| request.held.settle(outcome));
                     drop(request.reply.send(outcome));
                     return true;
                 }

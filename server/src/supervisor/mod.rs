@@ -19,12 +19,13 @@ use tokio_util::task::TaskTracker;
 use tonic_health::server::HealthReporter;
 
 pub use device::{Device, Worker};
-pub use link::{Completion, Link};
+pub use link::{Completion, Held, Link};
 pub use process::{PRECISION_OVERRIDES, START_LIMIT, own_command};
 
 use crate::config::Config;
 use crate::doctor::{Code, Diagnosis, USE_THE_CPU};
 use crate::scheduler::Scheduler;
+use crate::users::User;
 use device::Recipe;
 
 /// Estimates are rough, and giving up on a worker costs everyone their tensors.
@@ -34,6 +35,7 @@ pub struct Supervisor {
     devices: Arc<[Arc<Device>]>,
     /// The devices that did not work when the server started, with the cause.
     pub left_out: BTreeMap<u32, Finding>,
+    pub draining: CancellationToken,
     stopping: CancellationToken,
     watchers: TaskTracker,
 }
@@ -42,6 +44,7 @@ impl Supervisor {
     pub async fn start(
         config: &Config,
         diagnosis: &mut Diagnosis,
+        server: &User,
         health: &HealthReporter,
     ) -> anyhow::Result<Self> {
         let present = diagnosis.devices();
@@ -56,8 +59,11 @@ impl Supervisor {
             if let Some(finding) = diagnosis.unfitness(index) {
                 return Err((index, finding.message));
             }
-            let started =
-                Device::start(recipe(config, diagnosis, index, indices.len() as u32), stopping.clone()).await;
+            let started = Device::start(
+                recipe(config, diagnosis, server, index, indices.len() as u32),
+                stopping.clone(),
+            )
+            .await;
             let (device, watcher) = started.map_err(|error| (index, error.to_string()))?;
             watchers.spawn(watcher);
             Ok(device)
@@ -72,8 +78,9 @@ impl Supervisor {
         left_out.iter().for_each(|(index, cause)| {
             tracing::error!("leaving device {index} out. {}", printable(&cause.to_string()))
         });
-        health::publish(devices.clone(), health.clone()).await;
-        Ok(Self { devices, left_out, stopping, watchers })
+        let draining = stopping.child_token();
+        health::publish(devices.clone(), draining.clone(), health.clone()).await;
+        Ok(Self { devices, left_out, draining, stopping, watchers })
     }
 
     pub fn devices(&self) -> &[Arc<Device>] {
@@ -96,6 +103,16 @@ impl Supervisor {
                 served.join(", ")
             ))
         })
+    }
+
+    pub fn check_not_draining(&self) -> Result<()> {
+        if self.draining.is_cancelled() {
+            refuse!(
+                DeviceUnavailable,
+                "the server is stopping, and opens no more leases; try again once it is back"
+            );
+        }
+        Ok(())
     }
 
     /// The way to that device's shared worker.
@@ -128,7 +145,7 @@ async fn leave_out(diagnosis: &mut Diagnosis, failures: BTreeMap<u32, String>) -
     explained.collect()
 }
 
-fn recipe(config: &Config, diagnosis: &Diagnosis, device: u32, devices: u32) -> Recipe {
+fn recipe(config: &Config, diagnosis: &Diagnosis, server: &User, device: u32, devices: u32) -> Recipe {
     let Config { limits, tuning, libraries, .. } = config;
     let cache = CacheLimits {
         plans: tuning.cache_plans.get(),
@@ -140,6 +157,7 @@ fn recipe(config: &Config, diagnosis: &Diagnosis, device: u32, devices: u32) -> 
         libraries: diagnosis.selection(),
         device,
         devices,
+        row: 0,
         memory_cap: limits.device_memory,
         streams: tuning.streams.get(),
         cache,
@@ -148,6 +166,7 @@ fn recipe(config: &Config, diagnosis: &Diagnosis, device: u32, devices: u32) -> 
     };
     Recipe {
         settings,
+        server: server.clone(),
         arena_bytes: tuning.arena,
         start_limit: libraries.probe_timeout.unwrap_or(START_LIMIT),
         stuck_after: limits.max_operation_time * OPERATIONS_UNTIL_STUCK,

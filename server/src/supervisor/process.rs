@@ -15,6 +15,7 @@ use tokio::process::{Child, Command};
 use tokio::time::{interval, timeout};
 
 use super::link::{Link, WorkerMailbox};
+use crate::users::Row;
 
 /// A cold driver with eight cards takes tens of seconds.
 pub const START_LIMIT: Duration = Duration::from_secs(120);
@@ -28,17 +29,20 @@ pub struct Process {
     child: Child,
     /// Rings when the worker has sent something, and closes when it ends.
     bell: tokio::net::UnixStream,
+    /// After `child`, so that it is cleared only when that has been killed.
+    pub row: Row,
 }
 
 impl Process {
     /// Starts a worker, and waits for its answer to the first message.
     pub async fn start(
         arena_bytes: u64,
+        row: Row,
         first: &ToWorker,
         limit: Duration,
     ) -> Result<(Self, WorkerMailbox, Region, FromWorker), String> {
         let (mut process, mut mailbox, arena) =
-            Self::spawn(arena_bytes).map_err(|error| error.to_string())?;
+            Self::spawn(arena_bytes, row).map_err(|error| error.to_string())?;
         match timeout(limit, process.ask(&mut mailbox, first)).await {
             Ok(Ok(Some(answer))) => Ok((process, mailbox, arena, answer)),
             Ok(Ok(None)) => Err(format!("it {}", process.end().await)),
@@ -47,16 +51,16 @@ impl Process {
         }
     }
 
-    fn spawn(arena_bytes: u64) -> io::Result<(Self, WorkerMailbox, Region)> {
+    fn spawn(arena_bytes: u64, row: Row) -> io::Result<(Self, WorkerMailbox, Region)> {
         let (near, far) = UnixStream::pair()?;
         let (channel, arena) = (Channel::region()?, Region::create("telegpu-arena", arena_bytes as usize)?);
-        send_regions(&near, [&channel, &arena])?;
+        send_regions(&near, [&channel, &arena, &row.book.tally.0])?;
         let mut command = own_command("worker");
         command.stdin(OwnedFd::from(far)).stdout(Stdio::null());
         let child = command.spawn()?;
         near.set_nonblocking(true)?;
         let bell = tokio::net::UnixStream::from_std(near.try_clone()?)?;
-        let process = Self { id: child.id().unwrap_or_default(), child, bell };
+        let process = Self { id: child.id().unwrap_or_default(), child, bell, row };
         Ok((process, WorkerMailbox::open(channel, near, Side::Parent)?, arena))
     }
 

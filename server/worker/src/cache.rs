@@ -9,6 +9,8 @@ use telegpu_compute::plan::Plan;
 use telegpu_compute::{Backend, Bindings, Buffer, Compiled};
 use telegpu_graph::{DType, Known};
 
+use telegpu_shm::Payer;
+
 use crate::messages::{CacheCounters, CacheLimits, GraphId, Source};
 use crate::streams::JobRef;
 
@@ -18,6 +20,8 @@ const INSTANCE_BYTES_PER_STEP: u64 = 8192;
 /// All that decides a plan's steps. Addresses and the values of scalars do not.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Key {
+    /// A plan's memory counts against one user's quota, so users share none.
+    payer: Payer,
     structure: Structure,
     pub inputs: Vec<Known>,
     pub aliased: Vec<bool>,
@@ -30,7 +34,7 @@ enum Structure {
 }
 
 impl Key {
-    pub fn new(source: Source, inputs: Vec<Known>, aliased: Vec<bool>) -> Self {
+    pub fn new(payer: Payer, source: Source, inputs: Vec<Known>, aliased: Vec<bool>) -> Self {
         let structure = match source {
             Source::Graph(graph) => Structure::Graph(graph),
             Source::Gemm(gemm) => Structure::Gemm {
@@ -41,7 +45,7 @@ impl Key {
                 are_0_or_1: [gemm.factor(), gemm.beta].map(|scalar| [scalar == 0.0, scalar == 1.0]),
             },
         };
-        Self { structure, inputs, aliased }
+        Self { payer, structure, inputs, aliased }
     }
 }
 
@@ -198,6 +202,15 @@ impl<B: Backend> PlanCache<B> {
     /// Running jobs keep what they use of the plan until they finish.
     pub fn evict_oldest(&mut self) -> bool {
         let Some(key) = self.plans.peek_lru().map(|(key, _)| key.clone()) else { return false };
+        self.counters.evictions += 1;
+        self.remove(&key).is_some()
+    }
+
+    pub fn evict_oldest_of(&mut self, payer: Payer) -> bool {
+        let Some(key) = self.plans.iter().rev().map(|(key, _)| key).find(|key| key.payer == payer).cloned()
+        else {
+            return false;
+        };
         self.counters.evictions += 1;
         self.remove(&key).is_some()
     }

@@ -63,7 +63,7 @@ impl<B: Backend + 'static> Worker<B> {
         }
         let aliased =
             (0..graph.outputs().len()).map(|output| old.aliased.get(output) == Some(&true)).collect();
-        Ok(Some(Key::new(Source::Graph(succession.new), inputs, aliased)))
+        Ok(Some(Key::new(self.ledger.payer, Source::Graph(succession.new), inputs, aliased)))
     }
 
     /// A tensor that has gone gets a placeholder. Nothing runs on it, since a launch rebinds first.

@@ -17,7 +17,12 @@ impl<B: Backend + 'static> Worker<B> {
         let graph = self.graph(id)?;
         let plan = self.plan(
             run.source,
-            &Key::new(run.source, self.key(run)?.inputs, vec![false; graph.outputs().len()]),
+            &Key::new(
+                self.ledger.payer,
+                run.source,
+                self.key(run)?.inputs,
+                vec![false; graph.outputs().len()],
+            ),
         )?;
         let sizes =
             Vec::from_iter(plan.plan.outputs.iter().map(TensorSpec::bytes).chain(plan.scratch_sizes()));

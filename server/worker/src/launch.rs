@@ -34,6 +34,7 @@ impl<B: Backend + 'static> Worker<B> {
             inputs[*input].value = Some(value.clone());
         }
         Ok(Key::new(
+            self.ledger.payer,
             run.source,
             inputs,
             run.outputs.iter().map(|output| run.inputs.contains(output)).collect(),
@@ -85,7 +86,7 @@ impl<B: Backend + 'static> Worker<B> {
         let arguments =
             Arguments { inputs: self.buffers(&run.inputs)?, outputs: self.buffers(&run.outputs)?, scalars };
         let mut after = self.tensors.conflicts(&run.inputs, writes);
-        let purpose = Purpose::Run(request, plan.plan.clone());
+        let purpose = Purpose::Run(request, plan.plan.clone(), run.estimate);
 
         // A capture costs as much as many launches, so a GEMM must repeat to earn one.
         let is_new_gemm =

@@ -9,6 +9,7 @@ mod launch;
 mod mailbox;
 mod memory;
 pub mod messages;
+mod meter;
 pub mod probe;
 mod process;
 mod streams;

@@ -2,8 +2,8 @@
 
 use std::rc::Rc;
 
-use telegpu_compute::{Backend, MemoryReport};
-use telegpu_graph::{Result, Size, refuse};
+use telegpu_compute::{Backend, Charge, MemoryReport, Quota};
+use telegpu_graph::{Error, Reason, Result, Size, refuse};
 
 use crate::worker::Worker;
 
@@ -30,13 +30,17 @@ impl<B: Backend + 'static> Worker<B> {
         purpose: impl FnOnce() -> String,
     ) -> Result<Vec<Rc<B::Buffer>>> {
         let needed = sizes.iter().fold(0, |sum: u64, &bytes| sum.saturating_add(bytes));
-        while needed <= self.ledger.capacity() {
+        while needed <= self.ledger.quota().map_or(u64::MAX, |quota| quota.limit).min(self.ledger.capacity())
+        {
             if let Some(buffers) = self.try_allocate(sizes)? {
                 return Ok(buffers);
             }
             if !self.make_room(needed)? {
                 break;
             }
+        }
+        if let Some(quota) = self.exceeded_quota(needed) {
+            return Err(past_quota(&purpose(), needed, quota));
         }
         let memory = self.memory()?;
         refuse!(
@@ -49,8 +53,24 @@ impl<B: Backend + 'static> Worker<B> {
         )
     }
 
+    /// For memory that the driver allocates by itself.
+    pub(crate) fn charge_overhead(&self, bytes: u64, purpose: &str) -> Result<Charge> {
+        let quota = self.ledger.quota().unwrap_or(Quota { limit: u64::MAX, held: 0 });
+        self.ledger.for_overhead().charge(bytes).ok_or_else(|| past_quota(purpose, bytes, quota))
+    }
+
+    fn exceeded_quota(&self, needed: u64) -> Option<Quota> {
+        self.ledger.quota().filter(|quota| quota.held.saturating_add(needed) > quota.limit)
+    }
+
     /// `false` when nothing is left to give.
     fn make_room(&mut self, needed: u64) -> Result<bool> {
+        // A user at their quota costs the others neither their plans nor a pause.
+        if self.exceeded_quota(needed).is_some() {
+            let payer = self.ledger.payer;
+            return Ok(self.cache.evict_oldest_of(payer)
+                || (self.streams.works_for(payer) && self.wait_for_a_job().map(|()| true)?));
+        }
         if !self.streams.is_idle() {
             self.wait_for_a_job()?;
             return Ok(true);
@@ -62,4 +82,11 @@ impl<B: Backend + 'static> Worker<B> {
         }
         Ok(has_evicted)
     }
+}
+
+fn past_quota(purpose: &str, needed: u64, Quota { limit, held }: Quota) -> Error {
+    Reason::QuotaExceeded.error(format!(
+        "{purpose} needs {}, and you hold {} of your quota of {} over all devices; free some tensors, or ask the admin for more",
+        Size(needed), Size(held), Size(limit)
+    ))
 }

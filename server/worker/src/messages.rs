@@ -10,6 +10,11 @@ use telegpu_cuda::libraries::Selection;
 use telegpu_graph::inspection::{Edited, RunningGraph};
 use telegpu_graph::ops::Gemm;
 use telegpu_graph::{Error, Graph, HostTensor, Result, TensorSpec};
+use telegpu_shm::Payer;
+
+/// Different users' runs take turns on the device, so that each is timed by itself. One that is estimated
+/// above this runs beside the others instead, as they could not wait for it.
+pub const LONG_RUN: Duration = Duration::from_millis(25);
 
 /// How often a profile runs each task.
 pub const PROFILE_ROUNDS: u32 = 4;
@@ -43,6 +48,8 @@ pub struct Settings {
     pub device: u32,
     /// How many devices the server has. CPU devices divide the machine's memory among them.
     pub devices: u32,
+    /// Its row in the tally of users' memory.
+    pub row: usize,
     pub memory_cap: Option<u64>,
     pub streams: usize,
     pub cache: CacheLimits,
@@ -65,7 +72,7 @@ pub enum ToWorker {
     /// As the first message: open the device, answer `Started`, and serve.
     Start(Box<Settings>),
     /// Answered by `Done` with the same number.
-    Request(u64, Request),
+    Request(u64, Payer, Request),
     DefineGraph(GraphId, Arc<Graph>),
     ForgetGraph(GraphId),
     Free(TensorId),
@@ -87,6 +94,8 @@ pub enum Request {
     },
     Edit(Succession),
     LoadKernel(u64, KernelImage),
+    /// Drops the payer's cached plans, to make room in their quota for another worker.
+    EvictPlans,
     Report,
 }
 
@@ -108,6 +117,8 @@ pub struct Run {
     /// Each is written in place, or allocated if it has no memory.
     pub outputs: Vec<TensorId>,
     pub times: u32,
+    /// Of all the repeats.
+    pub estimate: Duration,
 }
 
 /// A graph after an edit, which may be the same one with other tensors bound.
@@ -136,6 +147,8 @@ pub enum FromWorker {
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Outcome {
     pub device_time: Duration,
+    /// The time that it kept other users from the device or the worker.
+    pub bill: Duration,
     /// Device memory that tensors, instances and running work hold.
     pub bytes_in_use: u64,
     pub detail: Detail,

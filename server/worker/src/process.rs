@@ -12,7 +12,7 @@ use telegpu_compute::Backend;
 use telegpu_compute::cpu::Cpu;
 use telegpu_cuda::Cuda;
 use telegpu_graph::Result;
-use telegpu_shm::{Side, receive_regions};
+use telegpu_shm::{Side, Tally, receive_regions};
 
 use crate::Mailbox;
 use crate::messages::{BackendKind, FromWorker, Settings, ToWorker};
@@ -24,7 +24,7 @@ pub type Front = Mailbox<FromWorker, ToWorker>;
 pub fn main() -> io::Result<()> {
     abort_on_panic();
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
-    let [channel, arena] = receive_regions(&socket)?;
+    let [channel, arena, tally] = receive_regions(&socket)?;
     let arena = Arc::new(arena);
     die_with_front(socket.try_clone()?);
     let mut front = Front::open(channel, socket, Side::Child)?;
@@ -33,9 +33,9 @@ pub fn main() -> io::Result<()> {
     let outcome = match first_message(&mut front)? {
         ToWorker::Start(settings) => match settings.backend {
             BackendKind::Cuda => {
-                serve(Cuda::open(&settings.libraries, settings.device, arena), front, &settings)
+                serve(Cuda::open(&settings.libraries, settings.device, arena), front, Tally(tally), &settings)
             }
-            BackendKind::Cpu => serve(Ok(Cpu::new(arena, settings.devices)), front, &settings),
+            BackendKind::Cpu => serve(Ok(Cpu::new(arena, settings.devices)), front, Tally(tally), &settings),
         },
         _ => Err(io::Error::other("the front's first message was not a start")),
     };
@@ -58,9 +58,14 @@ fn first_message(front: &mut Front) -> io::Result<ToWorker> {
     }
 }
 
-fn serve<B: Backend + 'static>(backend: Result<B>, mut front: Front, settings: &Settings) -> io::Result<()> {
+fn serve<B: Backend + 'static>(
+    backend: Result<B>,
+    mut front: Front,
+    tally: Tally,
+    settings: &Settings,
+) -> io::Result<()> {
     match backend.and_then(|backend| Ok((backend.memory()?, backend))) {
-        Ok((memory, backend)) => Worker::new(backend, memory.total, front, settings).serve(),
+        Ok((memory, backend)) => Worker::new(backend, memory.total, front, tally, settings).serve(),
         Err(error) => front.send(&FromWorker::Started(Err(error))),
     }
 }

@@ -4,17 +4,25 @@ use std::any::Any;
 use std::collections::VecDeque;
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use telegpu_compute::plan::Plan;
 use telegpu_compute::{Backend, BadIndex, Finished, Work};
 use telegpu_graph::{Error, Quoted, Result};
 
-use crate::messages::StreamCounters;
+use telegpu_shm::Payer;
+
+use crate::messages::{LONG_RUN, Outcome, StreamCounters};
+use crate::meter::Meter;
 
 /// A request on the device. Only its stream's queue holds it, so a [`JobRef`] lapses when it ends.
 pub struct Job<B: Backend> {
     purpose: Purpose,
+    payer: Payer,
+    /// How long the worker took to get it started.
+    preparation: Duration,
+    /// Whether it shares the device with another user's long run, so that its own time is not known.
+    is_crowded: bool,
     fence: B::Fence,
     /// The buffers and the instance that the work uses.
     _in_use: Box<dyn Any>,
@@ -23,14 +31,33 @@ pub struct Job<B: Backend> {
 /// Who hears when a job ends.
 pub enum Purpose {
     Copy(u64),
-    Run(u64, Arc<Plan>),
+    /// With its estimate.
+    Run(u64, Arc<Plan>, Duration),
     Setup,
 }
 
 pub type JobRef<B> = Weak<Job<B>>;
 
-/// A request, with its device time or its failure.
-type Ended = (u64, Result<Duration>);
+/// A request, and how it went.
+type Ended = (u64, Result<Outcome>);
+
+/// How far above its estimate a run may be billed when it could not be timed alone.
+const CROWDED_ESTIMATES: u32 = 2;
+
+impl Purpose {
+    /// `None` for what is not a run.
+    fn is_long(&self) -> Option<bool> {
+        if let Purpose::Run(.., estimate) = self { Some(*estimate > LONG_RUN) } else { None }
+    }
+}
+
+/// Work that waits for a stream.
+pub struct Order<B: Backend> {
+    pub purpose: Purpose,
+    pub payer: Payer,
+    pub preparation: Duration,
+    pub after: Vec<JobRef<B>>,
+}
 
 struct Lane<B: Backend> {
     stream: B::Stream,
@@ -40,6 +67,7 @@ struct Lane<B: Backend> {
 pub struct StreamPool<B: Backend> {
     lanes: Vec<Lane<B>>,
     counters: StreamCounters,
+    meter: Meter,
 }
 
 /// The right to put one request on a stream.
@@ -49,8 +77,33 @@ impl<B: Backend> StreamPool<B> {
     pub fn new(limit: usize) -> Self {
         Self {
             lanes: Vec::new(),
+            meter: Meter::default(),
             counters: StreamCounters { limit: limit as u64, ..StreamCounters::default() },
         }
+    }
+
+    fn jobs(&self) -> impl Iterator<Item = &Rc<Job<B>>> {
+        self.lanes.iter().flat_map(|lane| &lane.jobs)
+    }
+
+    pub fn works_for(&self, payer: Payer) -> bool {
+        self.jobs().any(|job| job.payer == payer)
+    }
+
+    /// Makes a run wait for other users' runs, so that its events time it alone. A user with a long run is not waited for.
+    pub fn take_turns(&self, order: &mut Order<B>) {
+        if order.purpose.is_long().is_some() {
+            let unhurried = Vec::from_iter(self.long_runs_beside(order.payer).map(|job| job.payer));
+            let is_awaited = |job: &&Rc<Job<B>>| {
+                job.payer != order.payer && job.purpose.is_long().is_some() && !unhurried.contains(&job.payer)
+            };
+            let latest = self.lanes.iter().filter_map(|lane| lane.jobs.iter().rfind(is_awaited));
+            order.after.extend(latest.map(Rc::downgrade));
+        }
+    }
+
+    fn long_runs_beside(&self, payer: Payer) -> impl Iterator<Item = &Rc<Job<B>>> {
+        self.jobs().filter(move |job| job.payer != payer && job.purpose.is_long() == Some(true))
     }
 
     /// A stream for work that must follow `after`, if one is free. Work that follows a stream's last
@@ -70,20 +123,24 @@ impl<B: Backend> StreamPool<B> {
         &mut self,
         backend: &B,
         loan: Loan,
-        purpose: Purpose,
-        after: &[JobRef<B>],
+        Order { purpose, payer, preparation, after }: Order<B>,
         work: Work<'_, B>,
         in_use: impl Any,
     ) -> Result<JobRef<B>> {
+        let (is_crowded, now) = (self.long_runs_beside(payer).next().is_some(), Instant::now());
         let lane = &mut self.lanes[loan.0];
         let is_elsewhere = |job: &Rc<Job<B>>| !lane.jobs.iter().rev().any(|queued| Rc::ptr_eq(queued, job));
         let elsewhere: Vec<_> = after.iter().filter_map(Weak::upgrade).filter(is_elsewhere).collect();
         let fences: Vec<_> = elsewhere.iter().map(|job| &job.fence).collect();
         let job = Rc::new(Job {
             purpose,
+            payer,
+            preparation,
+            is_crowded,
             fence: backend.enqueue(&lane.stream, &fences, work)?,
             _in_use: Box::new(in_use),
         });
+        job.purpose.is_long().into_iter().for_each(|is_long| self.meter.start(now, is_long));
         let reference = Rc::downgrade(&job);
         lane.jobs.push_back(job);
         self.counters.loans += 1;
@@ -97,8 +154,19 @@ impl<B: Backend> StreamPool<B> {
             while let Some(job) = lane.jobs.front()
                 && let Some(Finished { device_time, bad_index }) = backend.poll(&job.fence)?
             {
+                let own_time = match job.purpose {
+                    Purpose::Run(.., estimate) => {
+                        let time = if job.is_crowded {
+                            device_time.min(CROWDED_ESTIMATES * estimate)
+                        } else {
+                            device_time
+                        };
+                        self.meter.finish(Instant::now(), estimate > LONG_RUN, time)
+                    }
+                    _ => device_time,
+                };
                 finished.push(match (&job.purpose, bad_index) {
-                    (Purpose::Run(request, plan), Some(BadIndex { check, index })) => {
+                    (Purpose::Run(request, plan, _), Some(BadIndex { check, index })) => {
                         let (node, extent) = plan.checks.get(check).cloned().unwrap_or_default();
                         Some((
                             *request,
@@ -106,9 +174,14 @@ impl<B: Backend> StreamPool<B> {
                                 .within(format_args!("node {}", Quoted(&node)))),
                         ))
                     }
-                    (Purpose::Run(request, _) | Purpose::Copy(request), _) => {
-                        Some((*request, Ok(device_time)))
-                    }
+                    (Purpose::Run(request, ..) | Purpose::Copy(request), _) => Some((
+                        *request,
+                        Ok(Outcome {
+                            device_time,
+                            bill: own_time.max(job.preparation),
+                            ..Outcome::default()
+                        }),
+                    )),
                     (Purpose::Setup, _) => None,
                 });
                 lane.jobs.pop_front();

@@ -9,13 +9,15 @@ use std::time::{Duration, Instant};
 use telegpu_compute::{Backend, Ledger, Work};
 use telegpu_graph::{Error, Graph, Reason, Result, TensorSpec, refuse};
 
+use telegpu_shm::Tally;
+
 use crate::SPIN_WHILE_BUSY;
 use crate::cache::PlanCache;
 use crate::messages::{
     Detail, FromWorker, GraphId, Outcome, Report, Request, Settings, TensorId, ToWorker, Transfer,
 };
 use crate::process::Front;
-use crate::streams::{JobRef, Purpose, StreamPool};
+use crate::streams::{JobRef, Order, Purpose, StreamPool};
 use crate::tensors::Tensors;
 
 /// Messages taken between two looks at the device, so that neither side starves.
@@ -31,18 +33,24 @@ pub struct Worker<B: Backend> {
     pub(crate) ledger: Ledger,
     pub(crate) backend: B,
     front: Front,
+    /// When the worker took up the request at hand.
+    request_start: Instant,
     spin: Duration,
     trim_after: Duration,
 }
 
 impl<B: Backend + 'static> Worker<B> {
-    pub fn new(backend: B, device_bytes: u64, front: Front, settings: &Settings) -> Self {
+    pub fn new(backend: B, device_bytes: u64, front: Front, tally: Tally, settings: &Settings) -> Self {
         Self {
             streams: StreamPool::new(settings.streams),
             tensors: Tensors::new(),
             graphs: HashMap::new(),
             cache: PlanCache::new(settings.cache),
-            ledger: Ledger::new(settings.memory_cap.unwrap_or(u64::MAX).min(device_bytes)),
+            ledger: Ledger::new(
+                settings.memory_cap.unwrap_or(u64::MAX).min(device_bytes),
+                Some((tally, settings.row)),
+            ),
+            request_start: Instant::now(),
             backend,
             front,
             spin: settings.spin,
@@ -60,7 +68,7 @@ impl<B: Backend + 'static> Worker<B> {
             for _ in 0..MESSAGES_PER_ROUND {
                 let Some(message) = self.front.receive()? else { break };
                 // Being watched is not being used, or a dashboard would keep the pool full.
-                if !matches!(message, ToWorker::Request(_, Request::Report)) {
+                if !matches!(message, ToWorker::Request(.., Request::Report)) {
                     last_use = Some(Instant::now());
                 }
                 self.handle(message).map_err(|fatal| self.die(fatal))?;
@@ -97,7 +105,10 @@ impl<B: Backend + 'static> Worker<B> {
     /// An error here is fatal. A request's own failure goes into its reply.
     fn handle(&mut self, message: ToWorker) -> Result<()> {
         match message {
-            ToWorker::Request(id, request) => return self.answer(id, request),
+            ToWorker::Request(id, payer, request) => {
+                (self.ledger.payer, self.request_start) = (payer, Instant::now());
+                return self.answer(id, request);
+            }
             ToWorker::DefineGraph(id, graph) => drop(self.graphs.insert(id, graph)),
             ToWorker::ForgetGraph(id) => {
                 self.graphs.remove(&id);
@@ -125,9 +136,15 @@ impl<B: Backend + 'static> Worker<B> {
                 (self.tell(id, Detail::Edited(edited)), Vec::new())
             }
             Request::LoadKernel(kernel, image) => (
-                self.backend.load_kernel(*kernel, image).and_then(|()| self.tell(id, Detail::None)),
+                self.backend
+                    .load_kernel(*kernel, image, &|bytes, purpose| self.charge_overhead(bytes, purpose))
+                    .and_then(|()| self.tell(id, Detail::None)),
                 Vec::new(),
             ),
+            Request::EvictPlans => {
+                while self.cache.evict_oldest_of(self.ledger.payer) {}
+                (self.tell(id, Detail::None), Vec::new())
+            }
             Request::Report => (self.report(id), Vec::new()),
         };
         let Err(error) = started else { return Ok(()) };
@@ -176,7 +193,7 @@ impl<B: Backend + 'static> Worker<B> {
     }
 
     fn tell(&mut self, id: u64, detail: Detail) -> Result<()> {
-        self.reply(id, Ok(Outcome { detail, ..Outcome::default() }))
+        self.reply(id, Ok(Outcome { detail, bill: self.request_start.elapsed(), ..Outcome::default() }))
     }
 
     /// Puts work on a stream, first waiting for one if all are lent out.
@@ -187,9 +204,16 @@ impl<B: Backend + 'static> Worker<B> {
         work: Work<'_, B>,
         in_use: impl Any,
     ) -> Result<JobRef<B>> {
+        let mut order = Order {
+            purpose,
+            payer: self.ledger.payer,
+            preparation: self.request_start.elapsed(),
+            after: after.to_vec(),
+        };
+        self.streams.take_turns(&mut order);
         loop {
-            if let Some(loan) = self.streams.lend(&self.backend, after)? {
-                return self.streams.start(&self.backend, loan, purpose, after, work, in_use);
+            if let Some(loan) = self.streams.lend(&self.backend, &order.after)? {
+                return self.streams.start(&self.backend, loan, order, work, in_use);
             }
             self.streams.count_wait();
             self.wait_for_a_job()?;
@@ -209,7 +233,7 @@ impl<B: Backend + 'static> Worker<B> {
         let finished = self.streams.reap(&self.backend)?;
         let has_any = !finished.is_empty();
         for (id, outcome) in finished.into_iter().flatten() {
-            self.reply(id, outcome.map(|device_time| Outcome { device_time, ..Outcome::default() }))?;
+            self.reply(id, outcome)?;
         }
         Ok(has_any)
     }

@@ -95,6 +95,48 @@ fn only_running_work_proves_health() {
 }
 
 #[test]
+fn a_fault_of_the_software_is_not_blamed_on_the_card() {
+    let mut machine = Machine::healthy();
+    for (fault, finding, words) in [
+        ("cublasLtMatmul 8", "CUBLAS_UNUSABLE", "older than the card"),
+        ("cublasLtMatmul 13", "SELF_TEST_FAILED", "--no-cublaslt"),
+        ("cuDevicePrimaryCtxRetain 999", "UVM_BROKEN", "nvidia_uvm"),
+    ] {
+        machine = machine.set("FAKE_FAULT", fault);
+        machine.doctor("").only(&format!("error {finding}"), &["device 0", words]);
+    }
+    let machine = machine.remove(TOOLKIT, "nvrtc").library(TOOLKIT, "nvrtc", "13.0.2").library(
+        TOOLKIT,
+        "nvrtc-builtins",
+        "13.0.2",
+    );
+    let machine = machine.set("FAKE_FAULT", "").set("FAKE_CUDA", "13000");
+    machine.doctor("--compile-target sm_70").only("warning NVRTC_BROKEN", &["--compile-target is sm_70"]);
+    machine
+        .set("FAKE_SM", "61")
+        .doctor("")
+        .only("warning CARD_TOO_OLD", &["sm_61", "up to 12.9", "nvrtc-cu12"]);
+}
+
+#[tokio::test]
+async fn a_card_that_crashes_the_driver_or_multiplies_wrongly_is_not_served() {
+    let machine = Machine::healthy().set("FAKE_DEVICES", "3").set("FAKE_FAULT", "cuDeviceGet crash 1");
+    machine.doctor("").only("error SELF_TEST_FAILED", &["device 1", "crashed"]);
+    let daemon = Daemon::start(machine.telegpud("").stderr(Stdio::null()));
+    let devices = Connection::new(&daemon.address).unwrap().devices().await.unwrap();
+    assert_eq!(Vec::from_iter(devices.iter().map(|device| device.index)), [0, 2]);
+    machine.set("FAKE_FAULT", "multiply 1 1").run("demo").expect(1, "gemm f64");
+}
+
+#[tokio::test]
+async fn metrics_carry_each_cards_telemetry() {
+    let machine = Machine::healthy().set("FAKE_DEVICES", "2");
+    let mut daemon = Daemon::start(machine.telegpud("--http 127.0.0.1:0").stderr(Stdio::null()));
+    let page = crate::support::http_get(&daemon.announcement("monitoring on "), "/metrics");
+    assert!(page.contains("telegpu_gpu_temperature_celsius{device=\"cuda:1\"} 41\n"), "{page}");
+}
+
+#[test]
 fn telemetry_is_matched_by_uuid_and_heat_and_ecc_errors_are_warnings() {
     let machine = Machine::healthy().set("FAKE_DEVICES", "3").set("FAKE_THROTTLE", "4");
     let report = machine.doctor("");

@@ -101,7 +101,9 @@ fn a_linux_driver_under_wsl_is_said_to_shadow_the_windows_one() {
         "error WSL_DRIVER_SHADOWED",
         &["~/usr/lib64/libcuda.so.1 shadows Windows's ~/usr/lib/wsl/lib/libcuda.so.1"],
     );
-    machine.remove(SYSTEM, "cuda").set("FAKE_FAULT", "").doctor("").troubles(&[]);
+    let machine = machine.remove(SYSTEM, "cuda");
+    machine.doctor("").only("error NO_DEVICE", &["driver in Windows"]);
+    machine.set("FAKE_FAULT", "").doctor("").troubles(&[]);
 }
 
 #[test]
@@ -156,5 +158,7 @@ fn hidden_devices_are_explained_and_uuids_are_valid_names() {
     machine.doctor("").only("error DEVICES_HIDDEN", &["is \"7\"", "MIG-"]);
     let machine = hide(machine, "0,gpu1");
     machine.doctor("").only("warning DEVICES_HIDDEN", &["is \"0,gpu1\"", "only the first 1"]);
-    hide(machine, "GPU-00000000,MIG-00000000").doctor("").troubles(&[]);
+    let machine = hide(machine, "GPU-00000000,MIG-00000000");
+    machine.doctor("").troubles(&[]);
+    hide(machine, "0").set("FAKE_DEVICES", "0").doctor("").only("error NO_DEVICE", &["no card"]);
 }

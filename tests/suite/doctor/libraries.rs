@@ -120,6 +120,12 @@ fn a_pair_from_two_installs_is_named_and_avoided_where_it_can_be() {
         machine.doctor("").only("warning CUBLAS_MIXED", &words).library("cuBLASLt")["used"]["version"],
         "12.4.5"
     );
+    let half_upgraded = Machine::healthy().remove(TOOLKIT, "cublas").library(TOOLKIT, "cublas", "12.1.3");
+    half_upgraded.doctor("").only("warning CUBLAS_MIXED", &["cuBLAS 12.1.3", "cuBLASLt 12.4.5"]);
+    half_upgraded
+        .remove(TOOLKIT, "cublas")
+        .doctor("")
+        .only("warning CUBLAS_UNUSABLE", &["cuBLAS was not found"]);
     let report = machine.remove(TOOLKIT, "cublasLt").doctor("");
     assert_eq!(report.only("warning CUBLAS_MIXED", &words).library("cuBLASLt")["used"]["version"], "12.1.3");
 }

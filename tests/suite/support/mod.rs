@@ -1,4 +1,5 @@
 pub mod desk;
+pub mod lab;
 pub mod process;
 pub mod proxy;
 pub mod raw;
@@ -87,4 +88,13 @@ pub fn dead_address() -> (tokio::net::TcpSocket, String) {
     socket.bind("127.0.0.1:0".parse().unwrap()).unwrap();
     let address = socket.local_addr().unwrap().to_string();
     (socket, address)
+}
+
+/// The whole response, with its status line.
+pub fn http_get(address: &str, path: &str) -> String {
+    use std::io::{Read, Write};
+    let (mut socket, mut page) = (std::net::TcpStream::connect(address).unwrap(), String::new());
+    write!(socket, "GET {path} HTTP/1.0\r\n\r\n").unwrap();
+    socket.read_to_string(&mut page).unwrap();
+    page
 }

@@ -1,10 +1,13 @@
 //! Starting the real binaries. The benchmarks use this too.
 
 use std::io::{BufRead, BufReader};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Child, ChildStdout, Command, Stdio};
 
 use rustix::process::{Pid, Signal, kill_process};
+use tonic::service::Interceptor;
+use tonic::service::interceptor::InterceptedService;
+use tonic::transport::Endpoint;
 
 /// `TELEGPU_BIN_DIR` says where the binaries are, for tests that were built on another machine.
 pub fn command(name: &str) -> Command {
@@ -14,11 +17,35 @@ pub fn command(name: &str) -> Command {
     for variable in ["TELEGPU_SERVER", "TELEGPU_TOKEN", "TELEGPU_CA"] {
         command.env_remove(variable);
     }
+    // A folder that does not exist, so that no saved login is found.
+    command.env("XDG_CONFIG_HOME", Path::new(command.get_program()).join("none"));
     command
 }
 
 pub fn signal(process_id: u32, signal: Signal) {
     kill_process(Pid::from_raw(process_id as i32).unwrap(), signal).unwrap();
+}
+
+pub type Channel = InterceptedService<tonic::transport::Channel, Token>;
+
+#[derive(Clone)]
+pub struct Token(Option<String>);
+
+impl Interceptor for Token {
+    fn call(&mut self, mut request: tonic::Request<()>) -> tonic::Result<tonic::Request<()>> {
+        if let Some(token) = &self.0 {
+            request.metadata_mut().insert("authorization", format!("Bearer {token}").parse().unwrap());
+        }
+        Ok(request)
+    }
+}
+
+/// A new connection with gRPC's default settings.
+pub fn channel(address: &str, token: Option<&str>) -> Channel {
+    InterceptedService::new(
+        Endpoint::from_shared(format!("http://{address}")).unwrap().connect_lazy(),
+        Token(token.map(str::to_owned)),
+    )
 }
 
 /// A telegpud on a free loopback port, stopped on drop.
@@ -50,7 +77,7 @@ impl Daemon {
 impl Drop for Daemon {
     fn drop(&mut self) {
         if let Ok(None) = self.child.try_wait() {
-            signal(self.child.id(), Signal::TERM);
+            signal(self.child.id(), Signal::INT);
             let _ = self.child.wait();
         }
     }

@@ -13,9 +13,9 @@ use telegpu_proto::v1::*;
 use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 use tokio_stream::wrappers::UnboundedReceiverStream;
-use tonic::transport::Channel;
 use tonic::{Response, Status, Streaming};
 
+use super::process::Channel;
 use super::{Server, scalar};
 
 /// The handle under which tests keep `adder()`.
@@ -27,6 +27,41 @@ pub fn checked<T>(answer: Result<Response<T>, Status>) -> Result<T, Error> {
 
 pub fn explained(status: &Status) -> Error {
     error_from_status(status).unwrap_or_else(|| panic!("no ErrorInfo in {status:?}"))
+}
+
+/// Calls any RPC with one empty message, and waits for its first reply.
+pub async fn call_by_path(channel: &Channel, path: &str) -> Result<(), Status> {
+    let mut grpc = tonic::client::Grpc::new(channel.clone());
+    grpc.ready().await.unwrap();
+    let codec = tonic_prost::ProstCodec::<(), ()>::default();
+    grpc.streaming(tonic::Request::new(tokio_stream::once(())), path.parse().unwrap(), codec)
+        .await?
+        .into_inner()
+        .message()
+        .await
+        .map(drop)
+}
+
+/// A call in bare HTTP/2, with no timer of its own. It stalls if `message` is shorter than `length`.
+pub async fn call_by_hand(
+    address: String,
+    path: &str,
+    headers: Vec<(&str, String)>,
+    length: usize,
+    message: Vec<u8>,
+) -> Status {
+    let (mut client, connection) =
+        h2::client::handshake(tokio::net::TcpStream::connect(&address).await.unwrap()).await.unwrap();
+    tokio::spawn(connection);
+    let request = tonic::codegen::http::Request::post(format!("http://{address}/telegpu.v1.{path}"))
+        .header("content-type", "application/grpc");
+    let request = headers.into_iter().fold(request, |request, (name, value)| request.header(name, value));
+    let (response, mut body) = client.send_request(request.body(()).unwrap(), false).unwrap();
+    // The header comes in two pieces, as it may on any network.
+    let framed = [&[0][..], &(length as u32).to_be_bytes(), &message].concat();
+    body.send_data(framed[..2].to_vec().into(), false).unwrap();
+    body.send_data(framed[2..].to_vec().into(), message.len() == length).unwrap();
+    Status::from_header_map(response.await.unwrap().headers()).unwrap()
 }
 
 pub struct RawLease {

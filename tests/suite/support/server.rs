@@ -2,9 +2,8 @@ use std::process::Stdio;
 
 use telegpu_client::diagnostics::{CacheCounters, Device};
 use telegpu_client::{Client, Connection, DType};
-use tonic::transport::{Channel, Endpoint};
 
-use super::process::{Daemon, command};
+use super::process::{Channel, Daemon, channel, command};
 use super::{eventually, tensor};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -52,9 +51,8 @@ impl Server {
         Client::connect(self.address()).await.unwrap()
     }
 
-    /// A new connection with gRPC's default settings.
     pub fn channel(&self) -> Channel {
-        Endpoint::from_shared(format!("http://{}", self.address())).unwrap().connect_lazy()
+        channel(self.address(), None)
     }
 
     pub async fn devices(&self) -> Vec<Device> {

@@ -75,7 +75,8 @@ impl Link {
         self.wins_from_size_resident =
             wins_from(self.gemms.iter().map(|race| (race.size, race.resident_us < race.local_us)));
         let is_room = |error: &telegpu_client::Error| {
-            matches!(error.reason(), Reason::OutOfMemory | Reason::LimitExceeded) && !self.gemms.is_empty()
+            matches!(error.reason(), Reason::OutOfMemory | Reason::QuotaExceeded | Reason::LimitExceeded)
+                && !self.gemms.is_empty()
         };
         outcomes.into_iter().filter(|outcome| !outcome.as_ref().is_err_and(is_room)).collect()
     }
@@ -160,8 +161,8 @@ impl Link {
 
     pub fn finding(&self) -> Option<Finding> {
         let verdict = |wins_from: Option<usize>, largest: usize| match wins_from {
-            Some(size) => format!("from {size}³ on"),
-            None => format!("not yet at {largest}³"),
+            Some(size) => format!("wins from {size}³ on"),
+            None => format!("still loses at {largest}³"),
         };
         let sent =
             verdict(self.wins_from_size_sent, self.gemms.iter().rfind(|race| race.sent_us.is_some())?.size);
@@ -170,7 +171,7 @@ impl Link {
             "BREAK_EVEN",
             Severity::Info,
             format!(
-                "over this link, the server beats this machine's CPU at an f32 GEMM {sent} with operands sent, and {resident} with operands resident"
+                "against this machine's CPU at f32 GEMMs, over this link, the server {sent} with operands sent, and {resident} with operands resident"
             ),
             "Below that, multiply here, keep tensors on the device, or put many small operations into one graph",
         ))

@@ -38,7 +38,8 @@ struct Report {
 
 pub async fn run(remote: &Remote, arguments: Arguments) -> Result<()> {
     let connection = remote.connection()?;
-    let mut report = Report { client_version: VERSION, address: remote.server.clone(), ..Report::default() };
+    let mut report =
+        Report { client_version: VERSION, address: connection.address().to_owned(), ..Report::default() };
     match connection.check().await {
         Ok(server) => {
             report.server = Some(server);

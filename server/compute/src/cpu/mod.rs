@@ -52,6 +52,7 @@ impl Backend for Cpu {
             name: format!("CPU ({threads} threads)"),
             uuid: String::new(),
             architecture: String::new(),
+            context_bytes: 0,
             rates: Rates {
                 f64_flops: flops / 2.0,
                 f32_flops: flops,
@@ -79,7 +80,7 @@ impl Backend for Cpu {
         Stream::start().map_err(|error| Reason::DeviceFault.error(format!("cannot start a thread: {error}")))
     }
 
-    fn load_kernel(&self, _: u64, _: &KernelImage) -> Result<()> {
+    fn load_kernel(&self, _: u64, _: &KernelImage, _: &dyn Fn(u64, &str) -> Result<Charge>) -> Result<()> {
         refuse!(Unsupported, "the CPU back end cannot run a CUDA kernel")
     }
 

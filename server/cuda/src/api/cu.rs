@@ -52,6 +52,11 @@ functions! {
     cuGraphKernelNodeGetParams_v2(CUgraphNode, *mut CUDA_KERNEL_NODE_PARAMS);
     cuGraphExecKernelNodeSetParams_v2(CUgraphExec, CUgraphNode, *const CUDA_KERNEL_NODE_PARAMS);
     cuModuleLoadDataEx(*mut CUmodule, *const c_void, u32, *mut CUjit_option, *mut *mut c_void);
+    cuLinkCreate_v2(u32, *mut CUjit_option, *mut *mut c_void, *mut CUlinkState);
+    cuLinkAddData_v2(CUlinkState, CUjitInputType, *mut c_void, usize, *const c_char, u32, *mut CUjit_option,
+        *mut *mut c_void);
+    cuLinkComplete(CUlinkState, *mut *mut c_void, *mut usize);
+    cuLinkDestroy(CUlinkState);
     cuModuleUnload(CUmodule);
     cuModuleGetFunction(*mut CUfunction, CUmodule, *const c_char);
     cuFuncGetAttribute(*mut i32, CUfunction_attribute, CUfunction);

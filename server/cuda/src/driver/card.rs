@@ -7,6 +7,10 @@ use telegpu_graph::Result;
 
 use crate::api::{Status, cu, fetch};
 
+/// The driver cannot say what a context takes, and other programs would blur a measurement.
+const BARE_CONTEXT_BYTES: u64 = 384 << 20;
+pub(super) const DEFAULT_STACK_BYTES: u64 = 1024;
+
 /// A device as it shows without a context.
 #[derive(Clone, Copy)]
 pub struct Card(pub(super) CUdevice);
@@ -59,8 +63,15 @@ impl Card {
             name: self.name()?,
             uuid: self.uuid()?,
             architecture: format!("sm_{sm}"),
+            context_bytes: BARE_CONTEXT_BYTES + self.resident_threads()? * DEFAULT_STACK_BYTES,
             rates: self.rates(sm / 10)?,
         })
+    }
+
+    /// The driver sets local memory aside for each of them.
+    pub(super) fn resident_threads(self) -> Result<u64> {
+        Ok(self.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as u64
+            * self.attribute(CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR)? as u64)
     }
 
     pub(super) fn shared_bytes_per_block(self) -> Result<i32> {

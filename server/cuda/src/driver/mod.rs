@@ -5,6 +5,7 @@
 mod card;
 mod device;
 mod graph;
+mod link;
 mod memory;
 mod module;
 mod node;
@@ -13,6 +14,7 @@ mod stream;
 pub use card::Card;
 pub use device::Device;
 pub use graph::{Graph, GraphExec};
+pub use link::module_bytes;
 pub use memory::{DeviceBuffer, PinnedArena, PinnedStatus, Pool};
 pub use module::{Geometry, Kernel, Module};
 pub use node::Node;

@@ -6,6 +6,7 @@ use cudarc::driver::sys::CUjit_option::*;
 use cudarc::driver::sys::{CUfunction, CUmodule};
 use telegpu_graph::{Reason, Result};
 
+use super::card::DEFAULT_STACK_BYTES;
 use super::{Device, Stream};
 use crate::api::{Status, cu, fetch};
 
@@ -66,6 +67,17 @@ impl Drop for Module {
 }
 
 impl Kernel {
+    /// What its first launch makes the context set aside, beyond the stacks that every context has.
+    pub fn local_bytes(&self, device: &Device) -> Result<u64> {
+        // SAFETY: the function is live, and the call writes the value.
+        let each: i32 = unsafe {
+            fetch("describe a kernel", |bytes| {
+                cu::cuFuncGetAttribute(bytes, CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES, self.raw)
+            })
+        }?;
+        Ok((each as u64).saturating_sub(DEFAULT_STACK_BYTES) * device.card.resident_threads()?)
+    }
+
     /// Lets launches ask for more dynamic shared memory than the default 48 KiB.
     pub fn allow_all_shared_memory(&self, device: &Device) -> Result<()> {
         let room = device.card.shared_bytes_per_block()? - static_shared_bytes(self.raw)?;

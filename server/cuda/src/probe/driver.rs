@@ -51,8 +51,8 @@ impl DriverFacts {
     }
 }
 
-/// `begin` hears of each step before it is taken.
-pub fn examine_driver(path: &Path, mut begin: impl FnMut(&str)) -> DriverFacts {
+/// `begin` hears of each step before it is taken. The cards in `shunned` are left alone, for the cause given.
+pub fn examine_driver(path: &Path, shunned: &[(u32, String)], mut begin: impl FnMut(&str)) -> DriverFacts {
     let mut facts = DriverFacts::default();
     begin("load");
     if let Err(error) = cu::LIBRARY.load(path) {
@@ -65,8 +65,14 @@ pub fn examine_driver(path: &Path, mut begin: impl FnMut(&str)) -> DriverFacts {
     begin("initialise");
     match version.and_then(|_| Card::count()) {
         Ok(count) => {
-            facts.cards =
-                (0..count).map(|ordinal| describe(ordinal).map_err(|error| error.to_string())).collect()
+            facts.cards = (0..count)
+                .map(|ordinal| {
+                    begin(&format!("device {ordinal}"));
+                    let cause =
+                        shunned.iter().find(|&&(bad, _)| bad == ordinal).map(|(_, cause)| Err(cause.clone()));
+                    cause.unwrap_or_else(|| describe(ordinal).map_err(|error| error.to_string()))
+                })
+                .collect()
         }
         Err(error) => facts.refusal = Some((take_driver_status().unwrap_or_default(), error.to_string())),
     }

@@ -22,6 +22,7 @@ pub fn blocker(facts: &Facts) -> Option<Finding> {
     if let Some(finding) = libraries::newer_than_driver(facts, facts.blas()).filter(Finding::is_error) {
         return Some(finding);
     }
+    let install = format!("Remove that copy, or take its folder off the search path. {install}");
     let version = facts.version(facts.used(facts.blas()).unwrap_or(cublaslt));
     if version.major().is_some_and(|major| (1..12).contains(&major)) {
         let message =
@@ -60,20 +61,29 @@ pub fn remarks(facts: &Facts) -> Vec<Finding> {
                 ),
             }
         });
-    fallback.into_iter().chain(mixed(facts)).collect()
+    let spare = facts.defect(Cublas).filter(|_| !facts.selection.skips_cublaslt && blocker(facts).is_none()).map(|defect| {
+        let message = format!("cuBLAS {defect}. GEMMs run on cuBLASLt, but have nothing to fall back on, and other programs may fail");
+        Code::CUBLAS_UNUSABLE.warning(message, format!("Remove what is left of it, and run {}", install_command(facts)))
+    });
+    [fallback, spare, mixed(facts)].into_iter().flatten().collect()
 }
 
 /// Of the pair that telegpu uses, else of the pair that the loader gives to other programs.
 fn mixed(facts: &Facts) -> Option<Finding> {
     let used = (facts.used(Cublas)?, facts.used(CublasLt)?);
     let major = |file| facts.version(file).major();
+    let known = |file| {
+        Some(facts.version(file).0).filter(|numbers| numbers.len() >= 3).map(|numbers| numbers[..3].to_vec())
+    };
     let first_cublas = facts.inventory.of(Cublas).next()?;
     let first = (
         first_cublas,
         facts.inventory.of(CublasLt).find(|file| major(file) == major(first_cublas)).unwrap_or(used.1),
     );
-    let (cublas, cublaslt) =
-        [used, first].into_iter().find(|(cublas, cublaslt)| !cublas.is_beside(cublaslt))?;
+    let (cublas, cublaslt) = [used, first].into_iter().find(|&(cublas, cublaslt)| {
+        !cublas.is_beside(cublaslt)
+            || known(cublas).zip(known(cublaslt)).is_some_and(|(one, other)| one != other)
+    })?;
     let aside = if (cublas, cublaslt) == used {
         String::new()
     } else {

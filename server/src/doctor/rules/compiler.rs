@@ -30,7 +30,32 @@ fn problem(facts: &Facts) -> Option<Finding> {
         Code::NVRTC_BROKEN
             .warning(format!("NVRTC {defect}. {STILL_WORKS}"), format!("Remove that copy. {install}"))
     });
-    broken.or(libraries::newer_than_driver(facts, Nvrtc).filter(Finding::is_error))
+    broken
+        .or(libraries::newer_than_driver(facts, Nvrtc).filter(Finding::is_error))
+        .or_else(|| lacks_target(facts))
+}
+
+fn lacks_target(facts: &Facts) -> Option<Finding> {
+    let nvrtc = facts.of_used(Nvrtc)?;
+    let oldest = *nvrtc.compiler.as_ref()?.targets.first()?;
+    let limit = format!("NVRTC {} compiles only for sm_{oldest} and later", nvrtc.version);
+    if let Some(held) = facts.selection.compile_target.filter(|&held| held < oldest) {
+        return Some(Code::NVRTC_BROKEN.warning(
+            format!("--compile-target is sm_{held}, and {limit}. {STILL_WORKS}"),
+            format!("Name sm_{oldest} or later"),
+        ));
+    }
+    let (index, card) = facts
+        .cards()
+        .find_map(|(index, card)| Some((index, card.as_ref().ok().filter(|card| card.sm < oldest)?)))?;
+    let message = format!(
+        "device {index} is sm_{}, which CUDA supports up to {}, and {limit}. {STILL_WORKS}",
+        card.sm,
+        card.last_cuda()?
+    );
+    super::device::unfitness(facts, index)
+        .is_none()
+        .then(|| Code::CARD_TOO_OLD.warning(message, format!("Run {}", install_command(facts))))
 }
 
 pub fn remarks(facts: &Facts) -> Vec<Finding> {

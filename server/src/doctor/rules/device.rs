@@ -78,13 +78,24 @@ pub fn failure(facts: &Facts, index: u32) -> Option<Finding> {
             format!("Stop that process, or let processes share the card: `sudo nvidia-smi -i {} -c DEFAULT`", card.uuid),
         ),
         (Some(status @ (200 | 209 | 218 | 222 | 300)), Some(card)) => invalid_image(facts, &subject, card, &name, status),
+        (Some(status @ (802..=804 | 999)), _) => {
+            let finding = super::driver::refusal(facts, facts.used(Library::Driver)?, status, &detail);
+            Finding { message: format!("{subject} failed the stage \"{name}\": {}", finding.message), ..finding }
+        }
+        (_, Some(card)) if reason == Reason::Unsupported && detail.contains("cuBLAS") => Code::CUBLAS_UNUSABLE.error(
+            format!("{subject} is sm_{}, and the library refuses it in the stage \"{name}\", so it is probably older than the card: {detail}", card.sm),
+            format!("Remove that copy, and run {}", install_command(facts)),
+        ),
         _ if reason == Reason::OutOfMemory => {
             let memory = card.and_then(|card| facts.telemetry(card)?.memory).or(trial.memory);
             let free = memory.map_or(String::new(), |(free, total)| format!(", with {} free of {}", Size(free), Size(total)));
             let message = format!("{subject} had no room for the stage \"{name}\"{free}{}", card.map_or(String::new(), |card| holders(facts, card)));
             Code::DEVICE_FULL.at(if facts.served.contains(&index) { Severity::Warning } else { Severity::Error }, message, "Free some of its memory, and try again")
         }
-        _ => Code::SELF_TEST_FAILED.error(format!("{subject} failed the stage \"{name}\": {detail}"), CHECK),
+        _ => {
+            let aside = if detail.contains("cuBLASLt") { "Try --no-cublaslt, which runs GEMMs on cuBLAS. " } else { "" };
+            Code::SELF_TEST_FAILED.error(format!("{subject} failed the stage \"{name}\": {detail}"), format!("{aside}{CHECK}"))
+        }
     })
 }
 

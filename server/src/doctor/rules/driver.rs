@@ -1,7 +1,7 @@
 //! The driver.
 
 use telegpu_proto::v1::{Finding, Severity};
-use telegpu_worker::libraries::{Library, LibraryFile};
+use telegpu_worker::libraries::{Library, LibraryFile, Origin};
 use telegpu_worker::probe::NvmlFailure;
 
 use crate::doctor::Code;
@@ -22,7 +22,8 @@ pub fn blocker(facts: &Facts) -> Option<Finding> {
     };
     let unusable = |problem: String| {
         let remedy = format!(
-            "Remove it, or take its folder off the loader's path. If there is no other: {}",
+            "Remove it{}. If there is no other: {}",
+            if file.origin == Origin::System { "" } else { ", or take its folder off the search path" },
             how_to_install(facts)
         );
         Some(Code::DRIVER_UNUSABLE.error(format!("{problem}, so it is not a working driver"), remedy))
@@ -95,13 +96,13 @@ fn how_to_install(facts: &Facts) -> &'static str {
             "Start the container with `--gpus all`, or request nvidia.com/gpu in Kubernetes; its host needs the driver and the NVIDIA Container Toolkit. Do not install a driver in the image"
         }
         (_, true) => {
-            "Install the NVIDIA driver in Windows, then run `wsl --shutdown`. Do not install a Linux driver in WSL"
+            "Install the NVIDIA driver in Windows, then run `wsl --shutdown`. WSL needs no Linux driver, so remove any that it has"
         }
         _ => "Install your distribution's NVIDIA driver, version 525 or later, and reboot",
     }
 }
 
-fn refusal(facts: &Facts, file: &LibraryFile, status: u32, text: &str) -> Finding {
+pub fn refusal(facts: &Facts, file: &LibraryFile, status: u32, text: &str) -> Finding {
     let (path, module) = (file.real_path.display(), facts.host.kernel_module.clone().unwrap_or_default());
     let differs = facts.host.kernel_module.is_some()
         && file.named_version().major() > Some(1)
@@ -121,7 +122,7 @@ fn refusal(facts: &Facts, file: &LibraryFile, status: u32, text: &str) -> Findin
         ),
         999 => Code::UVM_BROKEN.error(
             "the driver fails with error 999, as it does after the machine was suspended, or when /dev/nvidia-uvm is missing",
-            "Stop all that uses the GPU, and run `sudo rmmod nvidia_uvm; sudo modprobe nvidia_uvm`, or reboot",
+            if facts.host.is_wsl { "Run `wsl --shutdown` in Windows, or reboot" } else { "Stop all that uses the GPU, and run `sudo rmmod nvidia_uvm; sudo modprobe nvidia_uvm`, or reboot" },
         ),
         _ => Code::DRIVER_INIT_FAILED.error(format!("{text}, with the driver at {path}"), "Check that `nvidia-smi` works, and look in `dmesg`"),
     }
@@ -143,14 +144,15 @@ fn mismatch(facts: &Facts, file: &LibraryFile, severity: Severity, symptom: &str
 }
 
 fn no_device(facts: &Facts, symptom: &str) -> Finding {
-    match facts.host.variable(VISIBLE) {
+    // If there is any card, 0 names it.
+    match facts.host.variable(VISIBLE).filter(|&value| value != "0") {
         Some(value) => {
             let effect = if value.is_empty() { "which hides every card" } else { "which names no card that the driver can use" };
             Code::DEVICES_HIDDEN.error(format!("{VISIBLE} is {value:?}, {effect} ({symptom})"), how_to_name_cards(facts))
         }
         None => Code::NO_DEVICE.error(
             format!("the driver finds no card ({symptom})"),
-            if facts.host.is_container { how_to_install(facts) } else { "Check that `nvidia-smi` lists one. If not, run `sudo modprobe nvidia`, and look in `dmesg`; Secure Boot may refuse the module" },
+            if facts.host.is_container || facts.host.is_wsl { how_to_install(facts) } else { "Check that `nvidia-smi` lists one. If not, run `sudo modprobe nvidia`, and look in `dmesg`; Secure Boot may refuse the module" },
         ),
     }
 }

@@ -105,10 +105,14 @@ fn shadowed(facts: &Facts, library: Library) -> Option<Finding> {
     Some(Code::LIBRARY_SHADOWED.at(
         if is_accident { Severity::Warning } else { Severity::Info },
         format!("an older {} comes before a newer one. In order: {}", library.name(), listed.join("; ")),
-        format!(
-            "To use the newer one, remove the older, or pass --libs {}",
-            newest.path.with_file_name("").display()
-        ),
+        if is_older(used, newest) {
+            format!(
+                "To use the newer one, remove the older, or pass --libs {}",
+                newest.path.with_file_name("").display()
+            )
+        } else {
+            "telegpu passes over the older one, but other programs may not".to_owned()
+        },
     ))
 }
 

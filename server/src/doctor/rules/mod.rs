@@ -9,7 +9,7 @@ mod libraries;
 use std::cmp::Reverse;
 
 use telegpu_proto::v1::{Finding, Severity};
-use telegpu_worker::libraries::Surroundings;
+use telegpu_worker::libraries::{Library, Surroundings};
 
 use super::Code;
 use super::facts::{Facts, Mishap};
@@ -24,10 +24,10 @@ pub fn findings(facts: &Facts) -> Vec<Finding> {
     let mut findings = blockers(facts);
     // Without a driver the rest matters only to someone who asked about a folder.
     if driver::blocker(facts).is_none() || facts.configured.is_some() {
-        findings.extend(
-            blas::blocker(facts)
-                .filter(|finding| !findings.contains(finding) && !Code::CUBLAS_NOT_FOUND.names(finding)),
-        );
+        findings.extend(blas::blocker(facts).filter(|finding| {
+            !findings.contains(finding)
+                && (facts.used(Library::Cublas).is_some() || !Code::CUBLAS_NOT_FOUND.names(finding))
+        }));
         findings.extend(
             [driver::remarks, blas::remarks, compiler::remarks, libraries::remarks]
                 .iter()

@@ -12,6 +12,7 @@ use telegpu_graph::ops::Gemm;
 use telegpu_graph::{Result, Size, TensorSpec, refuse};
 use telegpu_proto::command::{Command, Handle, Operand};
 
+use super::Lease;
 use super::blueprint::Blueprint;
 use super::handles::{Handles, Resident};
 use super::job::{Job, Run, Work};
@@ -19,6 +20,7 @@ use super::order::{Place, Users};
 use super::transfer::{Direction, Transfer};
 use crate::config::Limits;
 use crate::scheduler::{DeviceTensor, Forecast, Launch, Program, Scheduler};
+use crate::users::User;
 
 /// Room in a reply for each tensor's name, type and shape.
 const ENVELOPE_BYTES: u64 = 512;
@@ -27,23 +29,27 @@ pub struct Admission<'a> {
     handles: &'a mut Handles,
     scheduler: &'a Arc<Scheduler>,
     limits: &'a Limits,
+    user: &'a User,
     place: Place,
     written: Vec<(Handle, Arc<DeviceTensor>)>,
     reply_bytes: u64,
     allocates: bool,
+    tensor_bytes: u64,
     scratch_bytes: u64,
 }
 
 impl<'a> Admission<'a> {
-    pub fn new(handles: &'a mut Handles, scheduler: &'a Arc<Scheduler>, limits: &'a Limits) -> Self {
+    pub fn new(handles: &'a mut Handles, Lease { scheduler, limits, user, .. }: &'a Lease) -> Self {
         Self {
             handles,
             scheduler,
             limits,
+            user,
             place: Place::default(),
             written: Vec::new(),
             reply_bytes: 0,
             allocates: false,
+            tensor_bytes: 0,
             scratch_bytes: 0,
         }
     }
@@ -81,12 +87,20 @@ impl<'a> Admission<'a> {
             }
         };
         // When memory is short, what fits must not depend on who gets to the worker first.
-        if (self.allocates || self.scratch_bytes > 0) && self.scheduler.is_memory_tight(self.scratch_bytes) {
+        if (self.allocates || self.scratch_bytes > 0)
+            && self.scheduler.is_memory_tight(self.user, self.scratch_bytes)
+        {
             self.place.write(&mut self.handles.memory);
         } else {
             self.place.join(&mut self.handles.memory);
         }
-        Ok(Some(Job { place: self.place, written: self.written, reply_bytes: self.reply_bytes, work }))
+        Ok(Some(Job {
+            place: self.place,
+            written: self.written,
+            reply_bytes: self.reply_bytes,
+            new_bytes: self.tensor_bytes.saturating_add(self.scratch_bytes),
+            work,
+        }))
     }
 
     fn create(&mut self, handle: Handle, spec: TensorSpec) -> Result<Arc<DeviceTensor>> {
@@ -207,7 +221,8 @@ impl<'a> Admission<'a> {
 
     fn new_tensor(&mut self, spec: TensorSpec) -> Result<Arc<DeviceTensor>> {
         self.allocates = true;
-        self.scheduler.tensor(spec)
+        self.tensor_bytes = self.tensor_bytes.saturating_add(spec.bytes());
+        self.scheduler.tensor(self.user, spec)
     }
 
     fn read(&mut self, handle: Handle) -> Result<Arc<DeviceTensor>> {

@@ -19,11 +19,21 @@ use crate::messages::BackendKind;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Probe {
-    Driver(PathBuf),
-    Library { library: Library, path: PathBuf, partner: Option<PathBuf> },
+    /// With the cards that ended earlier probes, and how.
+    Driver(PathBuf, Vec<(u32, String)>),
+    Library {
+        library: Library,
+        path: PathBuf,
+        partner: Option<PathBuf>,
+    },
     Nvml(PathBuf),
     SelfTest(SelfTest),
-    Handle { library: Library, path: PathBuf, libraries: Selection, device: u32 },
+    Handle {
+        library: Library,
+        path: PathBuf,
+        libraries: Selection,
+        device: u32,
+    },
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -73,7 +83,7 @@ pub fn probe_main() -> io::Result<()> {
     });
     let begin = |step: &str| tell(Event::Began(step.to_owned()));
     match serde_json::from_str(&request)? {
-        Probe::Driver(path) => tell(Event::Driver(probe::examine_driver(&path, begin))),
+        Probe::Driver(path, shunned) => tell(Event::Driver(probe::examine_driver(&path, &shunned, begin))),
         Probe::Library { library, path, partner } => {
             tell(Event::Library(probe::examine_library(library, &path, partner.as_deref())))
         }

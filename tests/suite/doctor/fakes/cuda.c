@@ -102,7 +102,7 @@ static void map(void *arguments) {
 int cuLaunchKernel(const char *name, unsigned blocks, unsigned gy, unsigned gz, unsigned bx, unsigned by, unsigned bz,
                    unsigned shared, void *stream, void **parameters) {
     MAY_FAIL(current);
-    if (!strcmp(name, "map_f32")) fake_enqueue(map, parameters[0], sizeof(Map));
+    if (!strncmp(name, "map_f", 5)) fake_enqueue(map, parameters[0], sizeof(Map));
     if (!strcmp(name, "squares")) for (unsigned at = 0; at < blocks; at++) (*(int **)parameters[0])[at] = at * at;
     return 0;
 }
@@ -116,3 +116,4 @@ DOES_NOTHING(cuEventDestroy_v2) DOES_NOTHING(cuEventRecord) DOES_NOTHING(cuEvent
 DOES_NOTHING(cuGraphExecDestroy) DOES_NOTHING(cuGraphKernelNodeGetParams_v2) DOES_NOTHING(cuModuleUnload)
 DOES_NOTHING(cuGraphExecKernelNodeSetParams_v2) DOES_NOTHING(cuFuncGetAttribute) DOES_NOTHING(cuFuncSetAttribute)
 DOES_NOTHING(cuStreamUpdateCaptureDependencies)
+DOES_NOTHING(cuLinkCreate_v2) DOES_NOTHING(cuLinkAddData_v2) DOES_NOTHING(cuLinkComplete) DOES_NOTHING(cuLinkDestroy)

@@ -1,7 +1,7 @@
 // NVRTC of version MAJOR.MINOR, with targets up to FAKE_NEWEST_TARGET. An image is only its heading.
 
 static char ptx[128], cubin[128];
-static const int targets[] = {52, 75, 80, 86, 89, 90};
+static const int targets[] = {MAJOR < 13 ? 52 : 72, 75, 80, 86, 89, 90};
 
 int nvrtcVersion(int *major, int *minor) { *major = MAJOR; *minor = MINOR; return 0; }
 

@@ -1,17 +1,23 @@
 //! The server's settings, checked as they are parsed.
 
+mod files;
+pub mod layers;
+pub mod values;
+
 use std::collections::BTreeSet;
-use std::net::{SocketAddr, ToSocketAddrs};
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use bytesize::ByteSize;
 use clap::{Args, ValueEnum};
+
+pub use files::{TomlFile, Watched, write_whole};
+
+use crate::logging::Logging;
+use values::*;
 
 /// Tensor bytes travel in pieces of this size, through the arena and in downloads.
 pub const CHUNK_BYTES: u64 = 1 << 20;
-const MAX_DEVICES: u32 = 64;
 
 #[derive(Args, Clone, Debug)]
 pub struct Config {
@@ -27,6 +33,39 @@ pub struct Config {
     pub limits: Limits,
     #[command(flatten)]
     pub tuning: Tuning,
+    #[command(flatten)]
+    pub logging: Logging,
+}
+
+#[derive(Args, Clone, Debug, Default)]
+#[command(next_help_heading = "Access")]
+pub struct Access {
+    /// The users and their quotas, from `telegpud user add`. Without it, anyone who can connect may do everything
+    #[arg(long, value_name = "FILE")]
+    pub users: Option<PathBuf>,
+    /// The server's certificate chain, in PEM
+    #[arg(long, value_name = "FILE")]
+    pub tls_cert: Option<PathBuf>,
+    /// Its private key, in PEM
+    #[arg(long, value_name = "FILE")]
+    pub tls_key: Option<PathBuf>,
+    /// Let only clients connect whose certificate this authority has signed
+    #[arg(long, value_name = "FILE")]
+    pub tls_client_ca: Option<PathBuf>,
+    /// Listen beyond loopback without users, or without TLS
+    #[arg(long)]
+    pub insecure: bool,
+}
+
+impl Access {
+    pub fn tls_files(&self) -> Option<Vec<PathBuf>> {
+        Some(
+            [self.tls_cert.clone()?, self.tls_key.clone()?]
+                .into_iter()
+                .chain(self.tls_client_ca.clone())
+                .collect(),
+        )
+    }
 }
 
 #[derive(ValueEnum, Clone, Copy, Debug, PartialEq)]
@@ -80,6 +119,27 @@ pub struct Limits {
     /// Inline operands and results of those commands
     #[arg(long, value_name = "SIZE", default_value = "256MiB", value_parser = size)]
     pub max_queued_bytes: u64,
+    /// Device memory of one user, over all devices, unless the users file says otherwise [default: no quota]
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    pub max_user_memory: Option<u64>,
+    /// Tensors and graphs in all of one user's leases
+    #[arg(long, value_name = "N", default_value = "262144")]
+    pub max_user_handles: NonZeroUsize,
+    /// All of one user's unanswered commands
+    #[arg(long, value_name = "N", default_value = "16384")]
+    pub max_user_queued_commands: NonZeroUsize,
+    /// Inline operands and results of those commands
+    #[arg(long, value_name = "SIZE", default_value = "1GiB", value_parser = size)]
+    pub max_user_queued_bytes: u64,
+    /// One user's messages that are still arriving
+    #[arg(long, value_name = "SIZE", default_value = "256MiB", value_parser = size)]
+    pub max_incoming_bytes: u64,
+    /// Open calls and streams of one user
+    #[arg(long, value_name = "N", default_value = "4096")]
+    pub max_calls: NonZeroUsize,
+    /// Open connections of all users together
+    #[arg(long, value_name = "N", default_value = "16384")]
+    pub max_connections: NonZeroUsize,
     /// The estimated time of one GEMM or run of a graph, and the real time of one with its own kernels
     #[arg(long, value_name = "TIME", default_value = "60s", value_parser = time_limit)]
     pub max_operation_time: Duration,
@@ -92,6 +152,9 @@ pub struct Limits {
     /// How long a lease lives after it was last renewed
     #[arg(long, value_name = "TIME", default_value = "5m", value_parser = time_limit)]
     pub lease_ttl: Duration,
+    /// How long a lease lives without a command, although it is renewed [default: for ever]
+    #[arg(long, value_name = "TIME", value_parser = time_limit)]
+    pub lease_idle: Option<Duration>,
     /// How long an upload or download may stand still
     #[arg(long, value_name = "TIME", default_value = "60s", value_parser = time_limit)]
     pub transfer_timeout: Duration,
@@ -132,74 +195,4 @@ impl Tuning {
 
 pub fn cores() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)
-}
-
-pub fn socket_address(text: &str) -> Result<SocketAddr, String> {
-    let mut addresses = text
-        .to_socket_addrs()
-        .map_err(|error| format!("{error}; write HOST:PORT, such as 127.0.0.1:7171"))?;
-    addresses.next().ok_or_else(|| "the name has no address".to_owned())
-}
-
-fn folder(text: &str) -> Result<PathBuf, String> {
-    let path = PathBuf::from(text);
-    path.read_dir()
-        .map(|_| path)
-        .map_err(|error| format!("{error}; name a folder that holds NVIDIA's libraries"))
-}
-
-fn target(text: &str) -> Result<i32, String> {
-    let number = text.strip_prefix("sm_").unwrap_or(text).parse().ok();
-    number
-        .filter(|number| (50..1000).contains(number))
-        .ok_or_else(|| "write a target such as sm_86".to_owned())
-}
-
-fn size(text: &str) -> Result<u64, String> {
-    match text.parse() {
-        Ok(ByteSize(bytes)) if bytes > 0 => Ok(bytes),
-        _ => Err("write a size above 0, such as 512MiB or 8GiB".to_owned()),
-    }
-}
-
-fn chunked_size(text: &str) -> Result<u64, String> {
-    let is_usable = |bytes: &u64| (2 * CHUNK_BYTES..1 << 32).contains(bytes);
-    size(text).ok().filter(is_usable).ok_or_else(|| "write a size from 2MiB to below 4GiB".to_owned())
-}
-
-fn time(text: &str) -> Result<Duration, String> {
-    const YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
-    let time = humantime::parse_duration(text).ok().filter(|&time| time <= YEAR);
-    time.ok_or_else(|| "write a time of up to a year with its unit, such as 500ms, 30s or 5m".to_owned())
-}
-
-fn time_limit(text: &str) -> Result<Duration, String> {
-    Some(time(text)?)
-        .filter(|time| time.as_millis() > 0)
-        .ok_or_else(|| "write a time of 1ms or more".to_owned())
-}
-
-fn device_list(text: &str) -> Result<BTreeSet<u32>, String> {
-    let index = |text: &str| text.trim().parse().ok().filter(|&index| index < MAX_DEVICES);
-    let range = |part: &str| {
-        let (first, last) = part.split_once('-').unwrap_or((part, part));
-        Some(index(first)?..=index(last)?).filter(|range| !range.is_empty())
-    };
-    match text.split(',').map(range).collect::<Option<Vec<_>>>() {
-        Some(ranges) => Ok(ranges.into_iter().flatten().collect()),
-        None => Err(format!("write numbers below {MAX_DEVICES} and rising ranges, such as 0-5 or 0,2,4-5")),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn device_lists_hold_numbers_and_ranges() {
-        assert_eq!(device_list("4-5, 0,2,2"), Ok(BTreeSet::from([0, 2, 4, 5])));
-        for wrong in ["", "5-0", "-1", "0,", "gpu0", "0-4000000000"] {
-            assert!(device_list(wrong).is_err(), "{wrong}");
-        }
-    }
 }

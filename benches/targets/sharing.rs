@@ -1,0 +1,128 @@
+//! What users cost one another. With `--cpu` it runs on the CPU back end, with small shapes.
+
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use futures_util::future::try_join_all;
+use telegpu_client::{Client, DType, HostTensor, Tensor};
+
+use crate::lab::Lab;
+use crate::{backend, operands, process, report};
+
+const PERIOD: Duration = Duration::from_millis(1500);
+
+/// One lease's GEMM, which overwrites its own result.
+struct Job {
+    gpu: Client,
+    operands: [Tensor; 3],
+}
+
+impl Job {
+    async fn new(lab: &Lab, user: &str, values: &[HostTensor; 2]) -> Result<Self> {
+        let gpu = lab.client(user).await;
+        let (a, b) = (gpu.upload(&values[0])?, gpu.upload(&values[1])?);
+        let job = Self { operands: [gpu.gemm(&a, &b).resident()?, a, b], gpu };
+        for _ in 0..3 {
+            job.submit()?.await?;
+        }
+        Ok(job)
+    }
+
+    fn submit(&self) -> Result<telegpu_client::Pending<telegpu_client::RunReport>> {
+        let [c, a, b] = &self.operands;
+        Ok(self.gpu.gemm(a, b).write_to(c)?)
+    }
+
+    /// Keeps `depth` queued until `end`, and gives when each was sent and answered before then.
+    async fn keep_busy(&self, depth: usize, end: Instant) -> Result<Vec<[Instant; 2]>> {
+        let (mut queue, mut done) = (std::collections::VecDeque::new(), Vec::new());
+        loop {
+            while queue.len() < depth && Instant::now() < end {
+                queue.push_back((Instant::now(), self.submit()?));
+            }
+            let Some((sent, pending)) = queue.pop_front() else { return Ok(done) };
+            pending.await?;
+            done.extend(Some([sent, Instant::now()]).filter(|[_, answered]| *answered < end));
+        }
+    }
+}
+
+/// GEMMs a second.
+async fn rate(jobs: &[Job], depth: usize) -> Result<f64> {
+    let end = Instant::now() + PERIOD;
+    let done = try_join_all(jobs.iter().map(|job| job.keep_busy(depth, end))).await?;
+    Ok(done.iter().map(Vec::len).sum::<usize>() as f64 / PERIOD.as_secs_f64())
+}
+
+pub async fn fairness() -> Result<bool> {
+    let [large, medium, small] = if backend() == "cpu" { [256, 192, 16] } else { [4096, 1536, 256] };
+    let (lab, values) = (Lab::start(backend(), "", &["flood", "other"]), operands(DType::BF16, large)?);
+    let flood = try_join_all((0..10).map(|_| Job::new(&lab, "flood", &values))).await?;
+    let other = [Job::new(&lab, "other", &operands(DType::F32, medium)?).await?];
+    let alone = [rate(&flood, 80).await?, rate(&other, 8).await?];
+    let together = tokio::try_join!(rate(&flood, 80), rate(&other, 8))?;
+    let shares = [together.0 / alone[0], together.1 / alone[1]];
+    let measured = format!(
+        "{:.1}% of {:.0} a second for {large}³ bf16 with 800 queued on ten leases; {:.1}% of {:.0} for {medium}³ f32 with 8",
+        100.0 * shares[0],
+        alone[0],
+        100.0 * shares[1],
+        alone[1]
+    );
+    let is_fair = report(
+        "two users of equal weight",
+        measured,
+        "≥ 45% each",
+        shares.iter().all(|&share| share >= 0.45),
+    );
+
+    let caller = Job::new(&lab, "other", &operands(DType::F32, small)?).await?;
+    let alone = rate(&flood[..1], 800).await?;
+    let (beside, calls) =
+        tokio::try_join!(rate(&flood[..1], 800), caller.keep_busy(1, Instant::now() + PERIOD))?;
+    let mut waits =
+        Vec::from_iter(calls.iter().map(|[sent, answered]| (*answered - *sent).as_secs_f64() * 1e6));
+    waits.sort_by(f64::total_cmp);
+    let (median, p99, gemm) = (waits[waits.len() / 2], waits[waits.len() * 99 / 100], 1e6 / alone);
+    let measured = format!(
+        "p99 {:.1} GEMMs ({p99:.0} µs, median {median:.0}, against {gemm:.0}); the flood keeps {:.1}%",
+        p99 / gemm,
+        100.0 * beside / alone
+    );
+    Ok(report(
+        &format!("a {small}³ f32 call beside that flood"),
+        measured,
+        "≤ 5; ≥ 90%",
+        p99 <= 5.0 * gemm && beside >= 0.9 * alone,
+    ) && is_fair)
+}
+
+pub async fn recovery() -> Result<bool> {
+    let (lab, values) = (Lab::start(backend(), "", &["user --own-kernels"]), operands(DType::F32, 64)?);
+    let (connection, mut times) = (lab.connection("user"), Vec::new());
+    let device = async || anyhow::Ok(connection.devices().await?.remove(0));
+    for _ in 0..3 {
+        let (old, start) = (device().await?, Instant::now());
+        process::signal(old.worker_pid, rustix::process::Signal::KILL);
+        while device().await?.restarts == old.restarts {
+            tokio::time::sleep(Duration::from_millis(5)).await;
+        }
+        lab.client("user").await.gemm(&values[0], &values[1]).await?;
+        times.push(start.elapsed());
+    }
+    let free = async || anyhow::Ok(device().await?.memory.unwrap_or_default().free_bytes as f64);
+    let held = async || anyhow::Ok(connection.usage().await?.users[0].memory_bytes as f64);
+    let (before, _private) = (
+        (free().await?, held().await?),
+        lab.options("user").own_kernels(true).connect(&lab.daemon.address).await?,
+    );
+    let [taken, charged] =
+        [before.0 - free().await?, held().await? - before.1].map(|bytes| bytes / f64::from(1 << 20));
+    println!("     a private worker takes {taken:.0} MiB of the device, and counts as {charged:.0}");
+    Ok(report(
+        "a killed worker serves again",
+        format!("{times:.2?}"),
+        "≤ 3 s",
+        times.iter().all(|time| time.as_secs_f64() <= 3.0),
+    ))
+}

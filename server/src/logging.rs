@@ -1,0 +1,85 @@
+//! The log on stderr, and the request ids that tie a caller's error to a line in it.
+
+use std::time::{Duration, Instant};
+
+use clap::{Args, ValueEnum};
+use parking_lot::Mutex;
+use telegpu_graph::{Error, Reason, printable};
+use tracing::Level;
+use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
+
+use crate::users::User;
+
+/// For lines that callers can cause at will.
+const LINES_PER_SECOND: u32 = 50;
+const BUFFERED_LINES: usize = 4096;
+
+#[derive(Args, Clone, Copy, Debug)]
+#[command(next_help_heading = "Logging")]
+pub struct Logging {
+    /// Lines for people, or a JSON object on each
+    #[arg(long, value_enum, default_value_t = Format::Text)]
+    log_format: Format,
+    /// error, warn, info, or debug, which adds a line for every call
+    #[arg(long, value_name = "LEVEL", default_value = "info")]
+    log_level: Level,
+}
+
+#[derive(ValueEnum, Clone, Copy, Debug)]
+enum Format {
+    Text,
+    Json,
+}
+
+impl Logging {
+    /// A reader who falls behind loses lines, and never holds up the server. Dropping the guard writes the rest.
+    pub fn start(self) -> WorkerGuard {
+        use tracing_subscriber::filter::Targets;
+        use tracing_subscriber::prelude::*;
+        let (writer, guard) =
+            NonBlockingBuilder::default().buffered_lines_limit(BUFFERED_LINES).finish(std::io::stderr());
+        let lines = tracing_subscriber::fmt::layer()
+            .with_writer(writer)
+            .with_target(false)
+            .log_internal_errors(false);
+        let lines = match self.log_format {
+            Format::Text => lines.boxed(),
+            Format::Json => lines.json().flatten_event(true).boxed(),
+        };
+        // The HTTP/2 library's own lines could show a token.
+        tracing_subscriber::registry()
+            .with(lines)
+            .with(Targets::new().with_target("telegpu", self.log_level))
+            .init();
+        guard
+    }
+}
+
+pub fn has_room() -> bool {
+    static WINDOW: Mutex<Option<(Instant, u32)>> = Mutex::new(None);
+    let mut window = WINDOW.lock();
+    let over = window.take_if(|(start, _)| start.elapsed() >= Duration::from_secs(1));
+    if let Some((_, lines)) = over.filter(|&(_, lines)| lines > LINES_PER_SECOND) {
+        tracing::warn!(count = lines - LINES_PER_SECOND, "failures came too fast to be logged");
+    }
+    let (_, lines) = window.get_or_insert_with(|| (Instant::now(), 0));
+    *lines += 1;
+    *lines <= LINES_PER_SECOND
+}
+
+pub fn new_request_id() -> String {
+    format!("{:016x}", rand::random::<u64>())
+}
+
+/// Counts and logs a failure, and gives it back with the id under which it was logged.
+pub fn noted(error: Error, request_id: String, user: Option<&User>, method: &str) -> Error {
+    let (reason, user) = (error.reason().name(), user.map(|user| user.name.as_str()));
+    metrics::counter!("telegpu_errors_total", "reason" => reason).increment(1);
+    let is_ours = matches!(error.reason(), Reason::Internal | Reason::DeviceFault);
+    match has_room().then(|| printable(error.message())) {
+        Some(message) if is_ours => tracing::error!(request_id, user, method, reason, "{message}"),
+        Some(message) => tracing::info!(request_id, user, method, reason, "{message}"),
+        None => {}
+    }
+    error.with_request_id(request_id)
+}

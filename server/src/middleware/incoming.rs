@@ -1,0 +1,118 @@
+//! Bounds the bytes of a user's messages that are still arriving.
+//!
+//! The decoder reserves the whole length that a message declares. So a large message's header is let
+//! through only when its user has room, and only once the decoder asks for that message.
+
+use axum::body::Body;
+use bytes::Bytes;
+use futures_util::StreamExt;
+use futures_util::stream::try_unfold;
+use telegpu_graph::{Reason, Result, Size};
+use telegpu_proto::status_from_error;
+use tonic::Status;
+
+use crate::config::Limits;
+use crate::users::{Share, User};
+
+const HEADER_BYTES: usize = 5;
+/// Up to this, the limit on calls is bound enough, and a renewal must never wait behind an upload.
+const SMALL_BYTES: u64 = 64 << 10;
+
+struct Meter {
+    source: axum::body::BodyDataStream,
+    user: User,
+    is_stream: bool,
+    limits: Limits,
+    /// What has come, and not been passed on.
+    unread: Bytes,
+    /// Of the current message, with its header.
+    left: u64,
+    share: Option<Share>,
+    received: metrics::Counter,
+}
+
+/// A stream waits for room, and a call is refused. Either ends when its user is removed.
+pub fn metered(body: Body, user: User, is_stream: bool, limits: Limits) -> Body {
+    let received = metrics::counter!("telegpu_received_bytes_total");
+    let meter = Meter {
+        source: body.into_data_stream(),
+        user,
+        is_stream,
+        limits,
+        unread: Bytes::new(),
+        left: 0,
+        share: None,
+        received,
+    };
+    Body::from_stream(try_unfold(meter, async |mut meter| {
+        meter.next().await.map(|bytes| bytes.map(|bytes| (bytes, meter)))
+    }))
+}
+
+fn declared_length(bytes: &[u8]) -> Option<u64> {
+    Some(u32::from_be_bytes(*bytes.get(1..)?.first_chunk()?).into())
+}
+
+impl Meter {
+    async fn next(&mut self) -> Result<Option<Bytes>, Status> {
+        while self.unread.is_empty() || (self.left == 0 && self.unread.len() < HEADER_BYTES) {
+            let Some(more) = self.receive().await? else {
+                return Ok(Some(std::mem::take(&mut self.unread)).filter(|rest| !rest.is_empty()));
+            };
+            self.unread =
+                if self.unread.is_empty() { more } else { [&self.unread[..], &more].concat().into() };
+        }
+        if let Some(length) = declared_length(&self.unread).filter(|_| self.left == 0) {
+            self.share = self.room_for(length).await.map_err(status_from_error)?;
+            self.left = HEADER_BYTES as u64 + length;
+        }
+        let mut end = self.left;
+        while let Some(length) =
+            self.unread.get(end as usize..).and_then(declared_length).filter(|&length| length <= SMALL_BYTES)
+        {
+            (end, self.share) = (end + HEADER_BYTES as u64 + length, None);
+        }
+        let passed = self.unread.split_to(self.unread.len().min(end as usize));
+        self.left = end - passed.len() as u64;
+        self.share.take_if(|_| self.left == 0);
+        Ok(Some(passed))
+    }
+
+    async fn receive(&mut self) -> Result<Option<Bytes>, Status> {
+        let (holds_room, patience) = (self.share.is_some(), self.limits.transfer_timeout);
+        let more = tokio::select! {
+            biased;
+            () = self.user.removed.cancelled() => return Err(status_from_error(self.user.removal())),
+            more = self.source.next() => more.transpose().map_err(|error| Status::from_error(error.into_inner()))?,
+            () = async { tokio::time::sleep(patience).await }, if holds_room => {
+                let stalled = format!("a message stood still for {patience:?} (--transfer-timeout); send it again");
+                return Err(status_from_error(Reason::TransferIncomplete.error(stalled)));
+            }
+        };
+        self.received.increment(more.as_ref().map_or(0, |bytes| bytes.len() as u64));
+        Ok(more)
+    }
+
+    async fn room_for(&mut self, length: u64) -> Result<Option<Share>> {
+        let allowance = &self.user.quotas.incoming_bytes;
+        // The decoder refuses one that is too long, before it reserves anything.
+        if length <= SMALL_BYTES || length > self.limits.max_message {
+            return Ok(None);
+        }
+        loop {
+            match allowance.try_take(length) {
+                None if self.is_stream => allowance.room(length).await,
+                None => {
+                    let (arriving, limit) = (Size(allowance.used()), Size(allowance.limit()));
+                    let problem = format!(
+                        "{arriving} of your messages are still arriving, and the limit is {limit} (--max-incoming-bytes); send fewer at once"
+                    );
+                    return Err(Reason::QueueFull
+                        .error(problem)
+                        .with_retry_after(std::time::Duration::from_millis(100)));
+                }
+                share => return Ok(share),
+            }
+        }
+    }
+}

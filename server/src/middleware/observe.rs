@@ -1,0 +1,52 @@
+//! Metrics, the log, and a reason and an id on every error.
+
+use std::collections::HashMap;
+use std::sync::LazyLock;
+use std::time::Instant;
+
+use axum::extract::Request;
+use axum::middleware::Next;
+use axum::response::Response;
+use telegpu_proto::{Method, describe_foreign, error_from_status, status_from_error};
+use tonic::{Code, Status};
+
+use crate::logging;
+use crate::users::User;
+
+const REQUEST_ID_HEADER: &str = "x-request-id";
+
+/// By their paths. Any other path is the caller's text, and must not become a label.
+pub static METHODS: LazyLock<HashMap<String, Method>> = LazyLock::new(|| {
+    let sets = [telegpu_proto::FILE_DESCRIPTOR_SET, tonic_health::pb::FILE_DESCRIPTOR_SET];
+    sets.into_iter().flat_map(telegpu_proto::methods).map(|method| (method.path.clone(), method)).collect()
+});
+
+/// It sees the status in the headers. A stream that fails later notes that itself.
+pub async fn observe(request: Request, next: Next) -> Response {
+    let method = METHODS.get(request.uri().path()).map_or("other", |method| method.name.as_str());
+    let (id, start) = (logging::new_request_id(), Instant::now());
+    let mut response = next.run(request).await;
+    let (user, status) =
+        (response.extensions_mut().remove::<User>(), Status::from_header_map(response.headers()));
+    let mut code = status.as_ref().map_or(Code::Ok, Status::code);
+    // The gRPC library refuses some calls before telegpu sees them.
+    if let Some(error) = status.and_then(|status| error_from_status(&status).or(describe_foreign(&status))) {
+        let status = status_from_error(logging::noted(error, id.clone(), user.as_ref(), method));
+        (code, response) = (status.code(), status.into_http());
+    }
+    let (time, code) = (start.elapsed(), format!("{code:?}"));
+    tracing::debug!(
+        request_id = id,
+        user = user.as_ref().map(|user| user.name.as_str()),
+        method,
+        code,
+        ?time,
+        "call"
+    );
+    metrics::counter!("telegpu_calls_total", "method" => method, "code" => code).increment(1);
+    metrics::histogram!("telegpu_call_seconds", "method" => method).record(time);
+    response
+        .headers_mut()
+        .extend(id.parse().ok().map(|id| (axum::http::HeaderName::from_static(REQUEST_ID_HEADER), id)));
+    response
+}

@@ -1,0 +1,58 @@
+//! `/metrics`, `/healthz` and `/readyz`.
+
+mod snapshot;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use axum::Router;
+use axum::http::StatusCode;
+use axum::routing::get;
+use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
+use tokio::net::TcpListener;
+
+use crate::server::{Front, bind};
+
+const BUCKET_SECONDS: [f64; 12] = [1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 0.1, 1.0, 10.0, 60.0];
+/// Samples pile up until they are folded into buckets, whether or not anyone scrapes.
+const UPKEEP_PERIOD: Duration = Duration::from_secs(5);
+
+pub struct Monitor {
+    listener: TcpListener,
+    recorder: PrometheusHandle,
+}
+
+impl Monitor {
+    pub fn bind(address: SocketAddr) -> Result<Self> {
+        let recorder = PrometheusBuilder::new().set_buckets(&BUCKET_SECONDS)?.install_recorder()?;
+        Ok(Self { listener: bind(address, "--http")?, recorder })
+    }
+
+    pub fn serve(self, front: Arc<Front>) -> Result<SocketAddr> {
+        let address = self.listener.local_addr()?;
+        tokio::spawn(keep_up(self.recorder.clone()));
+        let (recorder, scraped) = (self.recorder, front.clone());
+        let metrics = move || async move { snapshot::render(&scraped).await + &recorder.render() };
+        let readiness = move || async move {
+            match front.supervisor.check_not_draining().and_then(|()| front.supervisor.place(None)) {
+                Ok(_) => (StatusCode::OK, "ready\n".to_owned()),
+                Err(error) => (StatusCode::SERVICE_UNAVAILABLE, format!("{error}\n")),
+            }
+        };
+        let routes = Router::new()
+            .route("/metrics", get(metrics))
+            .route("/healthz", get("alive\n"))
+            .route("/readyz", get(readiness));
+        tokio::spawn(axum::serve(self.listener, routes).into_future());
+        Ok(address)
+    }
+}
+
+async fn keep_up(recorder: PrometheusHandle) {
+    loop {
+        tokio::time::sleep(UPKEEP_PERIOD).await;
+        recorder.run_upkeep();
+    }
+}

@@ -1,0 +1,99 @@
+//! The metrics that are read off the server at each scrape. A removed user's series go with the user.
+
+use metrics::{counter, gauge};
+use metrics_exporter_prometheus::PrometheusBuilder;
+use telegpu_proto::v1::{Device, UserUsage};
+use telegpu_worker::probe::Telemetry;
+
+use crate::rpc::{list_devices, user_usage};
+use crate::server::Front;
+
+pub async fn render(front: &Front) -> String {
+    let (devices, cards) = tokio::join!(list_devices(front), front.diagnosis.telemetry());
+    let recorder = PrometheusBuilder::new().build_recorder();
+    metrics::with_local_recorder(&recorder, || {
+        for device in &devices {
+            record_device(device);
+            cards
+                .iter()
+                .filter(|card| card.uuid == device.uuid)
+                .for_each(|card| record_telemetry(device, card));
+        }
+        for index in front.supervisor.left_out.keys() {
+            gauge!("telegpu_device_healthy", "device" => format!("{}:{index}", front.diagnosis.backend.name())).set(0);
+        }
+        front.users.all().iter().map(user_usage).for_each(record_user);
+        gauge!("telegpu_reload_failing").set(u8::from(front.reload_problems().next().is_some()));
+    });
+    // The library's counters hold only whole numbers, so this one is written out here.
+    let seconds = front.users.all().into_iter().map(|user| {
+        format!(
+            "telegpu_user_device_seconds_total{{user=\"{}\"}} {}\n",
+            user.name,
+            user.device_time().as_secs_f64()
+        )
+    });
+    recorder.handle().render()
+        + "# TYPE telegpu_user_device_seconds_total counter\n"
+        + &String::from_iter(seconds)
+}
+
+fn record_device(device: &Device) {
+    let labels = [("device", device.label.clone())];
+    gauge!("telegpu_device_healthy", &labels).set(u8::from(device.healthy));
+    counter!("telegpu_worker_restarts_total", &labels).absolute(device.restarts);
+    // Without a report the values are unknown, which is not zero.
+    let (Some(memory), Some(cache), Some(streams)) = (device.memory, device.cache, device.streams) else {
+        return;
+    };
+    for (name, value) in [
+        ("telegpu_memory_total_bytes", memory.total_bytes),
+        ("telegpu_memory_free_bytes", memory.free_bytes),
+        ("telegpu_memory_used_bytes", memory.used_bytes),
+        ("telegpu_memory_pooled_bytes", memory.pooled_bytes),
+        ("telegpu_leases", device.leases),
+        ("telegpu_queued_requests", device.queued_requests),
+        ("telegpu_cached_plans", cache.plans),
+        ("telegpu_cached_instances", cache.instances),
+        ("telegpu_cache_bytes", cache.size_bytes),
+        ("telegpu_busy_streams", streams.busy),
+        ("telegpu_stream_limit", streams.limit),
+    ] {
+        gauge!(name, &labels).set(value as f64);
+    }
+    for (name, value) in [
+        ("telegpu_cache_hits_total", cache.hits),
+        ("telegpu_cache_misses_total", cache.misses),
+        ("telegpu_cache_evictions_total", cache.evictions),
+        ("telegpu_instantiations_total", cache.instantiations),
+        ("telegpu_stream_loans_total", streams.loans),
+        ("telegpu_stream_waits_total", streams.waits),
+    ] {
+        counter!(name, &labels).absolute(value);
+    }
+}
+
+fn record_telemetry(device: &Device, card: &Telemetry) {
+    let is_throttled =
+        card.throttling.as_ref().map(|reasons| reasons.iter().any(|reason| reason != Telemetry::POWER_CAP));
+    for (name, value) in [
+        ("telegpu_gpu_load_ratio", card.load_percent.map(|percent| f64::from(percent) / 100.0)),
+        ("telegpu_gpu_temperature_celsius", card.celsius.map(f64::from)),
+        ("telegpu_gpu_power_watts", card.watts[0]),
+        ("telegpu_gpu_throttled", is_throttled.map(f64::from)),
+        ("telegpu_gpu_uncorrected_ecc_errors", card.ecc_errors[1].map(|count| count as f64)),
+    ] {
+        value.into_iter().for_each(|value| gauge!(name, "device" => device.label.clone()).set(value));
+    }
+}
+
+fn record_user(user: UserUsage) {
+    for (name, value) in [
+        ("telegpu_user_memory_bytes", Some(user.memory_bytes)),
+        ("telegpu_user_memory_quota_bytes", user.memory_quota_bytes),
+        ("telegpu_user_leases", Some(user.leases)),
+        ("telegpu_user_queued_commands", Some(user.queued_commands)),
+    ] {
+        value.into_iter().for_each(|value| gauge!(name, "user" => user.name.clone()).set(value as f64));
+    }
+}

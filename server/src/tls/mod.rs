@@ -1,0 +1,75 @@
+//! The server's side of TLS.
+
+pub mod command;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use parking_lot::Mutex;
+use tokio_rustls::TlsAcceptor;
+use tokio_rustls::rustls::pki_types::pem::PemObject;
+use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use tokio_rustls::rustls::server::WebPkiClientVerifier;
+use tokio_rustls::rustls::{RootCertStore, ServerConfig};
+
+use crate::config::Watched;
+
+/// New connections get the certificate as its files now have it. Open ones are left alone.
+pub struct Tls(Mutex<(Watched, TlsAcceptor)>);
+
+impl Tls {
+    /// The certificate chain, its key and, for mutual TLS, the authority that signs clients' certificates.
+    pub fn load(paths: Vec<PathBuf>) -> Result<Arc<Self>> {
+        Ok(Arc::new(Self(Mutex::new((Watched::new(paths.clone()), acceptor(&paths)?)))))
+    }
+
+    pub fn acceptor(&self) -> TlsAcceptor {
+        let (watched, current) = &mut *self.0.lock();
+        watched.reload_if_changed("certificate", |paths| acceptor(paths).map(|new| *current = new));
+        current.clone()
+    }
+
+    /// Why the files as they are now were not taken.
+    pub fn problem(&self) -> Option<String> {
+        self.0.lock().0.problem.clone()
+    }
+}
+
+fn read(path: &Path) -> Result<Vec<u8>> {
+    std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))
+}
+
+fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
+    let found =
+        CertificateDer::pem_slice_iter(&read(path)?).collect::<Result<Vec<_>, _>>().unwrap_or_default();
+    ensure!(!found.is_empty(), "{} holds no certificate in PEM; `telegpud cert` makes one", path.display());
+    Ok(found)
+}
+
+fn acceptor(paths: &[PathBuf]) -> Result<TlsAcceptor> {
+    let (chain, key_path) = (certificates(&paths[0])?, paths[1].display());
+    let key = PrivateKeyDer::from_pem_slice(&read(&paths[1])?)
+        .ok()
+        .with_context(|| format!("{key_path} holds no private key in PEM without a password"))?;
+    #[allow(deprecated, reason = "the other provider, aws-lc, needs more than a C compiler to build")]
+    let provider = Arc::new(tokio_rustls::rustls::crypto::ring::default_provider());
+    let clients = match paths.get(2) {
+        Some(authority) => {
+            let mut roots = RootCertStore::empty();
+            roots.add_parsable_certificates(certificates(authority)?);
+            WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone())
+                .build()
+                .with_context(|| format!("{} is no authority's certificate", authority.display()))?
+        }
+        None => WebPkiClientVerifier::no_client_auth(),
+    };
+    let config = ServerConfig::builder_with_provider(provider)
+        .with_safe_default_protocol_versions()?
+        .with_client_cert_verifier(clients)
+        .with_single_cert(chain, key);
+    let mut config =
+        config.with_context(|| format!("{key_path} is not the key of {}", paths[0].display()))?;
+    config.alpn_protocols = vec![b"h2".to_vec()];
+    Ok(Arc::new(config).into())
+}

@@ -1,0 +1,81 @@
+//! Hands out the tally's columns to users, and its rows to workers.
+
+use std::sync::{Arc, Weak};
+
+use anyhow::{Context, Result};
+use parking_lot::Mutex;
+use telegpu_shm::{Payer, Tally};
+
+use crate::supervisor::Link;
+
+pub struct MemoryBook {
+    pub tally: Tally,
+    columns: Mutex<Vec<Weak<Payer>>>,
+    /// Each row that is taken, with its worker once that has started.
+    rows: Mutex<Vec<Option<Weak<Link>>>>,
+}
+
+/// A worker's row. Drop it only once the process is gone or killed.
+pub struct Row {
+    pub index: usize,
+    pub book: Arc<MemoryBook>,
+}
+
+impl MemoryBook {
+    pub fn new() -> Result<Arc<Self>> {
+        Ok(Arc::new(Self {
+            tally: Tally::create()?,
+            columns: Mutex::default(),
+            rows: Mutex::new(vec![None; Tally::ROWS]),
+        }))
+    }
+
+    /// A removed user's column is used again once their cached plans are gone too.
+    pub(super) fn column(&self) -> Result<Arc<Payer>> {
+        let mut columns = self.columns.lock();
+        let is_free = |&column: &usize| {
+            columns
+                .get(column)
+                .is_none_or(|owner| owner.strong_count() == 0 && self.tally.held(column as Payer) == 0)
+        };
+        let column = (0..Tally::COLUMNS)
+            .find(is_free)
+            .with_context(|| format!("a server can have {} users", Tally::COLUMNS - 1))?;
+        let (payer, length) = (Arc::new(column as Payer), columns.len().max(column + 1));
+        columns.resize(length, Weak::new());
+        columns[column] = Arc::downgrade(&payer);
+        Ok(payer)
+    }
+
+    pub fn row(self: &Arc<Self>) -> Option<Row> {
+        let mut rows = self.rows.lock();
+        let index = rows.iter().position(Option::is_none)?;
+        rows[index] = Some(Weak::new());
+        Some(Row { index, book: self.clone() })
+    }
+
+    /// The workers in which the user holds memory.
+    pub fn holders(&self, payer: Payer) -> Vec<Arc<Link>> {
+        let rows = self.rows.lock();
+        let holding = rows.iter().enumerate().filter(|&(row, _)| self.tally.held_in(row, payer) > 0);
+        holding.filter_map(|(_, link)| link.as_ref()?.upgrade()).collect()
+    }
+}
+
+impl Row {
+    pub fn belongs_to(&self, link: &Arc<Link>) {
+        self.book.rows.lock()[self.index] = Some(Arc::downgrade(link));
+    }
+
+    fn clear(&self) {
+        (0..self.book.columns.lock().len())
+            .for_each(|column| self.book.tally.clear(self.index, column as Payer));
+    }
+}
+
+impl Drop for Row {
+    fn drop(&mut self) {
+        self.clear();
+        self.book.rows.lock()[self.index] = None;
+    }
+}
