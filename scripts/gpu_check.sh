@@ -47,11 +47,11 @@ stage_masked() {
     "${suite[@]}" cuda::
 }
 
-# Left out: tests that kill a process, which the sanitizer counts as an error; the slow large and doctor ones; and
+# Left out: tests that kill a process, which the sanitizer counts as an error; the slowest ones; and
 # callers' kernels, because the sanitizer hangs once it is in the confined compiler's process.
 stage_sanitizer() {
     compute-sanitizer --target-processes all --error-exitcode 1 --leak-check full \
-        "${suite[@]}" cuda:: --skip a_killed_ --skip large:: --skip kernels:: --skip doctor::
+        "${suite[@]}" cuda:: --skip a_killed_ --skip large:: --skip kernels:: --skip doctor:: --skip million
 }
 
 stage_minilm() { python3 scripts/minilm.py check gpu-kit; }

@@ -43,6 +43,8 @@ pub async fn launching(bench: &mut Bench) -> Result<()> {
     let its_launch =
         || its_graph.launch().input("0", &its_x).input("w", &its_w).output(NODES.to_string(), &its_y);
     let sleeping = median(sample(SAMPLES, async || Ok(its_launch().await.map(drop)?)).await?);
+    let connection = gpu.connection();
+    let empty_call = median(sample(SAMPLES, async || Ok(connection.server_info().await.map(drop)?)).await?);
     let on_device = launch().await?.run.device_time;
     let one_by_one = async || {
         for _ in 0..NODES {
@@ -59,7 +61,7 @@ pub async fn launching(bench: &mut Bench) -> Result<()> {
     );
     let allowed = 1.1 * local + network;
     let measured = format!(
-        "{whole:.0} µs ({sleeping:.0} if the client sleeps; {on_device:.0?} on the device), against 1.1 × {local:.0} in process + {network:.0} for TCP = {allowed:.0}"
+        "{whole:.0} µs ({sleeping:.0} if the client sleeps; {on_device:.0?} on the device), against 1.1 × {local:.0} in process + {network:.0} for TCP = {allowed:.0}; an empty call takes {empty_call:.0}"
     );
     bench.record("100 nodes against the same graph in process", measured, "no more", whole <= allowed);
 

@@ -60,14 +60,18 @@ pub async fn fairness() -> Result<bool> {
     let flood = try_join_all((0..10).map(|_| Job::new(&lab, "flood", &values))).await?;
     let other = [Job::new(&lab, "other", &operands(DType::F32, medium)?).await?];
     let alone = [rate(&flood, 80).await?, rate(&other, 8).await?];
+    let billed =
+        async || anyhow::Ok(lab.connection("other").usage().await?.users[1].device_time_ns as f64 / 1e9);
+    let before = billed().await?;
     let together = tokio::try_join!(rate(&flood, 80), rate(&other, 8))?;
     let shares = [together.0 / alone[0], together.1 / alone[1]];
     let measured = format!(
-        "{:.1}% of {:.0} a second for {large}³ bf16 with 800 queued on ten leases; {:.1}% of {:.0} for {medium}³ f32 with 8",
+        "{:.1}% of {:.0} a second for {large}³ bf16 with 800 queued on ten leases; {:.1}% of {:.0} for {medium}³ f32 with 8, billed {:.2} s of {PERIOD:?}",
         100.0 * shares[0],
         alone[0],
         100.0 * shares[1],
-        alone[1]
+        alone[1],
+        billed().await? - before
     );
     let is_fair = report(
         "two users of equal weight",

@@ -17,7 +17,7 @@ use crate::users::Users;
 use crate::{listen, middleware, rpc};
 
 const RELOAD_PERIOD: Duration = Duration::from_millis(250);
-/// A lease that has sent nothing for this long is not in the middle of something.
+/// A caller who has sent nothing for this long has their replies, and is not in the middle of something.
 const QUIET: Duration = Duration::from_secs(1);
 const DRAIN_PERIOD: Duration = Duration::from_millis(25);
 /// Room for a whole class that connects at once.
@@ -71,18 +71,20 @@ impl Server {
     /// Reports "not ready" and opens no more leases, and returns once the work has died down.
     pub async fn drain(&self) {
         self.front.supervisor.draining.cancel();
-        let mut latest_work = Instant::now();
+        let mut latest_work = None;
         loop {
             tokio::time::sleep(DRAIN_PERIOD).await;
-            let is_working = self
-                .front
-                .users
-                .all()
-                .iter()
-                .any(|user| user.quotas.queued_commands.used() + user.quotas.incoming_bytes.used() > 0);
-            if is_working {
-                latest_work = Instant::now();
-            } else if latest_work.elapsed() > DRAIN_PERIOD && self.front.leases.idle_time() >= QUIET {
+            if self.front.users.all().iter().any(|user| {
+                user.quotas.queued_commands.used()
+                    + user.quotas.single_calls.used()
+                    + user.quotas.incoming_bytes.used()
+                    > 0
+            }) {
+                latest_work = Some(Instant::now());
+            }
+            if latest_work.is_none_or(|latest| latest.elapsed() >= QUIET)
+                && self.front.leases.idle_time() >= QUIET
+            {
                 return;
             }
         }

@@ -34,8 +34,11 @@ pub fn target(text: &str) -> Result<i32, String> {
 
 pub fn size(text: &str) -> Result<u64, String> {
     match text.parse() {
-        Ok(ByteSize(bytes)) if bytes > 0 => Ok(bytes),
-        _ => Err("write a size above 0, such as 512MiB or 8GiB".to_owned()),
+        // Nobody who writes 8 means bytes.
+        Ok(ByteSize(bytes)) if bytes > 0 && (bytes >= CHUNK_BYTES || text.contains(char::is_alphabetic)) => {
+            Ok(bytes)
+        }
+        _ => Err("write a size above 0 with its unit, such as 512MiB or 8GiB".to_owned()),
     }
 }
 

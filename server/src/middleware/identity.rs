@@ -8,6 +8,7 @@ use axum::extract::{Request, State};
 use axum::http::header::AUTHORIZATION;
 use axum::middleware::Next;
 use axum::response::Response;
+use bytes::Bytes;
 use http_body_util::BodyExt;
 use telegpu_graph::{Reason, Result};
 use telegpu_proto::status_from_error;
@@ -15,11 +16,23 @@ use telegpu_proto::status_from_error;
 use super::incoming;
 use super::observe::METHODS;
 use crate::server::Front;
-use crate::users::User;
+use crate::users::{Share, User};
 
 /// Probes and proxies have no token.
 const OPEN_TO_ALL: &str = "/grpc.health.v1.Health/";
 const RETRY_AFTER: Duration = Duration::from_millis(100);
+
+/// Part of a reply, which keeps its call open until the socket has taken it.
+struct Unsent {
+    data: Bytes,
+    _places: Arc<[Share; 2]>,
+}
+
+impl AsRef<[u8]> for Unsent {
+    fn as_ref(&self) -> &[u8] {
+        &self.data
+    }
+}
 
 pub async fn identify(State(front): State<Arc<Front>>, request: Request, next: Next) -> Response {
     if request.uri().path().starts_with(OPEN_TO_ALL) {
@@ -45,16 +58,15 @@ async fn serve(front: &Front, user: &User, mut request: Request, next: Next) -> 
         return Err(Reason::QueueFull.error(problem).with_retry_after(RETRY_AFTER));
     };
     let is_stream = METHODS.get(request.uri().path()).is_some_and(|method| method.takes_a_stream);
+    let places = Arc::new([place, user.quotas.single_calls.count((!is_stream).into())]);
     request.extensions_mut().insert(user.clone());
     let request = request.map(|body| incoming::metered(body, user.clone(), is_stream, front.limits));
     let response = user.removed.run_until_cancelled(next.run(request)).await.ok_or_else(|| user.removal())?;
-    // The call is open for as long as its reply is being sent.
     let sent = metrics::counter!("telegpu_sent_bytes_total");
     Ok(response.map(|body| {
         Body::new(body.map_frame(move |frame| {
-            let _held = &place;
             sent.increment(frame.data_ref().map_or(0, |data| data.len() as u64));
-            frame
+            frame.map_data(|data| Bytes::from_owner(Unsent { data, _places: places.clone() }))
         }))
     }))
 }

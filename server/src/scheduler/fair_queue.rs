@@ -12,8 +12,14 @@ use crate::users::User;
 
 /// How long the queue counts as shared after a turn went to another user than the one before.
 const SHARED_FOR: Duration = Duration::from_secs(1);
-/// What a user may have saved up, so that a pause of one round trip does not cost their place.
-const CREDIT_SECONDS: f64 = 1e-3;
+/// What a user may have saved up, so that neither a round trip's pause nor another's short run costs their place.
+const CREDIT_SECONDS: f64 = LONG_RUN.as_secs_f64();
+/// Commands that depend on each other ask for their turns one by one. So for this long after a turn, a user
+/// who is behind is expected back, and the window is kept for them.
+const EXPECTED_BACK: Duration = Duration::from_micros(100);
+
+/// They share the device, so with more of them each would take longer than a worker is given to answer.
+const LONG_TURNS_AT_ONCE: usize = 2;
 
 /// How many turns may be out at once: `least`, and up to `most` while they add up to less than `time`,
 /// or `shared_time` while users take turns. Up to `most`, a user who has none out need not wait for room.
@@ -33,7 +39,7 @@ pub struct FairQueue {
 #[derive(Default)]
 struct State {
     users: HashMap<User, UserQueue>,
-    /// The `served` of the latest turn. A user who was idle starts from here.
+    /// The `served` of the latest turn. A user who had nothing waiting starts from here.
     clock: f64,
     turns_out: usize,
     /// Long turns run beside other users' work, so they fill only their own user's window.
@@ -49,6 +55,7 @@ struct UserQueue {
     waiting: VecDeque<Waiter>,
     turns_out: usize,
     long: Load,
+    latest_turn: Option<Instant>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -84,7 +91,7 @@ impl FairQueue {
             let mut state = self.state.lock();
             let earliest = state.clock - CREDIT_SECONDS;
             let queue = state.users.entry(user.clone()).or_default();
-            if queue.is_idle() {
+            if queue.waiting.is_empty() {
                 queue.served = queue.served.max(earliest);
             }
             if queue.waiting.len() == queue.waiting.capacity() {
@@ -144,22 +151,34 @@ impl State {
             return None;
         }
         let time = if self.is_shared() { window.shared_time } else { window.time };
-        let waiting =
-            self.users.iter_mut().filter_map(|(user, queue)| queue.has_waiters().then_some((user, queue)));
+        let admits_long =
+            self.users.values().map(|queue| queue.long.turns).sum::<usize>() < LONG_TURNS_AT_ONCE;
+        let now = Instant::now();
+        let is_expected = |queue: &&UserQueue| {
+            queue.turns_out > 0
+                && queue.long.turns == 0
+                && queue.latest_turn.is_some_and(|latest| now - latest < EXPECTED_BACK)
+        };
+        let expected =
+            self.users.values().filter(is_expected).map(|queue| queue.served).fold(f64::INFINITY, f64::min);
+        let waiting = self.users.iter_mut().filter_map(|(user, queue)| {
+            (queue.has_waiters() && (admits_long || queue.waiting[0].cost <= LONG_RUN))
+                .then_some((user, queue))
+        });
         let (user, queue) = waiting.min_by(|(_, one), (_, other)| one.served.total_cmp(&other.served))?;
         let is_full =
             self.short.turns + queue.long.turns >= window.least && self.short.time + queue.long.time >= time;
-        if is_full && queue.turns_out > 0 {
+        if (is_full && queue.turns_out > 0) || expected < queue.served {
             return None;
         }
         let (user, waiter) = (user.clone(), queue.waiting.pop_front()?);
-        self.clock = self.clock.max(queue.served);
+        (self.clock, queue.latest_turn) = (self.clock.max(queue.served), Some(now));
         queue.served += waiter.cost.as_secs_f64() / user.weight();
         let load = if waiter.cost > LONG_RUN { &mut queue.long } else { &mut self.short };
         *load = Load { turns: load.turns + 1, time: load.time + waiter.cost };
         (queue.turns_out, self.turns_out) = (queue.turns_out + 1, self.turns_out + 1);
         if self.latest_user.replace(user.clone()).is_some_and(|latest| latest != user) {
-            self.latest_change = Some(Instant::now());
+            self.latest_change = Some(now);
             self.users.retain(|_, queue| !queue.is_idle() || queue.served > self.clock - CREDIT_SECONDS);
         }
         Some((user, waiter))
@@ -236,12 +255,32 @@ mod tests {
     }
 
     #[test]
+    fn only_two_long_turns_are_out_whoever_asks() {
+        let queue = window(2, 8, milliseconds(4));
+        let turns = Vec::from_iter(
+            (0..5).filter_map(|_| queue.turn(&User::for_test(1.0), milliseconds(1000)).now_or_never()),
+        );
+        assert_eq!(turns.len(), 2);
+    }
+
+    #[test]
+    fn a_user_with_a_turn_out_saves_up_no_credit() {
+        let (queue, [saver, other]) = (window(8, 8, Duration::ZERO), [1.0; 2].map(User::for_test));
+        let _out = queue.turn(&saver, Duration::ZERO).now_or_never();
+        std::thread::sleep(EXPECTED_BACK);
+        (0..100).for_each(|_| drop(queue.turn(&other, milliseconds(10)).now_or_never()));
+        let _next = queue.turn(&saver, Duration::ZERO).now_or_never();
+        assert!(queue.state.lock().users[&saver].served > 0.96);
+    }
+
+    #[test]
     fn a_full_window_keeps_no_other_user_out() {
         for (cost, expected) in [(milliseconds(10), 1), (milliseconds(60_000), 4)] {
             let (queue, [hog, other]) = (window(2, 8, milliseconds(4)), [1.0; 2].map(User::for_test));
             let take =
                 |user, cost| Vec::from_iter((0..20).filter_map(|_| queue.turn(user, cost).now_or_never()));
             let _held = take(&hog, cost);
+            std::thread::sleep(EXPECTED_BACK);
             assert_eq!(take(&other, milliseconds(1)).len(), expected);
         }
     }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use telegpu_graph::ops::Gemm;
 use telegpu_graph::{Known, Result};
-use telegpu_worker::messages::{Request, Run, Source};
+use telegpu_worker::messages::{LONG_RUN, Request, Run, Source};
 use tokio::sync::watch;
 
 use super::fair_queue::Turn;
@@ -77,8 +77,9 @@ impl Scheduler {
             ));
             left -= times;
         }
-        // What depends on the outputs must not be sent until they are known to be good.
-        if matches!(&launch.program, Program::Graph(graph, _) if graph.has_checks) {
+        // What depends on the outputs must not be sent until they are known to be good. Nor may it wait
+        // for a long run inside the worker, where it would hold streams and arena slots that others need.
+        if run_time > LONG_RUN || matches!(&launch.program, Program::Graph(graph, _) if graph.has_checks) {
             for (_, slice) in in_flight.drain(..) {
                 device_time_so_far += slice.wait().await?.device_time;
             }

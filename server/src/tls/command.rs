@@ -60,7 +60,8 @@ pub fn run(Arguments { hosts, client, dir, days }: Arguments) -> Result<()> {
             ca.display()
         ),
         None => eprintln!(
-            "Serve with --tls-cert {certificate} --tls-key {key}. Users trust {}; keep both keys secret.",
+            "It is valid for {} and no other name.\nServe with --tls-cert {certificate} --tls-key {key}. Users trust {}; keep both keys secret.",
+            hosts.join(", "),
             ca.display()
         ),
     }

@@ -38,6 +38,8 @@ pub struct Account {
 #[derive(Default)]
 pub struct Quotas {
     pub calls: Arc<Allowance>,
+    /// Those of them that are not streams, and their replies. It has no limit of its own.
+    pub single_calls: Arc<Allowance>,
     pub incoming_bytes: Arc<Allowance>,
     pub leases: Arc<Allowance>,
     pub private_workers: Arc<Allowance>,

@@ -130,7 +130,14 @@ fn edit(
         bail!("`users` is not a table")
     };
     change(users)?;
-    write_whole(&real, document.to_string().as_bytes(), true)
+    write_whole(&real, document.to_string().as_bytes(), true)?;
+    if is_new {
+        eprintln!(
+            "Created {}. A server knows these users once it is started with that file in --users.",
+            path.display()
+        );
+    }
+    Ok(())
 }
 
 fn list(path: &Path) -> Result<()> {

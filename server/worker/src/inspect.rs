@@ -49,13 +49,13 @@ impl<B: Backend + 'static> Worker<B> {
         })
     }
 
-    /// Each task's least time, alone on the device. The first round also loads the kernels.
+    /// Each task's least time, alone on the device but for long runs. The first round also loads the kernels.
     fn profile(
         &mut self,
         plan: &CachedPlan<B>,
         bindings: &Bindings<B::Buffer>,
     ) -> Result<Vec<Option<Duration>>> {
-        while !self.streams.is_idle() {
+        while self.streams.has_short_jobs(None) {
             self.wait_for_a_job()?;
         }
         let stream = self.backend.stream()?;

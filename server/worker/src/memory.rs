@@ -23,7 +23,7 @@ impl<B: Backend + 'static> Worker<B> {
         charges.into_iter().map(|charge| Ok(self.backend.allocate(charge)?.map(Rc::new))).collect()
     }
 
-    /// Before it gives up, this waits for running work, which may hold freed tensors, and evicts plans.
+    /// Before it gives up, this waits for short jobs, which may hold freed tensors, and evicts plans.
     pub(crate) fn allocate(
         &mut self,
         sizes: &[u64],
@@ -65,13 +65,13 @@ impl<B: Backend + 'static> Worker<B> {
 
     /// `false` when nothing is left to give.
     fn make_room(&mut self, needed: u64) -> Result<bool> {
-        // A user at their quota costs the others neither their plans nor a pause.
+        // A user at their quota costs the others none of their plans.
         if self.exceeded_quota(needed).is_some() {
             let payer = self.ledger.payer;
             return Ok(self.cache.evict_oldest_of(payer)
-                || (self.streams.works_for(payer) && self.wait_for_a_job().map(|()| true)?));
+                || (self.streams.has_short_jobs(Some(payer)) && self.wait_for_a_job().map(|()| true)?));
         }
-        if !self.streams.is_idle() {
+        if self.streams.has_short_jobs(None) {
             self.wait_for_a_job()?;
             return Ok(true);
         }

@@ -86,8 +86,10 @@ impl<B: Backend> StreamPool<B> {
         self.lanes.iter().flat_map(|lane| &lane.jobs)
     }
 
-    pub fn works_for(&self, payer: Payer) -> bool {
-        self.jobs().any(|job| job.payer == payer)
+    /// Whether there is work, of that payer or of any, that is worth pausing the whole worker for.
+    pub fn has_short_jobs(&self, payer: Option<Payer>) -> bool {
+        self.jobs()
+            .any(|job| payer.is_none_or(|payer| job.payer == payer) && job.purpose.is_long() != Some(true))
     }
 
     /// Makes a run wait for other users' runs, so that its events time it alone. A user with a long run is not waited for.

@@ -225,6 +225,7 @@ fn the_user_command_keeps_comments_and_loses_no_concurrent_edit() {
         ("remove student3", 1, "no user"),
         ("add a\"b", 2, "letters"),
         ("add eve --memory lots", 2, "such as 512MiB"),
+        ("add eve --memory 8", 2, "with its unit"),
         ("add eve --weight 0", 2, "0.01"),
     ] {
         let output =

@@ -8,11 +8,15 @@ use rustix::process::Signal;
 use telegpu_client::DType::F32;
 use telegpu_client::{Client, GraphBuilder, Reason};
 
+use telegpu_proto::v1::{GemmRequest, GemmResponse};
+
 use super::checked_gemm;
 use crate::support::lab::Lab;
 use crate::support::process::signal;
 use crate::support::raw::{self, ADDER, RawLease};
-use crate::support::{Backend, DEADLINE, Server, adder, assert_refused, counting, eventually, http_get};
+use crate::support::{
+    Backend, DEADLINE, Server, adder, assert_refused, counting, eventually, filled, http_get,
+};
 
 fn is_running(process: u32) -> bool {
     std::fs::read_to_string(format!("/proc/{process}/stat")).is_ok_and(|status| !status.contains(") Z "))
@@ -127,6 +131,25 @@ async fn sigterm_lets_work_finish_and_opens_no_more_leases() {
     assert_eq!(raw::values(stream.collect::<3>().await[2].clone()), Ok(vec![1007.0]));
     assert_refused(stream.ending().await, Reason::WorkerLost, "stopped with the server");
     assert_eq!((server.daemon.child.wait().unwrap().code(), is_running(worker)), (Some(0), false));
+}
+
+#[tokio::test]
+async fn a_drain_waits_until_a_large_reply_has_been_read() {
+    let server = Server::start(Backend::Cpu, "--drain-time 10m");
+    let (column, row) =
+        (raw::inline(&filled(F32, &[3000, 1], 2.0)), raw::inline(&filled(F32, &[1, 3000], 3.0)));
+    let mut grpc = tonic::client::Grpc::new(server.channel()).max_decoding_message_size(usize::MAX);
+    grpc.ready().await.unwrap();
+    let request = tonic::Request::new(GemmRequest { a: column, b: row, ..Default::default() });
+    let codec = tonic_prost::ProstCodec::<GemmRequest, GemmResponse>::default();
+    let mut reply = grpc
+        .server_streaming(request, "/telegpu.v1.GemmService/Gemm".parse().unwrap(), codec)
+        .await
+        .unwrap()
+        .into_inner();
+    signal(server.daemon.child.id(), Signal::TERM);
+    tokio::time::sleep(Duration::from_secs(2)).await;
+    assert!(prost::Message::encoded_len(&reply.message().await.unwrap().unwrap()) > 36_000_000);
 }
 
 #[tokio::test]

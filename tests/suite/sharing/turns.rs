@@ -1,7 +1,8 @@
 //! Taking turns on a device. The shares themselves are measured by the benchmark.
 
 use prost::Message;
-use telegpu_client::Reason;
+use telegpu_client::DType::F32;
+use telegpu_client::{GraphBuilder, Reason};
 use telegpu_proto::v1::LaunchGraphRequest;
 use telegpu_proto::v1::command::Kind;
 use telegpu_proto::v1::graph_service_client::GraphServiceClient;
@@ -10,7 +11,9 @@ use tonic::Code;
 use super::checked_gemm;
 use crate::support::lab::Lab;
 use crate::support::raw::{self, ADDER, RawLease};
-use crate::support::{Backend, adder, assert_refused, counting, on_both_backends, scalar};
+use crate::support::{
+    Backend, adder, assert_refused, counting, eventually, filled, on_both_backends, scalar,
+};
 
 on_both_backends!(
     a_bystander_goes_on_beside_a_million_repeats,
@@ -76,4 +79,30 @@ async fn work_past_its_deadline_never_reaches_the_device(backend: Backend) {
     assert_eq!(lab.device("alice").await.cache.unwrap(), before);
     GraphServiceClient::new(lease.channel.clone()).launch_graph(request).await.unwrap();
     assert_eq!(lease.read(2).await.unwrap().to_f64_vec(), [8.0]);
+}
+
+#[tokio::test]
+async fn a_long_run_leaves_streams_slots_and_the_worker_to_others() {
+    let lab = Lab::start(
+        "cpu",
+        "--streams 3 --arena 2MiB --max-operation-time 1h",
+        &["hog --memory 40MiB", "bystander"],
+    );
+    let (hog, bystander, builder) =
+        (lab.client("hog").await, lab.client("bystander").await, GraphBuilder::default());
+    let x = builder.bound("x", &hog.upload(&filled(F32, &[768, 768], 0.0)).unwrap());
+    // A quarter of an hour or so, in one run.
+    (0..20_000).fold(x, |product, _| product.matmul(x)).output("y");
+    let graph = hog.build_graph(&builder).unwrap();
+    let result = graph.launch().resident().unwrap().remove("y").unwrap();
+    let reads = Vec::from_iter(
+        (0..8).map(|_| result.clone()).map(|result| tokio::spawn(async move { result.download().await })),
+    );
+    eventually("it runs", async || lab.device("hog").await.cache.is_some_and(|cache| cache.replays > 3))
+        .await;
+
+    let too_much = lab.client("hog").await.upload(&counting(39 << 18, 0)).unwrap();
+    assert_refused(too_much.ready().await, Reason::QuotaExceeded, "quota");
+    checked_gemm(&bystander, 1).await.unwrap();
+    assert!(reads.iter().all(|read| !read.is_finished()));
 }
