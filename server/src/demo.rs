@@ -55,6 +55,7 @@ async fn multiply(address: SocketAddr) -> Result<()> {
 
     let error =
         relative_error(&c.download().await?.to_f64_vec(), &exact_product(&a.to_f64_vec(), &b.to_f64_vec()));
+    gpu.clone().close().await?;
     let gigaflops = |time: Duration| 2.0 * (SIZE as f64).powi(3) / time.as_secs_f64() / 1e9;
     let mut out = std::io::stdout();
     writeln!(out, "device:          {}, {}", gpu.device(), gpu.device_name())?;

@@ -191,8 +191,10 @@ impl Worker {
         let (info, memory) = started?;
         let link = Link::new(recipe.label(), process.id, mailbox);
         process.row.belongs_to(&link);
+        // Its first work loads kernels, which may take longer than any later operation is allowed.
+        let (patience, watched) = watch::channel(recipe.start_limit);
         let mut worker = Self {
-            attendant: tokio::spawn(process.attend(link.clone(), recipe.stuck_after)),
+            attendant: tokio::spawn(process.attend(link.clone(), watched)),
             scheduler: Scheduler::new(link, arena, info, memory),
         };
         let checked = tokio::time::timeout(
@@ -201,7 +203,10 @@ impl Worker {
         )
         .await;
         match checked.unwrap_or_else(|_| Err(failed("its first GEMM never finished".to_owned()))) {
-            Ok(()) => Ok(worker),
+            Ok(()) => {
+                patience.send_replace(recipe.stuck_after);
+                Ok(worker)
+            }
             Err(cause) => {
                 worker.scheduler.link.lose("failed its first work");
                 let _ = (&mut worker.attendant).await;

@@ -12,6 +12,7 @@ use telegpu_shm::{Channel, Region, Side, send_regions};
 use telegpu_worker::messages::{FromWorker, ToWorker};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::process::{Child, Command};
+use tokio::sync::watch;
 use tokio::time::{interval, timeout};
 
 use super::link::{Link, WorkerMailbox};
@@ -19,6 +20,7 @@ use crate::users::Row;
 
 /// A cold driver with eight cards takes tens of seconds.
 pub const START_LIMIT: Duration = Duration::from_secs(120);
+const CHECK_PERIOD: Duration = Duration::from_millis(500);
 const TIME_TO_LEAVE: Duration = Duration::from_secs(3);
 /// Each would let the library compute in a lower precision than was asked for.
 pub const PRECISION_OVERRIDES: [&str; 3] =
@@ -84,26 +86,27 @@ impl Process {
     }
 
     /// Delivers the worker's replies until it is lost, and then sees its process out.
-    pub async fn attend(mut self, link: Arc<Link>, stuck_after: Duration) {
-        let mut checks = interval(stuck_after.min(Duration::from_secs(1)));
+    pub async fn attend(mut self, link: Arc<Link>, patience: watch::Receiver<Duration>) {
+        let mut checks = interval(CHECK_PERIOD);
         // What came together with the first answer rang no bell of its own.
         link.deliver();
         loop {
             tokio::select! {
-                is_alive = self.rings() => {
-                    link.deliver();
-                    if !is_alive {
-                        return link.lose(self.end().await);
-                    }
-                }
-                _ = checks.tick() => {
-                    if link.longest_wait() > stuck_after {
-                        link.lose(format_args!("left a request unanswered for {stuck_after:?}"));
-                        let _ = self.child.start_kill();
-                    }
-                }
-                _ = link.lost() => return drop(self.end().await),
-            }
+                            is_alive = self.rings() => {
+                                link.deliver();
+                                if !is_alive {
+                                    return link.lose(self.end().await);
+                                }
+                            }
+                            _ = checks.tick() => {
+            let stuck_after = *patience.borrow();
+                                if link.longest_wait() > stuck_after {
+                                    link.lose(format_args!("left a request unanswered for {stuck_after:?}"));
+                                    let _ = self.child.start_kill();
+                                }
+                            }
+                            _ = link.lost() => return drop(self.end().await),
+                        }
         }
     }
 
