@@ -74,13 +74,11 @@ fn record_device(device: &Device) {
 }
 
 fn record_telemetry(device: &Device, card: &Telemetry) {
-    let is_throttled =
-        card.throttling.as_ref().map(|reasons| reasons.iter().any(|reason| reason != Telemetry::POWER_CAP));
     for (name, value) in [
         ("telegpu_gpu_load_ratio", card.load_percent.map(|percent| f64::from(percent) / 100.0)),
         ("telegpu_gpu_temperature_celsius", card.celsius.map(f64::from)),
         ("telegpu_gpu_power_watts", card.watts[0]),
-        ("telegpu_gpu_throttled", is_throttled.map(f64::from)),
+        ("telegpu_gpu_throttled", card.is_throttled().map(f64::from)),
         ("telegpu_gpu_uncorrected_ecc_errors", card.ecc_errors[1].map(|count| count as f64)),
     ] {
         value.into_iter().for_each(|value| gauge!(name, "device" => device.label.clone()).set(value));

@@ -43,9 +43,14 @@ pub struct Telemetry {
     pub processes: Vec<(u32, String)>,
 }
 
+/// The one reason for throttling that any card under load has.
+const POWER_CAP: &str = "power cap";
+
 impl Telemetry {
-    /// The one reason for throttling that any card under load has.
-    pub const POWER_CAP: &str = "power cap";
+    /// Whether more than its power cap holds it back.
+    pub fn is_throttled(&self) -> Option<bool> {
+        self.throttling.as_ref().map(|reasons| reasons.iter().any(|reason| reason != POWER_CAP))
+    }
 }
 
 pub fn examine_nvml(path: &Path) -> NvmlFacts {
@@ -69,7 +74,7 @@ pub fn examine_nvml(path: &Path) -> NvmlFacts {
 
 fn read(card: &Device) -> Option<Telemetry> {
     let reasons = [
-        (ThrottleReasons::SW_POWER_CAP, Telemetry::POWER_CAP),
+        (ThrottleReasons::SW_POWER_CAP, POWER_CAP),
         (ThrottleReasons::SW_THERMAL_SLOWDOWN | ThrottleReasons::HW_THERMAL_SLOWDOWN, "heat"),
         (ThrottleReasons::HW_POWER_BRAKE_SLOWDOWN, "the power supply"),
         (ThrottleReasons::HW_SLOWDOWN, "hardware slowdown"),

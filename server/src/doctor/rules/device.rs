@@ -3,7 +3,7 @@
 use telegpu_graph::{Reason, Size};
 use telegpu_proto::v1::{Finding, Severity};
 use telegpu_worker::libraries::Library;
-use telegpu_worker::probe::{CardFacts, Stage, Telemetry, Verdict};
+use telegpu_worker::probe::{CardFacts, Stage, Verdict};
 
 use super::install_command;
 use crate::doctor::Code;
@@ -134,10 +134,8 @@ fn condition(facts: &Facts, index: u32, card: &CardFacts) -> Vec<Finding> {
             format!("Let processes share the card: `sudo nvidia-smi -i {} -c DEFAULT`", card.uuid),
         )
     });
-    let throttled = telemetry
-        .throttling
-        .filter(|reasons| reasons.iter().any(|reason| reason != Telemetry::POWER_CAP))
-        .map(|reasons| {
+    let throttled =
+        telemetry.throttling.as_ref().filter(|_| telemetry.is_throttled() == Some(true)).map(|reasons| {
             Code::DEVICE_THROTTLED.warning(
                 format!("{subject} is slowed down by {}", reasons.join(" and ")),
                 "Check its cooling and its power cables",
