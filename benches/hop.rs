@@ -28,13 +28,13 @@ impl End {
         }
         let [region] = match side {
             Side::Parent => {
-                let region = Channel::region()?;
+                let region = Channel::region(64 << 10)?;
                 send_regions(&socket, [&region])?;
                 [region]
             }
             Side::Child => receive_regions(&socket)?,
         };
-        let channel = Channel::open(region, socket, side, size_of::<Message>())?;
+        let channel = Channel::open(region, std::sync::Arc::new(socket), side, size_of::<Message>())?;
         channel.start_polling();
         Ok(End::Ring { channel, spins })
     }

@@ -6,8 +6,9 @@ use prost::Message;
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=telegpu");
-    let files = ["diagnostics", "gemm", "graph", "inspection", "lease", "machine", "tensor", "usage"]
-        .map(|name| format!("telegpu/v1/{name}.proto"));
+    let files =
+        ["diagnostics", "gemm", "graph", "inspection", "lease", "machine", "same_host", "tensor", "usage"]
+            .map(|name| format!("telegpu/v1/{name}.proto"));
     let descriptors = protox::compile(files, ["."])?;
     std::fs::write(
         PathBuf::from(std::env::var("OUT_DIR")?).join("descriptors.bin"),

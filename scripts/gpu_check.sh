@@ -56,7 +56,7 @@ stage_sanitizer() {
 
 stage_minilm() { python3 scripts/minilm.py check gpu-kit; }
 
-stage_bench() { gpu-kit/hop && gpu-kit/targets ${BENCH_PARTS:-}; }
+stage_bench() { gpu-kit/hop && gpu-kit/targets ${BENCH_PARTS:-} && gpu-kit/planning; }
 
 status=0
 for stage in ${*:-demo doctor suite cublas examples masked sanitizer minilm bench}; do

@@ -7,11 +7,15 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 KIT = ROOT / "gpu-kit"
-TARGETS = ["--bins", "--examples", "--test=suite", "--bench=targets", "--bench=hop"]
+BUILDS = [
+    ["build", "--release", "--bins", "--bench=targets", "--bench=hop", "--bench=planning"],
+    # These only drive the binaries, so they need not wait for an optimised build.
+    ["build", "--workspace", "--examples", "--test=suite"],
+]
 
 
-def copy_executables() -> None:
-    command = ["cargo", "build", "--release", "--message-format=json-render-diagnostics", *TARGETS]
+def copy_executables(arguments: list[str]) -> None:
+    command = ["cargo", *arguments, "--message-format=json-render-diagnostics"]
     build = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True, check=True)
     for message in map(json.loads, build.stdout.splitlines()):
         if message.get("executable"):
@@ -20,7 +24,9 @@ def copy_executables() -> None:
 
 def main() -> None:
     KIT.mkdir(exist_ok=True)
-    copy_executables()
+    # The test build makes binaries too, which the optimised ones then replace.
+    for arguments in reversed(BUILDS):
+        copy_executables(arguments)
     scripts = ROOT / "scripts"
     subprocess.run([sys.executable, scripts / "mask_driver.py", "list", KIT / "cuda-12.0.txt"], check=True)
     if not (KIT / "embeddings.npy").exists():

@@ -5,12 +5,11 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use telegpu_client::inspection::EditEffect;
 use telegpu_client::{DType, GraphBuilder, GraphDef, HostTensor, NodeDef, Options};
-use telegpu_compute::plan::Plan;
 use telegpu_cuda::baseline::InProcess;
-use telegpu_graph::{Graph, TensorSpec};
+use telegpu_graph::Graph;
 
 use crate::latency::{sample, tcp_round_trip};
-use crate::{Bench, median, operands};
+use crate::{Bench, median, operands, report};
 
 const NODES: usize = 100;
 const SIZE: u64 = 64;
@@ -27,7 +26,7 @@ fn chain() -> GraphDef {
     (1..=NODES).fold(start, link).output(NODES.to_string())
 }
 
-pub async fn launching(bench: &mut Bench) -> Result<()> {
+pub async fn launching(bench: &Bench) -> Result<()> {
     let inputs = operands(DType::F32, SIZE)?;
     let in_process = InProcess::new(&Graph::check(&chain())?, &inputs)?;
     let local = median(sample(SAMPLES, async || Ok(in_process.launch(1)?)).await?);
@@ -36,7 +35,8 @@ pub async fn launching(bench: &mut Bench) -> Result<()> {
     let graph = gpu.create_graph(&chain())?;
     let launch = || graph.launch().input("0", &x).input("w", &w).output(NODES.to_string(), &y);
     let whole = median(sample(SAMPLES, async || Ok(launch().await.map(drop)?)).await?);
-    let sleeper = Options::default().spin(Duration::ZERO).connect(&bench.daemon.address).await?;
+    let sleeper =
+        Options::default().same_host(false).spin(Duration::ZERO).connect(&bench.daemon.address).await?;
     let (its_graph, [its_x, its_w, its_y]) =
         (sleeper.create_graph(&chain())?, [0, 1, 1].map(|input| sleeper.upload(&inputs[input])));
     let (its_x, its_w, its_y) = (its_x?, its_w?, its_y?);
@@ -53,7 +53,7 @@ pub async fn launching(bench: &mut Bench) -> Result<()> {
         Ok(())
     };
     let calls = median(sample(SAMPLES / 3, one_by_one).await?);
-    bench.record(
+    report(
         "100 nodes against 100 awaited calls",
         format!("{:.1}× faster ({whole:.0} against {calls:.0} µs)", calls / whole),
         "≥ 10×",
@@ -63,7 +63,7 @@ pub async fn launching(bench: &mut Bench) -> Result<()> {
     let measured = format!(
         "{whole:.0} µs ({sleeping:.0} if the client sleeps; {on_device:.0?} on the device), against 1.1 × {local:.0} in process + {network:.0} for TCP = {allowed:.0}; an empty call takes {empty_call:.0}"
     );
-    bench.record("100 nodes against the same graph in process", measured, "no more", whole <= allowed);
+    report("100 nodes against the same graph in process", measured, "no more", whole <= allowed);
 
     // The same nodes either way: an edge that data does not imply changes the topology.
     graph
@@ -94,12 +94,12 @@ pub async fn launching(bench: &mut Bench) -> Result<()> {
         "{:.2}× ({update:.0} against {anew:.0} µs in the worker; {seen_update:.0} against {seen_anew:.0} at the client)",
         update / anew
     );
-    bench.record("an update against a new instantiation", measured, "≤ 1/3", update <= anew / 3.0);
+    report("an update against a new instantiation", measured, "≤ 1/3", update <= anew / 3.0);
     Ok(())
 }
 
 /// Has no target. It shows what interpreting a chain costs beside a plain copy.
-pub async fn fusing(bench: &mut Bench) -> Result<()> {
+pub async fn fusing(bench: &Bench) -> Result<()> {
     let [values, _] = operands(DType::F32, 8192)?;
     let (x, y) = (bench.gpu.upload(&values)?, bench.gpu.upload(&values)?);
     let mut times = Vec::new();
@@ -120,30 +120,7 @@ pub async fn fusing(bench: &mut Bench) -> Result<()> {
     Ok(())
 }
 
-pub fn planning() -> Result<bool> {
-    let milliseconds = |nodes: usize| -> Result<f64> {
-        let builder = GraphBuilder::default();
-        let (x, w) = (builder.input("x", DType::F32, [8, 8]), builder.input("w", DType::F32, [8, 8]));
-        (0..nodes / 5).fold(x, |x, _| (x.matmul(w).tanh() * x.softmax(-1)).transpose(&[1, 0])).output("y");
-        let (definition, input) = (builder.definition(), TensorSpec::new(DType::F32, [8, 8])?);
-        let once = |_| {
-            let start = Instant::now();
-            Plan::new(&Graph::check(&definition)?, &[input.clone().into(), input.clone().into()], &[false])?;
-            Ok(start.elapsed().as_secs_f64() * 1e3)
-        };
-        Ok(median((0..5).map(once).collect::<Result<_>>()?))
-    };
-    let (small, large) = (milliseconds(10_000)?, milliseconds(100_000)?);
-    let measured = format!("{:.1}× ({large:.0} against {small:.1} ms)", large / small);
-    Ok(crate::report(
-        "checking and planning 100,000 nodes against 10,000",
-        measured,
-        "≤ 15×",
-        large <= 15.0 * small,
-    ))
-}
-
-pub async fn shapes(bench: &mut Bench) -> Result<()> {
+pub async fn shapes(bench: &Bench) -> Result<()> {
     const CACHE_MIB: f64 = 2048.0;
     let builder = GraphBuilder::default();
     let weight = builder.bound("w", &bench.gpu.upload(&operands(DType::F16, 256)?[0])?);
@@ -167,11 +144,6 @@ pub async fn shapes(bench: &mut Bench) -> Result<()> {
     let measured = format!(
         "{plans} plans in {used:.0} MiB; {taken:.0} MiB taken from the driver; host {host:+.0} MiB over the second half"
     );
-    bench.record(
-        "10,000 different shapes",
-        measured,
-        "in use ≤ the cache's 2048 MiB",
-        used <= CACHE_MIB + 1.0,
-    );
+    report("10,000 different shapes", measured, "in use ≤ the cache's 2048 MiB", used <= CACHE_MIB + 1.0);
     Ok(())
 }

@@ -1,96 +1,110 @@
 //! The speed and memory targets, each beside its baseline from the same run. It needs an NVIDIA GPU,
-//! except for `planning`, and for the parts on sharing with `--cpu`.
+//! except for `cpu`, and for the parts on sharing with `--cpu`.
 //!
 //! Arguments pick parts by name, and `TELEGPUD_FLAGS` adds flags to the server. It exits 1 on a miss.
 
+mod child;
+mod clients;
 mod graphs;
 #[path = "../../tests/suite/support/lab.rs"]
 #[allow(dead_code, reason = "the tests use more of it")]
 mod lab;
 mod latency;
+mod link;
 mod memory;
+mod pipeline;
 #[path = "../../tests/suite/support/process.rs"]
 mod process;
 mod sharing;
 mod soak;
 mod throughput;
+mod transfers;
 
 use std::process::ExitCode;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
-use telegpu_client::{Client, DType, GraphDef, HostTensor, NodeDef};
+use telegpu_client::{Client, DType, GraphDef, HostTensor, NodeDef, Options, Transport};
 
 use process::{Daemon, command};
 
-/// A server, a client of it, and the results so far.
+const PARTS: &str = "latency far idle pipeline clients cached throughput transfers steady upload graphs fusing shapes fairness recovery soak";
+
+static HAS_MISSED: AtomicBool = AtomicBool::new(false);
+
+/// A server for one part, so that no part's memory hides another's growth, and a client of it over TCP.
 struct Bench {
     gpu: Client,
     daemon: Daemon,
-    misses: usize,
 }
 
 impl Bench {
-    fn record(&mut self, what: &str, measured: String, target: &str, is_met: bool) {
-        self.misses += usize::from(!report(what, measured, target, is_met));
+    async fn start(backend: &str) -> Result<Self> {
+        let flags = std::env::var("TELEGPUD_FLAGS").unwrap_or_default();
+        let daemon = Daemon::start(
+            command("telegpud").args(["--backend", backend, "--devices", "0"]).args(flags.split_whitespace()),
+        );
+        Ok(Self { gpu: connect(&daemon.address, false).await?, daemon })
     }
 }
 
-fn report(what: &str, measured: String, target: &str, is_met: bool) -> bool {
+async fn connect(address: &str, same_host: bool) -> Result<Client> {
+    let gpu = Options::default().same_host(same_host).connect(address).await?;
+    ensure!(
+        (gpu.transport() == Transport::SharedMemory) == same_host,
+        "the client goes by {}",
+        gpu.transport()
+    );
+    Ok(gpu)
+}
+
+fn report(what: &str, measured: String, target: &str, is_met: bool) {
     println!("{} {what}: {measured} (target: {target})", if is_met { "met " } else { "MISS" });
-    is_met
+    HAS_MISSED.fetch_or(!is_met, Relaxed);
 }
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<ExitCode> {
-    let parts: Vec<_> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
-    let mut misses = 0;
-    for part in [
-        "throughput",
-        "latency",
-        "steady",
-        "upload",
-        "graphs",
-        "fusing",
-        "planning",
-        "shapes",
-        "fairness",
-        "recovery",
-        "soak",
-    ] {
-        if !parts.is_empty() && !parts.iter().any(|wanted| wanted == part) {
-            continue;
-        }
-        let is_met = match part {
-            "planning" => Some(graphs::planning()?),
-            "fairness" => Some(sharing::fairness().await?),
-            "recovery" => Some(sharing::recovery().await?),
-            "soak" => Some(tokio::task::spawn_blocking(soak::run).await??),
-            _ => None,
-        };
-        if let Some(is_met) = is_met {
-            misses += usize::from(!is_met);
-            continue;
-        }
-        // A server for each part, so that no part's memory hides another's growth.
-        let flags = std::env::var("TELEGPUD_FLAGS").unwrap_or_default();
-        let daemon = Daemon::start(
-            command("telegpud").args(["--backend", "cuda", "--devices", "0"]).args(flags.split_whitespace()),
-        );
-        let mut bench = Bench { gpu: Client::connect(&daemon.address).await?, daemon, misses: 0 };
-        match part {
-            "throughput" => throughput::run(&mut bench).await?,
-            "latency" => latency::run(&mut bench).await?,
-            "steady" => memory::steady(&mut bench).await?,
-            "graphs" => graphs::launching(&mut bench).await?,
-            "fusing" => graphs::fusing(&mut bench).await?,
-            "shapes" => graphs::shapes(&mut bench).await?,
-            _ => memory::upload(&mut bench).await?,
-        }
-        misses += bench.misses;
+    if let Ok(role) = std::env::var(clients::ROLE) {
+        return clients::play(&role).await.map(|()| ExitCode::SUCCESS);
     }
-    Ok(if misses == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    let mut parts: Vec<_> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
+    if parts.is_empty() {
+        parts.extend(PARTS.split(' ').map(str::to_owned));
+    }
+    for part in parts {
+        if let Err(error) = run(&part).await {
+            report(&part, format!("{error:#}"), "no error", false);
+        }
+    }
+    Ok(if HAS_MISSED.load(Relaxed) { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+}
+
+async fn run(part: &str) -> Result<()> {
+    let bench = async || Bench::start(backend()).await;
+    match part {
+        "latency" => latency::run(&bench().await?).await,
+        "far" => link::far(&bench().await?).await,
+        "idle" => link::idle(&bench().await?).await,
+        "pipeline" => pipeline::run(&bench().await?).await,
+        "clients" => clients::run(&bench().await?).await,
+        "cached" => latency::cached(&bench().await?).await,
+        "throughput" => throughput::run(&bench().await?).await,
+        "cpu" => throughput::on_cpu(&Bench::start("cpu").await?).await,
+        "transfers" => transfers::run(&bench().await?).await,
+        "steady" => memory::steady(&bench().await?).await,
+        "upload" => memory::upload(&bench().await?).await,
+        "graphs" => graphs::launching(&bench().await?).await,
+        "fusing" => graphs::fusing(&bench().await?).await,
+        "shapes" => graphs::shapes(&bench().await?).await,
+        "fairness" => sharing::fairness().await,
+        "recovery" => sharing::recovery().await,
+        "soak" => tokio::task::spawn_blocking(soak::run).await?,
+        _ => anyhow::bail!("the parts are {PARTS} and cpu"),
+    }
 }
 
 fn backend() -> &'static str {

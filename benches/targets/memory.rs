@@ -1,17 +1,15 @@
 //! What launches and uploads cost the server in memory.
 
-use std::io::{Read, Write};
-use std::net::{TcpListener, TcpStream};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use telegpu_client::diagnostics::Device;
 use telegpu_client::{DType, HostTensor};
 
 use crate::latency::resident_launch;
-use crate::{Bench, median, operands};
+use crate::{Bench, median, operands, report};
 
 const MIB: f64 = (1 << 20) as f64;
 const ROUNDS: usize = 7;
@@ -43,7 +41,7 @@ pub async fn footprint(bench: &Bench) -> Result<(f64, f64)> {
     ))
 }
 
-pub async fn steady(bench: &mut Bench) -> Result<()> {
+pub async fn steady(bench: &Bench) -> Result<()> {
     let (launch, start) = (resident_launch(&bench.gpu)?, device(bench).await?);
     let mut states = Vec::new();
     for launches in [100, 10_000] {
@@ -59,7 +57,7 @@ pub async fn steady(bench: &mut Bench) -> Result<()> {
         (states[1].0 - states[0].0, states[1].1 - states[0].1, states[1].2);
     let measured =
         format!("{instantiations} instantiations; host {host:+.2} MiB, device {on_device:+.2} MiB");
-    bench.record(
+    report(
         "10,000 launches",
         measured,
         "≤ 3; under 1 MiB each",
@@ -68,7 +66,7 @@ pub async fn steady(bench: &mut Bench) -> Result<()> {
     Ok(())
 }
 
-pub async fn upload(bench: &mut Bench) -> Result<()> {
+pub async fn upload(bench: &Bench) -> Result<()> {
     let [values, _] = operands(DType::F32, 8192)?;
     let processes = [bench.daemon.child.id(), device(bench).await?.worker_pid, std::process::id()];
     let (before, is_done) = (host_mib(&processes)?, AtomicBool::new(false));
@@ -87,14 +85,8 @@ pub async fn upload(bench: &mut Bench) -> Result<()> {
         anyhow::Ok((peak, uploader.join().expect("the upload does not panic")?))
     })?;
 
-    let download = std::thread::scope(|scope| scope.spawn(|| time_downloads(address, &values)).join());
-    let download = download.expect("the download does not panic")?;
-    let network = median((0..ROUNDS).map(|_| raw_tcp(&values)).collect::<Result<_>>()?);
-    let measured = format!(
-        "{uploaded:.2} GB/s, against {network:.2} for one bare TCP connection; download {download:.2}"
-    );
-    bench.record("256 MiB upload", measured, "≥ 1.5 GB/s", uploaded >= 1.5);
-    bench.record(
+    report("256 MiB upload", format!("{uploaded:.2} GB/s"), "≥ 1.5 GB/s", uploaded >= 1.5);
+    report(
         "peak growth of client, front and worker",
         format!("{:.0} MiB", peak - before),
         "< 128 MiB",
@@ -103,49 +95,14 @@ pub async fn upload(bench: &mut Bench) -> Result<()> {
     Ok(())
 }
 
-fn gigabytes_per_second(values: &HostTensor, start: Instant) -> f64 {
-    values.bytes().len() as f64 / start.elapsed().as_secs_f64() / 1e9
-}
-
-/// On tokio's default runtime, where the connections of one upload get a thread each.
-#[tokio::main]
+#[tokio::main(flavor = "current_thread")]
 async fn time_uploads(address: &str, values: &HostTensor) -> Result<f64> {
-    let (gpu, mut speeds) = (telegpu_client::Client::connect(address).await?, Vec::new());
+    let (gpu, mut speeds) = (crate::connect(address, false).await?, Vec::new());
     for _ in 0..ROUNDS {
         let start = Instant::now();
         gpu.upload(values)?.ready().await?;
-        speeds.push(gigabytes_per_second(values, start));
+        speeds.push(values.bytes().len() as f64 / start.elapsed().as_secs_f64() / 1e9);
     }
     gpu.close().await?;
     Ok(median(speeds))
-}
-
-#[tokio::main]
-async fn time_downloads(address: &str, values: &HostTensor) -> Result<f64> {
-    let (gpu, mut speeds) = (telegpu_client::Client::connect(address).await?, Vec::new());
-    let tensor = gpu.upload(values)?;
-    tensor.ready().await?;
-    for _ in 0..ROUNDS {
-        let start = Instant::now();
-        let returned = tensor.download().await?;
-        speeds.push(gigabytes_per_second(values, start));
-        ensure!(returned == *values, "the tensor came back changed");
-    }
-    gpu.close().await?;
-    Ok(median(speeds))
-}
-
-fn raw_tcp(values: &HostTensor) -> Result<f64> {
-    let listener = TcpListener::bind("127.0.0.1:0")?;
-    let mut near = TcpStream::connect(listener.local_addr()?)?;
-    let (mut far, _) = listener.accept()?;
-    let start = Instant::now();
-    let reader = std::thread::spawn(move || {
-        let mut chunk = vec![0; 1 << 20];
-        while far.read(&mut chunk).is_ok_and(|count| count > 0) {}
-    });
-    near.write_all(values.bytes())?;
-    drop(near);
-    reader.join().expect("the reader does not panic");
-    Ok(gigabytes_per_second(values, start))
 }

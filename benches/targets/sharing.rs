@@ -9,7 +9,7 @@ use telegpu_client::{Client, DType, HostTensor, Tensor};
 use crate::lab::Lab;
 use crate::{backend, operands, process, report};
 
-const PERIOD: Duration = Duration::from_millis(1500);
+const PERIOD: Duration = Duration::from_secs(2);
 
 /// One lease's GEMM, which overwrites its own result.
 struct Job {
@@ -19,7 +19,7 @@ struct Job {
 
 impl Job {
     async fn new(lab: &Lab, user: &str, values: &[HostTensor; 2]) -> Result<Self> {
-        let gpu = lab.client(user).await;
+        let gpu = lab.options(user).same_host(false).connect(&lab.daemon.address).await?;
         let (a, b) = (gpu.upload(&values[0])?, gpu.upload(&values[1])?);
         let job = Self { operands: [gpu.gemm(&a, &b).resident()?, a, b], gpu };
         for _ in 0..3 {
@@ -54,7 +54,7 @@ async fn rate(jobs: &[Job], depth: usize) -> Result<f64> {
     Ok(done.iter().map(Vec::len).sum::<usize>() as f64 / PERIOD.as_secs_f64())
 }
 
-pub async fn fairness() -> Result<bool> {
+pub async fn fairness() -> Result<()> {
     let [large, medium, small] = if backend() == "cpu" { [256, 192, 16] } else { [4096, 1536, 256] };
     let (lab, values) = (Lab::start(backend(), "", &["flood", "other"]), operands(DType::BF16, large)?);
     let flood = try_join_all((0..10).map(|_| Job::new(&lab, "flood", &values))).await?;
@@ -73,12 +73,15 @@ pub async fn fairness() -> Result<bool> {
         alone[1],
         billed().await? - before
     );
-    let is_fair = report(
-        "two users of equal weight",
-        measured,
-        "≥ 45% each",
-        shares.iter().all(|&share| share >= 0.45),
-    );
+    report("two users of equal weight", measured, "≥ 45% each", shares.iter().all(|&share| share >= 0.45));
+
+    let same_type = [Job::new(&lab, "other", &operands(DType::BF16, large * 3 / 4)?).await?];
+    let alone = [alone[0], rate(&same_type, 8).await?];
+    let together = tokio::try_join!(rate(&flood, 80), rate(&same_type, 8))?;
+    let shares = [together.0 / alone[0], together.1 / alone[1]];
+    let measured = format!("{:.1}% and {:.1}%", 100.0 * shares[0], 100.0 * shares[1]);
+    let what = format!("the same, with {}³ bf16 for the second", large * 3 / 4);
+    report(&what, measured, "≥ 45% each", shares.iter().all(|&share| share >= 0.45));
 
     let caller = Job::new(&lab, "other", &operands(DType::F32, small)?).await?;
     let alone = rate(&flood[..1], 800).await?;
@@ -93,15 +96,16 @@ pub async fn fairness() -> Result<bool> {
         p99 / gemm,
         100.0 * beside / alone
     );
-    Ok(report(
+    report(
         &format!("a {small}³ f32 call beside that flood"),
         measured,
         "≤ 5; ≥ 90%",
         p99 <= 5.0 * gemm && beside >= 0.9 * alone,
-    ) && is_fair)
+    );
+    Ok(())
 }
 
-pub async fn recovery() -> Result<bool> {
+pub async fn recovery() -> Result<()> {
     let (lab, values) = (Lab::start(backend(), "", &["user --own-kernels"]), operands(DType::F32, 64)?);
     let (connection, mut times) = (lab.connection("user"), Vec::new());
     let device = async || anyhow::Ok(connection.devices().await?.remove(0));
@@ -123,10 +127,11 @@ pub async fn recovery() -> Result<bool> {
     let [taken, charged] =
         [before.0 - free().await?, held().await? - before.1].map(|bytes| bytes / f64::from(1 << 20));
     println!("     a private worker takes {taken:.0} MiB of the device, and counts as {charged:.0}");
-    Ok(report(
+    report(
         "a killed worker serves again",
         format!("{times:.2?}"),
         "≤ 3 s",
         times.iter().all(|time| time.as_secs_f64() <= 3.0),
-    ))
+    );
+    Ok(())
 }

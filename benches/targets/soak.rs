@@ -73,7 +73,7 @@ impl Caller {
 }
 
 #[tokio::main]
-pub async fn run() -> Result<bool> {
+pub async fn run() -> Result<()> {
     let files = rustix::process::getrlimit(rustix::process::Resource::Nofile).maximum;
     rustix::process::setrlimit(
         rustix::process::Resource::Nofile,
@@ -149,10 +149,11 @@ pub async fn run() -> Result<bool> {
         half[0], end[0], half[1], end[1]
     );
     let is_flat = (0..2).all(|place| end[place] <= 1.05 * half[place] + 1.0);
-    Ok(report(
+    report(
         &format!("{CONNECTIONS} connections for {length:?}"),
         measured,
         "none wrong; memory within 5%",
         wrong + failed + unanswered == 0 && shed > 0 && is_flat,
-    ))
+    );
+    Ok(())
 }

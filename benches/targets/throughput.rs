@@ -1,49 +1,71 @@
-//! Pipelined GEMM commands against the same cuBLASLt call in this process.
+//! Pipelined GEMM commands against the same products in PyTorch or NumPy.
 
 use std::time::Instant;
 
 use anyhow::Result;
-use telegpu_client::DType;
-use telegpu_cuda::baseline::InProcess;
-use telegpu_graph::Graph;
+use telegpu_client::DType::{self, BF16, F16, F32};
 
-use crate::{Bench, median, operands, square_gemm};
+use crate::child::Child;
+use crate::{Bench, median, operands, report};
 
 /// The two sides take turns, since a card that warms up slows down.
 const ROUNDS: usize = 7;
 
-pub async fn run(bench: &mut Bench) -> Result<()> {
-    for (dtype, size, count) in
-        [(DType::BF16, 4096, 1500), (DType::BF16, 8192, 200), (DType::F32, 4096, 100), (DType::F32, 8192, 15)]
-    {
-        let inputs = operands(dtype, size)?;
-        let local = InProcess::new(&Graph::check(&square_gemm(dtype, size))?, &inputs)?;
-        let (a, b) = (bench.gpu.upload(&inputs[0])?, bench.gpu.upload(&inputs[1])?);
-        let c = bench.gpu.gemm(&a, &b).resident()?;
-        let teraflops = |start: Instant| {
-            f64::from(count) * 2.0 * (size as f64).powi(3) / start.elapsed().as_secs_f64() / 1e12
-        };
-
-        let mut rounds = Vec::new();
-        for _ in 0..=ROUNDS {
-            let start = Instant::now();
-            let commands: Vec<_> =
-                (0..count).map(|_| bench.gpu.gemm(&a, &b).write_to(&c)).collect::<Result<_, _>>()?;
-            for command in commands {
-                command.await?;
-            }
-            let (remote, start) = (teraflops(start), Instant::now());
-            local.call(count)?;
-            rounds.push((remote, teraflops(start)));
-        }
-        let after_warm_up = |figure: fn(&(f64, f64)) -> f64| median(rounds[1..].iter().map(figure).collect());
-        let (remote, local, ratio) = (
-            after_warm_up(|round| round.0),
-            after_warm_up(|round| round.1),
-            after_warm_up(|round| round.0 / round.1),
-        );
-        let measured = format!("{ratio:.3}× ({remote:.1} against {local:.1} TFLOP/s)");
-        bench.record(&format!("{count} pipelined {size}³ {dtype} GEMMs"), measured, "≥ 0.95×", ratio >= 0.95);
+pub async fn run(bench: &Bench) -> Result<()> {
+    let mut peers = Child::peers()?;
+    for (dtype, size, count) in [
+        (BF16, 4096, 1200),
+        (BF16, 8192, 150),
+        (F16, 4096, 1200),
+        (F16, 8192, 150),
+        (F32, 4096, 60),
+        (F32, 8192, 8),
+    ] {
+        let peer = || peers.ask(&format!("torch_gemm {dtype} {size} {count}"));
+        compare(bench, (dtype, size, count), "PyTorch", peer, 0.98).await?;
     }
+    Ok(())
+}
+
+pub async fn on_cpu(bench: &Bench) -> Result<()> {
+    let mut peers = Child::peers()?;
+    compare(bench, (F32, 1024, 40), "NumPy", || peers.ask("numpy_gemm 1024 40"), 0.8).await
+}
+
+async fn compare(
+    bench: &Bench,
+    (dtype, size, count): (DType, u64, u32),
+    name: &str,
+    mut peer: impl FnMut() -> Result<f64>,
+    target: f64,
+) -> Result<()> {
+    let inputs = operands(dtype, size)?;
+    let (a, b) = (bench.gpu.upload(&inputs[0])?, bench.gpu.upload(&inputs[1])?);
+    let c = bench.gpu.gemm(&a, &b).resident()?;
+    let teraflops = |seconds: f64| f64::from(count) * 2.0 * (size as f64).powi(3) / seconds / 1e12;
+
+    let mut rounds = Vec::new();
+    for _ in 0..=ROUNDS {
+        let start = Instant::now();
+        let commands: Vec<_> =
+            (0..count).map(|_| bench.gpu.gemm(&a, &b).write_to(&c)).collect::<Result<_, _>>()?;
+        for command in commands {
+            command.await?;
+        }
+        rounds.push((teraflops(start.elapsed().as_secs_f64()), teraflops(peer()?)));
+    }
+    let after_warm_up = |figure: fn(&(f64, f64)) -> f64| median(rounds[1..].iter().map(figure).collect());
+    let (remote, local, ratio) = (
+        after_warm_up(|round| round.0),
+        after_warm_up(|round| round.1),
+        after_warm_up(|round| round.0 / round.1),
+    );
+    let measured = format!("{ratio:.3}× ({remote:.3} against {local:.3} TFLOP/s)");
+    report(
+        &format!("pipelined {size}³ {dtype} GEMMs against {name}"),
+        measured,
+        &format!("≥ {target}×"),
+        ratio >= target,
+    );
     Ok(())
 }

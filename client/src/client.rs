@@ -1,16 +1,17 @@
 //! The object that a program holds.
 
 use std::collections::HashMap;
+use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::RwLock;
-use telegpu_graph::{GraphDef, HostTensor, Result};
+use telegpu_graph::{DType, GraphDef, HostTensor, Result, TensorSpec};
 
 use telegpu_proto::v1::OpenLeaseRequest;
 
 use crate::lease::Lease;
-use crate::{Connection, Credentials, Gemm, Graph, GraphBuilder, Operand, Progress, Tensor};
+use crate::{Connection, Credentials, Gemm, Graph, GraphBuilder, HostBuffer, Operand, Progress, Tensor};
 
 /// How to connect.
 #[derive(Clone, Debug, Default)]
@@ -19,6 +20,26 @@ pub struct Options {
     own_kernels: bool,
     credentials: Option<Credentials>,
     spin: Option<Duration>,
+    same_host: Option<bool>,
+}
+
+/// How a lease's commands and tensors travel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Transport {
+    Tcp,
+    Tls,
+    SharedMemory,
+}
+
+impl fmt::Display for Transport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Transport::Tcp => "TCP",
+            Transport::Tls => "TLS",
+            Transport::SharedMemory => "shared memory",
+        })
+    }
 }
 
 impl Options {
@@ -48,9 +69,21 @@ impl Options {
         self
     }
 
+    /// Whether to go through shared memory when the server is on this machine. By default it does,
+    /// unless `TELEGPU_NO_SAME_HOST` is 1.
+    pub fn same_host(mut self, is_used: bool) -> Self {
+        self.same_host = Some(is_used);
+        self
+    }
+
     async fn lease(&self, connection: Connection) -> Result<Arc<Lease>> {
         let request = OpenLeaseRequest { device_index: self.device, own_kernels: self.own_kernels };
-        Lease::open(connection, request, self.spin.unwrap_or_else(crate::spin::default_limit)).await
+        let is_off =
+            |value: String| ["1", "true", "yes", "on", "y", "t"].contains(&value.to_lowercase().as_str());
+        let same_host =
+            self.same_host.unwrap_or_else(|| !std::env::var("TELEGPU_NO_SAME_HOST").is_ok_and(is_off));
+        Lease::open(connection, request, self.spin.unwrap_or_else(crate::spin::default_limit), same_host)
+            .await
     }
 
     pub async fn connect(self, address: impl AsRef<str>) -> Result<Client> {
@@ -95,6 +128,18 @@ impl Client {
         Tensor::upload(&self.lease(), values)
     }
 
+    /// Zeroed memory to build a tensor in, or to download one into. On the server's own machine the device
+    /// reaches it directly. Making one takes far longer than filling it, so keep it.
+    pub async fn buffer(&self, dtype: DType, shape: impl Into<Vec<u64>>) -> Result<HostBuffer> {
+        HostBuffer::new(&self.lease(), TensorSpec::new(dtype, shape)?).await
+    }
+
+    /// Copies a buffer's values to the device. The buffer can be filled again when this returns.
+    pub async fn upload_from(&self, buffer: &HostBuffer) -> Result<Tensor> {
+        let tensor = Tensor::upload_from(&self.lease(), buffer)?;
+        tensor.ready().await.map(|()| tensor)
+    }
+
     /// Checks a graph, and sends it to the server. It can be launched at once.
     pub fn create_graph(&self, definition: &GraphDef) -> Result<Graph> {
         Graph::create(self.lease(), definition.clone(), HashMap::new())
@@ -113,6 +158,15 @@ impl Client {
     /// What the device calls itself.
     pub fn device_name(&self) -> String {
         self.lease().terms.device_name.clone()
+    }
+
+    pub fn transport(&self) -> Transport {
+        let route = &self.lease().route;
+        match route.door() {
+            Some(_) => Transport::SharedMemory,
+            None if route.connection.uses_tls() => Transport::Tls,
+            None => Transport::Tcp,
+        }
     }
 
     /// For the server's diagnostics.

@@ -132,13 +132,13 @@ impl Commands {
         self.state.lock().ending.clone()
     }
 
-    /// Starts over for a new call, with every unanswered command. Returns the call's number.
-    pub fn rewind(&self, lease_id: String) -> u64 {
+    /// Starts over for a new call, with every unanswered command, after the lease's id if it needs that. Returns the call's number.
+    pub fn rewind(&self, lease_id: Option<String>) -> u64 {
         let outgoing = &mut self.state.lock().outgoing;
         outgoing.wake();
         *outgoing = Outgoing {
             call: outgoing.call + 1,
-            urgent: [Action::AttachLeaseId(lease_id)].into(),
+            urgent: lease_id.into_iter().map(Action::AttachLeaseId).collect(),
             ..Outgoing::default()
         };
         outgoing.call

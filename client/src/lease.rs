@@ -5,18 +5,21 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use telegpu_graph::{Reason, Result, TensorSpec};
-use telegpu_proto::SERVER_ID_HEADER;
 use telegpu_proto::v1::lease_service_client::LeaseServiceClient;
 use telegpu_proto::v1::{
     CancelCommandRequest, CloseLeaseRequest, OpenLeaseRequest, OpenLeaseResponse, RenewLeaseRequest,
 };
+use telegpu_proto::{SERVER_ID_HEADER, http2};
 use tokio::sync::{mpsc, oneshot};
+use tokio::task::JoinHandle;
 use tonic::Request;
 use tonic::metadata::AsciiMetadataValue;
 
 use crate::commands::Commands;
 use crate::connection::{Channel, PATIENCE};
+use crate::same_host::{Door, Shortcut};
 use crate::transfer::Transfers;
 use crate::{Connection, stream};
 
@@ -43,6 +46,8 @@ pub struct Route {
     pub connection: Connection,
     pub lease_id: String,
     server_id: AsciiMetadataValue,
+    /// For as long as the lease goes through shared memory.
+    door: Arc<Mutex<Option<Door>>>,
 }
 
 /// What is left of one message for inline tensors.
@@ -60,22 +65,31 @@ impl Lease {
         connection: Connection,
         request: OpenLeaseRequest,
         spin: Duration,
+        same_host: bool,
     ) -> Result<Arc<Self>> {
         let mut service = LeaseServiceClient::new(connection.channel.clone());
-        let terms = connection
+        let mut terms = connection
             .within(if request.own_kernels { WORKER_START } else { PATIENCE }, service.open_lease(request))
             .await?;
         let server_id =
             terms.server_id.parse().map_err(|_| connection.unreachable("its id is not fit for a header"))?;
-        let route = Route { connection, lease_id: terms.lease_id.clone(), server_id };
+        let door = terms.same_host.take().filter(|_| same_host).and_then(Door::accept);
+        let shortcut = match &door {
+            Some(door) => tokio::time::timeout(PATIENCE, door.shortcut(spin)).await.ok().and_then(Result::ok),
+            None => None,
+        };
+        let door = Arc::new(Mutex::new(door.filter(|_| shortcut.is_some())));
+        let route = Route { connection, lease_id: terms.lease_id.clone(), server_id, door };
         let (cancel, cancellations) = mpsc::unbounded_channel();
         let commands = Commands::new(terms.max_message_bytes, cancel);
         let (in_use, unused) = oneshot::channel();
+        let time_to_live = Duration::from_millis(terms.time_to_live_ms);
+        let carrying = carry(route.clone(), commands.clone(), shortcut, time_to_live, spin);
         tokio::spawn(maintain(
             route.clone(),
             commands.clone(),
-            Duration::from_millis(terms.time_to_live_ms),
-            spin,
+            time_to_live,
+            tokio::spawn(carrying),
             cancellations,
             unused,
         ));
@@ -103,8 +117,53 @@ impl Route {
         request
     }
 
+    pub fn door(&self) -> Option<Door> {
+        self.door.lock().clone()
+    }
+
+    async fn renew(&self) -> Result<()> {
+        let request = self.request(RenewLeaseRequest { lease_id: self.lease_id.clone() });
+        self.connection.promptly(self.service().renew_lease(request)).await.map(drop)
+    }
+
     pub fn service(&self) -> LeaseServiceClient<Channel> {
         LeaseServiceClient::new(self.connection.channel.clone()).max_decoding_message_size(usize::MAX)
+    }
+}
+
+/// A task of its own, since it is polled over and over while a reply is due. Returns when the lease is over.
+async fn carry(
+    route: Route,
+    commands: Arc<Commands>,
+    shortcut: Option<Shortcut>,
+    time_to_live: Duration,
+    spin: Duration,
+) {
+    if let Some(shortcut) = shortcut {
+        tokio::select! {
+            biased;
+            () = shortcut.carry(&commands) => {}
+            () = notice_silence(&route) => {}
+        }
+        // Whatever ended it, gRPC either goes on or gives the cause.
+        *route.door.lock() = None;
+    }
+    if commands.ending().is_none() {
+        tokio::select! {
+            biased;
+            cause = stream::carry(&route, &commands, time_to_live) => commands.end(cause),
+            () = crate::spin::run(&commands, spin) => {}
+        }
+    }
+}
+
+/// A server that stands still closes no socket.
+async fn notice_silence(route: &Route) {
+    loop {
+        tokio::time::sleep(http2::KEEP_ALIVE).await;
+        if route.renew().await.is_err_and(|error| error.reason() == Reason::Unreachable) {
+            return;
+        }
     }
 }
 
@@ -112,26 +171,25 @@ async fn maintain(
     route: Route,
     commands: Arc<Commands>,
     time_to_live: Duration,
-    spin: Duration,
+    mut carrying: JoinHandle<()>,
     cancellations: mpsc::UnboundedReceiver<u64>,
     unused: oneshot::Receiver<()>,
 ) {
     tokio::select! {
         biased;
-        cause = stream::carry(&route, &commands, time_to_live) => commands.end(cause),
+        _ = &mut carrying => {}
         _ = unused => drop(close(&route, &commands).await),
         () = keep_renewing(&route, time_to_live) => {}
         () = send_cancellations(&route, cancellations) => {}
-        () = crate::spin::run(&commands, spin) => {}
     }
+    carrying.abort();
 }
 
 /// Failures are left to the command stream, which hears of the same causes.
 async fn keep_renewing(route: &Route, time_to_live: Duration) {
     loop {
         tokio::time::sleep(time_to_live / RENEWALS_PER_LIFETIME).await;
-        let request = route.request(RenewLeaseRequest { lease_id: route.lease_id.clone() });
-        drop(route.connection.promptly(route.service().renew_lease(request)).await);
+        drop(route.renew().await);
     }
 }
 

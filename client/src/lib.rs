@@ -15,6 +15,7 @@
 //! Methods that are not `async` only queue a command. Commands take effect in the order in which
 //! they were queued, and one that fails passes its error to those that depend on it.
 
+mod buffer;
 mod client;
 mod commands;
 mod connection;
@@ -24,12 +25,16 @@ mod graph;
 mod lease;
 mod login;
 mod pending;
+#[cfg_attr(target_os = "linux", path = "same_host/linux.rs")]
+#[cfg_attr(not(target_os = "linux"), path = "same_host/elsewhere.rs")]
+mod same_host;
 mod spin;
 mod stream;
 mod tensor;
 mod transfer;
 
-pub use client::{Client, Options};
+pub use buffer::HostBuffer;
+pub use client::{Client, Options, Transport};
 pub use connection::{Connection, Credentials};
 pub use gemm::Gemm;
 pub use graph::{Editor, Graph, GraphBuilder, Inspector, Launch, Outputs, Value};

@@ -45,7 +45,7 @@ pub async fn carry(route: &Route, commands: &Arc<Commands>, time_to_live: Durati
 }
 
 async fn attach(route: &Route, commands: &Arc<Commands>) -> Result<Streaming<ExecuteResponse>> {
-    let (call, commands) = (commands.rewind(route.lease_id.clone()), commands.clone());
+    let (call, commands) = (commands.rewind(Some(route.lease_id.clone())), commands.clone());
     let messages = futures_util::stream::poll_fn(move |context| commands.poll_message(call, context));
     route.connection.promptly(route.service().execute(route.request(messages))).await
 }

@@ -10,10 +10,12 @@ use telegpu_proto::v1::command::Kind;
 use telegpu_proto::v1::operand::Source;
 use telegpu_proto::v1::{self, CreateTensorRequest, FreeTensorRequest, ReadTensorRequest};
 
-use crate::Pending;
+use crate::buffer::{Memory, lend};
 use crate::commands::Ticket;
 use crate::lease::Lease;
 use crate::pending::unexpected_reply;
+use crate::transfer::Origin;
+use crate::{HostBuffer, Pending};
 
 /// A tensor on the device. It is freed when its last clone is dropped; queued commands still get it.
 #[derive(Clone)]
@@ -41,9 +43,22 @@ impl Tensor {
                 ..Default::default()
             }))?
         } else {
-            lease.transfers.upload(handle, values)?
+            lease.transfers.upload(handle, values.spec(), Origin::Bytes(values.bytes().clone()))?
         };
         Ok(Self::new(lease, handle, values.spec().clone(), origin))
+    }
+
+    pub(crate) fn upload_from(lease: &Arc<Lease>, buffer: &HostBuffer) -> Result<Self> {
+        buffer.check_lease(lease)?;
+        let (region, spec) = match &buffer.memory {
+            Memory::Shared(region, _) => (Origin::Region(region.number), buffer.spec.clone()),
+            Memory::Private(bytes) => {
+                return Self::upload(lease, &HostTensor::from_bytes(buffer.spec.clone(), lend(bytes))?);
+            }
+        };
+        let handle = lease.new_handle();
+        let origin = lease.transfers.upload(handle, &spec, region)?;
+        Ok(Self::new(lease, handle, spec, origin))
     }
 
     pub fn spec(&self) -> &TensorSpec {
@@ -72,8 +87,11 @@ impl Tensor {
     pub fn start_download(&self) -> Result<Pending<HostTensor>> {
         let Resident { lease, handle, spec, .. } = &*self.0;
         if !lease.inline_room().take(spec) {
-            let (ticket, values) = lease.transfers.download(*handle, spec.clone())?;
-            return Ok(Pending::new(lease.clone(), ticket, |_| values));
+            let ((ticket, bytes), spec) =
+                (lease.transfers.download(*handle, spec.bytes(), None)?, spec.clone());
+            return Ok(Pending::new(lease.clone(), ticket, async |_| {
+                HostTensor::from_bytes(spec, bytes.await?)
+            }));
         }
         let ticket = lease
             .commands
@@ -82,6 +100,34 @@ impl Tensor {
             Reply::Tensor(values) => Ok(values),
             _ => Err(unexpected_reply()),
         }))
+    }
+
+    /// Queues a download into a buffer of the tensor's type and shape, which comes back with the values.
+    pub fn download_into(&self, buffer: HostBuffer) -> Result<Pending<HostBuffer>> {
+        let lease = &self.0.lease;
+        buffer.check_lease(lease)?;
+        if buffer.spec != self.0.spec {
+            refuse!(
+                ShapeMismatch,
+                "the tensor is {}, and the buffer {}; they must be the same",
+                self.0.spec,
+                buffer.spec
+            );
+        }
+        let (handle, size) = (self.0.handle, buffer.spec.bytes());
+        Ok(match buffer.memory {
+            Memory::Shared(ref region, _) => {
+                let ticket = lease.transfers.download_to_region(handle, size, region.number)?;
+                Pending::new(lease.clone(), ticket, async |_| Ok(buffer))
+            }
+            Memory::Private(bytes) => {
+                let (ticket, bytes) =
+                    lease.transfers.download(handle, size, Some(Arc::unwrap_or_clone(bytes)))?;
+                let filled =
+                    |bytes| HostBuffer { spec: buffer.spec, memory: Memory::Private(Arc::new(bytes)) };
+                Pending::new(lease.clone(), ticket, async |_| bytes.await.map(filled))
+            }
+        })
     }
 
     pub(crate) fn handle_in(&self, lease: &Arc<Lease>) -> Result<u64> {
@@ -154,8 +200,8 @@ impl Operand {
         let encode = |operand: &mut Self| {
             if let Whereabouts::Host(values) = &operand.0
                 && !room.take(values.spec())
-// One so small may decide a shape, and then it must ride inline.
-&& values.spec().elements() > MAX_FOLDED_ELEMENTS
+                // One so small may decide a shape, and then it must ride inline.
+                && values.spec().elements() > MAX_FOLDED_ELEMENTS
             {
                 operand.0 = Whereabouts::Device(Tensor::upload(lease, values)?);
             }

@@ -11,7 +11,7 @@ use prost::encoding::{WireType, decode_key, decode_varint};
 use prost::{Message, Name};
 use prost_types::field_descriptor_proto::Type;
 use prost_types::{DescriptorProto, FileDescriptorSet};
-use telegpu_graph::{Reason, Size};
+use telegpu_graph::{Size, refuse};
 use tonic::Status;
 use tonic::codec::{BufferSettings, Codec, DecodeBuf, Decoder};
 use tonic_prost::{ProstDecoder, ProstEncoder};
@@ -52,20 +52,25 @@ impl<In: Message + Name + Default> Decoder for CheckedDecoder<In> {
     type Error = Status;
 
     fn decode(&mut self, bytes: &mut DecodeBuf<'_>) -> Result<Option<In>, Status> {
-        if bytes.remaining() > MAX_OVERHEAD_BYTES / BYTES_PER_MESSAGE {
-            let mut overhead = 0;
-            // What is malformed is left for prost to report.
-            weigh(&format!(".{}", In::full_name()), bytes.chunk(), &mut overhead);
-            if overhead > MAX_OVERHEAD_BYTES {
-                let problem = format!(
-                    "the message has so many parts that decoding it would take over {}; split the graph",
-                    Size(MAX_OVERHEAD_BYTES as u64)
-                );
-                return Err(crate::status_from_error(Reason::LimitExceeded.error(problem)));
-            }
-        }
+        check_overhead::<In>(bytes.chunk()).map_err(crate::status_from_error)?;
         self.0.decode(bytes)
     }
+}
+
+pub(crate) fn check_overhead<M: Name>(bytes: &[u8]) -> telegpu_graph::Result<()> {
+    let mut overhead = 0;
+    if bytes.len() > MAX_OVERHEAD_BYTES / BYTES_PER_MESSAGE {
+        // What is malformed is left for prost to report.
+        weigh(&format!(".{}", M::full_name()), bytes, &mut overhead);
+    }
+    if overhead > MAX_OVERHEAD_BYTES {
+        refuse!(
+            LimitExceeded,
+            "the message has so many parts that decoding it would take over {}; split the graph",
+            Size(MAX_OVERHEAD_BYTES as u64)
+        );
+    }
+    Ok(())
 }
 
 /// Every message type by its full name. None contains itself, so `weigh` recurses only a few levels.

@@ -1,9 +1,12 @@
 //! The `telegpu.v1` protocol, and every conversion between its messages and checked types.
 
+pub mod chunks;
 mod codec;
 pub mod command;
 mod convert;
 mod findings;
+#[cfg(target_os = "linux")]
+pub mod same_host;
 
 pub use convert::error::{describe_foreign, error_from_status, grpc_code, status_from_error};
 

@@ -11,6 +11,7 @@ use tonic_health::server::HealthReporter;
 use crate::config::{Access, Config, Limits};
 use crate::doctor::{self, Diagnosis, Examiner};
 use crate::leases::Leases;
+use crate::listen::Door;
 use crate::supervisor::Supervisor;
 use crate::tls::Tls;
 use crate::users::Users;
@@ -30,6 +31,7 @@ pub struct Front {
     pub limits: Limits,
     pub users: Arc<Users>,
     pub tls: Option<Arc<Tls>>,
+    pub same_host: Option<Door>,
     pub diagnosis: Diagnosis,
     pub examiner: Examiner,
     pub leases: Arc<Leases>,
@@ -49,6 +51,10 @@ impl Server {
             access.tls_files().map(Tls::load).transpose()?,
         );
         let listener = bind(address, "--listen")?;
+        let door = (!config.tuning.no_same_host).then(Door::open).transpose();
+        let (same_host, local) = door
+            .context("cannot open a socket for clients on this machine (--no-same-host does without)")?
+            .unzip();
         let mut diagnosis = doctor::choose_backend(&config).await?;
         let health = HealthReporter::new();
         let front = Arc::new(Front {
@@ -59,11 +65,12 @@ impl Server {
             supervisor: Supervisor::start(&config, &mut diagnosis, &users.server, &health).await?,
             users,
             tls,
+            same_host,
             diagnosis,
         });
         let address = listener.local_addr()?;
         let routes = middleware::around(rpc::routes(&front, health).await?, &front);
-        listen::serve(listener, routes, front.tls.clone(), &config)?;
+        listen::serve(listener, local, routes, &front, &config)?;
         tokio::spawn(keep_reloading(front.clone()));
         Ok(Self { address, front })
     }

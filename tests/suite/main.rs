@@ -20,6 +20,8 @@ mod order;
 mod random_graphs;
 mod reconnect;
 mod refusals;
+mod repeats;
+mod same_host;
 mod sharing;
 mod support;
 mod transfers;

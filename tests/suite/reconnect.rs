@@ -1,6 +1,6 @@
 //! A lease outlives its connections, and no command runs twice.
 
-use telegpu_client::{Client, Reason};
+use telegpu_client::Reason;
 use telegpu_proto::v1::ExecuteRequest;
 
 use crate::support::proxy::Proxy;
@@ -20,7 +20,7 @@ on_both_backends!(
 async fn every_command_runs_once_over_a_failing_network(backend: Backend) {
     let server = Server::start(backend, "");
     let proxy = Proxy::to(server.address()).await;
-    let gpu = Client::connect(&proxy.address).await.unwrap();
+    let gpu = proxy.client().await;
     let (graph, x) = (gpu.create_graph(&adder()).unwrap(), gpu.upload(&counting(16, 0)).unwrap());
     let step =
         || graph.launch().input("x", &x).input("step", scalar(1.0)).output("sum", &x).submit().unwrap();
@@ -107,7 +107,7 @@ async fn a_vanished_callers_work_stops(backend: Backend) {
 async fn tensors_survive_an_outage_that_callers_gave_up_on(backend: Backend) {
     let server = Server::start(backend, "");
     let proxy = Proxy::to(server.address()).await;
-    let x = Client::connect(&proxy.address).await.unwrap().upload(&counting(4, 0)).unwrap();
+    let x = proxy.client().await.upload(&counting(4, 0)).unwrap();
     x.ready().await.unwrap();
     proxy.go_down();
     assert_refused(x.download().await, Reason::Unreachable, &proxy.address);

@@ -37,7 +37,7 @@ async fn tensors_of_any_size_come_back_whole(backend: Backend) {
 async fn ranges_may_come_early_and_on_other_connections(backend: Backend) {
     let server = Server::start(backend, "");
     let lease = RawLease::open(&server).await;
-    let elsewhere = RawLease { id: lease.id.clone(), channel: server.channel() };
+    let elsewhere = RawLease { same_host: None, id: lease.id.clone(), channel: server.channel() };
     let values = counting(4, 1);
     let tail = elsewhere.upload(1, 6, 10).chunk(6, &values.bytes()[6..9]).chunk(9, &values.bytes()[9..]);
     let mut stream = lease.attach().await;
@@ -61,8 +61,9 @@ async fn a_cut_off_upload_leaves_no_tensor(backend: Backend) {
         let channel = crate::support::process::channel(&proxy.address, None);
         let sequence = stream.send(raw::begin_upload(1, 4 * MIB_OF_FLOATS));
         stream.send(raw::add_one(1, 2, 1));
-        let upload =
-            RawLease { id: lease.id.clone(), channel }.upload(sequence, 0, 4 << 20).chunk(0, &[1; 1 << 20]);
+        let upload = RawLease { same_host: None, id: lease.id.clone(), channel }
+            .upload(sequence, 0, 4 << 20)
+            .chunk(0, &[1; 1 << 20]);
         server.wait_until("a chunk has arrived", |device| device.streams.unwrap().loans > loans).await;
         if ends_cleanly {
             assert_refused(upload.finish().await, Reason::TransferIncomplete, "ended at byte 1048576");
@@ -124,7 +125,7 @@ async fn stall(
     let mut stream = lease.attach().await;
     let download = stream.send(Kind::BeginDownload(BeginDownload { handle: 1 }));
     let upload = stream.send(raw::begin_upload(2, 4 * MIB_OF_FLOATS));
-    let elsewhere = RawLease { id: lease.id.clone(), channel: server.channel() };
+    let elsewhere = RawLease { same_host: None, id: lease.id.clone(), channel: server.channel() };
     let download = elsewhere
         .tensors()
         .download(DownloadRequest { range: Some(lease.range(download, 0, 32 << 20)) })
@@ -196,7 +197,8 @@ async fn a_fenced_streams_unread_replies_do_not_block_the_new_one(backend: Backe
     let server = Server::start(backend, "--max-queued-commands 8");
     let lease = RawLease::open(&server).await;
     lease.create(1, &counting(3 * MIB_OF_FLOATS, 0)).await.unwrap();
-    let mut deaf = RawLease { id: lease.id.clone(), channel: server.channel() }.attach().await;
+    let mut deaf =
+        RawLease { same_host: None, id: lease.id.clone(), channel: server.channel() }.attach().await;
     for _ in 0..30 {
         deaf.send(raw::read(1));
     }

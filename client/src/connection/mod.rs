@@ -112,7 +112,7 @@ impl Connection {
         self.endpoint.uri().authority().map_or("", |authority| authority.as_str())
     }
 
-    fn uses_tls(&self) -> bool {
+    pub(crate) fn uses_tls(&self) -> bool {
         self.endpoint.uri().scheme_str() == Some("https")
     }
 

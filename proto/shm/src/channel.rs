@@ -4,18 +4,25 @@
 //! count and then looks once more, and all four steps are sequentially consistent.
 
 use std::io;
-use std::os::unix::net::UnixStream;
+use std::os::fd::AsFd;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
-use rustix::net::{RecvFlags, SendFlags, recv, send};
+use rustix::net::{RecvFlags, SendFlags, send};
 
 use crate::Region;
+use crate::descriptors::{self, send_regions};
 use crate::ring::Ring;
 
 const LENGTH_BYTES: usize = size_of::<u32>();
+/// What a queue keeps allocated after a large message.
+const KEPT_BYTES: usize = 512 << 10;
+
+/// One end of a Unix stream socket.
+type Bell = Arc<dyn AsFd + Send + Sync>;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Side {
@@ -26,10 +33,13 @@ pub enum Side {
 /// One end of a channel. Sending never blocks: what does not fit waits here for a later `receive`.
 pub struct Channel {
     rings: Rings,
-    bell: UnixStream,
+    bell: Bell,
+    /// Regions that came with the bell, and have not been asked for yet.
+    arrived: Vec<Region>,
     max_message_bytes: usize,
     unsent: Queue,
     unread: Queue,
+    traffic: [u64; 2],
 }
 
 struct Rings {
@@ -39,11 +49,11 @@ struct Rings {
 
 impl Rings {
     fn outgoing(&self) -> Ring<'_> {
-        Ring { region: &self.region, start: self.side as usize * Ring::BYTES }
+        Ring { region: &self.region, start: self.side as usize * self.region.size() / 2 }
     }
 
     fn incoming(&self) -> Ring<'_> {
-        Ring { region: &self.region, start: (1 - self.side as usize) * Ring::BYTES }
+        Ring { region: &self.region, start: (1 - self.side as usize) * self.region.size() / 2 }
     }
 }
 
@@ -61,45 +71,79 @@ impl Queue {
     fn compact(&mut self) {
         if self.taken > self.bytes.len() / 2 {
             self.bytes.drain(..self.taken);
-            self.bytes.shrink_to(2 * Ring::BYTES);
+            self.bytes.shrink_to(KEPT_BYTES);
             self.taken = 0;
         }
     }
 }
 
 impl Channel {
-    /// The region that both ends open.
-    pub fn region() -> io::Result<Region> {
-        Region::create("telegpu-channel", 2 * Ring::BYTES)
+    /// The region that both ends open, with room for `capacity` bytes each way.
+    pub fn region(capacity: usize) -> io::Result<Region> {
+        Region::create("telegpu-channel", 2 * Ring::bytes_for(capacity))
     }
 
     /// `max_message_bytes` bounds what the other side can make this one hold.
-    pub fn open(region: Region, bell: UnixStream, side: Side, max_message_bytes: usize) -> io::Result<Self> {
-        region.address(0, 2 * Ring::BYTES)?;
-        let rings = Rings { region, side };
-        Ok(Self { rings, bell, max_message_bytes, unsent: Queue::default(), unread: Queue::default() })
+    pub fn open(mut region: Region, bell: Bell, side: Side, max_message_bytes: usize) -> io::Result<Self> {
+        if region.size() <= 2 * Ring::bytes_for(0) || !region.size().is_multiple_of(2 * size_of::<u64>()) {
+            return Err(io::Error::new(
+                io::ErrorKind::InvalidData,
+                "the region does not have a channel's size",
+            ));
+        }
+        region.close_file();
+        let (rings, unsent, unread) = (Rings { region, side }, Queue::default(), Queue::default());
+        Ok(Self { rings, bell, arrived: Vec::new(), max_message_bytes, unsent, unread, traffic: [0; 2] })
     }
 
     pub fn send(&mut self, message: &[u8]) -> io::Result<()> {
-        let length = u32::try_from(message.len()).map_err(io::Error::other)?;
-        self.unsent.bytes.extend(length.to_le_bytes());
-        self.unsent.bytes.extend(message);
-        self.flush()
+        self.queue(message.len(), |bytes| bytes.extend(message))?;
+        self.flush().map(drop)
+    }
+
+    /// Adds a message to those that the next [`flush`](Self::flush) sends. Says how many bytes are waiting.
+    pub fn queue(&mut self, length: usize, append: impl FnOnce(&mut Vec<u8>)) -> io::Result<usize> {
+        self.unsent.bytes.extend(u32::try_from(length).map_err(io::Error::other)?.to_le_bytes());
+        append(&mut self.unsent.bytes);
+        Ok(self.unsent.waiting().len())
     }
 
     /// The next whole message, if there is one. Never blocks.
     pub fn receive(&mut self) -> io::Result<Option<&[u8]>> {
         self.flush()?;
         if self.whole_message()?.is_none() {
-            self.unread.compact();
-            let incoming = self.rings.incoming();
-            if incoming.read(&mut self.unread.bytes)? > 0 && incoming.wants_room().load(SeqCst) != 0 {
-                self.wake_other_side();
-            }
+            self.read_ring()?;
         }
         let Some(length) = self.whole_message()? else { return Ok(None) };
         self.unread.taken += LENGTH_BYTES + length;
         Ok(Some(&self.unread.bytes[self.unread.taken - length..self.unread.taken]))
+    }
+
+    /// The length of the next message, once it has begun. No more than one ring of it is taken in.
+    pub fn next_length(&mut self) -> io::Result<Option<usize>> {
+        if self.announced()?.is_none() {
+            self.read_ring()?;
+        }
+        self.announced()
+    }
+
+    /// How many bytes have been sent, and received.
+    pub fn traffic(&self) -> [u64; 2] {
+        self.traffic
+    }
+
+    /// Send a message that names the region's [identity](Region::identity) afterwards.
+    pub fn send_region(&self, region: &Region) -> io::Result<()> {
+        send_regions(&self.bell, [region])
+    }
+
+    pub fn take_region(&mut self, identity: u64) -> io::Result<Region> {
+        loop {
+            if let Some(position) = self.arrived.iter().position(|region| region.identity() == identity) {
+                return Ok(self.arrived.swap_remove(position));
+            }
+            self.hear_bell()?;
+        }
     }
 
     /// Promises to call `receive` again soon, which spares the other side a system call.
@@ -128,28 +172,50 @@ impl Channel {
         let timeout = Timespec::try_from(timeout).map_err(io::Error::other)?;
         match poll(&mut [PollFd::new(&self.bell, PollFlags::IN)], Some(&timeout)) {
             Ok(0) | Err(Errno::INTR) => Ok(()),
-            Ok(_) => match recv(&self.bell, &mut [0; 256], RecvFlags::DONTWAIT) {
-                Ok((0, _)) => Err(io::ErrorKind::UnexpectedEof.into()),
-                Ok(_) | Err(Errno::AGAIN) => Ok(()),
-                Err(error) => Err(error.into()),
+            Ok(_) => match self.hear_bell() {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(()),
+                heard => heard,
             },
             Err(error) => Err(error.into()),
         }
     }
 
+    fn hear_bell(&mut self) -> io::Result<()> {
+        let regions = descriptors::receive(&self.bell, &mut [0; 256], RecvFlags::DONTWAIT)?;
+        // One that cannot be mapped fails the request that names it.
+        self.arrived.extend(regions.into_iter().flatten());
+        Ok(())
+    }
+
+    fn read_ring(&mut self) -> io::Result<()> {
+        self.unread.compact();
+        let incoming = self.rings.incoming();
+        let count = incoming.read(&mut self.unread.bytes)?;
+        if count > 0 && incoming.wants_room().load(SeqCst) != 0 {
+            self.wake_other_side();
+        }
+        self.traffic[1] += count as u64;
+        Ok(())
+    }
+
     fn whole_message(&self) -> io::Result<Option<usize>> {
-        let Some((length, rest)) = self.unread.waiting().split_first_chunk() else { return Ok(None) };
+        Ok(self.announced()?.filter(|length| self.unread.waiting().len() - LENGTH_BYTES >= *length))
+    }
+
+    fn announced(&self) -> io::Result<Option<usize>> {
+        let Some(length) = self.unread.waiting().first_chunk() else { return Ok(None) };
         let length = u32::from_le_bytes(*length) as usize;
         if length > self.max_message_bytes {
             let problem = format!("the other process announced a message of {length} bytes");
             return Err(io::Error::new(io::ErrorKind::InvalidData, problem));
         }
-        Ok((rest.len() >= length).then_some(length))
+        Ok(Some(length))
     }
 
-    fn flush(&mut self) -> io::Result<()> {
+    /// Says whether all has gone.
+    pub fn flush(&mut self) -> io::Result<bool> {
         if self.unsent.waiting().is_empty() {
-            return Ok(());
+            return Ok(true);
         }
         let outgoing = self.rings.outgoing();
         let mut written = outgoing.write(self.unsent.waiting())?;
@@ -166,7 +232,8 @@ impl Channel {
         if written > 0 {
             self.wake_other_side();
         }
-        Ok(())
+        self.traffic[0] += written as u64;
+        Ok(self.unsent.waiting().is_empty())
     }
 
     fn wake_other_side(&self) {
@@ -179,15 +246,20 @@ impl Channel {
 
 #[cfg(test)]
 mod tests {
+    use std::os::unix::net::UnixStream;
+
     use super::*;
-    use crate::{receive_regions, send_regions};
+    use crate::receive_regions;
+
+    const CAPACITY: usize = 64 << 10;
 
     fn pair(max_message_bytes: usize) -> (Channel, Channel) {
         let (near, far) = UnixStream::pair().unwrap();
-        let region = Channel::region().unwrap();
+        let region = Channel::region(CAPACITY).unwrap();
         send_regions(&near, [&region]).unwrap();
         let [same_region] = receive_regions(&far).unwrap();
-        let open = |region, bell, side| Channel::open(region, bell, side, max_message_bytes).unwrap();
+        let open =
+            |region, bell, side| Channel::open(region, Arc::new(bell), side, max_message_bytes).unwrap();
         (open(region, near, Side::Parent), open(same_region, far, Side::Child))
     }
 
@@ -221,6 +293,19 @@ mod tests {
     }
 
     #[test]
+    fn regions_arrive_among_wake_ups_and_are_told_apart() {
+        let (mut parent, mut child) = pair(16);
+        let regions = [4096, 8192].map(|size| Region::create("test", size).unwrap());
+        for region in &regions {
+            parent.send(b"ring").unwrap();
+            parent.send_region(region).unwrap();
+        }
+        let sizes = [1, 0].map(|index| child.take_region(regions[index].identity()).unwrap().size());
+        assert_eq!(sizes, [8192, 4096]);
+        assert!(child.take_region(regions[0].identity()).is_err());
+    }
+
+    #[test]
     fn an_oversized_message_is_an_error() {
         let (mut parent, mut child) = pair(16);
         child.send(&[0; 17]).unwrap();
@@ -230,7 +315,7 @@ mod tests {
     #[test]
     fn a_corrupted_position_is_an_error() {
         let (mut parent, child) = pair(16);
-        child.rings.region.word(Ring::BYTES).store(1 << 40, SeqCst);
+        child.rings.region.word(Ring::bytes_for(CAPACITY)).store(1 << 40, SeqCst);
         assert_eq!(parent.receive().unwrap_err().kind(), io::ErrorKind::InvalidData);
     }
 }

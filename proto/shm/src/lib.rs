@@ -13,5 +13,5 @@ mod tally;
 
 pub use channel::{Channel, Side};
 pub use descriptors::{receive_regions, send_regions};
-pub use region::Region;
+pub use region::{Exclusive, Region, prefer_huge_pages};
 pub use tally::{Payer, Tally};

@@ -7,12 +7,15 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::AtomicU64;
 
 use memmap2::{MmapOptions, MmapRaw};
-use rustix::fs::{self, MemfdFlags, SealFlags};
+use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
+use rustix::io::retry_on_intr;
 
-/// The other process may write at any time, so no reference to the bytes is ever handed out.
+/// The other process may write at any time, so no reference to the bytes is handed out, except by [`Exclusive`].
 #[derive(Debug)]
 pub struct Region {
-    file: OwnedFd,
+    /// Only needed to pass it on.
+    file: Option<OwnedFd>,
+    identity: u64,
     map: MmapRaw,
 }
 
@@ -22,7 +25,7 @@ impl Region {
         let file = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
         fs::ftruncate(&file, length as u64)?;
         fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
-        Self::open(file)
+        Ok(Self { file: Some(file.try_clone()?), ..Self::open(file)? })
     }
 
     /// Maps a region that another process made.
@@ -31,7 +34,33 @@ impl Region {
             return Err(io::Error::other("the shared region could shrink while in use; seal its size first"));
         }
         let map = MmapOptions::new().map_raw(&file)?;
-        Ok(Self { file, map })
+        Ok(Self { file: None, identity: fs::fstat(&file)?.st_ino, map })
+    }
+
+    /// The same in every process that has it.
+    pub fn identity(&self) -> u64 {
+        self.identity
+    }
+
+    /// Allocates every page now, which the first to touch them would otherwise pay for.
+    pub fn populate(&self) -> io::Result<()> {
+        // A signal, such as a child's end, interrupts it and undoes it, so it goes a little at a time.
+        const STEP: u64 = 4 << 20;
+        let (file, size) = (self.file()?, self.size() as u64);
+        (0..size).step_by(STEP as usize).try_for_each(|start| {
+            Ok(retry_on_intr(|| fs::fallocate(file, FallocateFlags::empty(), start, STEP.min(size - start)))?)
+        })
+    }
+
+    pub(crate) fn file(&self) -> io::Result<BorrowedFd<'_>> {
+        self.file
+            .as_ref()
+            .map(AsFd::as_fd)
+            .ok_or_else(|| io::Error::other("only its maker can pass a region on"))
+    }
+
+    pub(crate) fn close_file(&mut self) {
+        self.file = None;
     }
 
     pub fn size(&self) -> usize {
@@ -81,10 +110,39 @@ impl Region {
     }
 }
 
-impl AsFd for Region {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.file.as_fd()
+/// A region that the other process touches only while it is asked to, as a server does with a client's.
+#[derive(Debug)]
+pub struct Exclusive(Region);
+
+impl Exclusive {
+    /// The other process must be trusted to keep to that. If it does not, the bytes change under their reader.
+    pub fn trust(region: Region) -> Self {
+        Self(region)
     }
+}
+
+impl AsRef<[u8]> for Exclusive {
+    fn as_ref(&self) -> &[u8] {
+        // SAFETY: the mapping lives as long as `self` and cannot shrink, and only `as_mut` writes to it here.
+        unsafe { std::slice::from_raw_parts(self.0.map.as_ptr(), self.0.size()) }
+    }
+}
+
+impl AsMut<[u8]> for Exclusive {
+    fn as_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as above, and the borrow is unique.
+        unsafe { std::slice::from_raw_parts_mut(self.0.map.as_mut_ptr(), self.0.size()) }
+    }
+}
+
+/// For memory that is about to be filled for the first time: small pages would take longer than the filling.
+pub fn prefer_huge_pages(bytes: &mut [u8]) {
+    const HUGE_PAGE: usize = 2 << 20;
+    let pages = bytes.get_mut(bytes.as_ptr().align_offset(HUGE_PAGE)..).unwrap_or_default();
+    // SAFETY: the range is the slice's, and this advice changes no byte. A kernel that refuses it does nothing.
+    unsafe {
+        libc::madvise(pages.as_mut_ptr().cast(), pages.len() / HUGE_PAGE * HUGE_PAGE, libc::MADV_HUGEPAGE)
+    };
 }
 
 #[cfg(test)]
@@ -101,7 +159,7 @@ mod tests {
 
     #[test]
     fn a_region_cannot_shrink() {
-        assert!(fs::ftruncate(Region::create("test", 4096).unwrap(), 16).is_err());
+        assert!(fs::ftruncate(Region::create("test", 4096).unwrap().file().unwrap(), 16).is_err());
 
         let unsealed = fs::memfd_create("test", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING).unwrap();
         fs::ftruncate(&unsealed, 4096).unwrap();

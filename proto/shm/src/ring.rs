@@ -9,7 +9,6 @@ use crate::Region;
 /// Each word has two cache lines to itself, as processors fetch them in pairs.
 const WORD_SPACING: usize = 128;
 const HEADER_BYTES: usize = 4 * WORD_SPACING;
-const CAPACITY: usize = 64 << 10;
 
 #[derive(Clone, Copy)]
 pub struct Ring<'a> {
@@ -18,7 +17,14 @@ pub struct Ring<'a> {
 }
 
 impl<'a> Ring<'a> {
-    pub const BYTES: usize = HEADER_BYTES + CAPACITY;
+    pub const fn bytes_for(capacity: usize) -> usize {
+        HEADER_BYTES + capacity
+    }
+
+    /// A channel's region holds two rings.
+    fn capacity(self) -> usize {
+        self.region.size() / 2 - HEADER_BYTES
+    }
 
     fn written(self) -> &'a AtomicU64 {
         self.region.word(self.start)
@@ -45,7 +51,7 @@ impl<'a> Ring<'a> {
     /// Writes as many bytes as fit, and says how many.
     pub fn write(self, bytes: &[u8]) -> io::Result<usize> {
         let written = self.written().load(SeqCst);
-        let count = bytes.len().min(CAPACITY - filled(written, self.consumed().load(SeqCst))?);
+        let count = bytes.len().min(self.capacity() - self.filled(written, self.consumed().load(SeqCst))?);
         let (offset, before_wrap) = self.locate(written, count);
         self.region.write(offset, &bytes[..before_wrap])?;
         self.region.write(self.start + HEADER_BYTES, &bytes[before_wrap..count])?;
@@ -56,7 +62,7 @@ impl<'a> Ring<'a> {
     /// Moves every waiting byte to `bytes`, and says how many.
     pub fn read(self, bytes: &mut Vec<u8>) -> io::Result<usize> {
         let consumed = self.consumed().load(SeqCst);
-        let count = filled(self.written().load(SeqCst), consumed)?;
+        let count = self.filled(self.written().load(SeqCst), consumed)?;
         if count > 0 {
             let (offset, before_wrap) = self.locate(consumed, count);
             self.region.append_to(offset, before_wrap, bytes)?;
@@ -67,14 +73,16 @@ impl<'a> Ring<'a> {
     }
 
     fn locate(self, position: u64, count: usize) -> (usize, usize) {
-        let index = (position % CAPACITY as u64) as usize;
-        (self.start + HEADER_BYTES + index, count.min(CAPACITY - index))
+        let index = (position % self.capacity() as u64) as usize;
+        (self.start + HEADER_BYTES + index, count.min(self.capacity() - index))
     }
-}
 
-fn filled(written: u64, consumed: u64) -> io::Result<usize> {
-    match written.wrapping_sub(consumed) {
-        count if count <= CAPACITY as u64 => Ok(count as usize),
-        _ => Err(io::Error::new(io::ErrorKind::InvalidData, "the other process corrupted the shared ring")),
+    fn filled(self, written: u64, consumed: u64) -> io::Result<usize> {
+        match written.wrapping_sub(consumed) {
+            count if count <= self.capacity() as u64 => Ok(count as usize),
+            _ => {
+                Err(io::Error::new(io::ErrorKind::InvalidData, "the other process corrupted the shared ring"))
+            }
+        }
     }
 }

@@ -8,6 +8,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use telegpu_graph::Result;
 use telegpu_graph::inspection::RunningNode;
+use telegpu_shm::Region;
 
 use crate::plan::{Place, Plan};
 use crate::{Charge, DeviceInfo, MemoryReport};
@@ -17,6 +18,8 @@ use crate::{Charge, DeviceInfo, MemoryReport};
 /// The caller keeps every buffer and instance alive until the work that uses it has finished.
 pub trait Backend: Sized {
     type Buffer: Buffer;
+    /// Shared host memory that the device can copy from and to. Dropping it waits for running work.
+    type Pinned;
     type Stream;
     /// A plan with its kernels chosen.
     type Program;
@@ -32,6 +35,8 @@ pub trait Backend: Sized {
 
     /// The contents are unspecified. `None` means that the device has no room.
     fn allocate(&self, charge: Charge) -> Result<Option<Self::Buffer>>;
+
+    fn pin(&self, region: Arc<Region>, range: Range<usize>) -> Result<Self::Pinned>;
 
     /// Hands pooled memory back to the driver.
     fn trim(&self) -> Result<()>;
@@ -112,10 +117,10 @@ pub struct Compiled<P> {
 }
 
 pub enum Work<'a, B: Backend> {
-    /// Copies a range of the arena to `offset` in a buffer.
-    Write { buffer: &'a B::Buffer, offset: u64, arena: Range<usize> },
-    /// Copies from `offset` in a buffer to a range of the arena.
-    Read { buffer: &'a B::Buffer, offset: u64, arena: Range<usize> },
+    /// Copies a range of a region, which lies in its pinned part, to `offset` in a buffer.
+    Write { buffer: &'a B::Buffer, offset: u64, host: &'a B::Pinned, range: Range<usize> },
+    /// The same, the other way.
+    Read { buffer: &'a B::Buffer, offset: u64, host: &'a B::Pinned, range: Range<usize> },
     /// Runs some of a plan's tasks, one after another.
     Run { program: &'a B::Program, bindings: &'a Bindings<B::Buffer>, tasks: Range<usize> },
     /// `status` is the instance's last scratch buffer, if its plan has checks.

@@ -14,6 +14,7 @@ pub const ARENA_BYTES: usize = 16 << 20;
 
 pub struct Rig<B: Backend> {
     pub stream: B::Stream,
+    pub pinned: B::Pinned,
     pub backend: B,
     arena: Arc<Region>,
 }
@@ -36,10 +37,14 @@ fn internal(error: std::io::Error) -> Error {
 }
 
 impl<B: Backend> Rig<B> {
-    pub fn new(open: impl FnOnce(Arc<Region>) -> Result<B>) -> Result<Self> {
+    pub fn new(backend: B) -> Result<Self> {
         let arena = Arc::new(Region::create("telegpu-rig", ARENA_BYTES).map_err(internal)?);
-        let backend = open(arena.clone())?;
-        Ok(Self { stream: backend.stream()?, backend, arena })
+        Ok(Self {
+            stream: backend.stream()?,
+            pinned: backend.pin(arena.clone(), 0..ARENA_BYTES)?,
+            backend,
+            arena,
+        })
     }
 
     /// Waits for the work, and gives its time on the device.
@@ -62,7 +67,7 @@ impl<B: Backend> Rig<B> {
     pub fn write(&self, buffer: &B::Buffer, bytes: &[u8]) -> Result<()> {
         bytes.chunks(ARENA_BYTES).zip((0..).step_by(ARENA_BYTES)).try_for_each(|(chunk, offset)| {
             self.arena.write(0, chunk).map_err(internal)?;
-            self.finish(Work::Write { buffer, offset, arena: 0..chunk.len() }).map(drop)
+            self.finish(Work::Write { buffer, offset, host: &self.pinned, range: 0..chunk.len() }).map(drop)
         })
     }
 
@@ -71,7 +76,7 @@ impl<B: Backend> Rig<B> {
         for (chunk, offset) in bytes.chunks_mut(ARENA_BYTES).zip((0..).step_by(ARENA_BYTES)) {
             // What an earlier write left here must not pass for an answer.
             self.arena.write(0, chunk).map_err(internal)?;
-            self.finish(Work::Read { buffer, offset, arena: 0..chunk.len() })?;
+            self.finish(Work::Read { buffer, offset, host: &self.pinned, range: 0..chunk.len() })?;
             self.arena.read(0, chunk).map_err(internal)?;
         }
         HostTensor::from_bytes(spec.clone(), bytes)

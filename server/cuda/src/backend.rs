@@ -1,6 +1,7 @@
 //! [`Backend`] for one NVIDIA device.
 
 use std::cell::{Cell, OnceCell, RefCell};
+use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -14,7 +15,7 @@ use telegpu_graph::inspection::RunningNode;
 use telegpu_shm::Region;
 
 use crate::compiler;
-use crate::driver::{Device, DeviceBuffer, Event, Geometry, Module, PinnedArena, PinnedStatus, Pool, Stream};
+use crate::driver::{Device, DeviceBuffer, Event, Geometry, Module, PinnedRange, PinnedStatus, Pool, Stream};
 use crate::instance::{Instance, Recorder};
 use crate::libraries::Selection;
 use crate::program::{Program, Toolbox};
@@ -26,7 +27,6 @@ pub struct Cuda {
     info: DeviceInfo,
     toolbox: Toolbox,
     pool: Rc<Pool>,
-    arena: PinnedArena,
     /// Only records, so a capture never disturbs a stream that is lent out.
     capture_stream: Stream,
     timers: RefCell<Vec<Fence>>,
@@ -45,13 +45,12 @@ pub struct Fence(Rc<Timer>);
 
 impl Cuda {
     /// Makes the device's context current on this thread.
-    pub fn open(selection: &Selection, ordinal: u32, arena: Arc<Region>) -> Result<Self> {
+    pub fn open(selection: &Selection, ordinal: u32) -> Result<Self> {
         let device = Device::open(selection, ordinal)?;
         Ok(Self {
             info: device.card.describe()?,
             toolbox: Toolbox::load(&device, selection)?,
             pool: Pool::new(&device)?,
-            arena: PinnedArena::register(&device, arena)?,
             capture_stream: Stream::new(&device)?,
             timers: RefCell::default(),
             device,
@@ -108,9 +107,9 @@ impl Cuda {
 
     pub(crate) fn start(&self, stream: &Stream, work: Work<'_, Self>) -> Result<()> {
         match work {
-            Work::Write { arena, .. } | Work::Read { arena, .. } if arena.is_empty() => Ok(()),
-            Work::Write { buffer, offset, arena } => self.arena.write_to(stream, arena, buffer, offset),
-            Work::Read { buffer, offset, arena } => self.arena.read_from(stream, arena, buffer, offset),
+            Work::Write { range, .. } | Work::Read { range, .. } if range.is_empty() => Ok(()),
+            Work::Write { buffer, offset, host, range } => host.write_to(stream, range, buffer, offset),
+            Work::Read { buffer, offset, host, range } => host.read_from(stream, range, buffer, offset),
             Work::Run { program, bindings, mut tasks } => {
                 tasks.try_for_each(|task| self.toolbox.launch(stream, program, task, bindings))
             }
@@ -121,6 +120,7 @@ impl Cuda {
 
 impl Backend for Cuda {
     type Buffer = DeviceBuffer;
+    type Pinned = PinnedRange;
     type Stream = Stream;
     type Program = Rc<Program>;
     type Instance = Instance;
@@ -145,6 +145,10 @@ impl Backend for Cuda {
             self.pool.trim()?;
         }
         Ok(buffer)
+    }
+
+    fn pin(&self, region: Arc<Region>, range: Range<usize>) -> Result<PinnedRange> {
+        PinnedRange::register(&self.device, region, range)
     }
 
     fn trim(&self) -> Result<()> {

@@ -12,7 +12,7 @@ use crate::probe::examine_driver;
 /// One graph with its inputs on one stream, with no event, queue or cache in between.
 pub struct InProcess {
     instance: Instance,
-    job: Job<Cuda>,
+    _job: Job<Cuda>,
     rig: Rig<Cuda>,
 }
 
@@ -22,15 +22,9 @@ impl InProcess {
             Inventory::search(&Surroundings::here(std::env::var_os("TELEGPU_LIBS").map(Into::into)));
         let driver =
             inventory.of(Library::Driver).next().map(|driver| examine_driver(&driver.path, &[], |_| ()));
-        let rig = Rig::new(|arena| Cuda::open(&inventory.choose(driver.as_ref()), 0, arena))?;
+        let rig = Rig::new(Cuda::open(&inventory.choose(driver.as_ref()), 0)?)?;
         let job = rig.prepare(graph, inputs)?;
-        Ok(Self { instance: rig.backend.instantiate(&job.program, &job.bindings)?, job, rig })
-    }
-
-    /// Makes the library calls `times` in a row, then waits.
-    pub fn call(&self, times: u32) -> Result<()> {
-        (0..times).try_for_each(|_| self.rig.backend.start(&self.rig.stream, self.job.body()))?;
-        self.rig.stream.synchronize()
+        Ok(Self { instance: rig.backend.instantiate(&job.program, &job.bindings)?, _job: job, rig })
     }
 
     /// Launches the CUDA graph `times` in a row, then waits.

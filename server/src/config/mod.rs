@@ -134,6 +134,9 @@ pub struct Limits {
     /// One user's messages that are still arriving
     #[arg(long, value_name = "SIZE", default_value = "256MiB", value_parser = size)]
     pub max_incoming_bytes: u64,
+    /// Pinned host memory that one user's clients on this machine share with the server
+    #[arg(long, value_name = "SIZE", default_value = "4GiB", value_parser = size)]
+    pub max_shared_memory: u64,
     /// Open calls and streams of one user
     #[arg(long, value_name = "N", default_value = "4096")]
     pub max_calls: NonZeroUsize,
@@ -181,6 +184,9 @@ pub struct Tuning {
     /// How long a device is idle before its pooled memory goes back to the driver
     #[arg(long, value_name = "TIME", default_value = "10s", value_parser = time_limit)]
     pub pool_idle: Duration,
+    /// Offer clients on this machine no way through shared memory
+    #[arg(long)]
+    pub no_same_host: bool,
     /// How long a thread polls after activity before it sleeps [default: 300us; 0s with fewer than 4 cores]
     #[arg(long, value_name = "TIME", value_parser = time)]
     spin: Option<Duration>,

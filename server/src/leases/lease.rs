@@ -1,9 +1,9 @@
 //! One caller's hold on one device.
 
 use std::fmt::Display;
-use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -23,7 +23,7 @@ use super::order::Place;
 use super::stream::CommandStream;
 use crate::config::Limits;
 use crate::kernels::Kernels;
-use crate::scheduler::{Caller, Scheduler};
+use crate::scheduler::{Caller, Scheduler, SharedRegion};
 use crate::users::User;
 
 /// Converting a graph of more bytes than this would hold up the thread's other connections.
@@ -32,6 +32,8 @@ const LARGE_GRAPH_BYTES: usize = 16 << 10;
 pub struct Lease {
     /// Names it to an admin. 0 for one that serves a single call.
     pub(super) number: u64,
+    /// Opens it on the same-host socket, where no token is sent.
+    pub ticket: String,
     opened: Instant,
     /// Milliseconds from `opened` until a command last came or ended.
     latest_use: AtomicU64,
@@ -44,6 +46,8 @@ pub struct Lease {
     /// Locked before `handles`, where both are.
     pub(super) stream: Mutex<CommandStream>,
     handles: Mutex<Handles>,
+    /// Each lives as long as its client's connection.
+    regions: Mutex<Vec<Weak<SharedRegion>>>,
     /// For each upload or download call: its command's sequence number while it waits, then 0.
     pub(super) transfer_calls: watch::Sender<Vec<u64>>,
     /// The parent of every command's token.
@@ -70,6 +74,8 @@ impl Lease {
     ) -> Arc<Self> {
         Arc::new(Self {
             number,
+            ticket: format!("{:032x}", rand::random::<u128>()),
+            regions: Mutex::default(),
             opened: Instant::now(),
             latest_use: 0.into(),
             scheduler,
@@ -165,6 +171,23 @@ impl Lease {
             age_ms: self.opened.elapsed().as_millis() as u64,
             idle_ms: self.idle_time().as_millis() as u64,
         }
+    }
+
+    pub fn add_region(&self, region: &Arc<SharedRegion>) {
+        let mut regions = self.regions.lock();
+        regions.retain(|region| region.strong_count() > 0);
+        regions.push(Arc::downgrade(region));
+    }
+
+    pub fn region(&self, number: u64) -> Result<Arc<SharedRegion>> {
+        let found =
+            self.regions.lock().iter().filter_map(Weak::upgrade).find(|region| region.number() == number);
+        let problem = || {
+            format!(
+                "this lease has no shared region {number}; its connection was closed, or it was never made"
+            )
+        };
+        found.ok_or_else(|| Reason::HandleNotFound.error(problem()))
     }
 
     pub(super) fn definition_of(&self, graph: Handle) -> Result<Arc<GraphDef>> {

@@ -23,6 +23,7 @@ use std::time::Duration;
 
 use lru::LruCache;
 use parking_lot::Mutex;
+use subtle::ConstantTimeEq;
 use telegpu_graph::{Error, Reason, Result, refuse};
 use telegpu_worker::libraries::Selection;
 
@@ -129,6 +130,14 @@ impl Leases {
                 "the server has no such lease: it ended long ago, or the server has restarted. Open a new one"
             ),
         })
+    }
+
+    pub fn find_by_ticket(&self, ticket: &str) -> Result<Arc<Lease>> {
+        let found =
+            self.all().into_iter().find(|lease| lease.ticket.as_bytes().ct_eq(ticket.as_bytes()).into());
+        let lease = found
+            .ok_or_else(|| Reason::LeaseNotFound.error("no open lease has that ticket; open a new one"))?;
+        lease.ending().map_or(Ok(lease), Err)
     }
 
     pub fn close(&self, user: &User, id: &str) -> Result<()> {

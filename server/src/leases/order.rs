@@ -44,7 +44,11 @@ impl Place {
 
     /// Counts among the users, for later writers to follow, without waiting for anyone itself.
     pub fn join(&self, users: &mut Users) {
-        users.readers.retain(Sent::is_pending);
+        // Only when the list is full, or each command would cost as much as the queue is long.
+        if users.readers.len() == users.readers.capacity() {
+            users.readers.retain(Sent::is_pending);
+            users.readers.reserve(users.readers.len());
+        }
         users.readers.push(self.sent.clone());
     }
 

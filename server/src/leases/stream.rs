@@ -8,8 +8,9 @@ use parking_lot::{Mutex, MutexGuard};
 use prost::Message;
 use telegpu_graph::{Error, Reason, Result, refuse};
 use telegpu_proto::command::Reply;
+use telegpu_proto::v1::execute_request::Action;
 use telegpu_proto::v1::execute_response::Outcome;
-use telegpu_proto::v1::{self, ExecuteResponse};
+use telegpu_proto::v1::{self, ExecuteRequest, ExecuteResponse};
 use tokio::sync::{mpsc, watch};
 
 use tokio_stream::{Stream, StreamExt};
@@ -139,9 +140,21 @@ impl Lease {
 }
 
 impl Attachment {
-    /// Waits until the lease can take another command.
-    pub async fn room(&self) {
-        self.lease.backlog.room().await;
+    /// Any message but a stream's first. It waits until the lease has room for a command.
+    pub async fn act_on(&self, message: ExecuteRequest) -> Result<()> {
+        self.acknowledge(message.acknowledged_sequence);
+        match message.action {
+            Some(Action::Command(command)) => {
+                self.lease.backlog.room().await;
+                self.take(command).await?;
+            }
+            Some(Action::CancelSequence(sequence)) => self.lease.cancel_command(sequence),
+            Some(Action::AttachLeaseId(_)) => {
+                refuse!(InvalidRequest, "a command stream attaches once; open another for another lease")
+            }
+            None => {}
+        }
+        Ok(())
     }
 
     pub fn acknowledge(&self, sequence: u64) {
@@ -151,7 +164,7 @@ impl Attachment {
     }
 
     /// An error here ends the call. A command's own failure goes into its reply.
-    pub async fn take(&self, v1::Command { sequence, kind }: v1::Command) -> Result<()> {
+    async fn take(&self, v1::Command { sequence, kind }: v1::Command) -> Result<()> {
         let decoded = self.lease.decode(kind).await;
         let mut stream = self.current()?;
         let expected = *stream.taken.borrow() + 1;

@@ -7,11 +7,12 @@ use std::sync::Arc;
 use bytes::Bytes;
 use parking_lot::Mutex;
 use telegpu_graph::{Error, Reason, Result, refuse};
+use telegpu_proto::chunks::Pieces;
 use telegpu_proto::v1::TransferRange;
 use tokio::sync::SetOnce;
 
 use super::Lease;
-use crate::scheduler::DeviceTensor;
+use crate::scheduler::{DeviceTensor, SharedRegion};
 use crate::supervisor::Completion;
 
 const MAX_RANGES: usize = 65_536;
@@ -193,8 +194,8 @@ impl Claim {
         self.rank = rank.unwrap_or_default();
     }
 
-    pub async fn write_chunk(&self, offset: u64, bytes: &[u8]) -> Result<Completion> {
-        let slot = self.lease.scheduler.slot_with(&self.lease.user, bytes).await?;
+    pub async fn write_chunk(&self, offset: u64, data: &Pieces) -> Result<Completion> {
+        let slot = self.lease.scheduler.slot_with(&self.lease.user, &data.0).await?;
         self.with_tensor(|tensor| tensor.write_chunk(offset, slot)).await
     }
 
@@ -205,6 +206,17 @@ impl Claim {
     ) -> Result<impl Future<Output = Result<Bytes>> + use<>> {
         let slot = self.lease.scheduler.empty_slot(&self.lease.user, length).await;
         self.with_tensor(|tensor| tensor.read_chunk(offset, slot)).await
+    }
+
+    pub async fn copy_shared(
+        &self,
+        offset: u64,
+        region: &SharedRegion,
+        piece: Range<usize>,
+    ) -> Result<Completion> {
+        let turn = self.lease.scheduler.turn_to_copy(&self.lease.user, piece.len()).await;
+        let to_device = self.transfer.direction == Direction::Upload;
+        self.with_tensor(|tensor| tensor.copy_shared(offset, region, piece, to_device, turn)).await
     }
 
     async fn with_tensor<T>(&self, send: impl FnOnce(&DeviceTensor) -> T) -> Result<T> {

@@ -14,7 +14,7 @@ use tonic::transport::server::Connected;
 use crate::logging;
 use crate::tls::Tls;
 
-const HANDSHAKE_LIMIT: Duration = Duration::from_secs(10);
+pub const HANDSHAKE_LIMIT: Duration = Duration::from_secs(10);
 
 trait Socket: AsyncRead + AsyncWrite + Send {}
 

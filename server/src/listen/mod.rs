@@ -4,24 +4,28 @@
 //! would cost more than everything else that the front does.
 
 mod connection;
+mod same_host;
 pub mod spin;
 
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::StreamExt;
+use futures_util::{Stream, StreamExt};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use telegpu_proto::http2;
-use tokio::net::TcpListener;
+use tokio::net::{TcpListener, UnixListener};
+use tokio::runtime::Handle;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
-use tokio_stream::wrappers::UnboundedReceiverStream;
+use tokio_stream::wrappers::{TcpListenerStream, UnboundedReceiverStream, UnixListenerStream};
 use tonic::service::Routes;
 
 use crate::config::{Config, cores};
 use crate::logging;
+use crate::server::Front;
 use crate::tls::Tls;
 use connection::Connection;
+pub use same_host::Door;
 
 const MAX_THREADS: usize = 8;
 /// Kept from connections, so that workers can always be started.
@@ -32,14 +36,30 @@ type Handover = mpsc::UnboundedSender<(std::net::TcpStream, OwnedSemaphorePermit
 
 pub fn serve(
     listener: TcpListener,
+    same_host: Option<UnixListener>,
     routes: Routes,
-    tls: Option<Arc<Tls>>,
+    front: &Front,
     config: &Config,
 ) -> io::Result<()> {
-    let threads = (0..cores().min(MAX_THREADS))
-        .map(|_| start_thread(routes.clone(), tls.clone(), config.tuning.spin()));
-    let places = Semaphore::new(config.limits.max_connections.get().min(room_for_sockets()));
-    tokio::spawn(accept(listener, places.into(), threads.collect::<io::Result<_>>()?));
+    let (spin, leases) = (config.tuning.spin(), front.leases.clone());
+    let threads =
+        (0..cores().min(MAX_THREADS)).map(|_| start_thread(routes.clone(), front.tls.clone(), spin));
+    let (handovers, runtimes): (Vec<_>, Vec<_>) = threads.collect::<io::Result<_>>()?;
+    let places = Arc::new(Semaphore::new(config.limits.max_connections.get().min(room_for_sockets())));
+    if let Some(listener) = same_host {
+        let sockets = UnixListenerStream::new(listener).map(|socket| socket?.into_std());
+        tokio::spawn(accept(sockets, places.clone(), runtimes, move |runtime, socket, place| {
+            let leases = leases.clone();
+            runtime.spawn(async move { drop((same_host::serve(socket, &leases, spin).await, place)) });
+        }));
+    }
+    let sockets = TcpListenerStream::new(listener).map(|socket| {
+        let socket = socket?;
+        socket.set_nodelay(true).and_then(|()| socket.into_std())
+    });
+    tokio::spawn(accept(sockets, places, handovers, |thread, socket, place| {
+        drop(thread.send((socket, place)))
+    }));
     Ok(())
 }
 
@@ -51,15 +71,17 @@ fn room_for_sockets() -> usize {
     (files - SPARE_FILES.min(files / 2)) as usize
 }
 
-async fn accept(listener: TcpListener, places: Arc<Semaphore>, threads: Vec<Handover>) {
+async fn accept<S, T>(
+    mut sockets: impl Stream<Item = io::Result<S>> + Unpin,
+    places: Arc<Semaphore>,
+    threads: Vec<T>,
+    hand_over: impl Fn(&T, S, OwnedSemaphorePermit),
+) {
     for thread in threads.iter().cycle() {
-        let accepted = listener.accept().await.and_then(|(socket, _)| {
-            socket.set_nodelay(true)?;
-            socket.into_std()
-        });
+        let Some(accepted) = sockets.next().await else { return };
         match accepted {
             Ok(socket) => match places.clone().try_acquire_owned() {
-                Ok(place) => drop(thread.send((socket, place))),
+                Ok(place) => hand_over(thread, socket, place),
                 Err(_) if logging::has_room() => {
                     tracing::warn!("closing a connection: there are too many (--max-connections, ulimit -n)")
                 }
@@ -73,7 +95,7 @@ async fn accept(listener: TcpListener, places: Arc<Semaphore>, threads: Vec<Hand
     }
 }
 
-fn start_thread(routes: Routes, tls: Option<Arc<Tls>>, spin: Duration) -> io::Result<Handover> {
+fn start_thread(routes: Routes, tls: Option<Arc<Tls>>, spin: Duration) -> io::Result<(Handover, Handle)> {
     let (handover, sockets) = mpsc::unbounded_channel();
     let sockets = UnboundedReceiverStream::new(sockets)
         .map(move |(socket, place)| Connection::open(socket, place, tls.clone()))
@@ -92,6 +114,7 @@ fn start_thread(routes: Routes, tls: Option<Arc<Tls>>, spin: Duration) -> io::Re
             .add_routes(routes)
             .serve_with_incoming(sockets.map(io::Result::Ok)),
     );
+    let handle = runtime.handle().clone();
     std::thread::Builder::new().name("grpc".to_owned()).spawn(move || runtime.block_on(spin::run(spin)))?;
-    Ok(handover)
+    Ok((handover, handle))
 }

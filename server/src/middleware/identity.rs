@@ -1,7 +1,6 @@
 //! Who is calling, and whether they have room for another call.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use axum::body::Body;
 use axum::extract::{Request, State};
@@ -10,7 +9,7 @@ use axum::middleware::Next;
 use axum::response::Response;
 use bytes::Bytes;
 use http_body_util::BodyExt;
-use telegpu_graph::{Reason, Result};
+use telegpu_graph::Result;
 use telegpu_proto::status_from_error;
 
 use super::incoming;
@@ -20,7 +19,6 @@ use crate::users::{Share, User};
 
 /// Probes and proxies have no token.
 const OPEN_TO_ALL: &str = "/grpc.health.v1.Health/";
-const RETRY_AFTER: Duration = Duration::from_millis(100);
 
 /// Part of a reply, which keeps its call open until the socket has taken it.
 struct Unsent {
@@ -50,13 +48,7 @@ pub async fn identify(State(front): State<Arc<Front>>, request: Request, next: N
 }
 
 async fn serve(front: &Front, user: &User, mut request: Request, next: Next) -> Result<Response> {
-    let Some(place) = user.quotas.calls.try_take(1) else {
-        let problem = format!(
-            "you have {} calls open, which is the limit (--max-calls); let some end",
-            user.quotas.calls.limit()
-        );
-        return Err(Reason::QueueFull.error(problem).with_retry_after(RETRY_AFTER));
-    };
+    let place = user.open_call()?;
     let is_stream = METHODS.get(request.uri().path()).is_some_and(|method| method.takes_a_stream);
     let places = Arc::new([place, user.quotas.single_calls.count((!is_stream).into())]);
     request.extensions_mut().insert(user.clone());

@@ -16,7 +16,7 @@ use crate::users::{Share, User};
 
 const HEADER_BYTES: usize = 5;
 /// Up to this, the limit on calls is bound enough, and a renewal must never wait behind an upload.
-const SMALL_BYTES: u64 = 64 << 10;
+pub const SMALL_BYTES: u64 = 64 << 10;
 
 struct Meter {
     source: axum::body::BodyDataStream,
@@ -99,20 +99,15 @@ impl Meter {
         if length <= SMALL_BYTES || length > self.limits.max_message {
             return Ok(None);
         }
-        loop {
-            match allowance.try_take(length) {
-                None if self.is_stream => allowance.room(length).await,
-                None => {
-                    let (arriving, limit) = (Size(allowance.used()), Size(allowance.limit()));
-                    let problem = format!(
-                        "{arriving} of your messages are still arriving, and the limit is {limit} (--max-incoming-bytes); send fewer at once"
-                    );
-                    return Err(Reason::QueueFull
-                        .error(problem)
-                        .with_retry_after(std::time::Duration::from_millis(100)));
-                }
-                share => return Ok(share),
-            }
+        if self.is_stream {
+            return Ok(Some(allowance.take(length).await));
         }
+        allowance.try_take(length).map(Some).ok_or_else(|| {
+            let (arriving, limit) = (Size(allowance.used()), Size(allowance.limit()));
+            let problem = format!(
+                "{arriving} of your messages are still arriving, and the limit is {limit} (--max-incoming-bytes); send fewer at once"
+            );
+            Reason::QueueFull.error(problem).with_retry_after(std::time::Duration::from_millis(100))
+        })
     }
 }

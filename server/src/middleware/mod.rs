@@ -1,5 +1,6 @@
 //! What happens around every call.
 
+mod bulk;
 mod deadline;
 mod identity;
 mod incoming;
@@ -11,6 +12,9 @@ use axum::middleware::{from_fn, from_fn_with_state};
 use tonic::service::Routes;
 use tower::ServiceBuilder;
 
+pub use bulk::RawBody;
+pub use incoming::SMALL_BYTES;
+
 use crate::server::Front;
 
 pub fn around(routes: Routes, front: &Arc<Front>) -> Routes {
@@ -20,6 +24,8 @@ pub fn around(routes: Routes, front: &Arc<Front>) -> Routes {
         // Before any decoding, so that no memory is spent on behalf of nobody.
         .layer(from_fn_with_state(front.clone(), identity::identify))
         // Dropping a call cancels its work, so this needs no help from below.
-        .layer(from_fn(deadline::enforce));
+        .layer(from_fn(deadline::enforce))
+        // Innermost, so that every limit above holds for these bodies too.
+        .layer(from_fn(bulk::bypass_codec));
     routes.into_axum_router().layer(stack).into()
 }

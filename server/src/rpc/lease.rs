@@ -32,6 +32,7 @@ impl LeaseService for Front {
                 device: lease.scheduler.link.label.clone(),
                 device_name: lease.scheduler.info.name.clone(),
                 max_message_bytes: self.limits.max_message,
+                same_host: self.same_host.as_ref().map(|door| door.offer(&lease)),
             })
         };
         answer(opened.await)
@@ -103,18 +104,7 @@ async fn read_commands(attachment: &Attachment, mut messages: Streaming<ExecuteR
             }
         };
         spin::stay_awake(None);
-        attachment.acknowledge(message.acknowledged_sequence);
-        match message.action {
-            Some(Action::Command(command)) => {
-                attachment.room().await;
-                attachment.take(command).await?;
-            }
-            Some(Action::CancelSequence(sequence)) => attachment.lease.cancel_command(sequence),
-            Some(Action::AttachLeaseId(_)) => {
-                refuse!(InvalidRequest, "a command stream attaches once; open another for another lease")
-            }
-            None => {}
-        }
+        attachment.act_on(message).await?;
     }
     // A caller may close its half of the stream, and still wait for the replies.
     attachment.drained().await;

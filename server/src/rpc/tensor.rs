@@ -1,18 +1,17 @@
-use futures_util::TryStreamExt;
 use telegpu_proto::status_from_error;
 use telegpu_proto::v1::command::Kind;
 use telegpu_proto::v1::execute_response::Outcome;
 use telegpu_proto::v1::tensor_service_server::TensorService;
 use telegpu_proto::v1::*;
-use tonic::codegen::BoxStream;
-use tonic::{Request, Streaming};
+use tonic::{Request, Response, Streaming};
 
 use super::{Answer, answer, transfer, unexpected_reply};
+use crate::middleware::RawBody;
 use crate::server::Front;
 
 #[tonic::async_trait]
 impl TensorService for Front {
-    type DownloadStream = BoxStream<DownloadResponse>;
+    type DownloadStream = tokio_stream::Empty<tonic::Result<DownloadResponse>>;
 
     async fn create_tensor(&self, request: Request<CreateTensorRequest>) -> Answer<CreateTensorResponse> {
         answer(
@@ -44,10 +43,13 @@ impl TensorService for Front {
     }
 
     async fn download(&self, request: Request<DownloadRequest>) -> Answer<Self::DownloadStream> {
-        answer(
-            transfer::download(self, request)
-                .await
-                .map(|chunks| Box::pin(chunks.map_err(status_from_error)) as _),
-        )
+        let body = transfer::download(self, request).await.map_err(status_from_error)?;
+        let mut response = Response::new(tokio_stream::empty());
+        response.extensions_mut().insert(RawBody::new(body));
+        Ok(response)
+    }
+
+    async fn copy_shared(&self, request: Request<CopySharedRequest>) -> Answer<CopySharedResponse> {
+        answer(transfer::copy_shared(self, request).await.map(|()| CopySharedResponse {}))
     }
 }

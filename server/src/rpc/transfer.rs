@@ -1,28 +1,33 @@
-//! Chunks between a connection and the arena.
+//! The calls that carry a transfer's bytes: as chunks through the arena, or straight from a shared region.
 
 use std::collections::VecDeque;
 
 use telegpu_graph::{Result, refuse};
-use telegpu_proto::v1::upload_request::Part;
-use telegpu_proto::v1::{Chunk, DownloadRequest, DownloadResponse, UploadRequest};
-use telegpu_proto::{describe_foreign, error_from_status};
+use telegpu_proto::chunks::{Pieces, Reader, Received, download_body};
+use telegpu_proto::v1::{Chunk, CopySharedRequest, DownloadRequest, UploadRequest};
+use telegpu_proto::{describe_foreign, error_from_status, status_from_error};
 use tokio::sync::{mpsc, oneshot};
 use tokio_stream::wrappers::ReceiverStream;
-use tokio_stream::{Stream, StreamExt};
 use tonic::{Request, Streaming};
 
 use crate::leases::{Claim, Direction};
-use crate::scheduler::chunks;
+use crate::middleware::RawBody;
+use crate::scheduler::{SharedRegion, chunks};
 use crate::server::Front;
+use crate::supervisor::Completion;
 use crate::users::User;
 
 /// Enough to keep the bus busy while the connection moves the next chunk.
 const COPIES_IN_FLIGHT: usize = 4;
 
 pub async fn upload(front: &Front, request: Request<Streaming<UploadRequest>>) -> Result<()> {
-    let (user, mut messages) = (User::of(&request)?, request.into_inner());
-    let first = tokio::time::timeout(front.limits.transfer_timeout, messages.message()).await;
-    let Ok(Ok(Some(UploadRequest { part: Some(Part::Range(range)) }))) = first else {
+    let Some(body) = request.extensions().get::<RawBody>() else {
+        refuse!(Internal, "the upload has no body")
+    };
+    let (user, mut messages) =
+        (User::of(&request)?, Reader::new(body.take(), front.limits.max_message as usize));
+    let first = tokio::time::timeout(front.limits.transfer_timeout, messages.next::<UploadRequest>()).await;
+    let Ok(Ok(Some(Received::Range(range)))) = first else {
         refuse!(InvalidRequest, "an upload call must start with its range");
     };
     let claim = front.leases.find(&user, &range.lease_id)?.claim(Direction::Upload, &range).await?;
@@ -30,50 +35,58 @@ pub async fn upload(front: &Front, request: Request<Streaming<UploadRequest>>) -
     claim.finish(outcome)
 }
 
-async fn receive_chunks(claim: &Claim, messages: &mut Streaming<UploadRequest>) -> Result<()> {
-    let (mut position, end) = (claim.range.start, claim.range.end);
-    let mut copies = VecDeque::new();
+/// Copies that are on their way.
+#[derive(Default)]
+struct Copies(VecDeque<Completion>);
+
+impl Copies {
+    async fn add(&mut self, copy: Completion) -> Result<()> {
+        self.0.push_back(copy);
+        self.wait_until(COPIES_IN_FLIGHT).await
+    }
+
+    async fn wait_until(&mut self, left: usize) -> Result<()> {
+        while self.0.len() > left
+            && let Some(oldest) = self.0.pop_front()
+        {
+            oldest.wait().await?;
+        }
+        Ok(())
+    }
+}
+
+async fn receive_chunks(claim: &Claim, messages: &mut Reader) -> Result<()> {
+    let (mut position, end, mut copies) = (claim.range.start, claim.range.end, Copies::default());
     // A cancelled call can look like a clean end, so only the count of bytes is believed.
-    while let Some(Chunk { offset_bytes, data }) = next_chunk(claim, messages).await? {
-        if offset_bytes != position || data.is_empty() || data.len() as u64 > end - position {
+    while let Some((offset_bytes, mut data)) = next_chunk(claim, messages).await? {
+        let size = data.size() as u64;
+        if offset_bytes != position || size == 0 || size > end - position {
             refuse!(
                 InvalidRequest,
-                "a chunk has {} bytes at {offset_bytes}, but the call still owes bytes {position} to {end}",
-                data.len()
+                "a chunk has {size} bytes at {offset_bytes}, but the call still owes bytes {position} to {end}"
             );
         }
-        for (start, length) in chunks(0..data.len() as u64) {
-            copies.push_back(claim.write_chunk(position + start, &data[start as usize..][..length]).await?);
-            if copies.len() > COPIES_IN_FLIGHT
-                && let Some(oldest) = copies.pop_front()
-            {
-                oldest.wait().await?;
-            }
+        for (offset, length) in chunks(position..position + size) {
+            copies.add(claim.write_chunk(offset, &data.split_to(length)).await?).await?;
         }
-        position += data.len() as u64;
+        position += size;
     }
     if position < end {
         return Err(claim.incomplete(format_args!("a call ended at byte {position}, short of {end}")));
     }
-    for copy in copies {
-        copy.wait().await?;
-    }
-    Ok(())
+    copies.wait_until(0).await
 }
 
-async fn next_chunk(claim: &Claim, messages: &mut Streaming<UploadRequest>) -> Result<Option<Chunk>> {
-    match claim.patiently(messages.message()).await? {
-        Ok(Some(UploadRequest { part: Some(Part::Chunk(chunk)) })) => Ok(Some(chunk)),
+async fn next_chunk(claim: &Claim, messages: &mut Reader) -> Result<Option<(u64, Pieces)>> {
+    match claim.patiently(messages.next::<UploadRequest>()).await? {
+        Ok(Some(Received::Chunk { offset_bytes, data })) => Ok(Some((offset_bytes, data))),
         Ok(Some(_)) => refuse!(InvalidRequest, "after its range, an upload call carries only chunks"),
         Ok(None) => Ok(None),
         Err(status) => error_from_status(&status).or(describe_foreign(&status)).map_or(Ok(None), Err),
     }
 }
 
-pub async fn download(
-    front: &Front,
-    request: Request<DownloadRequest>,
-) -> Result<impl Stream<Item = Result<DownloadResponse>> + use<>> {
+pub async fn download(front: &Front, request: Request<DownloadRequest>) -> Result<tonic::body::Body> {
     let Some(range) = &request.get_ref().range else {
         refuse!(InvalidRequest, "a download call needs a range")
     };
@@ -84,10 +97,8 @@ pub async fn download(
         let outcome = send_chunks(&claim, connection).await;
         drop(conclude.send(claim.finish(outcome)));
     });
-    let failure = futures_util::stream::once(outcome).filter_map(|outcome| outcome.ok()?.err());
-    Ok(ReceiverStream::new(chunks)
-        .map(|chunk| Ok(DownloadResponse { chunk: Some(chunk) }))
-        .chain(failure.map(Err)))
+    let outcome = async { outcome.await.unwrap_or(Ok(())).map_err(status_from_error) };
+    Ok(download_body(ReceiverStream::new(chunks), outcome))
 }
 
 async fn send_chunks(claim: &Claim, connection: mpsc::Sender<Chunk>) -> Result<()> {
@@ -102,4 +113,28 @@ async fn send_chunks(claim: &Claim, connection: mpsc::Sender<Chunk>) -> Result<(
             return Err(claim.incomplete(format_args!("a call was cut off at byte {offset_bytes}")));
         }
     }
+}
+
+pub async fn copy_shared(front: &Front, request: Request<CopySharedRequest>) -> Result<()> {
+    let CopySharedRequest { range: Some(range), from_device, region, region_offset_bytes } =
+        request.get_ref()
+    else {
+        refuse!(InvalidRequest, "the call needs a range");
+    };
+    let lease = front.lease(&request, &range.lease_id)?;
+    let region = lease.region(*region)?;
+    let start = region.check_range(*region_offset_bytes, range.length_bytes)?;
+    let claim =
+        lease.claim(if *from_device { Direction::Download } else { Direction::Upload }, range).await?;
+    let outcome = copy_pieces(&claim, &region, start).await;
+    claim.finish(outcome)
+}
+
+async fn copy_pieces(claim: &Claim, region: &SharedRegion, start: usize) -> Result<()> {
+    let mut copies = Copies::default();
+    for piece in SharedRegion::pieces(start..start + (claim.range.end - claim.range.start) as usize) {
+        let offset = claim.range.start + (piece.start - start) as u64;
+        copies.add(claim.copy_shared(offset, region, piece).await?).await?;
+    }
+    copies.wait_until(0).await
 }

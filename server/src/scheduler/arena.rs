@@ -27,6 +27,11 @@ pub struct Arena {
 pub struct Slot {
     arena: Arc<Arena>,
     pub(super) range: Range<usize>,
+    _turn: CopyTurn,
+}
+
+/// A turn on the bus, for a copy that needs no slot.
+pub struct CopyTurn {
     _turn: Turn,
 }
 
@@ -47,15 +52,17 @@ impl Arena {
     }
 
     pub async fn slot(self: &Arc<Self>, user: &User, length: usize) -> Slot {
-        const FIXED_COST: Duration = Duration::from_micros(5);
-        const BYTES_PER_NANOSECOND: u64 = 10;
         debug_assert!(length as u64 <= CHUNK_BYTES);
-        let turn = self
-            .queue
-            .turn(user, FIXED_COST + Duration::from_nanos(length as u64 / BYTES_PER_NANOSECOND))
-            .await;
+        let turn = self.turn(user, length).await;
         let start = self.free.lock().pop().expect("there are as many slots as turns");
         Slot { arena: self.clone(), range: start..start + length, _turn: turn }
+    }
+
+    pub async fn turn(&self, user: &User, length: usize) -> CopyTurn {
+        const FIXED_COST: Duration = Duration::from_micros(5);
+        const BYTES_PER_NANOSECOND: u64 = 10;
+        let cost = FIXED_COST + Duration::from_nanos(length as u64 / BYTES_PER_NANOSECOND);
+        CopyTurn { _turn: self.queue.turn(user, cost).await }
     }
 
     pub fn waiting(&self) -> usize {
@@ -64,8 +71,9 @@ impl Arena {
 }
 
 impl Slot {
-    pub(super) fn write(&self, bytes: &[u8]) -> Result<()> {
-        self.arena.region.write(self.range.start, bytes).map_err(internal)
+    pub(super) fn write(&self, pieces: &[impl AsRef<[u8]>]) -> Result<()> {
+        let write = |start, piece: &[u8]| self.arena.region.write(start, piece).map(|()| start + piece.len());
+        pieces.iter().map(AsRef::as_ref).try_fold(self.range.start, write).map(drop).map_err(internal)
     }
 
     pub(super) fn read(&self) -> Result<Bytes> {
@@ -76,6 +84,12 @@ impl Slot {
 }
 
 impl Held for Slot {
+    fn settle(&mut self, outcome: &Outcome) {
+        note_copy(outcome);
+    }
+}
+
+impl Held for CopyTurn {
     fn settle(&mut self, outcome: &Outcome) {
         note_copy(outcome);
     }

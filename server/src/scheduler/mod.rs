@@ -4,6 +4,7 @@ mod arena;
 mod fair_queue;
 mod graph;
 mod launch;
+mod region;
 mod tensor;
 
 use std::sync::Arc;
@@ -19,6 +20,7 @@ use telegpu_worker::{DeviceInfo, KernelImage, MemoryReport};
 pub use arena::Slot;
 pub use graph::{DeviceGraph, Forecast};
 pub use launch::{Caller, Launch, Program};
+pub use region::SharedRegion;
 pub use tensor::{DeviceTensor, chunks};
 
 use crate::supervisor::{Held, Link};

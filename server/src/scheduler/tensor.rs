@@ -8,7 +8,8 @@ use bytes::Bytes;
 use telegpu_graph::{Error, HostTensor, Reason, Result, Size, TensorSpec, refuse};
 use telegpu_worker::messages::{Request, TensorId, ToWorker, Transfer};
 
-use super::{Scheduler, Slot};
+use super::arena::CopyTurn;
+use super::{Scheduler, SharedRegion, Slot};
 use crate::config::CHUNK_BYTES;
 use crate::supervisor::Completion;
 use crate::users::User;
@@ -60,9 +61,13 @@ impl Scheduler {
         self.arena.slot(user, length).await
     }
 
-    pub async fn slot_with(&self, user: &User, bytes: &[u8]) -> Result<Slot> {
-        let slot = self.empty_slot(user, bytes.len()).await;
-        slot.write(bytes).map(|()| slot)
+    pub async fn slot_with(&self, user: &User, pieces: &[impl AsRef<[u8]>]) -> Result<Slot> {
+        let slot = self.empty_slot(user, pieces.iter().map(|piece| piece.as_ref().len()).sum()).await;
+        slot.write(pieces).map(|()| slot)
+    }
+
+    pub async fn turn_to_copy(&self, user: &User, length: usize) -> CopyTurn {
+        self.arena.turn(user, length).await
     }
 }
 
@@ -76,7 +81,7 @@ impl DeviceTensor {
     pub async fn fill(&self, bytes: &[u8]) -> Result<Vec<Completion>> {
         let mut completions = vec![self.allocate().await];
         for (offset, length) in chunks(0..bytes.len() as u64) {
-            let slot = self.scheduler.slot_with(&self.user, &bytes[offset as usize..][..length]).await?;
+            let slot = self.scheduler.slot_with(&self.user, &[&bytes[offset as usize..][..length]]).await?;
             completions.push(self.write_chunk(offset, slot));
         }
         Ok(completions)
@@ -86,7 +91,7 @@ impl DeviceTensor {
         let (zeros, mut completions) = (vec![0; CHUNK_BYTES as usize], vec![self.allocate().await]);
         for (offset, length) in chunks(0..self.spec.bytes()) {
             completions.push(
-                self.write_chunk(offset, self.scheduler.slot_with(&self.user, &zeros[..length]).await?),
+                self.write_chunk(offset, self.scheduler.slot_with(&self.user, &[&zeros[..length]]).await?),
             );
         }
         Ok(completions)
@@ -94,6 +99,19 @@ impl DeviceTensor {
 
     pub fn write_chunk(&self, offset: u64, slot: Slot) -> Completion {
         self.scheduler.link.request(self.user.payer(), Request::Write(self.transfer(offset, &slot)), slot)
+    }
+
+    pub fn copy_shared(
+        &self,
+        offset: u64,
+        region: &SharedRegion,
+        range: Range<usize>,
+        to_device: bool,
+        turn: CopyTurn,
+    ) -> Completion {
+        let transfer = Transfer { tensor: self.id, offset, region: Some(region.id), range };
+        let request = if to_device { Request::Write(transfer) } else { Request::Read(transfer) };
+        self.scheduler.link.request(self.user.payer(), request, turn)
     }
 
     /// A task of its own empties the slot, so that it comes back whatever the caller is waiting for.
@@ -132,7 +150,7 @@ impl DeviceTensor {
     }
 
     fn transfer(&self, offset: u64, slot: &Slot) -> Transfer {
-        Transfer { tensor: self.id, offset, arena: slot.range.clone() }
+        Transfer { tensor: self.id, offset, region: None, range: slot.range.clone() }
     }
 }
 

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
 use telegpu_graph::{Error, Reason, Result};
-use telegpu_shm::Payer;
+use telegpu_shm::{Payer, Region};
 use telegpu_worker::Mailbox;
 use telegpu_worker::messages::{FromWorker, Outcome, Request, ToWorker};
 use tokio::sync::{SetOnce, oneshot};
@@ -90,6 +90,11 @@ impl Link {
             self.send(state, &ToWorker::Request(id, payer, request));
         }
         Completion(completion)
+    }
+
+    /// For a request that is sent right afterwards.
+    pub fn send_region(&self, region: &Region) -> std::io::Result<()> {
+        self.state.lock().mailbox.channel.send_region(region)
     }
 
     /// Sends a message that has no reply.

@@ -20,6 +20,7 @@ use crate::users::Row;
 
 /// A cold driver with eight cards takes tens of seconds.
 pub const START_LIMIT: Duration = Duration::from_secs(120);
+const RING_BYTES: usize = 64 << 10;
 const CHECK_PERIOD: Duration = Duration::from_millis(500);
 const TIME_TO_LEAVE: Duration = Duration::from_secs(3);
 /// Each would let the library compute in a lower precision than was asked for.
@@ -55,7 +56,8 @@ impl Process {
 
     fn spawn(arena_bytes: u64, row: Row) -> io::Result<(Self, WorkerMailbox, Region)> {
         let (near, far) = UnixStream::pair()?;
-        let (channel, arena) = (Channel::region()?, Region::create("telegpu-arena", arena_bytes as usize)?);
+        let (channel, arena) =
+            (Channel::region(RING_BYTES)?, Region::create("telegpu-arena", arena_bytes as usize)?);
         send_regions(&near, [&channel, &arena, &row.book.tally.0])?;
         let mut command = own_command("worker");
         command.stdin(OwnedFd::from(far)).stdout(Stdio::null());
@@ -92,21 +94,21 @@ impl Process {
         link.deliver();
         loop {
             tokio::select! {
-                            is_alive = self.rings() => {
-                                link.deliver();
-                                if !is_alive {
-                                    return link.lose(self.end().await);
-                                }
-                            }
-                            _ = checks.tick() => {
-            let stuck_after = *patience.borrow();
-                                if link.longest_wait() > stuck_after {
-                                    link.lose(format_args!("left a request unanswered for {stuck_after:?}"));
-                                    let _ = self.child.start_kill();
-                                }
-                            }
-                            _ = link.lost() => return drop(self.end().await),
-                        }
+                is_alive = self.rings() => {
+                    link.deliver();
+                    if !is_alive {
+                        return link.lose(self.end().await);
+                    }
+                }
+                _ = checks.tick() => {
+                    let stuck_after = *patience.borrow();
+                    if link.longest_wait() > stuck_after {
+                        link.lose(format_args!("left a request unanswered for {stuck_after:?}"));
+                        let _ = self.child.start_kill();
+                    }
+                }
+                _ = link.lost() => return drop(self.end().await),
+            }
         }
     }
 

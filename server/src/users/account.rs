@@ -13,7 +13,7 @@ use telegpu_shm::Payer;
 use tokio_util::sync::CancellationToken;
 
 use super::file::Entry;
-use super::{Allowance, MemoryBook};
+use super::{Allowance, MemoryBook, Share};
 use crate::config::Limits;
 
 /// Graphs take host memory by the node, so a user may hold this many of the largest.
@@ -41,6 +41,7 @@ pub struct Quotas {
     /// Those of them that are not streams, and their replies. It has no limit of its own.
     pub single_calls: Arc<Allowance>,
     pub incoming_bytes: Arc<Allowance>,
+    pub shared_bytes: Arc<Allowance>,
     pub leases: Arc<Allowance>,
     pub private_workers: Arc<Allowance>,
     pub objects: Arc<Allowance>,
@@ -83,6 +84,7 @@ impl Account {
         for (allowance, limit) in [
             (&self.quotas.calls, limits.max_calls.get() as u64),
             (&self.quotas.incoming_bytes, limits.max_incoming_bytes.max(limits.max_message)),
+            (&self.quotas.shared_bytes, limits.max_shared_memory),
             (&self.quotas.leases, entry.leases.unwrap_or(limits.max_leases.get() as u64)),
             (
                 &self.quotas.private_workers,
@@ -101,6 +103,15 @@ impl Account {
         }
         self.book.tally.set_limit(self.payer(), entry.memory.or(limits.max_user_memory));
         *self.entry.write() = entry;
+    }
+
+    pub fn open_call(&self) -> Result<Share> {
+        self.quotas.calls.try_take(1).ok_or_else(|| {
+            let limit = self.quotas.calls.limit();
+            let problem =
+                format!("you have {limit} calls open, which is the limit (--max-calls); let some end");
+            Reason::QueueFull.error(problem).with_retry_after(Duration::from_millis(100))
+        })
     }
 
     pub fn is_admin(&self) -> bool {

@@ -46,6 +46,15 @@ impl Allowance {
         }
     }
 
+    pub async fn take(self: &Arc<Self>, amount: u64) -> Share {
+        loop {
+            match self.try_take(amount) {
+                Some(share) => return share,
+                None => self.room(amount).await,
+            }
+        }
+    }
+
     pub fn try_take(self: &Arc<Self>, amount: u64) -> Option<Share> {
         let added = |used: u64| used.checked_add(amount).filter(|&sum| sum <= self.limit());
         self.used.fetch_update(SeqCst, SeqCst, added).ok().map(|_| Share { allowance: self.clone(), amount })

@@ -12,6 +12,7 @@ use telegpu_graph::{DType, Known};
 use telegpu_shm::Payer;
 
 use crate::messages::{CacheCounters, CacheLimits, GraphId, Source};
+use crate::meter::Pace;
 use crate::streams::JobRef;
 
 /// What the driver is taken to hold for each step of an instance, on the host and the device.
@@ -125,6 +126,7 @@ pub struct CachedPlan<B: Backend> {
     pub plan: Arc<Plan>,
     pub scalars: Rc<[f64]>,
     pub has_run: bool,
+    pub pace: Rc<Pace>,
     /// The least recently used comes first.
     pub instances: Vec<Instance<B>>,
     /// Bindings that updates wrote over. One that comes back is worth an instance of its own.

@@ -10,11 +10,11 @@ use telegpu_graph::{Graph, Known, Result, refuse};
 
 use crate::cache::{Arguments, CachedPlan, Instance, Key, Scratch};
 use crate::messages::{GraphId, Run, Source, TensorId};
-use crate::streams::{JobRef, Purpose};
+use crate::streams::{JobRef, Purpose, Runs};
 use crate::worker::Worker;
 
 impl<B: Backend + 'static> Worker<B> {
-    pub(crate) fn launch(&mut self, request: u64, run: &Run) -> Result<()> {
+    pub(crate) fn launch(&mut self, request: u64, run: &Run) -> Result<JobRef<B>> {
         let key = self.key(run)?;
         let mut plan = match self.cache.take(&key) {
             Some(plan) => plan,
@@ -23,8 +23,7 @@ impl<B: Backend + 'static> Worker<B> {
         let writes = [&run.outputs[..], &run.states].concat();
         let job = self.start_plan(request, run, &writes, &mut plan);
         self.cache.put(key, plan);
-        self.tensors.record(&job?, &run.inputs, &writes);
-        Ok(())
+        job.inspect(|job| self.tensors.record(job, &run.inputs, &writes))
     }
 
     pub(crate) fn key(&self, run: &Run) -> Result<Key> {
@@ -62,6 +61,7 @@ impl<B: Backend + 'static> Worker<B> {
             compiled: self.backend.compile(plan.clone())?,
             plan,
             has_run: false,
+            pace: Rc::default(),
             instances: Vec::new(),
             overwritten: VecDeque::new(),
         })
@@ -86,7 +86,15 @@ impl<B: Backend + 'static> Worker<B> {
         let arguments =
             Arguments { inputs: self.buffers(&run.inputs)?, outputs: self.buffers(&run.outputs)?, scalars };
         let mut after = self.tensors.conflicts(&run.inputs, writes);
-        let purpose = Purpose::Run(request, plan.plan.clone(), run.estimate);
+        let purpose = Purpose::Run(
+            request,
+            Runs {
+                plan: plan.plan.clone(),
+                pace: plan.pace.clone(),
+                times: run.times,
+                estimate: run.estimate,
+            },
+        );
 
         // A capture costs as much as many launches, so a GEMM must repeat to earn one.
         let is_new_gemm =

@@ -4,6 +4,7 @@
 mod cache;
 mod compile;
 mod edit;
+mod host;
 mod inspect;
 mod launch;
 mod mailbox;
@@ -12,6 +13,7 @@ pub mod messages;
 mod meter;
 pub mod probe;
 mod process;
+mod repeats;
 mod streams;
 mod tensors;
 mod worker;

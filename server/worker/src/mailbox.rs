@@ -3,6 +3,7 @@
 use std::io;
 use std::marker::PhantomData;
 use std::os::unix::net::UnixStream;
+use std::sync::Arc;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -24,7 +25,7 @@ impl<Out: Serialize, In: DeserializeOwned> Mailbox<Out, In> {
             Side::Child => usize::MAX,
         };
         Ok(Self {
-            channel: Channel::open(region, bell, side, limit)?,
+            channel: Channel::open(region, Arc::new(bell), side, limit)?,
             encoded: Vec::new(),
             _messages: PhantomData,
         })

@@ -19,12 +19,19 @@ pub const LONG_RUN: Duration = Duration::from_millis(25);
 /// How often a profile runs each task.
 pub const PROFILE_ROUNDS: u32 = 4;
 
+/// A caller's region is pinned in pieces of this size, so that others get their turns in between. No copy spans two.
+pub const PIECE_BYTES: usize = 16 << 20;
+
 /// Chosen by the front and never used twice, unlike a caller's handles.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct TensorId(pub u64);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct GraphId(pub u64);
+
+/// Memory that a caller on this host shares with the worker.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct RegionId(pub u64);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum BackendKind {
@@ -75,6 +82,7 @@ pub enum ToWorker {
     Request(u64, Payer, Request),
     DefineGraph(GraphId, Arc<Graph>),
     ForgetGraph(GraphId),
+    ForgetRegion(RegionId),
     Free(TensorId),
     /// Frees the tensor's memory, and fails whatever reads it until it is written again.
     Spoil(TensorId, Error),
@@ -83,6 +91,9 @@ pub enum ToWorker {
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
     Allocate(TensorId, TensorSpec),
+    /// Takes over the region with this identity, which was sent just before.
+    AdoptRegion(RegionId, u64),
+    PinNextPiece(RegionId),
     Write(Transfer),
     /// An empty one finishes when the tensor has been written.
     Read(Transfer),
@@ -99,14 +110,27 @@ pub enum Request {
     Report,
 }
 
+impl Request {
+    /// The tensors that hold its error if it fails.
+    pub(crate) fn written(&self) -> Vec<TensorId> {
+        match self {
+            Request::Allocate(tensor, _) | Request::Write(Transfer { tensor, .. }) => vec![*tensor],
+            Request::Run(run) => [&run.outputs[..], &run.states].concat(),
+            _ => Vec::new(),
+        }
+    }
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Transfer {
     pub tensor: TensorId,
     pub offset: u64,
-    pub arena: Range<usize>,
+    /// `None` for the arena.
+    pub region: Option<RegionId>,
+    pub range: Range<usize>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Run {
     pub source: Source,
     pub inputs: Vec<TensorId>,
@@ -130,7 +154,7 @@ pub struct Succession {
     pub bound: Vec<Option<TensorId>>,
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Source {
     Gemm(Gemm),
     Graph(GraphId),
@@ -144,7 +168,7 @@ pub enum FromWorker {
     Dying(Error),
 }
 
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Outcome {
     pub device_time: Duration,
     /// The time that it kept other users from the device or the worker.
@@ -154,7 +178,7 @@ pub struct Outcome {
     pub detail: Detail,
 }
 
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub enum Detail {
     #[default]
     None,

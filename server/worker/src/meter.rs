@@ -1,5 +1,6 @@
 //! Divides the device's time among the runs that shared it.
 
+use std::cell::Cell;
 use std::time::{Duration, Instant};
 
 use crate::messages::LONG_RUN;
@@ -37,6 +38,29 @@ impl Meter {
     }
 }
 
+/// What one run of a plan takes while nobody else uses the device.
+///
+/// Beside another user's work it takes longer, as that empties the cache and lowers the clock. This is not its user's doing.
+#[derive(Default)]
+pub struct Pace(Cell<Option<Duration>>);
+
+impl Pace {
+    /// Other data can be slower too, so a pace cannot take off more than this leaves.
+    const LEAST_SHARE: f64 = 0.8;
+    const RUNS_REMEMBERED: u32 = 16;
+
+    pub fn note_alone(&self, measured: Duration) {
+        let blend = |pace: Duration| (pace * (Self::RUNS_REMEMBERED - 1) + measured) / Self::RUNS_REMEMBERED;
+        self.0.set(Some(self.0.get().map_or(measured, blend)));
+    }
+
+    /// How much of a run that was measured beside others is billed.
+    pub fn own_share(&self, measured: Duration) -> f64 {
+        let pace = self.0.get().filter(|&pace| pace < measured);
+        pace.map_or(1.0, |pace| pace.div_duration_f64(measured).max(Self::LEAST_SHARE))
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -49,6 +73,14 @@ mod tests {
             meter.finish(start + time(end), time(measured) > LONG_RUN, time(measured)).as_millis()
         };
         runs.iter().map(bill).collect()
+    }
+
+    #[test]
+    fn being_slowed_by_others_is_not_billed() {
+        let (pace, time) = (Pace::default(), Duration::from_secs);
+        assert_eq!(pace.own_share(time(100)), 1.0, "it has never run alone");
+        pace.note_alone(time(90));
+        assert_eq!([0, 80, 100, 1000].map(|measured| pace.own_share(time(measured))), [1.0, 1.0, 0.9, 0.8]);
     }
 
     #[test]

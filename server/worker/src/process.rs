@@ -3,7 +3,6 @@
 use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
-use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, poll};
@@ -12,9 +11,10 @@ use telegpu_compute::Backend;
 use telegpu_compute::cpu::Cpu;
 use telegpu_cuda::Cuda;
 use telegpu_graph::Result;
-use telegpu_shm::{Side, Tally, receive_regions};
+use telegpu_shm::{Region, Side, Tally, receive_regions};
 
 use crate::Mailbox;
+use crate::host::HostMemory;
 use crate::messages::{BackendKind, FromWorker, Settings, ToWorker};
 use crate::worker::Worker;
 
@@ -25,7 +25,6 @@ pub fn main() -> io::Result<()> {
     abort_on_panic();
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let [channel, arena, tally] = receive_regions(&socket)?;
-    let arena = Arc::new(arena);
     die_with_front(socket.try_clone()?);
     let mut front = Front::open(channel, socket, Side::Child)?;
     front.channel.start_polling();
@@ -33,9 +32,9 @@ pub fn main() -> io::Result<()> {
     let outcome = match first_message(&mut front)? {
         ToWorker::Start(settings) => match settings.backend {
             BackendKind::Cuda => {
-                serve(Cuda::open(&settings.libraries, settings.device, arena), front, Tally(tally), &settings)
+                serve(Cuda::open(&settings.libraries, settings.device), arena, front, Tally(tally), &settings)
             }
-            BackendKind::Cpu => serve(Ok(Cpu::new(arena, settings.devices)), front, Tally(tally), &settings),
+            BackendKind::Cpu => serve(Ok(Cpu::new(settings.devices)), arena, front, Tally(tally), &settings),
         },
         _ => Err(io::Error::other("the front's first message was not a start")),
     };
@@ -60,12 +59,15 @@ fn first_message(front: &mut Front) -> io::Result<ToWorker> {
 
 fn serve<B: Backend + 'static>(
     backend: Result<B>,
+    arena: Region,
     mut front: Front,
     tally: Tally,
     settings: &Settings,
 ) -> io::Result<()> {
-    match backend.and_then(|backend| Ok((backend.memory()?, backend))) {
-        Ok((memory, backend)) => Worker::new(backend, memory.total, front, tally, settings).serve(),
+    match backend.and_then(|backend| Ok((HostMemory::new(&backend, arena)?, backend.memory()?, backend))) {
+        Ok((host, memory, backend)) => {
+            Worker::new(backend, host, memory.total, front, tally, settings).serve()
+        }
         Err(error) => front.send(&FromWorker::Started(Err(error))),
     }
 }

@@ -13,7 +13,7 @@ use telegpu_graph::{Error, Quoted, Result};
 use telegpu_shm::Payer;
 
 use crate::messages::{LONG_RUN, Outcome, StreamCounters};
-use crate::meter::Meter;
+use crate::meter::{Meter, Pace};
 
 /// A request on the device. Only its stream's queue holds it, so a [`JobRef`] lapses when it ends.
 pub struct Job<B: Backend> {
@@ -31,9 +31,16 @@ pub struct Job<B: Backend> {
 /// Who hears when a job ends.
 pub enum Purpose {
     Copy(u64),
-    /// With its estimate.
-    Run(u64, Arc<Plan>, Duration),
+    Run(u64, Runs),
     Setup,
+}
+
+pub struct Runs {
+    pub plan: Arc<Plan>,
+    pub pace: Rc<Pace>,
+    pub times: u32,
+    /// Of all of them.
+    pub estimate: Duration,
 }
 
 pub type JobRef<B> = Weak<Job<B>>;
@@ -43,11 +50,13 @@ type Ended = (u64, Result<Outcome>);
 
 /// How far above its estimate a run may be billed when it could not be timed alone.
 const CROWDED_ESTIMATES: u32 = 2;
+/// How long after another user's run the device's clock may still show it.
+const AFTER_EFFECT: Duration = Duration::from_millis(200);
 
 impl Purpose {
     /// `None` for what is not a run.
     fn is_long(&self) -> Option<bool> {
-        if let Purpose::Run(.., estimate) = self { Some(*estimate > LONG_RUN) } else { None }
+        if let Purpose::Run(_, runs) = self { Some(runs.estimate > LONG_RUN) } else { None }
     }
 }
 
@@ -68,6 +77,9 @@ pub struct StreamPool<B: Backend> {
     lanes: Vec<Lane<B>>,
     counters: StreamCounters,
     meter: Meter,
+    /// Whose run was the latest, and when one last followed another user's.
+    latest_payer: Option<Payer>,
+    latest_change: Option<Instant>,
 }
 
 /// The right to put one request on a stream.
@@ -78,6 +90,8 @@ impl<B: Backend> StreamPool<B> {
         Self {
             lanes: Vec::new(),
             meter: Meter::default(),
+            latest_payer: None,
+            latest_change: None,
             counters: StreamCounters { limit: limit as u64, ..StreamCounters::default() },
         }
     }
@@ -90,6 +104,10 @@ impl<B: Backend> StreamPool<B> {
     pub fn has_short_jobs(&self, payer: Option<Payer>) -> bool {
         self.jobs()
             .any(|job| payer.is_none_or(|payer| job.payer == payer) && job.purpose.is_long() != Some(true))
+    }
+
+    pub fn has_long_runs(&self) -> bool {
+        self.jobs().any(|job| job.purpose.is_long() == Some(true))
     }
 
     /// Makes a run wait for other users' runs, so that its events time it alone. A user with a long run is not waited for.
@@ -142,7 +160,12 @@ impl<B: Backend> StreamPool<B> {
             fence: backend.enqueue(&lane.stream, &fences, work)?,
             _in_use: Box::new(in_use),
         });
-        job.purpose.is_long().into_iter().for_each(|is_long| self.meter.start(now, is_long));
+        if let Some(is_long) = job.purpose.is_long() {
+            self.meter.start(now, is_long);
+            if self.latest_payer.replace(payer).is_some_and(|latest| latest != payer) {
+                self.latest_change = Some(now);
+            }
+        }
         let reference = Rc::downgrade(&job);
         lane.jobs.push_back(job);
         self.counters.loans += 1;
@@ -156,19 +179,27 @@ impl<B: Backend> StreamPool<B> {
             while let Some(job) = lane.jobs.front()
                 && let Some(Finished { device_time, bad_index }) = backend.poll(&job.fence)?
             {
-                let own_time = match job.purpose {
-                    Purpose::Run(.., estimate) => {
+                let own_time = match &job.purpose {
+                    Purpose::Run(_, Runs { pace, times, estimate, .. }) => {
+                        let (now, each) = (Instant::now(), device_time / *times);
                         let time = if job.is_crowded {
-                            device_time.min(CROWDED_ESTIMATES * estimate)
+                            device_time.min(CROWDED_ESTIMATES * *estimate)
                         } else {
                             device_time
                         };
-                        self.meter.finish(Instant::now(), estimate > LONG_RUN, time)
+                        if !job.is_crowded
+                            && self.latest_change.is_none_or(|change| now - change > AFTER_EFFECT)
+                        {
+                            pace.note_alone(each);
+                            self.meter.finish(now, *estimate > LONG_RUN, time)
+                        } else {
+                            self.meter.finish(now, *estimate > LONG_RUN, time).mul_f64(pace.own_share(each))
+                        }
                     }
                     _ => device_time,
                 };
                 finished.push(match (&job.purpose, bad_index) {
-                    (Purpose::Run(request, plan, _), Some(BadIndex { check, index })) => {
+                    (Purpose::Run(request, Runs { plan, .. }), Some(BadIndex { check, index })) => {
                         let (node, extent) = plan.checks.get(check).cloned().unwrap_or_default();
                         Some((
                             *request,

@@ -13,11 +13,13 @@ use telegpu_shm::Tally;
 
 use crate::SPIN_WHILE_BUSY;
 use crate::cache::PlanCache;
+use crate::host::HostMemory;
 use crate::messages::{
-    Detail, FromWorker, GraphId, Outcome, Report, Request, Settings, TensorId, ToWorker, Transfer,
+    Detail, FromWorker, GraphId, Outcome, RegionId, Report, Request, Settings, TensorId, ToWorker, Transfer,
 };
 use crate::process::Front;
-use crate::streams::{JobRef, Order, Purpose, StreamPool};
+use crate::repeats::Repeats;
+use crate::streams::{Job, JobRef, Order, Purpose, StreamPool};
 use crate::tensors::Tensors;
 
 /// Messages taken between two looks at the device, so that neither side starves.
@@ -31,6 +33,8 @@ pub struct Worker<B: Backend> {
     pub(crate) graphs: HashMap<GraphId, Arc<Graph>>,
     pub(crate) cache: PlanCache<B>,
     pub(crate) ledger: Ledger,
+    host: HostMemory<B>,
+    repeats: Repeats<Job<B>>,
     pub(crate) backend: B,
     front: Front,
     /// When the worker took up the request at hand.
@@ -40,7 +44,14 @@ pub struct Worker<B: Backend> {
 }
 
 impl<B: Backend + 'static> Worker<B> {
-    pub fn new(backend: B, device_bytes: u64, front: Front, tally: Tally, settings: &Settings) -> Self {
+    pub fn new(
+        backend: B,
+        host: HostMemory<B>,
+        device_bytes: u64,
+        front: Front,
+        tally: Tally,
+        settings: &Settings,
+    ) -> Self {
         Self {
             streams: StreamPool::new(settings.streams),
             tensors: Tensors::new(),
@@ -51,6 +62,8 @@ impl<B: Backend + 'static> Worker<B> {
                 Some((tally, settings.row)),
             ),
             request_start: Instant::now(),
+            host,
+            repeats: Repeats::new(),
             backend,
             front,
             spin: settings.spin,
@@ -74,7 +87,13 @@ impl<B: Backend + 'static> Worker<B> {
                 self.handle(message).map_err(|fatal| self.die(fatal))?;
                 was_active = true;
             }
-            if self.reap().map_err(|fatal| self.die(fatal))? || was_active {
+            was_active |= self.reap().map_err(|fatal| self.die(fatal))?;
+            if self.repeats.is_due() {
+                self.start_repeats().map_err(|fatal| self.die(fatal))?;
+            }
+            was_active |=
+                self.host.has_retired(None) && !self.streams.has_long_runs() && self.host.unpin_a_piece();
+            if was_active {
                 last_activity = Instant::now();
             } else if last_use
                 .take_if(|last_use| last_use.elapsed() >= self.trim_after && self.streams.is_idle())
@@ -104,6 +123,13 @@ impl<B: Backend + 'static> Worker<B> {
 
     /// An error here is fatal. A request's own failure goes into its reply.
     fn handle(&mut self, message: ToWorker) -> Result<()> {
+        if let ToWorker::Request(id, payer, Request::Run(run)) = &message
+            && self.repeats.is_repeat(*payer, run)
+        {
+            self.repeats.hold(*id);
+            return if self.repeats.is_due() { self.start_repeats() } else { Ok(()) };
+        }
+        self.start_repeats()?;
         match message {
             ToWorker::Request(id, payer, request) => {
                 (self.ledger.payer, self.request_start) = (payer, Instant::now());
@@ -114,6 +140,7 @@ impl<B: Backend + 'static> Worker<B> {
                 self.graphs.remove(&id);
                 self.cache.forget(id);
             }
+            ToWorker::ForgetRegion(id) => self.host.forget(id),
             ToWorker::Free(id) => self.tensors.free(id),
             ToWorker::Spoil(id, cause) => self.tensors.spoil(id, cause),
             ToWorker::Start(_) => refuse!(Internal, "the worker was started twice"),
@@ -121,39 +148,74 @@ impl<B: Backend + 'static> Worker<B> {
         Ok(())
     }
 
+    fn start_repeats(&mut self) -> Result<()> {
+        // Each of them is served from the cache, though only one looks into it.
+        self.cache.counters.hits += self.repeats.held().saturating_sub(1) as u64;
+        let Some((id, payer, run)) = self.repeats.take() else { return Ok(()) };
+        (self.ledger.payer, self.request_start) = (payer, Instant::now());
+        match self.launch(id, &run) {
+            Ok(job) => self.repeats.extend(job),
+            Err(error) => self.refuse(id, &Request::Run(run), error)?,
+        }
+        Ok(())
+    }
+
     fn answer(&mut self, id: u64, request: Request) -> Result<()> {
-        let (started, written) = match &request {
-            Request::Allocate(tensor, spec) => (self.create(id, *tensor, spec), vec![*tensor]),
-            Request::Write(transfer) => (self.copy(id, transfer, true), vec![transfer.tensor]),
-            Request::Read(transfer) => (self.copy(id, transfer, false), Vec::new()),
-            Request::Run(run) => (self.launch(id, run), [&run.outputs[..], &run.states].concat()),
-            Request::Inspect { run, profiles } => (
-                self.inspect(run, *profiles).and_then(|running| self.tell(id, Detail::Running(running))),
-                Vec::new(),
-            ),
+        let started = match &request {
+            Request::Allocate(tensor, spec) => self.create(id, *tensor, spec),
+            Request::AdoptRegion(region, identity) => {
+                self.adopt(*region, *identity).and_then(|()| self.tell(id, Detail::None))
+            }
+            Request::PinNextPiece(region) => {
+                self.host.pin_next_piece(&self.backend, *region).and_then(|()| self.tell(id, Detail::None))
+            }
+            Request::Write(transfer) => self.copy(id, transfer, true),
+            Request::Read(transfer) => self.copy(id, transfer, false),
+            Request::Run(run) => {
+                self.launch(id, run).map(|job| self.repeats.begin(self.ledger.payer, run.clone(), job))
+            }
+            Request::Inspect { run, profiles } => {
+                self.inspect(run, *profiles).and_then(|running| self.tell(id, Detail::Running(running)))
+            }
             Request::Edit(succession) => {
                 let edited = self.edit(succession);
-                (self.tell(id, Detail::Edited(edited)), Vec::new())
+                self.tell(id, Detail::Edited(edited))
             }
-            Request::LoadKernel(kernel, image) => (
-                self.backend
-                    .load_kernel(*kernel, image, &|bytes, purpose| self.charge_overhead(bytes, purpose))
-                    .and_then(|()| self.tell(id, Detail::None)),
-                Vec::new(),
-            ),
+            Request::LoadKernel(kernel, image) => self
+                .backend
+                .load_kernel(*kernel, image, &|bytes, purpose| self.charge_overhead(bytes, purpose))
+                .and_then(|()| self.tell(id, Detail::None)),
             Request::EvictPlans => {
                 while self.cache.evict_oldest_of(self.ledger.payer) {}
-                (self.tell(id, Detail::None), Vec::new())
+                self.tell(id, Detail::None)
             }
-            Request::Report => (self.report(id), Vec::new()),
+            Request::Report => self.report(id),
         };
-        let Err(error) = started else { return Ok(()) };
+        started.or_else(|error| self.refuse(id, &request, error))
+    }
+
+    fn refuse(&mut self, id: u64, request: &Request, error: Error) -> Result<()> {
         if matches!(error.reason(), Reason::DeviceFault | Reason::InvalidKernel) {
             // A fault that ruined the context fails every call, this one too.
             self.backend.memory().map_err(|_| error.clone())?;
         }
-        written.iter().for_each(|&tensor| self.tensors.spoil(tensor, error.clone()));
+        request.written().into_iter().for_each(|tensor| self.tensors.spoil(tensor, error.clone()));
         self.reply(id, Err(error))
+    }
+
+    fn adopt(&mut self, id: RegionId, identity: u64) -> Result<()> {
+        let unmapped =
+            |error| Reason::OutOfMemory.error(format!("the worker cannot map the memory: {error}"));
+        let region = self.front.channel.take_region(identity).map_err(unmapped)?;
+        // Their quota no longer counts what is still pinned.
+        if self.host.has_retired(Some(self.ledger.payer)) && self.streams.has_long_runs() {
+            refuse!(
+                QueueFull,
+                "the shared memory that you gave up waits for a long run to end; try again after that"
+            );
+        }
+        self.host.adopt(id, self.ledger.payer, region);
+        Ok(())
     }
 
     fn create(&mut self, id: u64, tensor: TensorId, spec: &TensorSpec) -> Result<()> {
@@ -164,18 +226,23 @@ impl<B: Backend + 'static> Worker<B> {
 
     fn copy(&mut self, id: u64, transfer: &Transfer, to_device: bool) -> Result<()> {
         let tensor = self.tensors.get(transfer.tensor)?;
-        let (buffer, offset, arena) = (tensor.buffer.clone(), transfer.offset, transfer.arena.clone());
-        if offset.checked_add(arena.len() as u64).is_none_or(|end| end > tensor.spec.bytes()) {
-            refuse!(Internal, "{} bytes at {offset} lie outside a {} tensor", arena.len(), tensor.spec);
+        let (buffer, offset, range) = (tensor.buffer.clone(), transfer.offset, transfer.range.clone());
+        if offset.checked_add(range.len() as u64).is_none_or(|end| end > tensor.spec.bytes()) {
+            refuse!(Internal, "{} bytes at {offset} lie outside a {} tensor", range.len(), tensor.spec);
         }
+        let host = self.host.find(transfer)?;
         let touched = [transfer.tensor];
         let (reads, writes, work) = if to_device {
-            (&[][..], &touched[..], Work::Write { buffer: &*buffer, offset, arena })
+            (&[][..], &touched[..], Work::Write { buffer: &*buffer, offset, host: &*host, range })
         } else {
-            (&touched[..], &[][..], Work::Read { buffer: &*buffer, offset, arena })
+            (&touched[..], &[][..], Work::Read { buffer: &*buffer, offset, host: &*host, range })
         };
-        let job =
-            self.start(Purpose::Copy(id), &self.tensors.conflicts(reads, writes), work, buffer.clone())?;
+        let job = self.start(
+            Purpose::Copy(id),
+            &self.tensors.conflicts(reads, writes),
+            work,
+            (buffer.clone(), host.clone()),
+        )?;
         self.tensors.record(&job, reads, writes);
         Ok(())
     }
@@ -239,9 +306,19 @@ impl<B: Backend + 'static> Worker<B> {
     }
 
     fn reply(&mut self, id: u64, outcome: Result<Outcome>) -> Result<()> {
-        let outcome = outcome.map(|outcome| Outcome { bytes_in_use: self.ledger.used(), ..outcome });
-        self.front
-            .send(&FromWorker::Done(id, outcome))
+        let followers = self.repeats.followers_of(id);
+        let (count, bytes_in_use) = (followers.len() as u32 + 1, self.ledger.used());
+        let outcome = outcome.map(|Outcome { device_time, bill, detail, .. }| Outcome {
+            device_time: device_time / count,
+            bill: bill / count,
+            bytes_in_use,
+            detail,
+        });
+        let mut send = |id, outcome| self.front.send(&FromWorker::Done(id, outcome));
+        followers
+            .into_iter()
+            .try_for_each(|follower| send(follower, outcome.clone()))
+            .and_then(|()| send(id, outcome))
             .map_err(|error| Reason::Internal.error(error.to_string()))
     }
 }

@@ -67,7 +67,7 @@ async fn another_users_lease_and_handles_are_not_found() {
         "handle 7",
     );
 
-    let borrowed = RawLease { id: hers.id.clone(), channel: lab.channel("root") };
+    let borrowed = RawLease { same_host: None, id: hers.id.clone(), channel: lab.channel("root") };
     let close = CloseLeaseRequest { lease_id: hers.id.clone() };
     for outcome in [
         borrowed.read(7).await.map(drop),

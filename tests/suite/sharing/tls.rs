@@ -11,14 +11,7 @@ use crate::support::process::command;
 use crate::support::{Backend, Server, counting};
 
 fn lab(flags: &str) -> Lab {
-    let folder = tempfile::tempdir().unwrap();
-    administer(&folder, "cert 127.0.0.1");
-    Lab::start_in(
-        folder,
-        "cpu",
-        &format!("--tls-cert server.pem --tls-key server-key.pem {flags}"),
-        &["alice"],
-    )
+    Lab::start_with_tls("cpu", flags, "alice")
 }
 
 /// As a student would, with no flag and no variable that names the server.

@@ -27,6 +27,24 @@ impl Lab {
         Self::start_in(TempDir::new().unwrap(), backend, flags, users)
     }
 
+    pub fn start_with_tls(backend: &str, flags: &str, user: &str) -> Self {
+        let folder = TempDir::new().unwrap();
+        administer(&folder, "cert 127.0.0.1");
+        Self::start_in(
+            folder,
+            backend,
+            &format!("--tls-cert server.pem --tls-key server-key.pem {flags}"),
+            &[user],
+        )
+    }
+
+    pub async fn tls_client(&self, user: &str, same_host: bool) -> Client {
+        let authority = std::fs::read_to_string(self.folder.path().join("ca.pem")).unwrap();
+        let options =
+            Options::default().credentials(self.credentials(user).authority(authority)).same_host(same_host);
+        options.connect(format!("https://{}", self.daemon.address)).await.unwrap()
+    }
+
     pub fn start_in(folder: TempDir, backend: &str, flags: &str, users: &[&str]) -> Self {
         let tokens = users.iter().map(|user| add_user(&folder, user)).collect();
         let mut telegpud = command("telegpud");

@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
+use telegpu_client::{Client, Options};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 
@@ -27,6 +28,11 @@ impl Proxy {
             }
         });
         proxy
+    }
+
+    /// One that takes no shortcut through shared memory.
+    pub async fn client(&self) -> Client {
+        Options::default().same_host(false).connect(&self.address).await.unwrap()
     }
 
     /// Drops every connection with whatever it was carrying, and takes no new ones.

@@ -66,6 +66,7 @@ pub async fn call_by_hand(
 
 pub struct RawLease {
     pub id: String,
+    pub same_host: Option<SameHostOffer>,
     pub channel: Channel,
 }
 
@@ -88,7 +89,8 @@ impl RawLease {
 
     pub async fn open_on(channel: Channel) -> Self {
         let opened = LeaseServiceClient::new(channel.clone()).open_lease(OpenLeaseRequest::default()).await;
-        Self { id: checked(opened).unwrap().lease_id, channel }
+        let OpenLeaseResponse { lease_id, same_host, .. } = checked(opened).unwrap();
+        Self { id: lease_id, same_host, channel }
     }
 
     pub fn tensors(&self) -> TensorServiceClient<Channel> {

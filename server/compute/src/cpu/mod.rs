@@ -25,7 +25,6 @@ use memory::{CpuBuffer, Frozen};
 use stream::{Fence, Stream};
 
 pub struct Cpu {
-    arena: Arc<Region>,
     capacity: u64,
 }
 
@@ -33,13 +32,14 @@ pub struct Instance(Mutex<(Arc<Plan>, Arc<Frozen>)>);
 
 impl Cpu {
     /// One of `devices` that share this machine. Together they take half of its memory at most.
-    pub fn new(arena: Arc<Region>, devices: u32) -> Self {
-        Self { arena, capacity: memory::machine_bytes() / 2 / u64::from(devices) }
+    pub fn new(devices: u32) -> Self {
+        Self { capacity: memory::machine_bytes() / 2 / u64::from(devices) }
     }
 }
 
 impl Backend for Cpu {
     type Buffer = CpuBuffer;
+    type Pinned = Arc<Region>;
     type Stream = Stream;
     type Program = Arc<Plan>;
     type Instance = Instance;
@@ -70,6 +70,10 @@ impl Backend for Cpu {
 
     fn allocate(&self, charge: Charge) -> Result<Option<CpuBuffer>> {
         Ok(CpuBuffer::new(charge))
+    }
+
+    fn pin(&self, region: Arc<Region>, _: Range<usize>) -> Result<Arc<Region>> {
+        Ok(region)
     }
 
     fn trim(&self) -> Result<()> {
@@ -109,23 +113,22 @@ impl Backend for Cpu {
     }
 
     fn enqueue(&self, stream: &Stream, after: &[&Fence], work: Work<'_, Self>) -> Result<Fence> {
-        let region = self.arena.clone();
         let outside = |error: std::io::Error| Reason::Internal.error(error.to_string());
         Ok(match work {
-            Work::Write { buffer, offset, arena } => {
-                let memory = buffer.memory();
+            Work::Write { buffer, offset, host, range } => {
+                let (memory, region) = (buffer.memory(), host.clone());
                 stream.enqueue(after, move || {
                     region
-                        .read(arena.start, &mut memory.write::<u8>()[offset as usize..][..arena.len()])
+                        .read(range.start, &mut memory.write::<u8>()[offset as usize..][..range.len()])
                         .map(|()| None)
                         .map_err(outside)
                 })
             }
-            Work::Read { buffer, offset, arena } => {
-                let memory = buffer.memory();
+            Work::Read { buffer, offset, host, range } => {
+                let (memory, region) = (buffer.memory(), host.clone());
                 stream.enqueue(after, move || {
                     region
-                        .write(arena.start, &memory.read::<u8>()[offset as usize..][..arena.len()])
+                        .write(range.start, &memory.read::<u8>()[offset as usize..][..range.len()])
                         .map(|()| None)
                         .map_err(outside)
                 })

@@ -31,15 +31,25 @@ pub enum Step {
 /// The same walk for shared and mutable places, with whether each is written.
 macro_rules! places {
     ($step:expr, $($borrow:tt)+) => {{
-        let (read, written): (Vec<_>, Vec<_>) = match $step {
-            Step::Gemm(GemmStep { a, b, c, bias, output, .. }) => ([a, b].into_iter().chain(c).chain(bias).collect(), vec![output]),
-            Step::Map(MapStep { inputs, output, .. }) => (IntoIterator::into_iter(inputs).map(|view| $($borrow)+ view.place).collect(), vec![$($borrow)+ output.place]),
-            Step::Lines(LineStep { input, scale, bias, output, .. }) => ([input].into_iter().chain(scale).chain(bias).collect(), vec![output]),
-            Step::Gather(GatherStep { data, indices, output, .. }) => (vec![data, indices], vec![output]),
-            Step::Literal(_, output) => (Vec::new(), vec![output]),
-            Step::Kernel(KernelStep { operands, states, output, .. }) => (Vec::from_iter(operands), [output].into_iter().chain(states).collect()),
+        let (mut views, mut operands, mut states) = (None, None, None);
+        let (read, output) = match $step {
+            Step::Gemm(GemmStep { a, b, c, bias, output, .. }) => ([Some(a), Some(b), c.into(), bias.into()], output),
+            Step::Map(MapStep { inputs, output, .. }) => {
+                views = Some(inputs);
+                (Default::default(), $($borrow)+ output.place)
+            }
+            Step::Lines(LineStep { input, scale, bias, output, .. }) => ([Some(input), scale.into(), bias.into(), None], output),
+            Step::Gather(GatherStep { data, indices, output, .. }) => ([Some(data), Some(indices), None, None], output),
+            Step::Literal(_, output) => (Default::default(), output),
+            Step::Kernel(kernel) => {
+                (operands, states) = (Some($($borrow)+ kernel.operands), Some($($borrow)+ kernel.states));
+                (Default::default(), $($borrow)+ kernel.output)
+            }
         };
-        read.into_iter().map(|place| (place, false)).chain(written.into_iter().map(|place| (place, true)))
+        let views = views.into_iter().flatten().map(|view| $($borrow)+ view.place);
+        let read = read.into_iter().flatten().chain(views).chain(operands.into_iter().flatten());
+        let written = [output].into_iter().chain(states.into_iter().flatten());
+        read.map(|place| (place, false)).chain(written.map(|place| (place, true)))
     }};
 }
 

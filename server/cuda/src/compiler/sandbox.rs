@@ -28,9 +28,18 @@ const OLDER_FORMS: &[libc::c_long] =
 #[cfg(not(target_arch = "x86_64"))]
 const OLDER_FORMS: &[libc::c_long] = &[];
 
+/// The allocator reserves addresses far ahead of its use, and the kernel counts those too.
+fn reserved_bytes() -> Option<u64> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    let kib = status.lines().find_map(|line| line.strip_prefix("VmData:")?.split_whitespace().next())?;
+    kib.parse().ok().map(|kib: u64| kib << 10)
+}
+
 pub fn enter(request: &CompileRequest) -> Result<(), Box<dyn Error>> {
+    let data_bytes =
+        reserved_bytes().ok_or("the process's memory cannot be read")?.saturating_add(request.memory_bytes);
     for (resource, limit) in
-        [(Resource::Data, request.memory_bytes), (Resource::Cpu, request.seconds), (Resource::Core, 0)]
+        [(Resource::Data, data_bytes), (Resource::Cpu, request.seconds), (Resource::Core, 0)]
     {
         setrlimit(resource, Rlimit { current: Some(limit), maximum: Some(limit) })?;
     }

@@ -1,6 +1,4 @@
-use std::ops::Range;
 use std::rc::Rc;
-use std::sync::Arc;
 
 use cudarc::driver::sys::CUmemPool_attribute::*;
 use cudarc::driver::sys::{
@@ -8,8 +6,7 @@ use cudarc::driver::sys::{
     CUmemPoolProps, CUmemoryPool, CUresult,
 };
 use telegpu_compute::{Buffer, Charge};
-use telegpu_graph::{Reason, Result, refuse};
-use telegpu_shm::Region;
+use telegpu_graph::{Result, refuse};
 
 use super::{Device, Stream};
 use crate::api::{Status, cu, fetch};
@@ -122,7 +119,7 @@ impl DeviceBuffer {
             .or_fail("clear a buffer")
     }
 
-    fn range(&self, offset: u64, length: usize) -> Result<CUdeviceptr> {
+    pub(super) fn range(&self, offset: u64, length: usize) -> Result<CUdeviceptr> {
         if offset.checked_add(length as u64).is_none_or(|end| end > self.bytes()) {
             refuse!(Internal, "{length} bytes at {offset} lie outside a buffer of {}", self.bytes());
         }
@@ -143,87 +140,4 @@ impl Drop for DeviceBuffer {
             unsafe { cu::cuMemFreeAsync(self.address, self.pool.stream.0) };
         }
     }
-}
-
-/// The arena, registered with the driver so that copies go straight over the bus.
-pub struct PinnedArena(Arc<Region>);
-
-impl PinnedArena {
-    pub fn register(_: &Device, region: Arc<Region>) -> Result<Self> {
-        let start = host_address(&region, &(0..region.size()))?;
-        // SAFETY: the mapping stays in place until `drop` has unregistered it.
-        unsafe { cu::cuMemHostRegister_v2(start, region.size(), 0) }.or_fail("pin the transfer arena")?;
-        Ok(Self(region))
-    }
-
-    pub fn write_to(
-        &self,
-        stream: &Stream,
-        arena: Range<usize>,
-        buffer: &DeviceBuffer,
-        offset: u64,
-    ) -> Result<()> {
-        let (source, target) = (host_address(&self.0, &arena)?, buffer.range(offset, arena.len())?);
-        // SAFETY: both ranges were checked, and nothing holds a reference into the arena.
-        unsafe { cu::cuMemcpyHtoDAsync_v2(target, source, arena.len(), stream.0) }
-            .or_fail("copy to the device")
-    }
-
-    pub fn read_from(
-        &self,
-        stream: &Stream,
-        arena: Range<usize>,
-        buffer: &DeviceBuffer,
-        offset: u64,
-    ) -> Result<()> {
-        let (source, target) = (buffer.range(offset, arena.len())?, host_address(&self.0, &arena)?);
-        // SAFETY: as in `write_to`.
-        unsafe { cu::cuMemcpyDtoHAsync_v2(target, source, arena.len(), stream.0) }
-            .or_fail("copy from the device")
-    }
-}
-
-impl Drop for PinnedArena {
-    fn drop(&mut self) {
-        if let Ok(start) = host_address(&self.0, &(0..0)) {
-            // SAFETY: this address was registered.
-            unsafe { cu::cuMemHostUnregister(start) };
-        }
-    }
-}
-
-/// Where a launch's status arrives, without the host having to wait for it.
-pub struct PinnedStatus(*mut [i64; 2]);
-
-impl PinnedStatus {
-    pub fn new(_: &Device) -> Result<Self> {
-        // SAFETY: the call writes the address.
-        unsafe { fetch("pin a status", |address| cu::cuMemAllocHost_v2(address, size_of::<[i64; 2]>())) }
-            .map(|address| Self(address.cast()))
-    }
-
-    pub fn fetch(&self, stream: &Stream, buffer: &DeviceBuffer) -> Result<()> {
-        let length = size_of::<[i64; 2]>();
-        // SAFETY: both ranges have that length, and no reference to the host's is ever made.
-        unsafe { cu::cuMemcpyDtoHAsync_v2(self.0.cast(), buffer.range(0, length)?, length, stream.0) }
-            .or_fail("copy a status")
-    }
-
-    /// Meaningful once the fetch has finished.
-    pub fn get(&self) -> [i64; 2] {
-        // SAFETY: the memory is live and aligned, and any bits are numbers.
-        unsafe { self.0.read_volatile() }
-    }
-}
-
-impl Drop for PinnedStatus {
-    fn drop(&mut self) {
-        // SAFETY: the address came from the driver, and is not used again.
-        unsafe { cu::cuMemFreeHost(self.0.cast()) };
-    }
-}
-
-fn host_address(region: &Region, range: &Range<usize>) -> Result<*mut std::ffi::c_void> {
-    let address = region.address(range.start, range.len());
-    address.map(|address| address.cast()).map_err(|error| Reason::Internal.error(error.to_string()))
 }

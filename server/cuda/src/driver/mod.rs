@@ -9,13 +9,15 @@ mod link;
 mod memory;
 mod module;
 mod node;
+mod pinned;
 mod stream;
 
 pub use card::Card;
 pub use device::Device;
 pub use graph::{Graph, GraphExec};
 pub use link::module_bytes;
-pub use memory::{DeviceBuffer, PinnedArena, PinnedStatus, Pool};
+pub use memory::{DeviceBuffer, Pool};
 pub use module::{Geometry, Kernel, Module};
 pub use node::Node;
+pub use pinned::{PinnedRange, PinnedStatus};
 pub use stream::{Event, Stream};

@@ -33,13 +33,13 @@ pub fn run(request: &SelfTest) {
     match request.backend {
         BackendKind::Cpu => {
             skip("load", "the CPU needs no library");
-            let rig = stage("initialise", |_| Rig::new(|arena| Ok(Cpu::new(arena, 1))));
+            let rig = stage("initialise", |_| Rig::new(Cpu::new(1)));
             rig.and_then(|rig| {
                 exercise(&rig, request, || skip("compiled kernel", "the CPU runs no CUDA C++"))
             });
         }
         BackendKind::Cuda => {
-            let open = |_: &mut _| Rig::new(|arena| Cuda::open(libraries, request.device, arena));
+            let open = |_: &mut _| Rig::new(Cuda::open(libraries, request.device)?);
             let Some(rig) = stage("load", |_| libraries.load()).and_then(|()| stage("initialise", open))
             else {
                 return;

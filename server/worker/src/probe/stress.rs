@@ -123,10 +123,12 @@ fn bandwidth<B: Backend>(rig: &Rig<B>, scale: &Scale) -> Result<String> {
         let best = (0..BEST_OF).try_fold(Duration::MAX, |best, _| time().map(|time| time.min(best)));
         best.map(|time| bytes as f64 / time.as_secs_f64() / 1e9)
     };
-    let up =
-        speed(ARENA_BYTES as u64, &|| rig.finish(Work::Write { buffer, offset: 0, arena: 0..ARENA_BYTES }))?;
-    let down =
-        speed(ARENA_BYTES as u64, &|| rig.finish(Work::Read { buffer, offset: 0, arena: 0..ARENA_BYTES }))?;
+    let up = speed(ARENA_BYTES as u64, &|| {
+        rig.finish(Work::Write { buffer, offset: 0, host: &rig.pinned, range: 0..ARENA_BYTES })
+    })?;
+    let down = speed(ARENA_BYTES as u64, &|| {
+        rig.finish(Work::Read { buffer, offset: 0, host: &rig.pinned, range: 0..ARENA_BYTES })
+    })?;
     let within = speed(2 * 4 * elements, &|| rig.finish(job.body()))?;
     Ok(format!("{up:.1} GB/s to the device, {down:.1} from it, {within:.1} within it"))
 }

@@ -1,0 +1,44 @@
+//! Other processes that give a figure for each line that they are sent.
+
+use std::io::{BufRead, BufReader, Write};
+use std::process::{ChildStdout, Command, Stdio};
+
+use anyhow::{Context, Result};
+
+pub struct Child {
+    process: std::process::Child,
+    answers: BufReader<ChildStdout>,
+}
+
+impl Child {
+    pub fn start(command: &mut Command) -> Result<Self> {
+        let mut process = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+        Ok(Self { answers: BufReader::new(process.stdout.take().context("no output")?), process })
+    }
+
+    /// PyTorch, NumPy, grpcio and Arrow Flight, under `$PYTHON` or `python3`.
+    pub fn peers() -> Result<Self> {
+        Self::start(Command::new(std::env::var("PYTHON").unwrap_or("python3".into())).arg("scripts/peers.py"))
+    }
+
+    pub fn ask(&mut self, question: &str) -> Result<f64> {
+        self.tell(question).and_then(|()| self.answer())
+    }
+
+    pub fn tell(&mut self, line: &str) -> Result<()> {
+        Ok(writeln!(self.process.stdin.as_ref().context("no input")?, "{line}")?)
+    }
+
+    pub fn answer(&mut self) -> Result<f64> {
+        let mut line = String::new();
+        self.answers.read_line(&mut line)?;
+        line.trim().parse().context("a child process gave no figure")
+    }
+}
+
+impl Drop for Child {
+    fn drop(&mut self) {
+        // This closes its input, at which it ends.
+        let _ = self.process.wait();
+    }
+}

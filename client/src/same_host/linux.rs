@@ -1,0 +1,97 @@
+//! The way through shared memory, to a server on this machine.
+
+use std::io;
+use std::time::Duration;
+
+use telegpu_graph::{Error, Reason, Result};
+use telegpu_proto::same_host::{Pipe, SOCKET_PREFIX, host_id, read_greeting, socket_path, write_greeting};
+use telegpu_proto::v1::{CommandError, SameHostOffer, SameHostRequest, SameHostResponse};
+pub use telegpu_shm::prefer_huge_pages;
+use telegpu_shm::{Exclusive, Region, Side, receive_regions};
+use tokio::io::Interest;
+use tokio::net::UnixStream;
+
+use crate::commands::Commands;
+
+/// An offer that is meant for this machine.
+#[derive(Clone)]
+pub struct Door(SameHostOffer);
+
+/// A channel that has taken over the command stream.
+pub struct Shortcut(Pipe);
+
+/// Pinned memory that the device reaches by itself.
+pub struct SharedRegion {
+    pub number: u64,
+    pub memory: Exclusive,
+    /// The server keeps the region for as long as this is open.
+    _socket: std::os::unix::net::UnixStream,
+}
+
+impl Door {
+    /// On any other machine, the socket's name could be anybody's.
+    pub fn accept(offer: SameHostOffer) -> Option<Self> {
+        (host_id().is_ok_and(|own| own == offer.host_id) && offer.socket_name.starts_with(SOCKET_PREFIX))
+            .then_some(Self(offer))
+    }
+
+    pub async fn shortcut(&self, spin: Duration) -> Result<Shortcut> {
+        let (socket, _, memory) = self.ask(0).await?;
+        Pipe::open(memory, socket, Side::Child, usize::MAX, spin).map(Shortcut).map_err(lost)
+    }
+
+    pub async fn region(&self, bytes: u64) -> Result<SharedRegion> {
+        let (socket, number, memory) = self.ask(bytes).await?;
+        if memory.size() as u64 != bytes {
+            return Err(Reason::Internal.error("the server's region has another size than was asked for"));
+        }
+        Ok(SharedRegion {
+            number,
+            memory: Exclusive::trust(memory),
+            _socket: socket.into_std().map_err(lost)?,
+        })
+    }
+
+    async fn ask(&self, region_bytes: u64) -> Result<(UnixStream, u64, Region)> {
+        let mut socket = UnixStream::connect(socket_path(&self.0.socket_name)).await.map_err(lost)?;
+        write_greeting(&mut socket, &SameHostRequest { ticket: self.0.ticket.clone(), region_bytes })
+            .await
+            .map_err(lost)?;
+        let SameHostResponse { region, error_reason: reason, error_message: message } =
+            read_greeting(&mut socket).await.map_err(lost)?;
+        if !reason.is_empty() {
+            return Err(CommandError { reason, message, ..Default::default() }.into());
+        }
+        let [memory] =
+            socket.async_io(Interest::READABLE, || receive_regions(&socket)).await.map_err(lost)?;
+        Ok((socket, region, memory))
+    }
+}
+
+impl Shortcut {
+    /// Returns when the channel or the lease has ended.
+    pub async fn carry(self, commands: &Commands) {
+        let (pipe, call) = (&self.0, commands.rewind(None));
+        let messages = futures_util::stream::poll_fn(|context| commands.poll_message(call, context));
+        let read_replies = async {
+            while pipe.next_length().await.is_ok()
+                && let Ok(reply) = pipe.receive().await
+            {
+                commands.answer(reply);
+            }
+        };
+        let exchange = async {
+            tokio::select! {
+                biased;
+                () = read_replies => {}
+                _ = pipe.send_all(messages) => {}
+            }
+        };
+        pipe.drive(exchange).await;
+    }
+}
+
+fn lost(error: io::Error) -> Error {
+    Reason::Unreachable
+        .error(format!("cannot reach the server's shared memory: {error}. Check that telegpud is running"))
+}

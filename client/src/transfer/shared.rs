@@ -1,0 +1,84 @@
+//! A stripe through shared memory.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use telegpu_graph::Result;
+use telegpu_proto::v1::tensor_service_client::TensorServiceClient;
+use telegpu_proto::v1::{CopySharedRequest, TransferRange};
+
+use super::{CONNECTIONS, Carrier, Stripe};
+use crate::connection::Channel;
+use crate::same_host::SharedRegion;
+
+const STAGING_BYTES: usize = 4 << 20;
+
+impl Carrier {
+    /// A stripe keeps its region to the end, so no transfer waits for another's. Without one, as when
+    /// the user's quota is used up, the stripe goes over the network.
+    pub(super) async fn staging_region(&self) -> Option<SharedRegion> {
+        let (door, idle) = (self.route.door()?, self.idle_regions.lock().pop());
+        if idle.is_some() { idle } else { door.region(STAGING_BYTES as u64).await.ok() }
+    }
+
+    /// Only after success, since the device may still be at work on a region whose call failed.
+    fn put_back(&self, region: SharedRegion) {
+        let mut idle = self.idle_regions.lock();
+        if idle.len() < CONNECTIONS {
+            idle.push(region);
+        }
+    }
+
+    pub(super) async fn copy_whole_region(
+        &self,
+        sequence: u64,
+        region: u64,
+        size: u64,
+        from_device: bool,
+    ) -> Result<()> {
+        self.copy(&self.route.connection.channel, self.range(sequence, 0, size), region, from_device).await
+    }
+
+    async fn copy(
+        &self,
+        connection: &Channel,
+        range: TransferRange,
+        region: u64,
+        from_device: bool,
+    ) -> Result<()> {
+        let length = range.length_bytes;
+        let request = self.route.request(CopySharedRequest {
+            range: Some(range),
+            from_device,
+            region,
+            region_offset_bytes: 0,
+        });
+        let answer = TensorServiceClient::new(connection.clone()).copy_shared(request).await;
+        answer.map_err(|status| self.route.connection.explain(&status))?;
+        self.moved_bytes.fetch_add(length, Relaxed);
+        Ok(())
+    }
+}
+
+impl Stripe {
+    pub(super) async fn upload_through(&self, mut region: SharedRegion, bytes: &[u8]) -> Result<()> {
+        for (index, chunk) in bytes.chunks(STAGING_BYTES).enumerate() {
+            region.memory.as_mut()[..chunk.len()].copy_from_slice(chunk);
+            self.carrier
+                .copy(&self.connection, self.range(index * STAGING_BYTES, chunk.len()), region.number, false)
+                .await?;
+        }
+        self.carrier.put_back(region);
+        Ok(())
+    }
+
+    pub(super) async fn download_through(&self, region: SharedRegion, part: &mut [u8]) -> Result<()> {
+        for (index, chunk) in part.chunks_mut(STAGING_BYTES).enumerate() {
+            self.carrier
+                .copy(&self.connection, self.range(index * STAGING_BYTES, chunk.len()), region.number, true)
+                .await?;
+            chunk.copy_from_slice(&region.memory.as_ref()[..chunk.len()]);
+        }
+        self.carrier.put_back(region);
+        Ok(())
+    }
+}

@@ -1,0 +1,124 @@
+//! The Unix socket on which clients on this machine get shared memory, for their commands and their tensors.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use prost::Message;
+use telegpu_graph::{Error, Reason};
+use telegpu_proto::same_host::{Pipe, SOCKET_PREFIX, host_id, read_greeting, socket_path, write_greeting};
+use telegpu_proto::v1::{ExecuteRequest, SameHostOffer, SameHostRequest, SameHostResponse};
+use telegpu_shm::{Channel, Region, Side, send_regions};
+use tokio::io::AsyncReadExt;
+use tokio::net::{UnixListener, UnixStream};
+use tokio::time::timeout;
+
+use super::connection::HANDSHAKE_LIMIT;
+use crate::leases::{Attachment, Lease, Leases};
+use crate::middleware::SMALL_BYTES;
+
+/// What a client needs to know to find the socket.
+pub struct Door {
+    host_id: String,
+    socket_name: String,
+}
+
+impl Door {
+    /// The name is in the abstract namespace, so there is no file to guard or to clean up. Tickets guard it.
+    pub fn open() -> io::Result<(Self, UnixListener)> {
+        let socket_name = format!("{SOCKET_PREFIX}{:032x}", rand::random::<u128>());
+        let listener = UnixListener::bind(socket_path(&socket_name))?;
+        Ok((Self { host_id: host_id()?, socket_name }, listener))
+    }
+
+    pub fn offer(&self, lease: &Lease) -> SameHostOffer {
+        SameHostOffer {
+            host_id: self.host_id.clone(),
+            socket_name: self.socket_name.clone(),
+            ticket: lease.ticket.clone(),
+        }
+    }
+}
+
+/// After the greeting, errors only close the connection. The client then goes on over gRPC, and hears their cause there.
+pub async fn serve(
+    socket: std::os::unix::net::UnixStream,
+    leases: &Leases,
+    spin: Duration,
+) -> io::Result<()> {
+    let mut socket = UnixStream::from_std(socket)?;
+    let SameHostRequest { ticket, region_bytes } =
+        timeout(HANDSHAKE_LIMIT, read_greeting(&mut socket)).await??;
+    match leases.find_by_ticket(&ticket).and_then(|lease| Ok((lease.user.open_call()?, lease))) {
+        Ok((_call, lease)) if region_bytes == 0 => carry_commands(socket, lease, spin).await,
+        Ok((_call, lease)) => lend_region(socket, &lease, region_bytes).await,
+        Err(error) => refuse(socket, error).await,
+    }
+}
+
+async fn refuse(mut socket: UnixStream, error: Error) -> io::Result<()> {
+    let (error_reason, error_message) = (error.reason().name().to_owned(), error.message().to_owned());
+    write_greeting(&mut socket, &SameHostResponse { region: 0, error_reason, error_message }).await
+}
+
+async fn hand_over(socket: &mut UnixStream, region: u64, memory: &Region) -> io::Result<()> {
+    write_greeting(socket, &SameHostResponse { region, ..Default::default() }).await?;
+    send_regions(socket, [memory])
+}
+
+async fn lend_region(mut socket: UnixStream, lease: &Lease, bytes: u64) -> io::Result<()> {
+    let made = tokio::select! {
+        made = lease.scheduler.share_region(&lease.user, bytes) => made,
+        cause = lease.ended() => Err(cause),
+        _ = socket.read_u8() => Err(Reason::Cancelled.error("the client did not wait for its region")),
+    };
+    let (region, memory) = match made {
+        Ok((region, memory)) => (Arc::new(region), memory),
+        Err(error) => return refuse(socket, error).await,
+    };
+    lease.add_region(&region);
+    hand_over(&mut socket, region.number(), &memory).await?;
+    drop(memory);
+    tokio::select! {
+        _ = lease.ended() => {}
+        _ = socket.read_u8() => {}
+    }
+    Ok(())
+}
+
+async fn carry_commands(mut socket: UnixStream, lease: Arc<Lease>, spin: Duration) -> io::Result<()> {
+    let memory = Channel::region(Pipe::RING_BYTES)?;
+    hand_over(&mut socket, 0, &memory).await?;
+    let pipe = Pipe::open(memory, socket, Side::Parent, lease.limits.max_message as usize, spin)?;
+    let ((attachment, replies), sent) = (lease.attach(), metrics::counter!("telegpu_sent_bytes_total"));
+    let replies = replies.filter_map(|reply| std::future::ready(reply.ok()));
+    let replies = replies.inspect(|reply| sent.increment(reply.encoded_len() as u64));
+    let exchange = async {
+        tokio::select! {
+            biased;
+            outcome = pipe.send_all(replies) => outcome,
+            outcome = read_commands(&pipe, &attachment) => outcome,
+        }
+    };
+    tokio::select! {
+        biased;
+        outcome = pipe.drive(exchange) => outcome.unwrap_or(Ok(())),
+        _ = attachment.interrupted() => Ok(()),
+    }
+}
+
+async fn read_commands(pipe: &Pipe, attachment: &Attachment) -> io::Result<()> {
+    let (lease, received) = (&attachment.lease, metrics::counter!("telegpu_received_bytes_total"));
+    loop {
+        let length = pipe.next_length().await? as u64;
+        let message: ExecuteRequest = if length > SMALL_BYTES {
+            let _room = lease.user.quotas.incoming_bytes.take(length).await;
+            timeout(lease.limits.transfer_timeout, pipe.receive()).await??
+        } else {
+            pipe.receive().await?
+        };
+        received.increment(length);
+        attachment.act_on(message).await.map_err(io::Error::other)?;
+    }
+}
