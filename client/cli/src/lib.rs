@@ -1,5 +1,6 @@
 //! The `telegpu` command. Results go to stdout or a file, and everything else to stderr.
 
+mod bench;
 mod doctor;
 mod files;
 mod gemm;
@@ -7,6 +8,7 @@ mod graph;
 mod login;
 mod progress;
 mod remote;
+mod table;
 mod top;
 
 use std::io::ErrorKind;
@@ -37,6 +39,9 @@ enum Command {
     Graph(graph::Command),
     /// Check the server's machine and devices, and the link to it
     Doctor(doctor::Arguments),
+    /// Put the server under load, and report latency and throughput
+    #[command(subcommand, subcommand_value_name = "WORKLOAD", subcommand_help_heading = "Workloads")]
+    Bench(Box<bench::Command>),
     /// Save a server's address, certificate and token, so that later commands and programs need no flags
     Login(login::Arguments),
     /// Forget the saved login
@@ -64,6 +69,7 @@ fn run(Cli { command, remote }: Cli) -> Result<()> {
             Command::Gemm(arguments) => gemm::run(&remote, arguments).await,
             Command::Graph(command) => graph::run(&remote, command).await,
             Command::Doctor(arguments) => doctor::run(&remote, arguments).await,
+            Command::Bench(command) => bench::run(&remote, *command).await,
             Command::Login(arguments) => login::login(&remote, arguments).await,
             Command::Logout => login::logout(),
             Command::Top => top::run(&remote).await,

@@ -45,7 +45,7 @@ impl Remote {
             .map_err(|error| WrongCall(error.to_string()))?)
     }
 
-    fn login(&self) -> Result<Login> {
+    pub fn login(&self) -> Result<Login> {
         let server =
             self.server.clone().filter(|server| !server.is_empty()).map_or_else(Login::default_server, Ok)?;
         let found = Login::find(&server).map_err(|error| WrongCall(error.to_string()))?;
@@ -81,13 +81,13 @@ impl Remote {
     }
 }
 
-fn exit_interrupted() -> ! {
+pub fn exit_interrupted() -> ! {
     let _no_half_written_file = files::WRITING.lock();
     std::process::exit(INTERRUPTED)
 }
 
 #[cfg(unix)]
-async fn stop_signal() -> std::io::Result<()> {
+pub async fn stop_signal() -> std::io::Result<()> {
     use std::io::IsTerminal;
     use tokio::signal::unix::{SignalKind, signal};
     let mut terminate = signal(SignalKind::terminate())?;
@@ -102,7 +102,7 @@ async fn stop_signal() -> std::io::Result<()> {
 }
 
 #[cfg(not(unix))]
-async fn stop_signal() -> std::io::Result<()> {
+pub async fn stop_signal() -> std::io::Result<()> {
     tokio::signal::ctrl_c().await
 }
 

@@ -11,6 +11,7 @@ use telegpu_client::diagnostics::{Device, Usage};
 use telegpu_graph::{Size, printable};
 
 use crate::remote::Remote;
+use crate::table::table;
 
 const FIRST_PERIOD: Duration = Duration::from_millis(250);
 const PERIOD: Duration = Duration::from_secs(1);
@@ -127,15 +128,4 @@ fn age(milliseconds: u64) -> String {
         seconds @ ..7200 => format!("{} min", seconds / 60),
         seconds => format!("{} h", seconds / 3600),
     }
-}
-
-fn table<const N: usize>(heads: [&str; N], rows: impl Iterator<Item = Vec<String>>) -> Vec<String> {
-    let rows = rows.map(|row| Vec::from_iter(row.iter().map(|cell| printable(cell))));
-    let rows = Vec::from_iter([heads.map(str::to_owned).to_vec()].into_iter().chain(rows));
-    let widths: [usize; N] =
-        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
-    let line = |row: &Vec<String>| {
-        String::from_iter(row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")))
-    };
-    rows.iter().map(|row| line(row).trim_end().to_owned()).collect()
 }

@@ -1,22 +1,17 @@
-//! Where results go. A file appears whole or not at all.
+//! Where tensors go.
 
-use std::io::{BufWriter, IsTerminal, Write};
-use std::path::{Path, PathBuf};
-use std::sync::Mutex;
+use std::io::{BufWriter, IsTerminal};
+use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail};
 use telegpu_graph::HostTensor;
-use tempfile::NamedTempFile;
 
-use super::{npy, safetensors, text};
+use super::{WholeFile, npy, safetensors, text};
 use crate::WrongCall;
-
-/// Held while a temporary file exists, so that an interrupt can wait and leave none behind.
-pub static WRITING: Mutex<()> = Mutex::new(());
 
 pub enum Destination {
     Stdout,
-    File(PathBuf, Format),
+    File(WholeFile, Format),
 }
 
 pub enum Format {
@@ -40,14 +35,7 @@ impl Destination {
                 "{output} must end in .npy, .npz or .safetensors; without -o, text goes to stdout"
             ))),
         };
-        // A link is written through, not replaced.
-        let path = Path::new(output).canonicalize().unwrap_or_else(|_| output.into());
-        ensure!(
-            !path.exists() || path.is_file(),
-            "cannot write {output}: it is not a plain file; pick another name"
-        );
-        temporary_beside(&path).with_context(|| format!("cannot write {output}"))?;
-        Ok(Self::File(path, format))
+        Ok(Self::File(WholeFile::prepare(output)?, format))
     }
 
     pub fn write(self, tensors: &[(&str, &HostTensor)]) -> Result<()> {
@@ -57,33 +45,11 @@ impl Destination {
                 tensors,
                 std::io::stdout().is_terminal(),
             )?),
-            Self::File(path, format) => {
-                write_file(&path, format, tensors).with_context(|| format!("cannot write {}", path.display()))
-            }
+            Self::File(file, format) => file.write(|file| match format {
+                Format::Npy => npy::write(file, tensors[0].1),
+                Format::Npz => npy::write_archive(file, tensors),
+                Format::Safetensors => safetensors::write(file, tensors),
+            }),
         }
     }
-}
-
-fn write_file(path: &Path, format: Format, tensors: &[(&str, &HostTensor)]) -> Result<()> {
-    let _writing = WRITING.lock();
-    let temporary = temporary_beside(path)?;
-    let mut file = BufWriter::new(temporary.as_file());
-    match format {
-        Format::Npy => npy::write(&mut file, tensors[0].1)?,
-        Format::Npz => npy::write_archive(&mut file, tensors)?,
-        Format::Safetensors => safetensors::write(&mut file, tensors)?,
-    }
-    file.flush()?;
-    drop(file);
-    if let Ok(replaced) = path.metadata() {
-        temporary.as_file().set_permissions(replaced.permissions())?;
-    }
-    temporary.as_file().sync_all()?;
-    Ok(temporary.persist(path).map(drop).map_err(|failure| failure.error)?)
-}
-
-/// With the permissions of any new file, not the private ones of a temporary one.
-fn temporary_beside(path: &Path) -> std::io::Result<NamedTempFile> {
-    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    tempfile::Builder::new().prefix(".telegpu-").make_in(folder, |path| std::fs::File::create_new(path))
 }

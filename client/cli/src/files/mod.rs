@@ -4,6 +4,7 @@ mod destination;
 mod npy;
 mod safetensors;
 mod text;
+mod whole;
 
 use std::fs::File;
 use std::io::{BufRead, BufReader, Read};
@@ -12,7 +13,8 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 use telegpu_graph::{DType, HostTensor, Size};
 
-pub use destination::{Destination, WRITING};
+pub use destination::Destination;
+pub use whole::{WRITING, WholeFile};
 
 /// Reads `FILE` or `FILE:NAME`. The format is told by the content. `wanted` names the type of raw bytes.
 pub fn read(source: &str, wanted: Option<DType>) -> Result<HostTensor> {

@@ -5,7 +5,7 @@ use std::io::Write;
 use anyhow::Result;
 use clap::{Args, ValueEnum};
 
-use super::{Source, drawing, misnamed_input, read_input, report, unique};
+use super::{Source, drawing, misnamed_input, named_extent, read_input, report, unique};
 use crate::WrongCall;
 use crate::remote::Remote;
 
@@ -29,12 +29,6 @@ enum Format {
     Json,
     Dot,
     Svg,
-}
-
-fn named_extent(text: &str) -> Result<(String, u64), &'static str> {
-    let parsed =
-        text.rsplit_once('=').and_then(|(name, extent)| Some((name.to_owned(), extent.parse().ok()?)));
-    parsed.ok_or("write the dimension's name and a whole number, such as batch=8")
 }
 
 pub async fn run(remote: &Remote, arguments: Arguments) -> Result<()> {

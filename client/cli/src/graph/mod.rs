@@ -6,7 +6,7 @@ mod report;
 mod run;
 
 use std::collections::HashMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use clap::{Args, Subcommand};
@@ -42,7 +42,13 @@ struct Source {
     no_fuse: bool,
 }
 
-fn named_file(text: &str) -> Result<(String, String), &'static str> {
+pub fn named_extent(text: &str) -> Result<(String, u64), &'static str> {
+    let parsed =
+        text.rsplit_once('=').and_then(|(name, extent)| Some((name.to_owned(), extent.parse().ok()?)));
+    parsed.ok_or("write the dimension's name and a whole number, such as batch=8")
+}
+
+pub fn named_file(text: &str) -> Result<(String, String), &'static str> {
     let (name, file) =
         text.split_once('=').ok_or("write the input's name and its file, such as x=batch.npy")?;
     Ok((name.to_owned(), file.to_owned()))
@@ -50,16 +56,7 @@ fn named_file(text: &str) -> Result<(String, String), &'static str> {
 
 impl Source {
     fn read_graph(&self) -> Result<(GraphDef, Graph)> {
-        let read = || {
-            ensure!(
-                self.graph.extension().is_none_or(|extension| extension != "onnx"),
-                "this version cannot read ONNX; write the graph as JSON"
-            );
-            let mut definition = GraphDef::from_file(&self.graph)?;
-            definition.no_fuse = self.no_fuse;
-            Ok(Graph::check(&definition).map(|graph| (definition, graph))?)
-        };
-        read().with_context(|| self.graph.display().to_string())
+        read_graph(&self.graph, self.no_fuse)
     }
 
     fn files(&self) -> Result<HashMap<String, String>, WrongCall> {
@@ -67,7 +64,20 @@ impl Source {
     }
 }
 
-fn unique<T: Clone>(pairs: &[(String, T)], flag: &str) -> Result<HashMap<String, T>, WrongCall> {
+pub fn read_graph(path: &Path, no_fuse: bool) -> Result<(GraphDef, Graph)> {
+    let read = || {
+        ensure!(
+            path.extension().is_none_or(|extension| extension != "onnx"),
+            "this version cannot read ONNX; write the graph as JSON"
+        );
+        let mut definition = GraphDef::from_file(path)?;
+        definition.no_fuse = no_fuse;
+        Ok(Graph::check(&definition).map(|graph| (definition, graph))?)
+    };
+    read().with_context(|| path.display().to_string())
+}
+
+pub fn unique<T: Clone>(pairs: &[(String, T)], flag: &str) -> Result<HashMap<String, T>, WrongCall> {
     let mut named = HashMap::new();
     match pairs.iter().find(|(name, value)| named.insert(name.clone(), value.clone()).is_some()) {
         Some((name, _)) => Err(WrongCall(format!("{} is given twice; keep one {flag}", Quoted(name)))),
@@ -75,11 +85,11 @@ fn unique<T: Clone>(pairs: &[(String, T)], flag: &str) -> Result<HashMap<String,
     }
 }
 
-fn misnamed_input(error: telegpu_graph::Error) -> WrongCall {
+pub fn misnamed_input(error: telegpu_graph::Error) -> WrongCall {
     WrongCall(format!("{error}. Give each as --in NAME=FILE"))
 }
 
-fn read_input(input: &InputDef, source: &str) -> Result<HostTensor> {
+pub fn read_input(input: &InputDef, source: &str) -> Result<HostTensor> {
     let (name, values) = (format!("input {}", Quoted(&input.name)), files::read(source, Some(input.dtype))?);
     if values.dtype() != input.dtype {
         note(format_args!(

@@ -1,0 +1,109 @@
+//! `telegpu bench`, the load tester.
+//!
+//! A workload and its settings make a script of requests. `load` plays it against the server, `check`
+//! looks at some of the answers, and `report` says what happened.
+
+mod check;
+mod flags;
+mod halt;
+mod lines;
+mod load;
+mod report;
+mod script;
+mod search;
+mod stock;
+mod sweep;
+mod thresholds;
+mod values;
+mod workloads;
+
+use anyhow::{Result, bail};
+use clap::{Args, Subcommand};
+
+use crate::note;
+use crate::remote::{Remote, exit_interrupted};
+use flags::Flags;
+use halt::Halt;
+use load::Target;
+use report::{Report, Run};
+use script::{Replay, Script};
+use stock::Stock;
+use sweep::Step;
+use workloads::{Download, Gemm, Launch, Ping, Upload, Workload};
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// A call that does no work
+    Ping(Call<Ping>),
+    /// A matrix product
+    Gemm(Call<Gemm>),
+    /// A launch of a cached graph
+    Launch(Call<Launch>),
+    /// A tensor, copied to the device
+    Upload(Call<Upload>),
+    /// A tensor, copied from the device
+    Download(Call<Download>),
+}
+
+#[derive(Args)]
+pub struct Call<W: Args> {
+    #[command(flatten)]
+    workload: W,
+    #[command(flatten)]
+    flags: Flags,
+}
+
+pub async fn run(remote: &Remote, command: Command) -> Result<()> {
+    match command {
+        Command::Ping(call) => bench(remote, call).await,
+        Command::Gemm(call) => bench(remote, call).await,
+        Command::Launch(call) => bench(remote, call).await,
+        Command::Upload(call) => bench(remote, call).await,
+        Command::Download(call) => bench(remote, call).await,
+    }
+}
+
+async fn bench<W: Workload + Args>(remote: &Remote, Call { workload, flags }: Call<W>) -> Result<()> {
+    let outputs = flags.output.prepare()?;
+    let target = Target::new(remote, &flags.load)?;
+    let replay = flags.replay.as_deref().map(Replay::read).transpose()?;
+    let steps = sweep::steps(workload, &flags, &target, replay.as_ref())?;
+
+    let (halt, mut runs) = (Halt::on_signals(), Vec::new());
+    let outcome = measure(&steps, &flags, replay.as_ref(), &target, &halt, &mut runs).await;
+    let search = flags.find_rate.map(|bound| search::Outcome::of(bound, &runs));
+    // What was measured is reported, whatever became of the later runs.
+    let report = Report::new(W::NAME, target.address(), runs, search, &flags.thresholds, &halt);
+    let written = report.iter().try_for_each(|report| outputs.write(report));
+    if halt.is_interrupt() {
+        written?;
+        note(if report.is_some() { "interrupted" } else { "interrupted before the first request" });
+        exit_interrupted();
+    }
+    outcome.and(written)?;
+    match report.filter(|report| !report.failures.is_empty()) {
+        Some(report) => bail!("{}", report.failures.join("; ")),
+        None => Ok(()),
+    }
+}
+
+async fn measure(
+    steps: &[Step<impl Workload>],
+    flags: &Flags,
+    replay: Option<&Replay>,
+    target: &Target,
+    halt: &Halt,
+    runs: &mut Vec<Run>,
+) -> Result<()> {
+    for Step { name, workload, load } in steps {
+        let script = Script::new(workload, replay, &mut Stock::new(load.seed))?;
+        match flags.find_rate {
+            Some(bound) => search::run(bound, load, &script, target, halt, runs).await?,
+            None => runs.extend(load::run(name, load, &script, target, halt).await?),
+        }
+        if halt.time().is_some() {
+            break;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,147 @@
+//! The requests of a run: one again and again, or those of a replay file.
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use serde_json::{Map, Value};
+use telegpu_graph::Quoted;
+
+use super::lines;
+use super::stock::Stock;
+use super::values::LONGEST_TIME;
+use super::workloads::{Case, Workload};
+use crate::WrongCall;
+
+/// Each is prepared for every client.
+const MAX_CASES: usize = 1024;
+
+pub struct Script {
+    pub label: String,
+    /// The different requests.
+    pub cases: Vec<Case>,
+    /// Positions in `cases`.
+    pub order: Vec<usize>,
+    /// The second at which each request is due. Empty if the load decides.
+    pub times: Vec<f64>,
+}
+
+impl Script {
+    pub fn new<W: Workload>(workload: &W, replay: Option<&Replay>, stock: &mut Stock) -> Result<Arc<Self>> {
+        let Some(replay) = replay else {
+            let case = workload.case(stock)?;
+            let label = case.label.clone();
+            return Ok(Arc::new(Self { label, cases: vec![case], order: vec![0], times: Vec::new() }));
+        };
+        let cases = replay.cases.iter().map(|(line, settings)| {
+            let case = replay.vary(workload, settings).and_then(|workload| workload.case(stock));
+            case.with_context(|| format!("{}: line {line}", replay.path.display()))
+        });
+        Ok(Arc::new(Self {
+            label: format!("{}, replayed from {}", W::NAME, replay.path.display()),
+            cases: cases.collect::<Result<_>>()?,
+            order: replay.order.clone(),
+            times: replay.times.clone(),
+        }))
+    }
+
+    /// The case that moves the most bytes.
+    pub fn heaviest(&self) -> usize {
+        (0..self.cases.len()).max_by_key(|&case| self.cases[case].bytes).unwrap_or(0)
+    }
+}
+
+type Settings = BTreeMap<String, String>;
+
+pub struct Replay {
+    pub path: PathBuf,
+    /// Each with the line on which it first stands.
+    cases: Vec<(usize, Settings)>,
+    order: Vec<usize>,
+    times: Vec<f64>,
+}
+
+impl Replay {
+    pub fn read(path: &Path) -> Result<Self, WrongCall> {
+        let mut replay = Self { path: path.into(), cases: Vec::new(), order: Vec::new(), times: Vec::new() };
+        let mut known = HashMap::new();
+        lines::read(path, "request", |number, line| {
+            let mut settings = parse(line)?;
+            replay.push_time(settings.remove("at").as_deref())?;
+            replay.order.push(*known.entry(settings).or_insert_with_key(|settings| {
+                replay.cases.push((number, settings.clone()));
+                replay.cases.len() - 1
+            }));
+            if replay.cases.len() > MAX_CASES {
+                return Err(format!("a file may hold {MAX_CASES} different requests; use fewer sizes"));
+            }
+            Ok(())
+        })?;
+        // A log's times may count from anywhere, and its lines are often in the order of their answers.
+        if replay.has_times() {
+            let mut requests = Vec::from_iter(replay.times.drain(..).zip(replay.order.drain(..)));
+            requests.sort_by(|(one, _), (other, _)| one.total_cmp(other));
+            (replay.times, replay.order) =
+                requests.iter().map(|&(at, case)| (at - requests[0].0, case)).unzip();
+        }
+        if let Some(span) = replay.times.last().filter(|&&span| span > LONGEST_TIME.as_secs_f64()) {
+            let path = path.display();
+            return Err(WrongCall(format!(
+                "{path}: it spans {span:e} s, over a week; give \"at\" in seconds"
+            )));
+        }
+        Ok(replay)
+    }
+
+    pub fn has_times(&self) -> bool {
+        !self.times.is_empty()
+    }
+
+    fn push_time(&mut self, text: Option<&str>) -> Result<(), String> {
+        if !self.order.is_empty() && self.has_times() != text.is_some() {
+            return Err("some lines have \"at\" and some do not; give it on all, or on none".to_owned());
+        }
+        if let Some(text) = text {
+            let time = text.parse().ok().filter(|time: &f64| time.is_finite());
+            self.times
+                .push(time.ok_or_else(|| format!("\"at\" is {}; write a number of seconds", Quoted(text)))?);
+        }
+        Ok(())
+    }
+
+    fn vary<W: Workload>(&self, workload: &W, settings: &Settings) -> Result<W> {
+        let (mut workload, folder) = (workload.clone(), self.path.with_file_name(""));
+        for (name, value) in settings {
+            workload.apply(name, value, &folder, &["at"])?;
+        }
+        Ok(workload)
+    }
+}
+
+fn parse(line: &str) -> Result<Settings, String> {
+    let object: Map<_, _> = serde_json::from_str(line).map_err(|error| {
+        format!("it is not a JSON object (column {}); write a whole one on each line", error.column())
+    })?;
+    let mut settings = Settings::new();
+    flatten("", object, &mut settings)?;
+    Ok(settings)
+}
+
+/// `{"dim": {"n": 4}}` sets `dim.n`. A null, as tables have for an empty cell, sets nothing.
+fn flatten(prefix: &str, object: Map<String, Value>, settings: &mut Settings) -> Result<(), String> {
+    for (key, value) in object {
+        let name = format!("{prefix}{key}");
+        match value {
+            Value::Null => {}
+            Value::Object(inner) => flatten(&format!("{name}."), inner, settings)?,
+            Value::Array(_) => {
+                return Err(format!("{} is a list; write it as its flag takes it", Quoted(&name)));
+            }
+            Value::String(text) => drop(settings.insert(name, text.trim().to_owned())),
+            // pandas writes the whole numbers of a column with gaps as 4.0.
+            other => drop(settings.insert(name, other.to_string().trim_end_matches(".0").to_owned())),
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,190 @@
+//! A launch of a cached graph.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use clap::Args;
+use telegpu_client::{DType, GraphDef, HostTensor, NodeDef, Operand, TensorSpec};
+use telegpu_graph::ops::Form;
+use telegpu_graph::{Concrete, Graph, Quoted};
+
+use super::{Answer, Case, Link, Sender, Workload, file_in};
+use crate::WrongCall;
+use crate::bench::check::{Evidence, Oracle};
+use crate::bench::stock::Stock;
+use crate::bench::values;
+use crate::graph::{misnamed_input, named_extent, named_file, read_graph, read_input, unique};
+
+const BUILT_IN_SIDE: u64 = 512;
+
+#[derive(Args, Clone)]
+pub struct Launch {
+    /// A graph file [default: the f32 product of a, which is m×k, and b, which is k×n]
+    graph: Option<PathBuf>,
+    /// An input, in place of a generated one: a .npy or .safetensors file, or FILE:TENSOR
+    #[arg(long = "in", value_name = "NAME=FILE", value_parser = named_file)]
+    inputs: Vec<(String, String)>,
+    /// A symbolic dimension. One that is not given is 1, or 512 in the built-in graph
+    #[arg(long = "dim", value_name = "NAME=N", value_parser = named_extent)]
+    dims: Vec<(String, u64)>,
+    /// Send the inputs with each request, and get the outputs back [default: all stay on the device]
+    #[arg(long)]
+    inline: bool,
+}
+
+impl Workload for Launch {
+    const NAME: &str = "launch";
+    const SETTINGS: &[&str] = &["graph", "in.NAME", "dim.NAME", "inline"];
+
+    fn set(&mut self, name: &str, value: &str, folder: &Path) -> Result<bool, String> {
+        fn replace<T>(pairs: &mut Vec<(String, T)>, name: &str, value: T) {
+            pairs.retain(|(other, _)| other != name);
+            pairs.push((name.to_owned(), value));
+        }
+        match (name, name.split_once('.')) {
+            ("graph", _) => self.graph = Some(folder.join(value)),
+            ("inline", _) => self.inline = values::switch(value)?,
+            (_, Some(("in", input))) => replace(&mut self.inputs, input, file_in(folder, value)),
+            (_, Some(("dim", dim))) => {
+                replace(&mut self.dims, dim, value.parse().map_err(|_| "write a whole number")?)
+            }
+            _ => return Ok(false),
+        }
+        Ok(true)
+    }
+
+    fn case(&self, stock: &mut Stock) -> Result<Case> {
+        let (definition, graph) =
+            self.graph.as_ref().map_or_else(built_in, |path| read_graph(path, false))?;
+        let inputs = self.inputs(&graph, stock)?;
+        let known = inputs
+            .iter()
+            .enumerate()
+            .map(|(input, values)| graph.known_input(input, values.spec(), Some(values)));
+        let concrete = graph.concretize(&known.collect::<Result<Vec<_>, _>>()?)?;
+        let outputs = concrete.output_specs(&graph);
+        let (name, oracle) = match &self.graph {
+            None => (
+                format!("of {} by {}", inputs[0].spec(), inputs[1].spec()),
+                Oracle::product(&inputs[0], &inputs[1], &outputs[0], false),
+            ),
+            Some(path) if graph.states().is_empty() => {
+                (path.display().to_string(), Oracle::repeating(&outputs))
+            }
+            Some(path) => {
+                (path.display().to_string(), Oracle::None("the graph has state, so its results vary"))
+            }
+        };
+        let flops = flops(&graph, &concrete);
+        let prepared = Prepared { definition, graph, inputs, outputs, is_inline: self.inline };
+        Ok(Case {
+            label: format!("launch {name}, {}", if self.inline { "inline" } else { "resident" }),
+            flops,
+            bytes: prepared.bytes(),
+            own_kernels: prepared.definition.has_own_kernels(),
+            oracle,
+            prepare: Box::new(move |link| prepared.sender(link)),
+        })
+    }
+}
+
+fn built_in() -> Result<(GraphDef, Graph)> {
+    let definition = GraphDef::default()
+        .input("a", DType::F32, ["m", "k"])
+        .input("b", DType::F32, ["k", "n"])
+        .node(NodeDef::new("product", "Gemm", ["a", "b"]))
+        .output("product");
+    Ok(Graph::check(&definition).map(|graph| (definition, graph))?)
+}
+
+/// Those of matrix products, as is usual.
+fn flops(graph: &Graph, concrete: &Concrete) -> f64 {
+    let products = graph
+        .results()
+        .filter(|&(value, _)| matches!(concrete.forms[value], Form::Gemm(_) | Form::Attention(_)));
+    let efforts = products.filter_map(|(value, node)| {
+        let operands = Vec::from_iter(node.operands().map(|operand| concrete.spec(operand)));
+        concrete.forms[value].effort(&operands, concrete.spec(value))
+    });
+    efforts.map(|effort| effort.flops).sum()
+}
+
+impl Launch {
+    fn inputs(&self, graph: &Graph, stock: &mut Stock) -> Result<Vec<HostTensor>> {
+        let files = graph.arrange_some_inputs(unique(&self.inputs, "--in")?).map_err(misnamed_input)?;
+        let given = graph.inputs().iter().zip(files).map(|(input, file)| {
+            file.map(|file| stock.file(&file, Some(input.dtype), || read_input(input, &file))).transpose()
+        });
+        let (given, mut dims) = (given.collect::<Result<Vec<_>>>()?, unique(&self.dims, "--dim")?);
+        if self.graph.is_none() {
+            let [a, b] = [0, 1].map(|input| given[input].is_some());
+            for (name, _) in [("m", a), ("n", b), ("k", a || b)].into_iter().filter(|(_, is_given)| !is_given)
+            {
+                dims.entry(name.to_owned()).or_insert(BUILT_IN_SIDE);
+            }
+        }
+        let specs = Vec::from_iter(given.iter().map(|values| values.as_ref().map(HostTensor::spec)));
+        let specs = graph.complete_specs(&specs, &dims).map_err(|error| WrongCall(error.to_string()))?;
+        let mut generate = |input, spec| {
+            let name = graph.name(input);
+            ensure!(
+                !graph.decides_shape(input),
+                WrongCall(format!("input {} decides a shape; give its values with --in", Quoted(name)))
+            );
+            stock.generate(name, spec)
+        };
+        let inputs = given.into_iter().zip(&specs).enumerate();
+        inputs.map(|(input, (values, spec))| values.map_or_else(|| generate(input, spec), Ok)).collect()
+    }
+}
+
+struct Prepared {
+    definition: GraphDef,
+    graph: Graph,
+    inputs: Vec<HostTensor>,
+    outputs: Vec<TensorSpec>,
+    is_inline: bool,
+}
+
+impl Prepared {
+    fn bytes(&self) -> u64 {
+        let sent = self.inputs.iter().enumerate().filter(|&(input, _)| !self.graph.is_state(input));
+        let moved = sent.map(|(_, values)| values.spec()).chain(&self.outputs).filter(|_| self.is_inline);
+        moved.map(TensorSpec::bytes).fold(0, u64::saturating_add)
+    }
+
+    fn operand(&self, input: usize, link: &Link) -> telegpu_client::Result<Operand> {
+        if self.graph.is_state(input) {
+            return Ok(link.gpu.upload(&self.inputs[input])?.into());
+        }
+        link.operand(&self.inputs[input], self.is_inline || self.graph.decides_shape(input))
+    }
+
+    fn sender(&self, link: &Link) -> telegpu_client::Result<Sender> {
+        let inputs = (0..self.inputs.len())
+            .map(|input| Ok((self.graph.name(input).to_owned(), self.operand(input, link)?)));
+        let inputs = inputs.collect::<telegpu_client::Result<Vec<_>>>()?;
+        let names: Arc<[String]> = self.graph.output_names().map(str::to_owned).collect();
+        let outputs = (!self.is_inline).then(|| link.sampler.outputs(&self.outputs)).transpose()?;
+        let graph = link.gpu.create_graph(&self.definition)?;
+        Ok(Box::new(move || {
+            let launch =
+                inputs.iter().fold(graph.launch(), |launch, (name, input)| launch.input(name, input));
+            let targets = names.iter().zip(outputs.iter().flat_map(|outputs| outputs.for_writing()));
+            let pending =
+                targets.fold(launch, |launch, (name, tensor)| launch.output(name, tensor)).submit()?;
+            let (outputs, names) = (outputs.clone(), names.clone());
+            Ok(Box::pin(async move {
+                let done = pending.await?;
+                let evidence = match outputs {
+                    Some(outputs) => Evidence::Written(outputs),
+                    None => Evidence::Here(
+                        names.iter().map(|name| done.get(name).cloned()).collect::<Result<_, _>>()?,
+                    ),
+                };
+                Ok(Answer { device_time: done.run.device_time, evidence })
+            }))
+        }))
+    }
+}

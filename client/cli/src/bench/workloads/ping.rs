@@ -1,0 +1,42 @@
+//! A call that does no work.
+
+use std::path::Path;
+
+use anyhow::Result;
+use clap::Args;
+
+use super::{Answer, Case, Workload};
+use crate::bench::check::{Evidence, Oracle};
+use crate::bench::stock::Stock;
+
+#[derive(Args, Clone)]
+pub struct Ping {}
+
+impl Workload for Ping {
+    const NAME: &str = "ping";
+    const SETTINGS: &[&str] = &[];
+
+    fn set(&mut self, _: &str, _: &str, _: &Path) -> Result<bool, String> {
+        Ok(false)
+    }
+
+    fn case(&self, _: &mut Stock) -> Result<Case> {
+        Ok(Case {
+            label: Self::NAME.to_owned(),
+            flops: 0.0,
+            bytes: 0,
+            own_kernels: false,
+            oracle: Oracle::None("a ping has no result"),
+            prepare: Box::new(|link| {
+                let connection = std::sync::Arc::new(link.gpu.connection());
+                Ok(Box::new(move || {
+                    let connection = connection.clone();
+                    Ok(Box::pin(async move {
+                        connection.server_info().await?;
+                        Ok(Answer::without_run(Evidence::None))
+                    }))
+                }))
+            }),
+        })
+    }
+}

@@ -1,0 +1,83 @@
+//! Copying a tensor to the device, and from it.
+
+use std::path::Path;
+
+use anyhow::Result;
+use clap::Args;
+use telegpu_graph::{DType, HostTensor, Size, TensorSpec};
+
+use super::{Answer, Case, Prepare, Workload, file_in};
+use crate::bench::check::{Evidence, Oracle};
+use crate::bench::stock::Stock;
+use crate::bench::values;
+use crate::{WrongCall, files};
+
+pub type Upload = Transfer<true>;
+pub type Download = Transfer<false>;
+
+#[derive(Args, Clone)]
+pub struct Transfer<const IS_UPLOAD: bool> {
+    /// The size of a tensor of random bytes
+    #[arg(long, value_parser = values::size, default_value = "16MiB")]
+    size: u64,
+    /// Copy this tensor instead: a .npy or .safetensors file, or FILE:NAME
+    #[arg(long, conflicts_with = "size")]
+    file: Option<String>,
+}
+
+impl<const IS_UPLOAD: bool> Workload for Transfer<IS_UPLOAD> {
+    const NAME: &str = if IS_UPLOAD { "upload" } else { "download" };
+    const SETTINGS: &[&str] = &["size", "file"];
+
+    fn set(&mut self, name: &str, value: &str, folder: &Path) -> Result<bool, String> {
+        match name {
+            "size" => (self.size, self.file) = (values::size(value)?, None),
+            "file" => self.file = Some(file_in(folder, value)),
+            _ => return Ok(false),
+        }
+        Ok(true)
+    }
+
+    fn case(&self, stock: &mut Stock) -> Result<Case> {
+        let values = match &self.file {
+            Some(file) => stock.file(file, None, || files::read(file, None))?,
+            None => {
+                let spec =
+                    TensorSpec::new(DType::I8, [self.size]).map_err(|error| WrongCall(error.to_string()))?;
+                stock.generate("bytes", &spec)?
+            }
+        };
+        let bytes = values.spec().bytes();
+        Ok(Case {
+            label: format!("{} {}", Self::NAME, Size(bytes)),
+            flops: 0.0,
+            bytes,
+            own_kernels: false,
+            oracle: Oracle::copy_of(&values),
+            prepare: if IS_UPLOAD { upload(values) } else { download(values) },
+        })
+    }
+}
+
+fn upload(values: HostTensor) -> Prepare {
+    Box::new(move |link| {
+        let (gpu, values) = (link.gpu.clone(), values.clone());
+        Ok(Box::new(move || {
+            let tensor = gpu.upload(&values)?;
+            Ok(Box::pin(async move {
+                tensor.ready().await?;
+                Ok(Answer::without_run(Evidence::Made(tensor)))
+            }))
+        }))
+    })
+}
+
+fn download(values: HostTensor) -> Prepare {
+    Box::new(move |link| {
+        let tensor = link.resident(&values)?;
+        Ok(Box::new(move || {
+            let download = tensor.start_download()?;
+            Ok(Box::pin(async move { Ok(Answer::without_run(Evidence::Here(vec![download.await?]))) }))
+        }))
+    })
+}
