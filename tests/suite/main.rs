@@ -2,6 +2,7 @@
 //!
 //! `cargo test --test suite -- --ignored cuda::` runs it on a GPU.
 
+mod bench;
 mod cache;
 mod cli;
 mod daemon;

@@ -71,6 +71,9 @@ async fn bench<W: Workload + Args>(remote: &Remote, Call { workload, flags }: Ca
 
     let (halt, mut runs) = (Halt::on_signals(), Vec::new());
     let outcome = measure(&steps, &flags, replay.as_ref(), &target, &halt, &mut runs).await;
+    if let Err(error) = &outcome {
+        halt.fail(format!("{error:#}"));
+    }
     let search = flags.find_rate.map(|bound| search::Outcome::of(bound, &runs));
     // What was measured is reported, whatever became of the later runs.
     let report = Report::new(W::NAME, target.address(), runs, search, &flags.thresholds, &halt);
@@ -96,11 +99,16 @@ async fn measure(
     runs: &mut Vec<Run>,
 ) -> Result<()> {
     for Step { name, workload, load } in steps {
-        let script = Script::new(workload, replay, &mut Stock::new(load.seed))?;
-        match flags.find_rate {
-            Some(bound) => search::run(bound, load, &script, target, halt, runs).await?,
-            None => runs.extend(load::run(name, load, &script, target, halt).await?),
-        }
+        let step = async {
+            let script = Script::new(workload, replay, &mut Stock::new(load.seed))?;
+            match flags.find_rate {
+                Some(bound) => search::run(bound, load, &script, target, halt, runs).await?,
+                None => runs.extend(load::run(name, load, &script, target, halt).await?),
+            }
+            anyhow::Ok(())
+        };
+        step.await
+            .map_err(|error| if name.is_empty() { error } else { error.context(format!("at {name}")) })?;
         if halt.time().is_some() {
             break;
         }

@@ -84,13 +84,15 @@ impl Thresholds {
             let rate = units::number(figures.requests_per_second);
             breaches.push(format!("the rate is {rate} a second, below --min-rate {least}"));
         }
-        for (count, fate, flag, most) in [
-            (figures.errors, "failed", "--max-errors", Some(self.max_errors)),
-            (figures.shed, "were shed", "--max-shed", self.max_shed),
+        for (count, causes, fate, flag, most) in [
+            (figures.errors, &run.errors_by_reason, "failed", "--max-errors", Some(self.max_errors)),
+            (figures.shed, &run.shed_by_reason, "were shed", "--max-shed", self.max_shed),
         ] {
             if let Some(most) = most.filter(|most| !most.allows(count, figures.requests)) {
+                let (requests, reasons) =
+                    (figures.requests, Vec::from_iter(causes.keys().copied()).join(", "));
                 breaches
-                    .push(format!("{count} of {} requests {fate}, above {flag} {most}", figures.requests));
+                    .push(format!("{count} of {requests} requests {fate} ({reasons}), above {flag} {most}"));
             }
         }
         if figures.succeeded == 0 && run.is_complete {

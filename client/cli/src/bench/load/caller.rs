@@ -147,17 +147,19 @@ impl<'a> Flight<'a> {
 
     async fn send_all(&mut self, schedule: &mut Schedule<'_>, phase: Phase) {
         let Scene { load, script, .. } = &*self.caller.scene;
+        let end = phase.start + phase.duration;
         let (mut free_since, mut tester_delay) = (phase.start, Duration::ZERO);
         while let Some(offset) = schedule.due_before(phase.duration) {
             if self.replies.len() == load.depth {
                 self.land_down_to(load.depth - 1).await;
                 free_since = Instant::now();
             }
-            let earliest = if load.pace == Pace::Closed { self.resume } else { phase.start + offset };
+            let earliest =
+                if load.pace == Pace::Closed { self.resume.min(end) } else { phase.start + offset };
             self.land_until(earliest).await;
             let sent = Instant::now();
             let due = if load.pace == Pace::Closed { sent } else { earliest };
-            if load.pace == Pace::Closed && due >= phase.start + phase.duration {
+            if load.pace == Pace::Closed && due >= end {
                 return;
             }
             // Time lost with room to send is the tester's fault, and delays later requests until it is made up.

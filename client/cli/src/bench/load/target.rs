@@ -1,5 +1,7 @@
 //! The server under test, and who the tester is to it.
 
+use std::sync::Arc;
+
 use anyhow::{Context, Result};
 use telegpu_client::{Client, Login, Options};
 
@@ -13,7 +15,7 @@ pub struct Target {
     login: Login,
     options: Options,
     /// Each with the number of its line, by which messages know it.
-    tokens: std::sync::Arc<[(usize, String)]>,
+    tokens: Arc<[(usize, String)]>,
 }
 
 impl Target {

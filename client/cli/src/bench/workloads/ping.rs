@@ -1,6 +1,7 @@
 //! A call that does no work.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::Result;
 use clap::Args;
@@ -28,7 +29,7 @@ impl Workload for Ping {
             own_kernels: false,
             oracle: Oracle::None("a ping has no result"),
             prepare: Box::new(|link| {
-                let connection = std::sync::Arc::new(link.gpu.connection());
+                let connection = Arc::new(link.gpu.connection());
                 Ok(Box::new(move || {
                     let connection = connection.clone();
                     Ok(Box::pin(async move {
