@@ -30,11 +30,17 @@ async fn the_page_draws_its_plots_from_nothing_but_itself() {
     let name = "<img>&lt;\"'<script>.json";
     desk.write(name, include_str!("../../../examples/layer.json"));
     let sweep = format!("--sweep graph={name},{name} --duration 500ms");
-    for (flags, width, plots) in [("--duration 2s", 1200, 3), (&sweep, 375, 2 + 2 * 3)] {
+    let short = "--sweep graph=<img>,&lt; --duration 200ms";
+    for copy in ["<img>", "&lt;"] {
+        std::fs::copy(desk.path(name), desk.path(copy)).unwrap();
+    }
+    for (flags, width, plots, shown) in
+        [("--duration 2s", 1200, 3, name), (&sweep, 375, 9, name), (short, 800, 9, "<img>")]
+    {
         let report = bench(&desk, &format!("launch {name} {flags} -o report.html"));
         let mut found = inspect(&desk, width);
         let text = found["text"].take().as_str().unwrap().to_owned();
-        assert!(text.contains(&format!("launch {name}, resident")), "{text}");
+        assert!(text.contains(&format!("launch {shown}, resident")), "{text}");
         assert!(
             text.contains(&format!("{} succeeded", report["requests"])) && !text.contains("NaN"),
             "{text}"

@@ -17,8 +17,11 @@ mod thresholds;
 mod values;
 mod workloads;
 
+use std::sync::Arc;
+
 use anyhow::{Result, bail};
 use clap::{Args, Subcommand};
+use tokio::task::spawn_blocking;
 
 use crate::note;
 use crate::remote::{Remote, exit_interrupted};
@@ -66,8 +69,8 @@ pub async fn run(remote: &Remote, command: Command) -> Result<()> {
 async fn bench<W: Workload + Args>(remote: &Remote, Call { workload, flags }: Call<W>) -> Result<()> {
     let outputs = flags.output.prepare()?;
     let target = Target::new(remote, &flags.load)?;
-    let replay = flags.replay.as_deref().map(Replay::read).transpose()?;
-    let steps = sweep::steps(workload, &flags, &target, replay.as_ref())?;
+    let replay = flags.replay.as_deref().map(Replay::read).transpose()?.map(Arc::new);
+    let steps = sweep::steps(workload, &flags, &target, replay.as_deref())?;
 
     let (halt, mut runs) = (Halt::on_signals(), Vec::new());
     let outcome = measure(&steps, &flags, replay.as_ref(), &target, &halt, &mut runs).await;
@@ -93,14 +96,19 @@ async fn bench<W: Workload + Args>(remote: &Remote, Call { workload, flags }: Ca
 async fn measure(
     steps: &[Step<impl Workload>],
     flags: &Flags,
-    replay: Option<&Replay>,
+    replay: Option<&Arc<Replay>>,
     target: &Target,
     halt: &Halt,
     runs: &mut Vec<Run>,
 ) -> Result<()> {
     for Step { name, workload, load } in steps {
         let step = async {
-            let script = Script::new(workload, replay, &mut Stock::new(load.seed))?;
+            // Large inputs take seconds to make, and an interrupt should not wait for them.
+            let (workload, replay, mut stock) = (workload.clone(), replay.cloned(), Stock::new(load.seed));
+            let script = tokio::select! {
+                script = spawn_blocking(move || Script::new(&workload, replay.as_deref(), &mut stock)) => script??,
+                _ = halt.wait() => return Ok(()),
+            };
             match flags.find_rate {
                 Some(bound) => search::run(bound, load, &script, target, halt, runs).await?,
                 None => runs.extend(load::run(name, load, &script, target, halt).await?),

@@ -13,7 +13,7 @@ use super::report::{Run, micros};
 use super::script::Script;
 use super::values::{MAX_RATE, MIN_RATE};
 
-const MAX_TRIES: usize = 12;
+const MAX_TRIES: usize = 16;
 /// It ends when the lowest rate that failed is within this factor of the highest that passed.
 const PRECISION: f64 = 1.05;
 /// With fewer, a p99 says little.

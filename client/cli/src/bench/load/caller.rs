@@ -159,7 +159,8 @@ impl<'a> Flight<'a> {
             self.land_until(earliest).await;
             let sent = Instant::now();
             let due = if load.pace == Pace::Closed { sent } else { earliest };
-            if load.pace == Pace::Closed && due >= end {
+            // However short the run, each client sends once.
+            if load.pace == Pace::Closed && due >= end && !self.lanes.is_empty() {
                 return;
             }
             // Time lost with room to send is the tester's fault, and delays later requests until it is made up.

@@ -65,7 +65,16 @@ impl Crew {
         for connection in 0..spread.connections {
             let target = target.clone();
             let connect = async move { target.connect(connection, own_kernels).await };
-            self.links.push(Arc::new(Link::new(self.runtime_of(connection).spawn(connect).await??)));
+            let gpu =
+                self.runtime_of(connection).spawn(connect).await?.map_err(|error| match connection {
+                    0 => error,
+                    _ => error.context(format!(
+                        "connection {} of {} (--connections)",
+                        connection + 1,
+                        spread.connections
+                    )),
+                })?;
+            self.links.push(Arc::new(Link::new(gpu)));
         }
         let prepared = (0..spread.clients).map(async |client| -> Result<_> {
             let connection = client % spread.connections;

@@ -11,6 +11,8 @@ const PERIOD: Duration = Duration::from_millis(10);
 const PAUSE: Duration = Duration::from_millis(50);
 /// A turn of the runtime in which it only polls takes less than this for each connection, and for itself.
 const EMPTY_TURN: Duration = Duration::from_micros(3);
+/// Polling for more connections than this is a load of its own.
+const MOST_POLLING: usize = 32;
 
 /// Shares of the time.
 #[derive(Clone, Copy, Default)]
@@ -34,7 +36,7 @@ pub async fn watch(connections: usize, mut stopped: oneshot::Receiver<()>) -> St
         let turn = Instant::now();
         tokio::task::yield_now().await;
         turns += 1;
-        working_turns += u32::from(turn.elapsed() > EMPTY_TURN * (connections as u32 + 1));
+        working_turns += u32::from(turn.elapsed() > EMPTY_TURN * (connections.min(MOST_POLLING) as u32 + 1));
     }
     let elapsed = start.elapsed().max(PERIOD);
     let in_tasks =

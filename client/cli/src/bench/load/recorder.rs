@@ -143,7 +143,7 @@ impl Recorder {
             tally.waited(now - request.due, 1);
         });
         count_cause(&mut self.totals.errors, UNANSWERED, 1, || {
-            "no answer had come when the tester stopped waiting; --drain sets how long it waits".to_owned()
+            "no answer had come when the tester stopped waiting, after --drain or an interrupt".to_owned()
         });
     }
 

@@ -96,6 +96,10 @@ impl Tally {
         micros(self.longest.min(Duration::from_nanos(self.nanoseconds.value_at_percentile(percent))))
     }
 
+    pub fn mean(&self) -> f64 {
+        micros(self.longest).min(self.nanoseconds.mean().round() / 1e3)
+    }
+
     pub fn latencies(&self) -> u64 {
         self.nanoseconds.len()
     }
@@ -104,7 +108,7 @@ impl Tally {
         let per_second = |amount: f64| if span.is_zero() { 0.0 } else { amount / span.as_secs_f64() };
         let latency = || Latency {
             min: self.nanoseconds.min() as f64 / 1e3,
-            mean: micros(self.longest).min(self.nanoseconds.mean().round() / 1e3),
+            mean: self.mean(),
             p50: self.percentile(50.0),
             p90: self.percentile(90.0),
             p99: self.percentile(99.0),

@@ -13,6 +13,8 @@ use super::units::{number, time};
 use super::{Report, Run};
 use crate::bench::load::{Figures, Latency};
 
+const LONGEST_TICK: usize = 8;
+
 /// Whatever is not markup goes into the page through this.
 struct Text<'a>(&'a str);
 
@@ -53,9 +55,8 @@ fn overview(page: &mut String, report: &Report) -> Result<()> {
     runs.heads.insert(0, "#");
     runs.rows.iter_mut().zip(1..).for_each(|(row, number)| row.insert(0, format!("{number}")));
     table(page, &runs)?;
-    let figures = Vec::from_iter(report.runs.iter().map(|run| &run.figures));
     page.push_str("<div class=plots>");
-    rates_and_latencies(page, &figures, "run", &|position| format!("{}", position + 1.0))?;
+    compare(page, report)?;
     page.push_str("</div><h2>Each run</h2>\n");
     for each in &report.runs {
         let open = if each.name == report.headline.name { " open" } else { "" };
@@ -64,6 +65,53 @@ fn overview(page: &mut String, report: &Report) -> Result<()> {
         page.push_str("</details>\n");
     }
     Ok(())
+}
+
+/// Against the swept value if there is one that fits on an axis, else against the run's number.
+fn compare(page: &mut String, report: &Report) -> Result<()> {
+    let mut runs = Vec::from_iter(&report.runs);
+    if report.search.is_some() {
+        runs.retain(|run| run.load.rate.is_some());
+        runs.sort_by(|one, other| {
+            one.load.rate.unwrap_or_default().total_cmp(&other.load.rate.unwrap_or_default())
+        });
+    }
+    let swept = runs.iter().map(|run| {
+        run.name.split_once('=').filter(|(_, value)| value.len() <= LONGEST_TICK && !value.contains('='))
+    });
+    let (x_title, ticks) = match swept.collect::<Option<Vec<_>>>().as_deref() {
+        Some(swept @ [(name, _), ..]) => {
+            (printable(name), swept.iter().map(|(_, value)| printable(value)).collect())
+        }
+        _ => ("run".to_owned(), Vec::from_iter((1..=runs.len()).map(|number| number.to_string()))),
+    };
+    let x_label = &|position| ticks.get(position as usize).cloned().unwrap_or_default();
+    let figures = Vec::from_iter(runs.iter().map(|run| &run.figures));
+    rates_and_latencies(page, &figures, &x_title, x_label)?;
+    let (computed, moved) = (
+        line("TFLOP/s", &figures, |all| all.tflop_per_second),
+        line("GB/s", &figures, |all| all.gb_per_second),
+    );
+    for line in
+        [computed, moved].into_iter().filter(|line| line.points.iter().any(|(_, value)| value.is_some()))
+    {
+        figure(
+            page,
+            &Plot { title: line.name, x_title: &x_title, x_label, scale: Scale::Rate, lines: vec![line] },
+        )?;
+    }
+    Ok(())
+}
+
+fn line(name: &'static str, rows: &[&Figures], value: impl Fn(&Figures) -> Option<f64>) -> Line {
+    Line {
+        name,
+        points: rows
+            .iter()
+            .zip(0..)
+            .map(|(figures, position)| (f64::from(position), value(figures)))
+            .collect(),
+    }
 }
 
 fn run(page: &mut String, run: &Run) -> Result<()> {
@@ -117,27 +165,19 @@ fn cards(page: &mut String, figures: &Figures) -> fmt::Result {
 fn rates_and_latencies(
     page: &mut String,
     rows: &[&Figures],
-    x_title: &'static str,
+    x_title: &str,
     x_label: &dyn Fn(f64) -> String,
 ) -> Result<()> {
-    let line = |name, value: &dyn Fn(&Figures) -> Option<f64>| Line {
-        name,
-        points: rows
-            .iter()
-            .zip(0..)
-            .map(|(figures, position)| (f64::from(position), value(figures)))
-            .collect(),
-    };
-    let lines = vec![line("succeeded", &|figures| Some(figures.requests_per_second))];
+    let lines = vec![line("succeeded", rows, |figures| Some(figures.requests_per_second))];
     figure(page, &Plot { title: "Requests a second", x_title, x_label, scale: Scale::Rate, lines })?;
-    let latency = |name, part: fn(Latency) -> f64| line(name, &|figures| figures.latency_us.map(part));
+    let latency = |name, part: fn(Latency) -> f64| line(name, rows, |figures| figures.latency_us.map(part));
     let lines =
         vec![latency("p50", |all| all.p50), latency("p99", |all| all.p99), latency("max", |all| all.max)];
     figure(page, &Plot { title: "Latency", x_title, x_label, scale: Scale::Time, lines })?;
     if rows.iter().any(|figures| figures.errors + figures.shed > 0) {
         let lines = vec![
-            line("failed", &|figures| Some(figures.errors as f64)),
-            line("shed", &|figures| Some(figures.shed as f64)),
+            line("failed", rows, |figures| Some(figures.errors as f64)),
+            line("shed", rows, |figures| Some(figures.shed as f64)),
         ];
         figure(page, &Plot { title: "Requests lost", x_title, x_label, scale: Scale::Rate, lines })?;
     }

@@ -21,7 +21,7 @@ const MAX_DOTS: usize = 60;
 
 pub struct Plot<'a> {
     pub title: &'static str,
-    pub x_title: &'static str,
+    pub x_title: &'a str,
     /// Takes a whole number.
     pub x_label: &'a dyn Fn(f64) -> String,
     pub scale: Scale,
@@ -49,7 +49,11 @@ impl Scale {
 
     fn label(self, place: f64) -> String {
         if self == Self::Rate {
-            return format!("{}", place as f32);
+            return if place > 0.0 && !(0.001..1e7).contains(&place) {
+                format!("{:e}", place as f32)
+            } else {
+                format!("{}", place as f32)
+            };
         }
         let time = units::time(10_f64.powf(place));
         time.replace(".00 ", " ").replace(".0 ", " ")
@@ -73,7 +77,7 @@ impl Plot<'_> {
         let mut chart = ChartBuilder::on(&area)
             .margin(12)
             .x_label_area_size(42)
-            .y_label_area_size(58)
+            .y_label_area_size(66)
             .build_cartesian_2d(-0.04 * right..1.04 * right, bottom..top)?;
         chart
             .configure_mesh()

@@ -25,8 +25,7 @@ pub struct Tester {
 impl Tester {
     pub fn of(totals: &Totals, strains: &[Strain]) -> Self {
         let most = |share: fn(&Strain) -> f64| strains.iter().map(share).fold(0.0, f64::max);
-        let [latency_us, delay_us] =
-            [totals.latency, totals.tester_delay].map(|sum| micros(sum) / totals.all.succeeded.max(1) as f64);
+        let delay_us = micros(totals.tester_delay) / totals.all.succeeded.max(1) as f64;
         let (busy, paused) = (most(|strain| strain.busy), most(|strain| strain.paused));
         let cause = if paused >= OFTEN_PAUSED {
             Some(format!(
@@ -38,7 +37,7 @@ impl Tester {
                 "a thread was busy {} of the time; add --clients and --threads, or run several testers",
                 units::percent(busy)
             ))
-        } else if delay_us >= LATE_US.max(LATE_SHARE * latency_us) {
+        } else if delay_us >= LATE_US.max(LATE_SHARE * totals.all.mean()) {
             Some(format!(
                 "it sent requests {} late on average, which counts as latency; give it free cores",
                 units::time(delay_us)
@@ -60,7 +59,8 @@ mod tests {
     fn note(busy: f64, delay_us: u64, latency_us: u64) -> String {
         let mut totals = Totals::of(&[]);
         totals.all.succeeded = 1;
-        [totals.tester_delay, totals.latency] = [delay_us, latency_us].map(Duration::from_micros);
+        totals.tester_delay = Duration::from_micros(delay_us);
+        totals.all.waited(Duration::from_micros(latency_us), 1);
         Tester::of(&totals, &[Strain::default(), Strain { busy, paused: 0.0 }]).note.unwrap_or_default()
     }
 

@@ -24,7 +24,7 @@ use super::stock::Stock;
 use crate::WrongCall;
 
 /// A workload's own flags.
-pub trait Workload: Clone {
+pub trait Workload: Clone + Send + 'static {
     const NAME: &str;
     /// The names that `set` takes.
     const SETTINGS: &[&str];
