@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::{BRIEFLY, bench, json, number};
+use super::{BRIEFLY, bench, json, number, over_tcp};
 use crate::support::desk::Desk;
 use crate::support::{Backend, Server};
 
@@ -86,7 +86,7 @@ async fn a_wrong_answer_fails_the_run_in_every_workload() {
     ] {
         // The answer of the set-up is right.
         let desk = desk_behind(&server, wrong_value(1));
-        let report = json(desk.run(&format!("bench {workload} {BRIEFLY} --json")).expect(1, words));
+        let report = json(over_tcp(&desk, &format!("bench {workload} {BRIEFLY} --json")).expect(1, words));
         assert!(number(&report, "check/wrong") > 0.0 && number(&report, "errors") == 0.0, "{workload}");
     }
     let report =
@@ -106,6 +106,6 @@ async fn an_earlier_right_answer_does_not_cover_for_requests_that_write_nothing(
     };
     let server = Server::start(Backend::Cpu, "");
     let desk = desk_behind(&server, misdirected);
-    desk.run(&format!("bench gemm -a x.npy -b one.npy {BRIEFLY}"))
+    over_tcp(&desk, &format!("bench gemm -a x.npy -b one.npy {BRIEFLY}"))
         .expect(1, "element 0 is -57344.0, not 1234.5");
 }

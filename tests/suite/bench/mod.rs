@@ -33,6 +33,11 @@ fn bench(desk: &Desk, arguments: &str) -> Value {
     json(desk.run(&format!("bench {arguments} --json")).expect(0, ""))
 }
 
+/// For tests about what happens on the network, which shared memory would go around.
+fn over_tcp(desk: &Desk, arguments: &str) -> Ran {
+    desk.command(arguments).env("TELEGPU_NO_SAME_HOST", "1").output().unwrap().into()
+}
+
 /// `path` is like `latency_us/p99`.
 #[track_caller]
 fn number(report: &Value, path: &str) -> f64 {

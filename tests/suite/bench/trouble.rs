@@ -6,7 +6,7 @@ use std::time::Duration;
 use rustix::process::Signal;
 use serde_json::Value;
 
-use super::{bench, column, cpu_desk, due, json, number};
+use super::{column, cpu_desk, due, json, number, over_tcp};
 use crate::support::Server;
 use crate::support::desk::{Desk, Ran};
 use crate::support::process::signal;
@@ -113,20 +113,23 @@ async fn a_lost_lease_ends_the_run_with_a_report() {
 async fn errors_are_counted_by_reason_and_shed_load_apart() {
     let uploads = "upload --size 5MiB --depth 4 --duration 500ms --no-check";
     let (_server, desk) = cpu_desk("--device-memory 8MiB");
-    let report =
-        json(desk.run(&format!("bench {uploads} --json")).expect(1, "(OUT_OF_MEMORY), above --max-errors 0"));
+    let report = json(
+        over_tcp(&desk, &format!("bench {uploads} --json"))
+            .expect(1, "(OUT_OF_MEMORY), above --max-errors 0"),
+    );
     assert_eq!(
         (&report["errors_by_reason"]["OUT_OF_MEMORY"]["count"], &report["shed"]),
         (&report["errors"], &0.into())
     );
-    assert!(number(&bench(&desk, &format!("{uploads} --max-errors 100%")), "errors") > 0.0);
+    let allowed = over_tcp(&desk, &format!("bench {uploads} --max-errors 100% --json")).expect(0, "");
+    assert!(number(&json(allowed), "errors") > 0.0);
 
     let (_server, desk) = cpu_desk("--max-calls 3");
-    let report = bench(&desk, uploads);
+    let report = json(over_tcp(&desk, &format!("bench {uploads} --json")).expect(0, ""));
     assert_eq!(
         (&report["shed_by_reason"]["QUEUE_FULL"]["count"], &report["errors"]),
         (&report["shed"], &0.into())
     );
-    desk.run(&format!("bench {uploads} --max-shed 0"))
+    over_tcp(&desk, &format!("bench {uploads} --max-shed 0"))
         .expect(1, "were shed (QUEUE_FULL), above --max-shed 0");
 }
