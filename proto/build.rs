@@ -9,11 +9,21 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let files =
         ["diagnostics", "gemm", "graph", "inspection", "lease", "machine", "same_host", "tensor", "usage"]
             .map(|name| format!("telegpu/v1/{name}.proto"));
-    let descriptors = protox::compile(files, ["."])?;
+    let mut descriptors = protox::compile(files, ["."])?;
     std::fs::write(
         PathBuf::from(std::env::var("OUT_DIR")?).join("descriptors.bin"),
         descriptors.encode_to_vec(),
     )?;
+    // On the wire a map is a list of entries. Hashing a launch's few names would cost a tenth of its time.
+    for file in &mut descriptors.file {
+        if let Some(launch) =
+            file.message_type.iter_mut().find(|message| message.name() == "LaunchGraphRequest")
+        {
+            launch.nested_type.iter_mut().for_each(|entry| entry.options = None);
+            // The generator would look for the entries' comments.
+            file.source_code_info = None;
+        }
+    }
     // Diagnostics are printed as JSON, with their enums as words. Findings are listed apart.
     let reported = "GetServerInfoResponse Library Device MemoryCounters CacheCounters StreamCounters Finding \
                     MachineReport LibraryReport LibraryCopy Variable DeviceReport Telemetry Stage";

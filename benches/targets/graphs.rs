@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use telegpu_client::inspection::EditEffect;
-use telegpu_client::{DType, GraphBuilder, GraphDef, HostTensor, NodeDef, Options};
+use telegpu_client::{Client, DType, GraphBuilder, GraphDef, HostTensor, NodeDef, Options};
 use telegpu_cuda::baseline::InProcess;
 use telegpu_graph::Graph;
 
@@ -26,6 +26,13 @@ fn chain() -> GraphDef {
     (1..=NODES).fold(start, link).output(NODES.to_string())
 }
 
+async fn launch_time(gpu: &Client) -> Result<f64> {
+    let ([x, w], graph) = (operands(DType::F32, SIZE)?, gpu.create_graph(&chain())?);
+    let (y, x, w) = (gpu.upload(&x)?, gpu.upload(&x)?, gpu.upload(&w)?);
+    let launch = || graph.launch().input("0", &x).input("w", &w).output(NODES.to_string(), &y);
+    Ok(median(sample(SAMPLES, async || Ok(launch().await.map(drop)?)).await?))
+}
+
 pub async fn launching(bench: &Bench) -> Result<()> {
     let inputs = operands(DType::F32, SIZE)?;
     let in_process = InProcess::new(&Graph::check(&chain())?, &inputs)?;
@@ -34,17 +41,17 @@ pub async fn launching(bench: &Bench) -> Result<()> {
     let (x, w, y) = (gpu.upload(&inputs[0])?, gpu.upload(&inputs[1])?, gpu.upload(&inputs[1])?);
     let graph = gpu.create_graph(&chain())?;
     let launch = || graph.launch().input("0", &x).input("w", &w).output(NODES.to_string(), &y);
-    let whole = median(sample(SAMPLES, async || Ok(launch().await.map(drop)?)).await?);
-    let sleeper =
-        Options::default().same_host(false).spin(Duration::ZERO).connect(&bench.daemon.address).await?;
-    let (its_graph, [its_x, its_w, its_y]) =
-        (sleeper.create_graph(&chain())?, [0, 1, 1].map(|input| sleeper.upload(&inputs[input])));
-    let (its_x, its_w, its_y) = (its_x?, its_w?, its_y?);
-    let its_launch =
-        || its_graph.launch().input("0", &its_x).input("w", &its_w).output(NODES.to_string(), &its_y);
-    let sleeping = median(sample(SAMPLES, async || Ok(its_launch().await.map(drop)?)).await?);
+    let whole = launch_time(&gpu).await?;
+    let [shared, sleeping] = [
+        launch_time(&Options::default().same_host(true).connect(&bench.daemon.address).await?).await?,
+        launch_time(
+            &Options::default().same_host(false).spin(Duration::ZERO).connect(&bench.daemon.address).await?,
+        )
+        .await?,
+    ];
     let connection = gpu.connection();
     let empty_call = median(sample(SAMPLES, async || Ok(connection.server_info().await.map(drop)?)).await?);
+    launch().await?;
     let on_device = launch().await?.run.device_time;
     let one_by_one = async || {
         for _ in 0..NODES {
@@ -61,7 +68,7 @@ pub async fn launching(bench: &Bench) -> Result<()> {
     );
     let allowed = 1.1 * local + network;
     let measured = format!(
-        "{whole:.0} µs ({sleeping:.0} if the client sleeps; {on_device:.0?} on the device), against 1.1 × {local:.0} in process + {network:.0} for TCP = {allowed:.0}; an empty call takes {empty_call:.0}"
+        "{whole:.0} µs ({shared:.0} through shared memory; {sleeping:.0} if the client sleeps; {on_device:.0?} on the device), against 1.1 × {local:.0} in process + {network:.0} for TCP = {allowed:.0}; an empty call takes {empty_call:.0}"
     );
     report("100 nodes against the same graph in process", measured, "no more", whole <= allowed);
 

@@ -4,14 +4,14 @@ use std::collections::VecDeque;
 use std::time::Instant;
 
 use anyhow::Result;
-use telegpu_client::Client;
+use telegpu_client::{Client, Pending};
 
 use crate::latency::{in_process, resident_launch};
 use crate::{Bench, connect, median, report};
 
 const LAUNCHES: u32 = 20_000;
-const DEPTH: usize = 256;
-const ROUNDS: usize = 5;
+const DEPTH: usize = 64;
+const ROUNDS: usize = 3;
 
 pub async fn run(bench: &Bench) -> Result<()> {
     let (in_process, same_host) = (in_process()?, connect(&bench.daemon.address, true).await?);
@@ -35,22 +35,29 @@ pub async fn run(bench: &Bench) -> Result<()> {
 }
 
 async fn rate(gpu: &Client, outputs: usize) -> Result<f64> {
-    let (launches, mut queue) =
-        ((0..outputs).map(|_| resident_launch(gpu)).collect::<Result<Vec<_>>>()?, VecDeque::new());
+    let launches: Vec<_> = (0..outputs).map(|_| resident_launch(gpu)).collect::<Result<_>>()?;
     for launch in &launches {
         launch().await?;
     }
-    let start = Instant::now();
-    for launch in launches.iter().cycle().take(LAUNCHES as usize) {
-        queue.push_back(launch().submit()?);
+    let commands = launches.iter().cycle().take(LAUNCHES as usize).map(|launch| launch().submit());
+    Ok(f64::from(LAUNCHES) / seconds_for(commands).await?)
+}
+
+/// Keeps `DEPTH` of the commands queued.
+pub async fn seconds_for<T>(
+    commands: impl Iterator<Item = telegpu_client::Result<Pending<T>>>,
+) -> Result<f64> {
+    let (start, mut queue) = (Instant::now(), VecDeque::new());
+    for command in commands {
+        queue.push_back(command?);
         if queue.len() > DEPTH
             && let Some(oldest) = queue.pop_front()
         {
             oldest.await?;
         }
     }
-    for launch in queue {
-        launch.await?;
+    for command in queue {
+        command.await?;
     }
-    Ok(f64::from(LAUNCHES) / start.elapsed().as_secs_f64())
+    Ok(start.elapsed().as_secs_f64())
 }

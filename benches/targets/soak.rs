@@ -44,12 +44,8 @@ impl Caller {
     async fn call(self, number: u64) -> Result<()> {
         let x = (number % 61) as f32;
         let input = Operand { source: Some(Source::InlineTensor((&HostTensor::new([], [x])?).into())) };
-        let request = LaunchGraphRequest {
-            lease_id: self.lease_id,
-            handle: 1,
-            inputs: [("x".to_owned(), input)].into(),
-            ..Default::default()
-        };
+        let request = LaunchGraphRequest { lease_id: self.lease_id, handle: 1, ..Default::default() }
+            .with_input("x", input);
         let count = match GraphServiceClient::new(self.channel).launch_graph(request).await {
             Ok(reply) => {
                 let largest =

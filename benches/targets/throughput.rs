@@ -1,11 +1,10 @@
 //! Pipelined GEMM commands against the same products in PyTorch or NumPy.
 
-use std::time::Instant;
-
 use anyhow::Result;
 use telegpu_client::DType::{self, BF16, F16, F32};
 
 use crate::child::Child;
+use crate::pipeline::seconds_for;
 use crate::{Bench, median, operands, report};
 
 /// The two sides take turns, since a card that warms up slows down.
@@ -46,13 +45,8 @@ async fn compare(
 
     let mut rounds = Vec::new();
     for _ in 0..=ROUNDS {
-        let start = Instant::now();
-        let commands: Vec<_> =
-            (0..count).map(|_| bench.gpu.gemm(&a, &b).write_to(&c)).collect::<Result<_, _>>()?;
-        for command in commands {
-            command.await?;
-        }
-        rounds.push((teraflops(start.elapsed().as_secs_f64()), teraflops(peer()?)));
+        let seconds = seconds_for((0..count).map(|_| bench.gpu.gemm(&a, &b).write_to(&c))).await?;
+        rounds.push((teraflops(seconds), teraflops(peer()?)));
     }
     let after_warm_up = |figure: fn(&(f64, f64)) -> f64| median(rounds[1..].iter().map(figure).collect());
     let (remote, local, ratio) = (

@@ -11,7 +11,9 @@ use telegpu_proto::command::Reply;
 use telegpu_proto::v1::command::Kind;
 use telegpu_proto::v1::execute_request::Action;
 use telegpu_proto::v1::{Command, ExecuteRequest, ExecuteResponse};
-use tokio::sync::{SetOnce, mpsc, watch};
+use tokio::sync::{SetOnce, mpsc};
+
+use crate::spin::Waits;
 
 /// Room for the sequence numbers around a command.
 const ENVELOPE_BYTES: usize = 64;
@@ -24,8 +26,7 @@ pub struct Commands {
     /// Cancellations also go as calls of their own, since the server stops reading a stream whose queue is full.
     cancellations: mpsc::UnboundedSender<u64>,
     state: Mutex<State>,
-    /// Whether any command is unanswered.
-    busy: watch::Sender<bool>,
+    pub waits: Waits,
 }
 
 #[derive(Default)]
@@ -37,7 +38,7 @@ struct State {
 }
 
 struct Unanswered {
-    kind: Kind,
+    kind: Box<Kind>,
     ticket: Ticket,
     is_cancelled: bool,
 }
@@ -78,16 +79,7 @@ impl Outgoing {
 
 impl Commands {
     pub fn new(max_message_bytes: u64, cancellations: mpsc::UnboundedSender<u64>) -> Arc<Self> {
-        Arc::new(Self {
-            max_message_bytes,
-            cancellations,
-            state: Mutex::default(),
-            busy: watch::Sender::new(false),
-        })
-    }
-
-    pub fn busy(&self) -> watch::Receiver<bool> {
-        self.busy.subscribe()
+        Arc::new(Self { max_message_bytes, cancellations, state: Mutex::default(), waits: Waits::default() })
     }
 
     pub fn submit(&self, kind: Kind) -> Result<Ticket> {
@@ -106,12 +98,13 @@ impl Commands {
         }
         state.last_sequence += 1;
         let ticket = Ticket { sequence: state.last_sequence, outcome: Arc::default() };
-        state
-            .unanswered
-            .insert(ticket.sequence, Unanswered { kind, ticket: ticket.clone(), is_cancelled: false });
+        state.unanswered.insert(
+            ticket.sequence,
+            Unanswered { kind: kind.into(), ticket: ticket.clone(), is_cancelled: false },
+        );
         state.outgoing.wake();
         if state.unanswered.len() == 1 {
-            self.busy.send_replace(true);
+            self.waits.begin_or_end();
         }
         Ok(ticket)
     }
@@ -154,7 +147,7 @@ impl Commands {
             let (&sequence, command) = unanswered.range(outgoing.sent_up_to + 1..).next()?;
             outgoing.sent_up_to = sequence;
             outgoing.urgent.extend(command.is_cancelled.then_some(Action::CancelSequence(sequence)));
-            Some(Action::Command(Command { sequence, kind: Some(command.kind.clone()) }))
+            Some(Action::Command(Command { sequence, kind: Some((*command.kind).clone()) }))
         });
         if action.is_none() && outgoing.unacknowledged_bytes < ACKNOWLEDGE_AFTER_BYTES {
             outgoing.waker = Some(context.waker().clone());
@@ -174,7 +167,7 @@ impl Commands {
         if let Some(command) = state.unanswered.remove(&response.sequence) {
             command.ticket.settle(Reply::decode(response.outcome));
             if state.unanswered.is_empty() {
-                self.busy.send_replace(false);
+                self.waits.begin_or_end();
             }
         }
     }

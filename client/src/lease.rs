@@ -5,6 +5,8 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
 use parking_lot::Mutex;
 use telegpu_graph::{Reason, Result, TensorSpec};
 use telegpu_proto::v1::lease_service_client::LeaseServiceClient;
@@ -13,7 +15,7 @@ use telegpu_proto::v1::{
 };
 use telegpu_proto::{SERVER_ID_HEADER, http2};
 use tokio::sync::{mpsc, oneshot};
-use tokio::task::JoinHandle;
+use tokio::task::{JoinHandle, JoinSet};
 use tonic::Request;
 use tonic::metadata::AsciiMetadataValue;
 
@@ -140,20 +142,22 @@ async fn carry(
     spin: Duration,
 ) {
     if let Some(shortcut) = shortcut {
+        // In a set it has a waker of its own, and is not polled along with the channel.
+        let mut silence = FuturesUnordered::from_iter([notice_silence(&route)]);
         tokio::select! {
             biased;
             () = shortcut.carry(&commands) => {}
-            () = notice_silence(&route) => {}
+            _ = silence.next() => {}
         }
         // Whatever ended it, gRPC either goes on or gives the cause.
         *route.door.lock() = None;
     }
     if commands.ending().is_none() {
-        tokio::select! {
-            biased;
-            cause = stream::carry(&route, &commands, time_to_live) => commands.end(cause),
-            () = crate::spin::run(&commands, spin) => {}
+        let mut spinner = JoinSet::new();
+        if !spin.is_zero() {
+            spinner.spawn(crate::spin::run(commands.clone(), spin));
         }
+        commands.end(stream::carry(&route, &commands, time_to_live).await);
     }
 }
 

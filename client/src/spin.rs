@@ -1,7 +1,12 @@
 //! Keeps the runtime looking at its sockets while a quick reply is due. Waking a sleeping thread can
 //! take longer than the server does.
 
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
+
+use tokio::sync::Notify;
 
 use crate::commands::Commands;
 
@@ -13,20 +18,39 @@ pub fn default_limit() -> Duration {
     if cores < 4 { Duration::ZERO } else { USUAL_LIMIT }
 }
 
-/// Never returns. After a wait that outlasted `limit` it sleeps through the next, so a far server or
-/// long work costs no processor time.
-pub async fn run(commands: &Commands, limit: Duration) {
-    if limit.is_zero() {
-        return std::future::pending().await;
+/// The times at which some command is unanswered.
+#[derive(Default)]
+pub struct Waits {
+    /// Odd during one. So its end shows even if the next has already begun.
+    edges: AtomicU64,
+    changed: Notify,
+}
+
+impl Waits {
+    pub fn begin_or_end(&self) {
+        self.edges.fetch_add(1, Relaxed);
+        self.changed.notify_one();
     }
-    let (mut busy, mut was_quick) = (commands.busy(), true);
-    while busy.wait_for(|&is_busy| is_busy).await.is_ok() {
-        let start = Instant::now();
-        // The mark of a change shows even if the next command has already followed the reply.
-        while was_quick && start.elapsed() < limit && busy.has_changed().is_ok_and(|has| !has) {
+
+    async fn until(&self, is_so: impl Fn(u64) -> bool) -> u64 {
+        loop {
+            match self.edges.load(Relaxed) {
+                edges if is_so(edges) => return edges,
+                _ => self.changed.notified().await,
+            }
+        }
+    }
+}
+
+/// After a wait that outlasted `limit` it sleeps through the next, so a far server or long work costs no processor time.
+pub async fn run(commands: Arc<Commands>, limit: Duration) {
+    let (waits, mut was_quick) = (&commands.waits, true);
+    loop {
+        let (wait, start) = (waits.until(|edges| edges % 2 == 1).await, Instant::now());
+        while was_quick && start.elapsed() < limit && waits.edges.load(Relaxed) == wait {
             tokio::task::yield_now().await;
         }
-        let _ = busy.changed().await;
+        waits.until(|edges| edges != wait).await;
         was_quick = start.elapsed() < limit;
     }
 }

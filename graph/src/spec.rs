@@ -1,6 +1,7 @@
 //! A tensor's type and shape.
 
 use std::fmt;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
@@ -11,7 +12,7 @@ use crate::{DType, Result, refuse};
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct TensorSpec {
     dtype: DType,
-    shape: Vec<u64>,
+    shape: Arc<[u64]>,
 }
 
 impl TensorSpec {
@@ -28,7 +29,7 @@ impl TensorSpec {
                 Dims(&shape)
             );
         }
-        Ok(Self { dtype, shape })
+        Ok(Self { dtype, shape: shape.into() })
     }
 
     pub fn dtype(&self) -> DType {

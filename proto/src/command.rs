@@ -55,8 +55,8 @@ pub enum Command {
     },
     LaunchGraph {
         graph: Handle,
-        inputs: HashMap<String, Operand>,
-        outputs: HashMap<String, Handle>,
+        inputs: Vec<(String, Operand)>,
+        outputs: Vec<(String, Handle)>,
         times: u32,
     },
     FreeGraph(Handle),

@@ -134,12 +134,11 @@ async fn every_command_is_also_a_call(backend: Backend) {
     )
     .unwrap();
 
-    let launch = |step: HostTensor, output| LaunchGraphRequest {
-        lease_id: lease_id(),
-        handle: 1,
-        inputs: [("x".into(), resident(1).unwrap()), ("step".into(), inline(&step).unwrap())].into(),
-        output_handles: [("sum".into(), output)].into(),
-        repeat_count: 0,
+    let launch = |step: HostTensor, output| {
+        LaunchGraphRequest { lease_id: lease_id(), handle: 1, ..Default::default() }
+            .with_input("x", resident(1).unwrap())
+            .with_input("step", inline(&step).unwrap())
+            .with_output("sum", output)
     };
     checked(graphs.launch_graph(launch(scalar(2.0), 2)).await).unwrap();
     assert_refused(

@@ -30,9 +30,17 @@ pub struct Remote {
     /// The device to use [default: the one with the most room]
     #[arg(long, global = true, value_name = "N")]
     pub device: Option<u32>,
+    /// Go over the network, even to a server on this machine
+    #[arg(long, global = true)]
+    no_same_host: bool,
 }
 
 impl Remote {
+    pub fn options(&self) -> Options {
+        let options = Options::default().device(self.device);
+        if self.no_same_host { options.same_host(false) } else { options }
+    }
+
     pub fn connection(&self) -> Result<Connection> {
         let login = self.login()?;
         Ok(Connection::with(&login.server, &login.credentials)
@@ -60,8 +68,8 @@ impl Remote {
     ) -> Result<T> {
         self.connection()?;
         let login = self.login()?;
-        let gpu = Options::default()
-            .device(self.device)
+        let gpu = self
+            .options()
             .own_kernels(own_kernels)
             .credentials(login.credentials)
             .connect(login.server)

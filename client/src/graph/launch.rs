@@ -17,8 +17,8 @@ use crate::{Operand, Pending, Tensor};
 #[must_use = "nothing is sent until the launch is awaited or submitted"]
 pub struct Launch {
     graph: Graph,
-    inputs: HashMap<String, Operand>,
-    outputs: HashMap<String, Tensor>,
+    inputs: Vec<(String, Operand)>,
+    outputs: Vec<(String, Tensor)>,
     times: u32,
 }
 
@@ -42,18 +42,18 @@ impl Outputs {
 
 impl Launch {
     pub(super) fn new(graph: Graph) -> Self {
-        Self { graph, inputs: HashMap::new(), outputs: HashMap::new(), times: 1 }
+        Self { graph, inputs: Vec::new(), outputs: Vec::new(), times: 1 }
     }
 
     /// For this launch alone, it takes the place of a bound tensor.
     pub fn input(mut self, name: impl Into<String>, tensor: impl Into<Operand>) -> Self {
-        self.inputs.insert(name.into(), tensor.into());
+        self.inputs.push((name.into(), tensor.into()));
         self
     }
 
     /// Writes an output over a tensor of its type and shape, which may be an input, instead of sending it back.
     pub fn output(mut self, name: impl Into<String>, tensor: &Tensor) -> Self {
-        self.outputs.insert(name.into(), tensor.clone());
+        self.outputs.push((name.into(), tensor.clone()));
         self
     }
 
@@ -97,12 +97,11 @@ impl Launch {
         if self.times == 0 {
             refuse!(InvalidRequest, "the repeat count is 0; a launch runs at least once");
         }
-        let mut all_inputs: HashMap<_, _> =
-            version.bindings.iter().map(|(name, tensor)| (name.clone(), Operand::from(tensor))).collect();
-        all_inputs.extend(self.inputs.clone());
+        let bound = version.bindings.iter().map(|(name, tensor)| (name, (tensor.spec(), None)));
+        let given = self.inputs.iter().map(|(name, operand)| (name, (operand.spec(), operand.on_host())));
         let (all_inputs, targets) =
-            (checked.arrange_inputs(all_inputs)?, checked.arrange_outputs(self.outputs)?);
-        if let Some(&state) = checked.states().iter().find(|&&state| all_inputs[state].on_host().is_some()) {
+            (checked.arrange_inputs(bound.chain(given))?, checked.arrange_outputs(self.outputs)?);
+        if let Some(&state) = checked.states().iter().find(|&&state| all_inputs[state].1.is_some()) {
             refuse!(
                 InvalidRequest,
                 "input {} is state, which a launch updates in place; upload it first",
@@ -112,11 +111,14 @@ impl Launch {
         let known = all_inputs
             .iter()
             .enumerate()
-            .map(|(input, operand)| checked.known_input(input, operand.spec(), operand.on_host()));
+            .map(|(input, &(spec, values))| checked.known_input(input, spec, values));
         let specs = version.output_specs(known.collect::<Result<_>>()?)?;
 
-        let (mut output_handles, mut made) = (HashMap::new(), Vec::new());
-        for ((name, spec), target) in checked.output_names().zip(&specs).zip(&targets) {
+        let (mut request, mut made) = (
+            LaunchGraphRequest { handle: *handle, repeat_count: self.times, ..Default::default() },
+            Vec::new(),
+        );
+        for ((name, spec), target) in checked.output_names().zip(&*specs).zip(&targets) {
             let output = match target {
                 Some(tensor) => tensor
                     .handle_for(lease, spec)
@@ -125,16 +127,13 @@ impl Launch {
                 None => continue,
             };
             made.extend(target.is_none().then_some((name, output, spec)));
-            output_handles.insert(name.to_owned(), output);
+            request = request.with_output(name, output);
         }
         let (names, mut inputs): (Vec<_>, Vec<_>) = self.inputs.into_iter().unzip();
-        let ticket = lease.commands.submit(Kind::LaunchGraph(LaunchGraphRequest {
-            handle: *handle,
-            inputs: names.into_iter().zip(Operand::encode_all(&mut inputs, lease)?).collect(),
-            output_handles,
-            repeat_count: self.times,
-            ..Default::default()
-        }))?;
+        for (name, operand) in names.into_iter().zip(Operand::encode_all(&mut inputs, lease)?) {
+            request = request.with_input(name, operand);
+        }
+        let ticket = lease.commands.submit(Kind::LaunchGraph(request))?;
         let made = made.into_iter().map(|(name, handle, spec)| {
             (name.to_owned(), Tensor::new(lease, handle, spec.clone(), ticket.clone()))
         });

@@ -40,26 +40,29 @@ struct Version {
     checked: telegpu_graph::Graph,
     /// Holding them keeps them on the device.
     bindings: HashMap<String, Tensor>,
-    latest_shapes: Mutex<Option<(Vec<Known>, Vec<TensorSpec>)>>,
+    latest_shapes: Mutex<Option<Shapes>>,
 }
+
+/// Of the inputs, and of the outputs that follow from them.
+type Shapes = (Vec<Known>, Arc<[TensorSpec]>);
 
 impl Version {
     fn check(definition: GraphDef, bindings: HashMap<String, Tensor>) -> Result<Arc<Self>> {
         let checked = telegpu_graph::Graph::check(&definition)?;
-        let bound = checked.arrange_some_inputs(bindings.clone())?;
+        let bound = checked.arrange_some_inputs(&bindings)?;
         checked.check_fit(
-            bound.iter().enumerate().filter_map(|(input, tensor)| Some((input, tensor.as_ref()?.spec()))),
+            bound.iter().enumerate().filter_map(|(input, tensor)| Some((input, (*tensor)?.spec()))),
         )?;
         Ok(Arc::new(Self { definition, checked, bindings, latest_shapes: Mutex::default() }))
     }
 
-    fn output_specs(&self, inputs: Vec<Known>) -> Result<Vec<TensorSpec>> {
+    fn output_specs(&self, inputs: Vec<Known>) -> Result<Arc<[TensorSpec]>> {
         let mut latest = self.latest_shapes.lock();
         if let Some((_, outputs)) = latest.as_ref().filter(|(known, _)| *known == inputs) {
             return Ok(outputs.clone());
         }
         let outputs = self.checked.concretize(&inputs)?.output_specs(&self.checked);
-        Ok(latest.insert((inputs, outputs)).1.clone())
+        Ok(latest.insert((inputs, outputs.into())).1.clone())
     }
 }
 

@@ -5,14 +5,17 @@ use std::collections::{BTreeSet, HashMap};
 use super::{Graph, ValueId};
 use crate::{Dim, Dims, InputDef, Quoted, Result, TensorSpec, quoted_list, refuse};
 
+/// Up to this many, comparing names is quicker than hashing them.
+const FEW_NAMES: usize = 12;
+
 /// Each symbol's extent, and the input that decided it.
 type Symbols<'a> = HashMap<&'a str, (u64, &'a str)>;
 
 impl Graph {
-    /// Puts values that are given by name into the order of the graph's inputs.
-    pub fn arrange_inputs<T>(&self, mut named: HashMap<String, T>) -> Result<Vec<T>> {
+    /// Puts values that are given by name into the order of the graph's inputs. Of two with one name, the later counts.
+    pub fn arrange_inputs<T>(&self, named: impl IntoIterator<Item = (impl AsRef<str>, T)>) -> Result<Vec<T>> {
         let names = self.inputs.iter().map(|input| input.name.as_str());
-        let arranged = arrange("input", names.clone(), &mut named)?;
+        let arranged = arrange("input", names.clone(), named)?;
         let missing = names.zip(&arranged).filter(|(_, value)| value.is_none()).map(|(name, _)| name);
         if missing.clone().next().is_some() {
             refuse!(
@@ -25,13 +28,19 @@ impl Graph {
     }
 
     /// The same, where some may be missing.
-    pub fn arrange_some_inputs<T>(&self, mut named: HashMap<String, T>) -> Result<Vec<Option<T>>> {
-        arrange("input", self.inputs.iter().map(|input| input.name.as_str()), &mut named)
+    pub fn arrange_some_inputs<T>(
+        &self,
+        named: impl IntoIterator<Item = (impl AsRef<str>, T)>,
+    ) -> Result<Vec<Option<T>>> {
+        arrange("input", self.inputs.iter().map(|input| input.name.as_str()), named)
     }
 
     /// Puts values that are given by name into the order of the graph's outputs.
-    pub fn arrange_outputs<T>(&self, mut named: HashMap<String, T>) -> Result<Vec<Option<T>>> {
-        arrange("output", self.output_names(), &mut named)
+    pub fn arrange_outputs<T>(
+        &self,
+        named: impl IntoIterator<Item = (impl AsRef<str>, T)>,
+    ) -> Result<Vec<Option<T>>> {
+        arrange("output", self.output_names(), named)
     }
 
     /// Checks tensors against the inputs at their positions, and against each other.
@@ -85,18 +94,26 @@ impl InputDef {
 fn arrange<'a, T>(
     kind: &str,
     names: impl Iterator<Item = &'a str> + Clone,
-    named: &mut HashMap<String, T>,
+    named: impl IntoIterator<Item = (impl AsRef<str>, T)>,
 ) -> Result<Vec<Option<T>>> {
-    let arranged = names.clone().map(|name| named.remove(name)).collect();
-    match named.keys().min() {
-        Some(unknown) => refuse!(
-            InvalidRequest,
-            "the graph has no {kind} {}; it has {}",
-            Quoted(unknown),
-            quoted_list(names)
-        ),
-        None => Ok(arranged),
+    let mut arranged = Vec::from_iter(names.clone().map(|_| None));
+    let index: Option<HashMap<_, _>> = (arranged.len() > FEW_NAMES).then(|| names.clone().zip(0..).collect());
+    for (name, value) in named {
+        let name = name.as_ref();
+        let position = index
+            .as_ref()
+            .map_or_else(|| names.clone().position(|known| known == name), |index| index.get(name).copied());
+        let Some(position) = position else {
+            refuse!(
+                InvalidRequest,
+                "the graph has no {kind} {}; it has {}",
+                Quoted(name),
+                quoted_list(names)
+            );
+        };
+        arranged[position] = Some(value);
     }
+    Ok(arranged)
 }
 
 fn fit<'a>(declared: &'a InputDef, given: &TensorSpec, symbols: &mut Symbols<'a>) -> Result<()> {

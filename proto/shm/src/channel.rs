@@ -32,7 +32,7 @@ pub enum Side {
 
 /// One end of a channel. Sending never blocks: what does not fit waits here for a later `receive`.
 pub struct Channel {
-    rings: Rings,
+    rings: Arc<Rings>,
     bell: Bell,
     /// Regions that came with the bell, and have not been asked for yet.
     arrived: Vec<Region>,
@@ -40,6 +40,16 @@ pub struct Channel {
     unsent: Queue,
     unread: Queue,
     traffic: [u64; 2],
+}
+
+/// Tells whether a channel has anything to do, with no need for the channel itself, and so for its lock.
+pub struct Lookout(Arc<Rings>);
+
+impl Lookout {
+    /// It does not see messages that a `receive` has taken in and left for the next.
+    pub fn has_news(&self) -> bool {
+        !self.0.incoming().is_empty() || self.0.outgoing().wants_room().load(SeqCst) != 0
+    }
 }
 
 struct Rings {
@@ -92,7 +102,7 @@ impl Channel {
             ));
         }
         region.close_file();
-        let (rings, unsent, unread) = (Rings { region, side }, Queue::default(), Queue::default());
+        let (rings, unsent, unread) = (Arc::new(Rings { region, side }), Queue::default(), Queue::default());
         Ok(Self { rings, bell, arrived: Vec::new(), max_message_bytes, unsent, unread, traffic: [0; 2] })
     }
 
@@ -144,6 +154,10 @@ impl Channel {
             }
             self.hear_bell()?;
         }
+    }
+
+    pub fn lookout(&self) -> Lookout {
+        Lookout(self.rings.clone())
     }
 
     /// Promises to call `receive` again soon, which spares the other side a system call.

@@ -1,4 +1,3 @@
-use std::collections::HashMap;
 use std::sync::Arc;
 
 use telegpu_graph::ops::Gemm;
@@ -7,6 +6,7 @@ use telegpu_graph::{Quoted, Result, TensorSpec};
 use super::required;
 use super::tensor::{dtype, handle};
 use crate::command::{Command, Handle, Operand, Targets};
+use crate::v1::launch_graph_request::{InputsEntry, OutputHandlesEntry};
 use crate::v1::{self, command::Kind};
 
 impl Targets {
@@ -17,9 +17,9 @@ impl Targets {
             Some(Kind::BeginUpload(request)) => one(request.handle, Targets::NewTensor),
             Some(Kind::CreateGraph(request)) => one(request.handle, Targets::NewGraph),
             Some(Kind::Gemm(request)) => one(request.output_handle, |output| Targets::Outputs(vec![output])),
-            Some(Kind::LaunchGraph(request)) => {
-                Targets::Outputs(request.output_handles.values().copied().filter_map(Handle::new).collect())
-            }
+            Some(Kind::LaunchGraph(request)) => Targets::Outputs(
+                request.output_handles.iter().filter_map(|output| Handle::new(output.value)).collect(),
+            ),
             _ => Targets::None,
         }
     }
@@ -59,12 +59,32 @@ impl Command {
             },
             Kind::LaunchGraph(request) => Command::LaunchGraph {
                 graph: handle(request.handle)?,
-                inputs: named("input", request.inputs, Operand::try_from)?,
-                outputs: named("output", request.output_handles, handle)?,
+                inputs: named(
+                    "input",
+                    request.inputs.into_iter().map(|input| (input.key, input.value.unwrap_or_default())),
+                    Operand::try_from,
+                )?,
+                outputs: named(
+                    "output",
+                    request.output_handles.into_iter().map(|output| (output.key, output.value)),
+                    handle,
+                )?,
                 times: request.repeat_count.max(1),
             },
             Kind::FreeGraph(request) => Command::FreeGraph(handle(request.handle)?),
         })
+    }
+}
+
+impl v1::LaunchGraphRequest {
+    pub fn with_input(mut self, name: impl Into<String>, operand: v1::Operand) -> Self {
+        self.inputs.push(InputsEntry { key: name.into(), value: Some(operand) });
+        self
+    }
+
+    pub fn with_output(mut self, name: impl Into<String>, handle: u64) -> Self {
+        self.output_handles.push(OutputHandlesEntry { key: name.into(), value: handle });
+        self
     }
 }
 
@@ -86,11 +106,11 @@ fn gemm(request: v1::GemmRequest) -> Result<Command> {
     })
 }
 
-fn named<T, U>(
+fn named<T, U, All: FromIterator<(String, U)>>(
     kind: &str,
-    given: HashMap<String, T>,
+    given: impl IntoIterator<Item = (String, T)>,
     convert: impl Fn(T) -> Result<U>,
-) -> Result<HashMap<String, U>> {
+) -> Result<All> {
     let entry = |(name, value): (String, T)| {
         let value = convert(value).map_err(|error| error.within(format_args!("{kind} {}", Quoted(&name))))?;
         Ok((name, value))

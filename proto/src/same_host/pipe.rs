@@ -93,7 +93,7 @@ impl Pipe {
                 // One read at a time, so that a side which rings without end cannot hold this thread.
                 context.waker().wake_by_ref();
                 self.bell
-                    .try_read(&mut [0; 4096])
+                    .try_read(&mut [0; 256])
                     .map_or_else(|error| error.kind() == ErrorKind::WouldBlock, |count| count > 0)
             }
         }

@@ -184,6 +184,9 @@ pub struct Tuning {
     /// How long a device is idle before its pooled memory goes back to the driver
     #[arg(long, value_name = "TIME", default_value = "10s", value_parser = time_limit)]
     pub pool_idle: Duration,
+    /// Threads that serve connections [default: a quarter of the cores, from 4 to 8]
+    #[arg(long, value_name = "N")]
+    threads: Option<NonZeroUsize>,
     /// Offer clients on this machine no way through shared memory
     #[arg(long)]
     pub no_same_host: bool,
@@ -193,6 +196,11 @@ pub struct Tuning {
 }
 
 impl Tuning {
+    pub fn threads(&self) -> usize {
+        // Each may be polling, and callers on this machine need cores too.
+        self.threads.map_or((cores() / 4).clamp(4, 8).min(cores()), usize::from)
+    }
+
     pub fn spin(&self) -> Duration {
         // With few cores, a polling thread takes one from the work that it waits for.
         self.spin.unwrap_or(Duration::from_micros(if cores() < 4 { 0 } else { 300 }))

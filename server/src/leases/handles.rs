@@ -1,10 +1,11 @@
 //! What a lease's handles name, as of the latest command that was admitted.
 
+use std::borrow::Cow;
 use std::collections::HashMap;
 use std::sync::Arc;
 
 use telegpu_graph::{Error, GraphDef, Result, Size, refuse};
-use telegpu_proto::command::{Handle, Targets};
+use telegpu_proto::command::{Handle, Operand, Targets};
 
 use super::order::{Place, Users};
 use crate::config::Limits;
@@ -34,6 +35,17 @@ pub struct KeptGraph {
     pub users: Users,
 }
 
+impl KeptGraph {
+    /// The bound inputs, and then the given ones, which take their place.
+    pub fn with_bindings(
+        &self,
+        given: impl IntoIterator<Item = (String, Operand)>,
+    ) -> impl Iterator<Item = (Cow<'_, str>, Operand)> {
+        let bound = self.bindings.iter().map(|(name, &tensor)| (name.into(), Operand::Resident(tensor)));
+        bound.chain(given.into_iter().map(|(name, operand)| (name.into(), operand)))
+    }
+}
+
 pub struct Resident {
     pub tensor: Arc<DeviceTensor>,
     pub users: Users,
@@ -42,12 +54,12 @@ pub struct Resident {
 /// A handle whose last writer failed holds that failure, until it is freed or written again.
 pub struct Table<T> {
     kind: &'static str,
-    entries: HashMap<Handle, Result<T>>,
+    entries: foldhash::HashMap<Handle, Result<T>>,
 }
 
 impl<T> Table<T> {
     fn new(kind: &'static str) -> Self {
-        Self { kind, entries: HashMap::new() }
+        Self { kind, entries: Default::default() }
     }
 
     pub fn get(&mut self, handle: Handle) -> Result<&mut T> {

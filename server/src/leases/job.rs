@@ -71,9 +71,13 @@ impl Job {
         let sending = cancel.run_until_cancelled(async {
             place.reached().await;
             if new_bytes > 0 {
-                make_room_in_quota(&caller.user, new_bytes, Some(&lease.scheduler.link)).await;
+                Box::pin(make_room_in_quota(&caller.user, new_bytes, Some(&lease.scheduler.link))).await;
             }
-            work.send(lease, &caller).await
+            // Every command's future is as large as the largest, so all but a plain run's are boxed.
+            match work {
+                Work::Run(run) if run.is_resident() => run.launch(lease, &caller, Vec::new()).await,
+                other => Box::pin(other.send(lease, &caller)).await,
+            }
         });
         match sending.await.unwrap_or_else(|| Err(Reason::Cancelled.error("the command was cancelled"))) {
             Ok(receipt) => {
@@ -123,18 +127,26 @@ impl Work {
 }
 
 impl Run {
-    async fn send(self, lease: &Lease, caller: &Caller) -> Result<Receipt> {
+    fn is_resident(&self) -> bool {
+        self.inline_inputs.is_empty()
+    }
+
+    async fn send(mut self, lease: &Lease, caller: &Caller) -> Result<Receipt> {
         let mut copies = Vec::new();
-        for (tensor, values) in self.inline_inputs {
+        for (tensor, values) in std::mem::take(&mut self.inline_inputs) {
             copies.extend(tensor.fill(values.bytes()).await?);
         }
+        self.launch(lease, caller, copies).await
+    }
+
+    async fn launch(self, lease: &Lease, caller: &Caller, copies: Vec<Completion>) -> Result<Receipt> {
         let launched = match lease.scheduler.launch(caller, &self.launch).await {
             Ok(launched) => launched,
-            Err(error) => return wait_for_all(copies).await.and(Err(error)),
+            Err(error) => return Box::pin(wait_for_all(copies)).await.and(Err(error)),
         };
         let mut reads = Vec::new();
         for index in self.inline_outputs {
-            reads.push((index, self.launch.outputs[index].read().await));
+            reads.push((index, Box::pin(self.launch.outputs[index].read()).await));
         }
         let graph = match &self.launch.program {
             Program::Gemm(_) => None,

@@ -122,7 +122,9 @@ impl Lease {
         let command = async {
             let command =
                 if is_large { off_thread(|| Command::decode(kind)).await } else { Command::decode(kind) }?;
-            self.blueprint(&command).await.map(|blueprint| (command, blueprint))
+            let brings_a_graph = matches!(command, Command::CreateGraph { .. } | Command::EditGraph { .. });
+            let blueprint = if brings_a_graph { Box::pin(self.blueprint(&command)).await? } else { None };
+            Ok((command, blueprint))
         };
         Decoded { command: command.await, targets, bytes: bytes as u64 }
     }

@@ -1,5 +1,6 @@
 //! Replies that may not have arrived, kept for a caller who reconnects.
 
+use foldhash::fast::RandomState;
 use lru::LruCache;
 use prost::Message;
 use telegpu_graph::Reason;
@@ -13,7 +14,7 @@ const MAX_REPLIES: usize = 16_384;
 
 pub struct Replies {
     /// In the order of their making, since the oldest is the likeliest to have arrived.
-    kept: LruCache<u64, ExecuteResponse>,
+    kept: LruCache<u64, ExecuteResponse, RandomState>,
     acknowledged: u64,
     bytes: u64,
     max_bytes: u64,
@@ -23,7 +24,13 @@ pub struct Replies {
 
 impl Replies {
     pub fn new(max_bytes: u64, share: Share) -> Self {
-        Self { kept: LruCache::unbounded(), acknowledged: 0, bytes: 0, max_bytes, share }
+        Self {
+            kept: LruCache::unbounded_with_hasher(RandomState::default()),
+            acknowledged: 0,
+            bytes: 0,
+            max_bytes,
+            share,
+        }
     }
 
     pub fn keep(&mut self, reply: ExecuteResponse) {

@@ -1,9 +1,12 @@
 //! A lease's command stream, which outlives the connections that carry it.
 
 use std::cmp::Ordering;
-use std::collections::HashMap;
 use std::sync::{Arc, Weak};
+use std::task::{Context, Waker};
 
+use foldhash::HashMap;
+use futures_util::future::BoxFuture;
+use futures_util::stream::FuturesUnordered;
 use parking_lot::{Mutex, MutexGuard};
 use prost::Message;
 use telegpu_graph::{Error, Reason, Result, refuse};
@@ -11,7 +14,7 @@ use telegpu_proto::command::Reply;
 use telegpu_proto::v1::execute_request::Action;
 use telegpu_proto::v1::execute_response::Outcome;
 use telegpu_proto::v1::{self, ExecuteRequest, ExecuteResponse};
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{Notify, mpsc, watch};
 
 use tokio_stream::{Stream, StreamExt};
 use tokio_util::sync::CancellationToken;
@@ -34,8 +37,10 @@ type Outbox = mpsc::UnboundedSender<Outgoing>;
 pub(super) struct CommandStream {
     user: User,
     /// The sequence number of the last command that was taken.
-    taken: watch::Sender<u64>,
-    running: watch::Sender<HashMap<u64, Running>>,
+    taken: u64,
+    running: HashMap<u64, Running>,
+    /// Told when a command is taken, and when the last one ends.
+    progress: Arc<Notify>,
     replies: Replies,
     outbox: Option<Outbox>,
     /// The other end of the latest outbox.
@@ -59,8 +64,9 @@ impl CommandStream {
     pub fn new(limits: &Limits, user: &User) -> Self {
         Self {
             user: user.clone(),
-            taken: watch::Sender::default(),
-            running: watch::Sender::default(),
+            taken: 0,
+            running: HashMap::default(),
+            progress: Arc::default(),
             replies: Replies::new(
                 limits.max_queued_bytes.saturating_add(2 * limits.max_message),
                 user.quotas.kept_reply_bytes.count(0),
@@ -72,8 +78,12 @@ impl CommandStream {
     }
 
     fn respond(&mut self, sequence: u64, reply: Result<Reply>, charge: Arc<Charge>) {
-        let outcome = reply.as_ref().map_or_else(|error| error.reason().name(), |_| "OK");
-        metrics::counter!("telegpu_commands_total", "outcome" => outcome).increment(1);
+        match &reply {
+            Ok(_) => metrics::counter!("telegpu_commands_total", "outcome" => "OK").increment(1),
+            Err(error) => {
+                metrics::counter!("telegpu_commands_total", "outcome" => error.reason().name()).increment(1)
+            }
+        }
         let noted = |error| logging::noted(error, logging::new_request_id(), Some(&self.user), "Execute");
         let outcome = reply.map_or_else(|error| Some(Outcome::Error(noted(error).into())), Reply::encode);
         let response = ExecuteResponse { sequence, outcome };
@@ -81,7 +91,9 @@ impl CommandStream {
         if let Some(outbox) = &self.outbox {
             drop(outbox.send((Ok(response), Some(charge))));
         }
-        self.running.send_if_modified(|running| running.remove(&sequence).is_some() && running.is_empty());
+        if self.running.remove(&sequence).is_some() && self.running.is_empty() {
+            self.progress.notify_waiters();
+        }
     }
 }
 
@@ -103,18 +115,29 @@ impl Lease {
     }
 
     pub fn cancel_command(&self, sequence: u64) {
-        if let Some(running) = self.stream.lock().running.borrow().get(&sequence) {
+        if let Some(running) = self.stream.lock().running.get(&sequence) {
             running.cancel.cancel();
+        }
+    }
+
+    async fn stream_reaches(&self, is_there: impl Fn(&CommandStream) -> bool) {
+        let progress = self.stream.lock().progress.clone();
+        loop {
+            let step = progress.notified();
+            if is_there(&self.stream.lock()) {
+                return;
+            }
+            step.await;
         }
     }
 
     /// The transfer that a command began, once that command has come.
     pub(super) async fn transfer(&self, sequence: u64) -> Result<Arc<Transfer>> {
-        let mut taken = self.stream.lock().taken.subscribe();
-        while *taken.borrow_and_update() < sequence {
+        loop {
             let patience = self.limits.transfer_timeout;
             tokio::select! {
-                _ = taken.changed() => {}
+                biased;
+                () = self.stream_reaches(|stream| stream.taken >= sequence) => break,
                 cause = self.ended() => return Err(cause),
                 () = tokio::time::sleep(patience) => {
                     if self.backlog.refuse_if_full().is_ok() {
@@ -124,9 +147,7 @@ impl Lease {
             }
         }
         let stream = self.stream.lock();
-        if let Some(transfer) =
-            stream.running.borrow().get(&sequence).and_then(|running| running.transfer.clone())
-        {
+        if let Some(transfer) = stream.running.get(&sequence).and_then(|running| running.transfer.clone()) {
             return Ok(transfer);
         }
         match stream.replies.repeat(sequence).outcome {
@@ -159,18 +180,28 @@ impl Attachment {
 
     pub fn acknowledge(&self, sequence: u64) {
         let mut stream = self.lease.stream.lock();
-        let taken = *stream.taken.borrow();
+        let taken = stream.taken;
         stream.replies.acknowledge(sequence.min(taken));
     }
 
     /// An error here ends the call. A command's own failure goes into its reply.
     async fn take(&self, v1::Command { sequence, kind }: v1::Command) -> Result<()> {
         let decoded = self.lease.decode(kind).await;
+        // It goes as far as it can at once, usually to the worker. A task for the rest is made while the device works.
+        if let Some(mut job) = self.place(sequence, decoded)?
+            && job.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending()
+        {
+            tokio::spawn(job);
+        }
+        Ok(())
+    }
+
+    fn place(&self, sequence: u64, decoded: Decoded) -> Result<Option<BoxFuture<'static, ()>>> {
         let mut stream = self.current()?;
-        let expected = *stream.taken.borrow() + 1;
+        let expected = stream.taken + 1;
         match sequence.cmp(&expected) {
-            Ordering::Equal => self.start(&mut stream, sequence, decoded),
-            Ordering::Less if stream.running.borrow().contains_key(&sequence) => {}
+            Ordering::Equal => return Ok(self.start(&mut stream, sequence, decoded)),
+            Ordering::Less if stream.running.contains_key(&sequence) => {}
             Ordering::Less if sequence > 0 => {
                 let response = stream.replies.repeat(sequence);
                 let charge = self.lease.backlog.charge(response.encoded_len() as u64);
@@ -181,11 +212,18 @@ impl Attachment {
                 "a command has the sequence number {sequence}, but {expected} comes next; attach again, and go on from there"
             ),
         }
-        Ok(())
+        Ok(None)
     }
 
-    fn start(&self, stream: &mut CommandStream, sequence: u64, Decoded { command, targets, bytes }: Decoded) {
+    fn start(
+        &self,
+        stream: &mut CommandStream,
+        sequence: u64,
+        Decoded { command, targets, bytes }: Decoded,
+    ) -> Option<BoxFuture<'static, ()>> {
         let lease = self.lease.clone();
+        stream.taken = sequence;
+        stream.progress.notify_waiters();
         match lease.admit(command, targets) {
             Ok(Some(mut job)) => {
                 let (charge, cancel) =
@@ -195,31 +233,35 @@ impl Attachment {
                 } else {
                     None
                 };
-                stream.running.send_modify(|running| {
-                    drop(running.insert(sequence, Running { cancel: cancel.clone(), transfer }))
-                });
+                stream.running.insert(sequence, Running { cancel: cancel.clone(), transfer });
                 let caller =
                     Caller { user: lease.user.clone(), presence: Some(stream.is_attached.subscribe()) };
-                tokio::spawn(async move {
+                Some(Box::pin(async move {
                     job.run(&lease, caller, cancel, |reply| {
                         lease.stream.lock().respond(sequence, reply, charge.clone())
                     })
                     .await;
-                });
+                }))
             }
-            done => stream.respond(sequence, done.map(|_| Reply::Done), lease.backlog.charge(0)),
+            done => {
+                stream.respond(sequence, done.map(|_| Reply::Done), lease.backlog.charge(0));
+                None
+            }
         }
-        stream.taken.send_replace(sequence);
     }
 
     /// Waits until every command has been answered.
     pub async fn drained(&self) {
-        let mut running = self.lease.stream.lock().running.subscribe();
-        drop(running.wait_for(HashMap::is_empty).await);
+        self.lease.stream_reaches(|stream| stream.running.is_empty()).await;
     }
 
     /// Waits until this call has no further use, and says why, unless its caller has gone.
     pub async fn interrupted(&self) -> Option<Error> {
+        // In a set it has a waker of its own, and is not polled for every message.
+        FuturesUnordered::from_iter([self.interruption()]).next().await.flatten()
+    }
+
+    async fn interruption(&self) -> Option<Error> {
         let mut changes = self.fenced.clone();
         loop {
             tokio::select! {

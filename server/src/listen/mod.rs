@@ -20,14 +20,13 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio_stream::wrappers::{TcpListenerStream, UnboundedReceiverStream, UnixListenerStream};
 use tonic::service::Routes;
 
-use crate::config::{Config, cores};
+use crate::config::Config;
 use crate::logging;
 use crate::server::Front;
 use crate::tls::Tls;
 use connection::Connection;
 pub use same_host::Door;
 
-const MAX_THREADS: usize = 8;
 /// Kept from connections, so that workers can always be started.
 const SPARE_FILES: u64 = 512;
 const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(100);
@@ -42,8 +41,7 @@ pub fn serve(
     config: &Config,
 ) -> io::Result<()> {
     let (spin, leases) = (config.tuning.spin(), front.leases.clone());
-    let threads =
-        (0..cores().min(MAX_THREADS)).map(|_| start_thread(routes.clone(), front.tls.clone(), spin));
+    let threads = (0..config.tuning.threads()).map(|_| start_thread(routes.clone(), front.tls.clone(), spin));
     let (handovers, runtimes): (Vec<_>, Vec<_>) = threads.collect::<io::Result<_>>()?;
     let places = Arc::new(Semaphore::new(config.limits.max_connections.get().min(room_for_sockets())));
     if let Some(listener) = same_host {

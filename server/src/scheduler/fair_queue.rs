@@ -1,9 +1,10 @@
 //! A queue for each user. The next turn goes to the one who has had the least time for their weight.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use foldhash::HashMap;
 use parking_lot::Mutex;
 use telegpu_worker::messages::LONG_RUN;
 use tokio::sync::oneshot;

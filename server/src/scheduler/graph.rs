@@ -4,6 +4,7 @@ use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::time::Duration;
 
+use foldhash::fast::RandomState;
 use lru::LruCache;
 use parking_lot::Mutex;
 use telegpu_graph::ops::{Gemm, Movement, Op};
@@ -24,7 +25,7 @@ pub struct DeviceGraph {
     pub(super) id: GraphId,
     /// Whether a run can fail on the device, for a bad index.
     pub(super) has_checks: bool,
-    forecasts: Mutex<LruCache<Vec<Known>, Forecast>>,
+    forecasts: Mutex<LruCache<Vec<Known>, Forecast, RandomState>>,
     scheduler: Arc<Scheduler>,
 }
 
@@ -47,7 +48,7 @@ impl Scheduler {
             has_checks,
             graph,
             id,
-            forecasts: Mutex::new(LruCache::new(REMEMBERED_FORECASTS)),
+            forecasts: Mutex::new(LruCache::with_hasher(REMEMBERED_FORECASTS, RandomState::default())),
             scheduler: self.clone(),
         })
     }

@@ -109,7 +109,7 @@ impl Scheduler {
         let start = Instant::now();
         loop {
             if let Some(presence) = caller.presence.as_ref().filter(|presence| !*presence.borrow()) {
-                drop(presence.clone().wait_for(|&is_present| is_present).await);
+                drop(Box::pin(presence.clone().wait_for(|&is_present| is_present)).await);
             }
             let mut turn = self.launches.turn(&caller.user, cost).await;
             if caller.presence.as_ref().is_none_or(|presence| *presence.borrow()) {

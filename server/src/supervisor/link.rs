@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
 use telegpu_graph::{Error, Reason, Result};
-use telegpu_shm::{Payer, Region};
+use telegpu_shm::{Lookout, Payer, Region};
 use telegpu_worker::Mailbox;
 use telegpu_worker::messages::{FromWorker, Outcome, Request, ToWorker};
 use tokio::sync::{SetOnce, oneshot};
@@ -21,6 +21,7 @@ pub struct Link {
     pub label: String,
     pub process_id: u32,
     state: Mutex<State>,
+    lookout: Lookout,
     loss: SetOnce<Error>,
 }
 
@@ -59,13 +60,14 @@ impl Completion {
 
 impl Link {
     pub(super) fn new(label: String, process_id: u32, mailbox: WorkerMailbox) -> Arc<Self> {
+        let lookout = mailbox.channel.lookout();
         let state = Mutex::new(State {
             mailbox,
             unanswered: BTreeMap::new(),
             next_request: 0,
             oldest_since: Instant::now(),
         });
-        Arc::new(Self { label, process_id, state, loss: SetOnce::new() })
+        Arc::new(Self { label, process_id, state, lookout, loss: SetOnce::new() })
     }
 
     /// Sends a request, and keeps `held` until the worker is done with it.
@@ -117,7 +119,9 @@ impl Link {
     }
 
     pub fn deliver_unless_busy(&self) {
-        while self.state.try_lock().is_some_and(|state| self.deliver_one(state)) {}
+        if self.lookout.has_news() && self.state.try_lock().is_some_and(|state| self.deliver_one(state)) {
+            self.deliver();
+        }
     }
 
     fn deliver_one(&self, mut state: MutexGuard<State>) -> bool {

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
 
+use foldhash::fast::RandomState;
 use lru::LruCache;
 use telegpu_compute::plan::Plan;
 use telegpu_compute::{Backend, Bindings, Buffer, Compiled};
@@ -160,14 +161,18 @@ impl<B: Backend> CachedPlan<B> {
 }
 
 pub struct PlanCache<B: Backend> {
-    plans: LruCache<Key, CachedPlan<B>>,
+    plans: LruCache<Key, CachedPlan<B>, RandomState>,
     pub limits: CacheLimits,
     pub counters: CacheCounters,
 }
 
 impl<B: Backend> PlanCache<B> {
     pub fn new(limits: CacheLimits) -> Self {
-        Self { plans: LruCache::unbounded(), limits, counters: CacheCounters::default() }
+        Self {
+            plans: LruCache::unbounded_with_hasher(RandomState::default()),
+            limits,
+            counters: CacheCounters::default(),
+        }
     }
 
     /// Lifts a plan out while it is in use, so that making room for its run cannot evict it.

@@ -2,10 +2,10 @@
 //!
 //! The two events that time a run keep the device from the next for 3 µs, which is a fifth of a small launch.
 
-use std::collections::HashMap;
 use std::rc::Weak;
 use std::time::Duration;
 
+use foldhash::HashMap;
 use telegpu_shm::Payer;
 
 use crate::messages::Run;
@@ -26,7 +26,7 @@ pub struct Repeats<J> {
 
 impl<J> Repeats<J> {
     pub fn new() -> Self {
-        Self { latest: None, jobs: Default::default(), held: Vec::new(), followers: HashMap::new() }
+        Self { latest: None, jobs: Default::default(), held: Vec::new(), followers: HashMap::default() }
     }
 
     pub fn is_repeat(&self, payer: Payer, run: &Run) -> bool {

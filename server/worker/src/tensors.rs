@@ -1,8 +1,8 @@
 //! The tensors on the device, and the running work that touches each.
 
-use std::collections::HashMap;
 use std::rc::{Rc, Weak};
 
+use foldhash::HashMap;
 use telegpu_compute::Backend;
 use telegpu_graph::{Error, Result, TensorSpec, refuse};
 
@@ -21,7 +21,7 @@ pub struct Tensors<B: Backend>(HashMap<TensorId, Result<Tensor<B>>>);
 
 impl<B: Backend> Tensors<B> {
     pub fn new() -> Self {
-        Self(HashMap::new())
+        Self(HashMap::default())
     }
 
     pub fn count(&self) -> u64 {

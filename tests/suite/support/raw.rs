@@ -249,12 +249,10 @@ pub fn create_graph(handle: u64, graph: &GraphDef) -> Kind {
 
 /// `output = input + 1`, `repeat_count` times, with the graph under [`ADDER`].
 pub fn add_one(input: u64, output: u64, repeat_count: u32) -> Kind {
-    Kind::LaunchGraph(LaunchGraphRequest {
-        handle: ADDER,
-        inputs: [("x".into(), resident(input).unwrap()), ("step".into(), inline(&scalar(1.0)).unwrap())]
-            .into(),
-        output_handles: [("sum".into(), output)].into(),
-        repeat_count,
-        ..Default::default()
-    })
+    Kind::LaunchGraph(
+        LaunchGraphRequest { handle: ADDER, repeat_count, ..Default::default() }
+            .with_input("x", resident(input).unwrap())
+            .with_input("step", inline(&scalar(1.0)).unwrap())
+            .with_output("sum", output),
+    )
 }

@@ -13,9 +13,7 @@ use crate::leases::blueprint::Blueprint;
 use crate::leases::handles::KeptGraph;
 use crate::leases::job::{Inspect, Work};
 use crate::leases::order::Users;
-use crate::scheduler::{DeviceGraph, Launch, Program};
-
-type Operands = HashMap<String, Operand>;
+use crate::scheduler::{Launch, Program};
 
 impl Admission<'_> {
     pub(super) fn create_graph(
@@ -88,29 +86,19 @@ impl Admission<'_> {
         graph.check_fit(specs.iter().map(|(input, spec)| (*input, spec))).map(|()| bound)
     }
 
-    /// The graph, and the given inputs together with the bound ones.
-    fn with_bindings(
-        &mut self,
-        handle: Handle,
-        mut inputs: Operands,
-    ) -> Result<(Arc<DeviceGraph>, Operands)> {
-        let kept = self.handles.graphs.get(handle)?;
-        for (name, &tensor) in &kept.bindings {
-            inputs.entry(name.clone()).or_insert(Operand::Resident(tensor));
-        }
-        Ok((kept.device.clone(), inputs))
-    }
-
     pub(super) fn launch_graph(
         &mut self,
         handle: Handle,
-        inputs: Operands,
-        outputs: HashMap<String, Handle>,
+        inputs: Vec<(String, Operand)>,
+        outputs: Vec<(String, Handle)>,
         times: u32,
     ) -> Result<Work> {
-        let (device, inputs) = self.with_bindings(handle, inputs)?;
-        let (inputs, outputs) =
-            (device.graph.arrange_inputs(inputs)?, device.graph.arrange_outputs(outputs)?);
+        let kept = self.handles.graphs.get(handle)?;
+        let device = kept.device.clone();
+        let (inputs, outputs) = (
+            device.graph.arrange_inputs(kept.with_bindings(inputs))?,
+            device.graph.arrange_outputs(outputs)?,
+        );
         check_states(&device.graph, &inputs, &outputs)?;
         let specs = self.specs_of(&inputs)?;
         let known = specs
@@ -128,12 +116,13 @@ impl Admission<'_> {
     pub(super) fn inspect_graph(
         &mut self,
         handle: Handle,
-        inputs: Operands,
+        inputs: HashMap<String, Operand>,
         dims: &HashMap<String, u64>,
         profiles: bool,
     ) -> Result<Work> {
-        let (device, inputs) = self.with_bindings(handle, inputs)?;
-        let (graph, operands) = (device.graph.clone(), device.graph.arrange_some_inputs(inputs)?);
+        let kept = self.handles.graphs.get(handle)?;
+        let (device, graph) = (kept.device.clone(), kept.device.graph.clone());
+        let operands = graph.arrange_some_inputs(kept.with_bindings(inputs))?;
         let given: Vec<_> = operands
             .iter()
             .map(|operand| operand.as_ref().map(|operand| self.spec_of(operand)).transpose())

@@ -4,7 +4,6 @@
 
 mod graphs;
 
-use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -168,11 +167,12 @@ impl<'a> Admission<'a> {
     }
 
     fn check_targets(&self, targets: &[Option<Handle>]) -> Result<()> {
-        let mut seen = HashSet::new();
-        if let Some(handle) = targets.iter().flatten().find(|&&handle| !seen.insert(handle)) {
-            refuse!(InvalidRequest, "two outputs have the handle {handle}; give each its own");
+        let mut handles = Vec::from_iter(targets.iter().flatten().copied());
+        handles.sort_unstable();
+        if let Some(pair) = handles.windows(2).find(|pair| pair[0] == pair[1]) {
+            refuse!(InvalidRequest, "two outputs have the handle {}; give each its own", pair[0]);
         }
-        self.handles.check_room(self.handles.tensors.count_new(seen))
+        self.handles.check_room(self.handles.tensors.count_new(handles))
     }
 
     fn reply_with<'s>(

@@ -88,7 +88,12 @@ impl Crew {
     }
 
     pub fn devices(&self) -> BTreeSet<String> {
-        self.links.iter().map(|link| format!("{} ({})", link.gpu.device(), link.gpu.device_name())).collect()
+        self.links
+            .iter()
+            .map(|link| {
+                format!("{} ({}) by {}", link.gpu.device(), link.gpu.device_name(), link.gpu.transport())
+            })
+            .collect()
     }
 
     /// One for each thread.

@@ -30,7 +30,7 @@ impl Target {
                     .ok_or_else(|| "it is not a token; write one alone on each line".to_owned())
             })?;
         }
-        let options = flags.spin.into_iter().fold(Options::default().device(remote.device), Options::spin);
+        let options = flags.spin.into_iter().fold(remote.options(), Options::spin);
         let address = remote.connection()?.address().to_owned();
         Ok(Self { address, login: remote.login()?, options, tokens: tokens.into() })
     }
