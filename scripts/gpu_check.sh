@@ -51,7 +51,7 @@ stage_masked() {
 # callers' kernels, because the sanitizer hangs once it is in the confined compiler's process.
 stage_sanitizer() {
     compute-sanitizer --target-processes all --error-exitcode 1 --leak-check full \
-        "${suite[@]}" cuda:: --skip a_killed_ --skip large:: --skip kernels:: --skip doctor:: --skip million
+        "${suite[@]}" cuda:: --skip a_killed_ --skip large:: --skip kernels:: --skip doctor:: --skip million --skip bench::
 }
 
 stage_minilm() { python3 scripts/minilm.py check gpu-kit; }

@@ -1,5 +1,8 @@
 """What telegpu is compared with. The benchmark `targets` starts this, and asks for one figure a line."""
 
+# pyarrow and grpcio come without types.
+# ruff: noqa: ANN401
+
 import json
 import multiprocessing
 import sys

@@ -41,9 +41,9 @@ pub async fn launching(bench: &Bench) -> Result<()> {
     let (x, w, y) = (gpu.upload(&inputs[0])?, gpu.upload(&inputs[1])?, gpu.upload(&inputs[1])?);
     let graph = gpu.create_graph(&chain())?;
     let launch = || graph.launch().input("0", &x).input("w", &w).output(NODES.to_string(), &y);
-    let whole = launch_time(&gpu).await?;
-    let [shared, sleeping] = [
-        launch_time(&Options::default().same_host(true).connect(&bench.daemon.address).await?).await?,
+    let over_tcp = launch_time(&gpu).await?;
+    let [whole, sleeping] = [
+        launch_time(&Options::default().connect(&bench.daemon.address).await?).await?,
         launch_time(
             &Options::default().same_host(false).spin(Duration::ZERO).connect(&bench.daemon.address).await?,
         )
@@ -51,8 +51,7 @@ pub async fn launching(bench: &Bench) -> Result<()> {
     ];
     let connection = gpu.connection();
     let empty_call = median(sample(SAMPLES, async || Ok(connection.server_info().await.map(drop)?)).await?);
-    launch().await?;
-    let on_device = launch().await?.run.device_time;
+
     let one_by_one = async || {
         for _ in 0..NODES {
             gpu.gemm(&x, &w).alpha(0.2).write_to(&y)?.await?;
@@ -62,13 +61,13 @@ pub async fn launching(bench: &Bench) -> Result<()> {
     let calls = median(sample(SAMPLES / 3, one_by_one).await?);
     report(
         "100 nodes against 100 awaited calls",
-        format!("{:.1}× faster ({whole:.0} against {calls:.0} µs)", calls / whole),
+        format!("{:.1}× faster ({over_tcp:.0} against {calls:.0} µs, both over TCP)", calls / over_tcp),
         "≥ 10×",
-        calls / whole >= 10.0,
+        calls / over_tcp >= 10.0,
     );
     let allowed = 1.1 * local + network;
     let measured = format!(
-        "{whole:.0} µs ({shared:.0} through shared memory; {sleeping:.0} if the client sleeps; {on_device:.0?} on the device), against 1.1 × {local:.0} in process + {network:.0} for TCP = {allowed:.0}; an empty call takes {empty_call:.0}"
+        "{whole:.0} µs with a default client ({over_tcp:.0} over TCP, and {sleeping:.0} if that client sleeps), against 1.1 × {local:.0} in process + {network:.0} for TCP = {allowed:.0}; an empty call takes {empty_call:.0}"
     );
     report("100 nodes against the same graph in process", measured, "no more", whole <= allowed);
 

@@ -83,6 +83,12 @@ async fn speeds(gpu: &Client, values: &HostTensor) -> Result<[f64; 4]> {
         ensure!(returned == *values, "the tensor came back changed");
         Ok(time)
     };
+    println!(
+        "     the first download of {} MiB by {}: {:.1} GB/s",
+        size >> 20,
+        gpu.transport(),
+        size as f64 / download().await? / 1e9
+    );
     let down = speed(size, download).await?;
 
     let (mut buffer, mut times) = (gpu.buffer(DType::I8, values.shape()).await?, Vec::new());

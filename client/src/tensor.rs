@@ -89,8 +89,9 @@ impl Tensor {
         if !lease.inline_room().take(spec) {
             let ((ticket, bytes), spec) =
                 (lease.transfers.download(*handle, spec.bytes(), None)?, spec.clone());
+            let lend = lease.transfers.recycling();
             return Ok(Pending::new(lease.clone(), ticket, async |_| {
-                HostTensor::from_bytes(spec, bytes.await?)
+                HostTensor::from_bytes(spec, lend(bytes.await?))
             }));
         }
         let ticket = lease

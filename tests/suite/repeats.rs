@@ -1,14 +1,16 @@
 //! Identical launches that queue up, which the worker merges.
 
 use futures_util::future::try_join_all;
+use rand::rngs::SmallRng;
+use rand::{Rng, SeedableRng};
 use telegpu_client::{DType, GraphBuilder};
 
-use crate::support::{Backend, Server, filled, on_both_backends};
+use crate::support::{Backend, Server, adder, filled, on_both_backends, scalar};
 
 /// Enough that the device is slower than the stream of commands, so that they do queue up.
 const CELLS: u64 = 1 << 14;
 
-on_both_backends!(merged_launches_each_run_once_and_keep_their_order);
+on_both_backends!(merged_launches_each_run_once_and_keep_their_order, interleaved_series_keep_their_order);
 
 async fn merged_launches_each_run_once_and_keep_their_order(backend: Backend) {
     let server = Server::start(backend, "");
@@ -29,4 +31,28 @@ async fn merged_launches_each_run_once_and_keep_their_order(backend: Backend) {
     }
     let launches = try_join_all(launches).await.unwrap();
     assert!(launches.iter().all(|launch| !launch.run.device_time.is_zero()));
+}
+
+async fn interleaved_series_keep_their_order(backend: Backend) {
+    let server = Server::start(backend, "");
+    let (gpu, mut random) = (server.client().await, SmallRng::seed_from_u64(1));
+    let (graph, mut expected) = (gpu.create_graph(&adder()).unwrap(), [0.0; 4]);
+    let tensors = expected.map(|value| gpu.upload(&filled(DType::F32, &[CELLS], value)).unwrap());
+    let one = gpu.upload(&scalar(1.0)).unwrap();
+    for _ in 0..3000 {
+        // Mostly each tensor counts up by itself, and now and then one takes over another's count.
+        let target = random.random_range(0..4);
+        let source = if random.random_ratio(1, 10) { random.random_range(0..4) } else { target };
+        graph
+            .launch()
+            .input("x", &tensors[source])
+            .input("step", &one)
+            .output("sum", &tensors[target])
+            .submit()
+            .unwrap();
+        expected[target] = expected[source] + 1.0;
+    }
+    for (tensor, expected) in tensors.iter().zip(expected) {
+        assert_eq!(tensor.download().await.unwrap().to_f64_vec(), [expected; CELLS as usize]);
+    }
 }

@@ -119,9 +119,17 @@ async fn a_range_outside_a_region_is_refused_and_a_region_cannot_shrink(backend:
     const SIZE: u64 = (16 << 20) + 8;
     let server = Server::start(backend, "");
     let (lease, other) = (RawLease::open(&server).await, RawLease::open(&server).await);
-    let (_socket, SameHostResponse { region, .. }, file) = knock(&lease, None, SIZE).await;
+    let pinned = async |mut socket: UnixStream| {
+        socket.write_u8(0).await.unwrap();
+        (read_greeting::<SameHostResponse>(&mut socket).await.unwrap().error_message, socket)
+    };
+    assert!(pinned(knock(&lease, None, SIZE).await.0).await.0.contains("untouched pages"));
+    let (socket, SameHostResponse { region, .. }, file) = knock(&lease, None, SIZE).await;
     let (file, values) = (file.unwrap(), counting(4, 1));
     assert_eq!(rustix::fs::ftruncate(&file, 8), Err(rustix::io::Errno::PERM));
+    rustix::fs::fallocate(&file, rustix::fs::FallocateFlags::empty(), 0, SIZE).unwrap();
+    let (problem, _socket) = pinned(socket).await;
+    assert_eq!(problem, "");
     // Across the border between two pinned pieces.
     rustix::io::pwrite(&file, values.bytes(), SIZE - 16).unwrap();
 
@@ -189,6 +197,26 @@ async fn shared_memory_has_a_quota_for_each_user_and_comes_back() {
     );
     drop(held);
     eventually("the quota came back", async || her_other.buffer(DType::I8, [8 << 20]).await.is_ok()).await;
+}
+
+#[tokio::test]
+async fn transfers_wait_for_no_launch_that_they_do_not_depend_on() {
+    let server = Server::start(Backend::Cpu, "");
+    let (gpu, values) = (connect(&server, true).await, counting(FLOATS, 0));
+    let (graph, x) = (gpu.create_graph(&adder()).unwrap(), gpu.upload(&counting(1 << 19, 0)).unwrap());
+    let _endless = graph
+        .launch()
+        .input("x", &x)
+        .input("step", scalar(1.0))
+        .output("sum", &x)
+        .repeat(u32::MAX)
+        .submit()
+        .unwrap();
+    for _ in 0..3 {
+        let mut buffer = gpu.buffer(DType::F32, [FLOATS]).await.unwrap();
+        buffer = gpu.upload(&values).unwrap().download_into(buffer).unwrap().await.unwrap();
+        assert!(buffer.bytes() == values.bytes());
+    }
 }
 
 #[tokio::test]

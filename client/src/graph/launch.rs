@@ -47,7 +47,9 @@ impl Launch {
 
     /// For this launch alone, it takes the place of a bound tensor.
     pub fn input(mut self, name: impl Into<String>, tensor: impl Into<Operand>) -> Self {
-        self.inputs.push((name.into(), tensor.into()));
+        let name = name.into();
+        self.inputs.retain(|(earlier, _)| *earlier != name);
+        self.inputs.push((name, tensor.into()));
         self
     }
 

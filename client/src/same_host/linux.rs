@@ -8,10 +8,14 @@ use telegpu_proto::same_host::{Pipe, SOCKET_PREFIX, host_id, read_greeting, sock
 use telegpu_proto::v1::{CommandError, SameHostOffer, SameHostRequest, SameHostResponse};
 pub use telegpu_shm::prefer_huge_pages;
 use telegpu_shm::{Exclusive, Region, Side, receive_regions};
-use tokio::io::Interest;
+use tokio::io::{AsyncWriteExt, Interest};
 use tokio::net::UnixStream;
 
 use crate::commands::Commands;
+use crate::connection::PATIENCE;
+
+/// Many times what it takes on an idle machine.
+const PINNING_A_GIB: Duration = Duration::from_secs(30);
 
 /// An offer that is meant for this machine.
 #[derive(Clone)]
@@ -41,15 +45,28 @@ impl Door {
     }
 
     pub async fn region(&self, bytes: u64) -> Result<SharedRegion> {
-        let (socket, number, memory) = self.ask(bytes).await?;
+        tokio::time::timeout(
+            PATIENCE + PINNING_A_GIB.mul_f64(bytes as f64 / f64::from(1 << 30)),
+            self.pinned_region(bytes),
+        )
+        .await
+        .map_err(|late| lost(late.into()))?
+    }
+
+    async fn pinned_region(&self, bytes: u64) -> Result<SharedRegion> {
+        let (mut socket, number, memory) = self.ask(bytes).await?;
         if memory.size() as u64 != bytes {
             return Err(Reason::Internal.error("the server's region has another size than was asked for"));
         }
-        Ok(SharedRegion {
-            number,
-            memory: Exclusive::trust(memory),
-            _socket: socket.into_std().map_err(lost)?,
-        })
+        let mut memory = Exclusive::trust(memory);
+        let populate = move || {
+            memory.populate();
+            memory
+        };
+        let memory = tokio::task::spawn_blocking(populate).await.map_err(|error| lost(error.into()))?;
+        socket.write_u8(0).await.map_err(lost)?;
+        answer(&mut socket).await?;
+        Ok(SharedRegion { number, memory, _socket: socket.into_std().map_err(lost)? })
     }
 
     async fn ask(&self, region_bytes: u64) -> Result<(UnixStream, u64, Region)> {
@@ -57,11 +74,7 @@ impl Door {
         write_greeting(&mut socket, &SameHostRequest { ticket: self.0.ticket.clone(), region_bytes })
             .await
             .map_err(lost)?;
-        let SameHostResponse { region, error_reason: reason, error_message: message } =
-            read_greeting(&mut socket).await.map_err(lost)?;
-        if !reason.is_empty() {
-            return Err(CommandError { reason, message, ..Default::default() }.into());
-        }
+        let region = answer(&mut socket).await?;
         let [memory] =
             socket.async_io(Interest::READABLE, || receive_regions(&socket)).await.map_err(lost)?;
         Ok((socket, region, memory))
@@ -88,6 +101,16 @@ impl Shortcut {
             }
         };
         pipe.drive(exchange).await;
+    }
+}
+
+async fn answer(socket: &mut UnixStream) -> Result<u64> {
+    let SameHostResponse { region, error_reason: reason, error_message: message } =
+        read_greeting(socket).await.map_err(lost)?;
+    if reason.is_empty() {
+        Ok(region)
+    } else {
+        Err(CommandError { reason, message, ..Default::default() }.into())
     }
 }
 

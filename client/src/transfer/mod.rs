@@ -2,6 +2,7 @@
 
 mod network;
 mod shared;
+mod spare;
 
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
@@ -25,6 +26,7 @@ use crate::commands::{Commands, Ticket};
 use crate::connection::Channel;
 use crate::lease::Route;
 use crate::same_host::SharedRegion;
+use spare::Spare;
 
 /// One connection is limited by one core on each side.
 const CONNECTIONS: usize = 4;
@@ -74,6 +76,7 @@ struct Carrier {
     commands: Arc<Commands>,
     /// One for each of the threads.
     connections: [OnceLock<Channel>; CONNECTIONS],
+    spare: Arc<Spare>,
     idle_regions: Mutex<Vec<SharedRegion>>,
     stripes: AtomicUsize,
     moved_bytes: AtomicU64,
@@ -102,6 +105,7 @@ impl Transfers {
             route,
             commands,
             connections: Default::default(),
+            spare: Arc::default(),
             idle_regions: Mutex::default(),
             stripes: 0.into(),
             moved_bytes: 0.into(),
@@ -145,13 +149,26 @@ impl Transfers {
         let ((deliver, delivered), begin) =
             (oneshot::channel(), Kind::BeginDownload(BeginDownload { handle }));
         let ticket = self.enqueue(&self.downloads, begin, size, async move |carrier, sequence| {
-            let bytes =
-                async { carrier.fill(sequence, memory.map_or_else(|| zeroed(size), Ok)?).await }.await;
+            let bytes = async {
+                carrier
+                    .fill(
+                        sequence,
+                        memory.or_else(|| carrier.spare.take(size)).map_or_else(|| zeroed(size), Ok)?,
+                    )
+                    .await
+            }
+            .await;
             let outcome = bytes.as_ref().map(drop).map_err(Error::clone);
             drop(deliver.send(bytes));
             outcome
         })?;
         Ok((ticket, async { delivered.await.map_err(interrupted)? }))
+    }
+
+    /// The memory of a download, which the next one can use once these bytes are dropped.
+    pub fn recycling(&self) -> impl FnOnce(BytesMut) -> Bytes + use<> {
+        let spare = self.carrier.spare.clone();
+        move |memory| spare.lend(memory)
     }
 
     pub fn download_to_region(&self, handle: u64, size: u64, region: u64) -> Result<Ticket> {

@@ -7,8 +7,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::AtomicU64;
 
 use memmap2::{MmapOptions, MmapRaw};
-use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
-use rustix::io::retry_on_intr;
+use rustix::fs::{self, MemfdFlags, SealFlags};
 
 /// The other process may write at any time, so no reference to the bytes is handed out, except by [`Exclusive`].
 #[derive(Debug)]
@@ -42,14 +41,10 @@ impl Region {
         self.identity
     }
 
-    /// Allocates every page now, which the first to touch them would otherwise pay for.
-    pub fn populate(&self) -> io::Result<()> {
-        // A signal, such as a child's end, interrupts it and undoes it, so it goes a little at a time.
-        const STEP: u64 = 4 << 20;
-        let (file, size) = (self.file()?, self.size() as u64);
-        (0..size).step_by(STEP as usize).try_for_each(|start| {
-            Ok(retry_on_intr(|| fs::fallocate(file, FallocateFlags::empty(), start, STEP.min(size - start)))?)
-        })
+    /// Whether every page has been touched. The process that touches a page first is charged for it.
+    pub fn is_populated(&self) -> io::Result<bool> {
+        const BLOCK_BYTES: u64 = 512;
+        Ok(fs::fstat(self.file()?)?.st_blocks as u64 * BLOCK_BYTES >= self.size() as u64)
     }
 
     pub(crate) fn file(&self) -> io::Result<BorrowedFd<'_>> {
@@ -118,6 +113,12 @@ impl Exclusive {
     /// The other process must be trusted to keep to that. If it does not, the bytes change under their reader.
     pub fn trust(region: Region) -> Self {
         Self(region)
+    }
+
+    /// Touches every page of a new region.
+    pub fn populate(&mut self) {
+        const SMALLEST_PAGE: usize = 4096;
+        self.as_mut().iter_mut().step_by(SMALLEST_PAGE).for_each(|byte| *byte = 0);
     }
 }
 

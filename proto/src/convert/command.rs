@@ -1,3 +1,4 @@
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use telegpu_graph::ops::Gemm;
@@ -17,9 +18,12 @@ impl Targets {
             Some(Kind::BeginUpload(request)) => one(request.handle, Targets::NewTensor),
             Some(Kind::CreateGraph(request)) => one(request.handle, Targets::NewGraph),
             Some(Kind::Gemm(request)) => one(request.output_handle, |output| Targets::Outputs(vec![output])),
-            Some(Kind::LaunchGraph(request)) => Targets::Outputs(
-                request.output_handles.iter().filter_map(|output| Handle::new(output.value)).collect(),
-            ),
+            Some(Kind::LaunchGraph(request)) => {
+                // As in any map, the last entry of a name counts.
+                let outputs: BTreeMap<_, _> =
+                    request.output_handles.iter().map(|output| (&output.key, output.value)).collect();
+                Targets::Outputs(outputs.into_values().filter_map(Handle::new).collect())
+            }
             _ => Targets::None,
         }
     }

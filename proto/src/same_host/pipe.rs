@@ -73,7 +73,8 @@ impl Pipe {
             if let Poll::Ready(outcome) = work.as_mut().poll(context) {
                 return Poll::Ready(Some(outcome));
             }
-            if !is_open {
+            // Work that has used up its turn may not have read all there is.
+            if !is_open && coop::has_budget_remaining() {
                 return Poll::Ready(None);
             }
             if vigil.looks_again(&self.channel.lock(), self.spin) {

@@ -199,12 +199,10 @@ impl Backend for Cuda {
     }
 
     fn poll(&self, Fence(timer): &Fence) -> Result<Option<Finished>> {
-        if !timer.end.has_happened()? {
-            return Ok(None);
-        }
+        let Some(device_time) = timer.end.since(&timer.start)? else { return Ok(None) };
         let status = timer.status.get().filter(|_| timer.has_status.get()).map(PinnedStatus::get);
         let bad_index = status
             .and_then(|[check, index]| Some(BadIndex { check: (check as usize).checked_sub(1)?, index }));
-        Ok(Some(Finished { device_time: timer.end.since(&timer.start)?, bad_index }))
+        Ok(Some(Finished { device_time, bad_index }))
     }
 }

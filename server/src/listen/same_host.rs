@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures_util::StreamExt;
 use prost::Message;
-use telegpu_graph::{Error, Reason};
+use telegpu_graph::Error;
 use telegpu_proto::same_host::{Pipe, SOCKET_PREFIX, host_id, read_greeting, socket_path, write_greeting};
 use telegpu_proto::v1::{ExecuteRequest, SameHostOffer, SameHostRequest, SameHostResponse};
 use telegpu_shm::{Channel, Region, Side, send_regions};
@@ -68,18 +68,26 @@ async fn hand_over(socket: &mut UnixStream, region: u64, memory: &Region) -> io:
 }
 
 async fn lend_region(mut socket: UnixStream, lease: &Lease, bytes: u64) -> io::Result<()> {
-    let made = tokio::select! {
-        made = lease.scheduler.share_region(&lease.user, bytes) => made,
-        cause = lease.ended() => Err(cause),
-        _ = socket.read_u8() => Err(Reason::Cancelled.error("the client did not wait for its region")),
-    };
-    let (region, memory) = match made {
+    let (region, memory) = match lease.scheduler.share_region(&lease.user, bytes) {
         Ok((region, memory)) => (Arc::new(region), memory),
         Err(error) => return refuse(socket, error).await,
     };
-    lease.add_region(&region);
     hand_over(&mut socket, region.number(), &memory).await?;
-    drop(memory);
+    let pinned = async {
+        timeout(lease.limits.transfer_timeout, socket.read_u8()).await??;
+        io::Result::Ok(region.pin(&lease.user, &memory).await)
+    };
+    let pinned = tokio::select! {
+        pinned = pinned => pinned,
+        cause = lease.ended() => Ok(Err(cause)),
+    };
+    // If the client has gone, this frees every page, which takes long.
+    tokio::task::spawn_blocking(|| drop(memory));
+    if let Err(error) = pinned? {
+        return refuse(socket, error).await;
+    }
+    lease.add_region(&region);
+    write_greeting(&mut socket, &SameHostResponse { region: region.number(), ..Default::default() }).await?;
     tokio::select! {
         _ = lease.ended() => {}
         _ = socket.read_u8() => {}

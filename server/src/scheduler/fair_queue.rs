@@ -105,6 +105,14 @@ impl FairQueue {
         turn.await.expect("a waiter is only dropped once it has stopped waiting")
     }
 
+    /// For time that was taken without a turn.
+    pub fn charge(&self, user: &User, time: Duration) {
+        let mut state = self.state.lock();
+        let earliest = state.clock - CREDIT_SECONDS;
+        let queue = state.users.entry(user.clone()).or_default();
+        queue.served = queue.served.max(earliest) + time.as_secs_f64() / user.weight();
+    }
+
     pub fn waiting(&self) -> usize {
         let state = self.state.lock();
         state

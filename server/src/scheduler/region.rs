@@ -3,7 +3,6 @@
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::Duration;
 
 use telegpu_graph::{Error, Reason, Result, Size, refuse};
 use telegpu_shm::Region;
@@ -14,7 +13,6 @@ use crate::users::{Share, User};
 
 /// A region also takes a socket and mappings, so a quota must not buy any number of them.
 const LEAST_CHARGE: u64 = 4 << 20;
-const PINNING_A_PIECE: Duration = Duration::from_millis(7);
 
 /// The worker lets go of it on drop.
 pub struct SharedRegion {
@@ -26,7 +24,7 @@ pub struct SharedRegion {
 
 impl Scheduler {
     /// With the memory to hand to the client. The server makes it, so no client decides what kind of file it is.
-    pub async fn share_region(self: &Arc<Self>, user: &User, bytes: u64) -> Result<(SharedRegion, Region)> {
+    pub fn share_region(self: &Arc<Self>, user: &User, bytes: u64) -> Result<(SharedRegion, Region)> {
         let quota = &user.quotas.shared_bytes;
         let Some(share) = quota.try_take(bytes.max(LEAST_CHARGE)) else {
             refuse!(
@@ -38,32 +36,36 @@ impl Scheduler {
             );
         };
         let size = bytes as usize;
-        // The share goes along, since the work goes on when its caller gives up.
-        let make = move || {
-            Region::create("telegpu-shared", size)
-                .and_then(|memory| memory.populate().map(|()| (memory, share)))
-        };
-        let (memory, _share) =
-            tokio::task::spawn_blocking(make).await.map_err(io::Error::other).flatten().map_err(no_memory)?;
-        let region = SharedRegion { id: RegionId(self.new_id()), size, scheduler: self.clone(), _share };
-        let turn = self.launches.turn(user, Duration::ZERO).await;
-        self.link.send_region(&memory).map_err(no_memory)?;
-        self.link
-            .request(user.payer(), Request::AdoptRegion(region.id, memory.identity()), turn)
-            .wait()
-            .await?;
-        for piece in SharedRegion::pieces(0..size) {
-            let turn = self
-                .launches
-                .turn(user, PINNING_A_PIECE.mul_f64(piece.len() as f64 / PIECE_BYTES as f64))
-                .await;
-            self.link.request(user.payer(), Request::PinNextPiece(region.id), turn).wait().await?;
-        }
-        Ok((region, memory))
+        let memory = Region::create("telegpu-shared", size).map_err(no_memory)?;
+        Ok((
+            SharedRegion { id: RegionId(self.new_id()), size, scheduler: self.clone(), _share: share },
+            memory,
+        ))
     }
 }
 
 impl SharedRegion {
+    /// Its pages must be the client's, since a client can keep them after the quota has let go.
+    pub async fn pin(&self, user: &User, memory: &Region) -> Result<()> {
+        if !memory.is_populated().map_err(no_memory)? {
+            refuse!(
+                InvalidRequest,
+                "the shared region has untouched pages; write to each before it is pinned"
+            );
+        }
+        let Scheduler { link, launches, arena, .. } = &*self.scheduler;
+        link.send_region(memory).map_err(no_memory)?;
+        link.request(user.payer(), Request::AdoptRegion(self.id, memory.identity()), ()).wait().await?;
+        for piece in Self::pieces(0..self.size) {
+            // It queues with the copies, which must not wait for launches. But it holds up the worker as planning does.
+            let turn = arena.turn(user, piece.len()).await;
+            launches.charge(
+                user,
+                link.request(user.payer(), Request::PinNextPiece(self.id), turn).wait().await?.bill,
+            );
+        }
+        Ok(())
+    }
     pub fn number(&self) -> u64 {
         self.id.0
     }

@@ -14,7 +14,7 @@ pub struct HostMemory<B: Backend> {
     arena: Rc<B::Pinned>,
     regions: HashMap<RegionId, Shared<B>>,
     /// Unpinning waits for every running kernel, so these wait for a good moment.
-    retired: Vec<(Payer, Rc<B::Pinned>)>,
+    retired: Vec<Shared<B>>,
 }
 
 struct Shared<B: Backend> {
@@ -55,19 +55,27 @@ impl<B: Backend> HostMemory<B> {
     }
 
     pub fn forget(&mut self, id: RegionId) {
-        if let Some(Shared { payer, pieces, .. }) = self.regions.remove(&id) {
-            self.retired.extend(pieces.into_iter().map(|piece| (payer, piece)));
-        }
+        self.retired.extend(self.regions.remove(&id));
     }
 
-    /// Of that payer, or of any.
-    pub fn has_retired(&self, payer: Option<Payer>) -> bool {
-        self.retired.iter().any(|(owner, _)| payer.is_none_or(|payer| payer == *owner))
+    pub fn has_retired(&self) -> bool {
+        !self.retired.is_empty()
+    }
+
+    pub fn retired_bytes(&self, payer: Payer) -> usize {
+        self.retired.iter().filter(|shared| shared.payer == payer).map(|shared| shared.region.size()).sum()
     }
 
     /// Says whether there was one that no copy uses any more.
     pub fn unpin_a_piece(&mut self) -> bool {
-        let unused = self.retired.iter().rposition(|(_, piece)| Rc::strong_count(piece) == 1);
-        unused.map(|position| self.retired.swap_remove(position)).is_some()
+        let is_unused =
+            |shared: &Shared<B>| shared.pieces.last().is_none_or(|piece| Rc::strong_count(piece) == 1);
+        let Some(position) = self.retired.iter().position(is_unused) else { return false };
+        if self.retired[position].pieces.pop().is_none() {
+            // The last to let go of a region frees its pages, which takes 0.1 s for each GiB.
+            let region = self.retired.swap_remove(position).region;
+            drop(std::thread::Builder::new().spawn(|| drop(region)));
+        }
+        true
     }
 }

@@ -24,6 +24,8 @@ use crate::tensors::Tensors;
 
 /// Messages taken between two looks at the device, so that neither side starves.
 const MESSAGES_PER_ROUND: usize = 8;
+/// Of one user's regions that are gone, but still pinned.
+const MAX_RETIRED_BYTES: usize = 1 << 30;
 const SHORTEST_NAP: Duration = Duration::from_micros(20);
 const LONGEST_NAP: Duration = Duration::from_millis(1);
 
@@ -88,11 +90,9 @@ impl<B: Backend + 'static> Worker<B> {
                 was_active = true;
             }
             was_active |= self.reap().map_err(|fatal| self.die(fatal))?;
-            if self.repeats.is_due() {
-                self.start_repeats().map_err(|fatal| self.die(fatal))?;
-            }
+            self.start_repeats(false).map_err(|fatal| self.die(fatal))?;
             was_active |=
-                self.host.has_retired(None) && !self.streams.has_long_runs() && self.host.unpin_a_piece();
+                self.host.has_retired() && !self.streams.has_long_runs() && self.host.unpin_a_piece();
             if was_active {
                 last_activity = Instant::now();
             } else if last_use
@@ -105,6 +105,8 @@ impl<B: Backend + 'static> Worker<B> {
                     self.trim_after.saturating_sub(last_use.elapsed())
                 });
                 self.front.channel.sleep(if self.streams.is_idle() { until_trim } else { nap })?;
+            } else {
+                std::hint::spin_loop();
             }
         }
     }
@@ -124,12 +126,11 @@ impl<B: Backend + 'static> Worker<B> {
     /// An error here is fatal. A request's own failure goes into its reply.
     fn handle(&mut self, message: ToWorker) -> Result<()> {
         if let ToWorker::Request(id, payer, Request::Run(run)) = &message
-            && self.repeats.is_repeat(*payer, run)
+            && self.repeats.hold(*id, *payer, run)
         {
-            self.repeats.hold(*id);
-            return if self.repeats.is_due() { self.start_repeats() } else { Ok(()) };
+            return self.start_repeats(false);
         }
-        self.start_repeats()?;
+        self.start_repeats(true)?;
         match message {
             ToWorker::Request(id, payer, request) => {
                 (self.ledger.payer, self.request_start) = (payer, Instant::now());
@@ -148,14 +149,15 @@ impl<B: Backend + 'static> Worker<B> {
         Ok(())
     }
 
-    fn start_repeats(&mut self) -> Result<()> {
-        // Each of them is served from the cache, though only one looks into it.
-        self.cache.counters.hits += self.repeats.held().saturating_sub(1) as u64;
-        let Some((id, payer, run)) = self.repeats.take() else { return Ok(()) };
-        (self.ledger.payer, self.request_start) = (payer, Instant::now());
-        match self.launch(id, &run) {
-            Ok(job) => self.repeats.extend(job),
-            Err(error) => self.refuse(id, &Request::Run(run), error)?,
+    fn start_repeats(&mut self, even_if_early: bool) -> Result<()> {
+        while let Some(batch) = self.repeats.take(even_if_early) {
+            (self.ledger.payer, self.request_start) = (batch.payer, Instant::now());
+            // Each of them is served from the cache, though only one looks into it.
+            self.cache.counters.hits += u64::from(batch.count - 1);
+            match self.launch(batch.request, &batch.run) {
+                Ok(job) => self.repeats.extend(&batch, job),
+                Err(error) => self.refuse(batch.request, &Request::Run(batch.run), error)?,
+            }
         }
         Ok(())
     }
@@ -172,7 +174,7 @@ impl<B: Backend + 'static> Worker<B> {
             Request::Write(transfer) => self.copy(id, transfer, true),
             Request::Read(transfer) => self.copy(id, transfer, false),
             Request::Run(run) => {
-                self.launch(id, run).map(|job| self.repeats.begin(self.ledger.payer, run.clone(), job))
+                self.launch(id, run).map(|job| self.repeats.begin(self.ledger.payer, run, job))
             }
             Request::Inspect { run, profiles } => {
                 self.inspect(run, *profiles).and_then(|running| self.tell(id, Detail::Running(running)))
@@ -208,7 +210,7 @@ impl<B: Backend + 'static> Worker<B> {
             |error| Reason::OutOfMemory.error(format!("the worker cannot map the memory: {error}"));
         let region = self.front.channel.take_region(identity).map_err(unmapped)?;
         // Their quota no longer counts what is still pinned.
-        if self.host.has_retired(Some(self.ledger.payer)) && self.streams.has_long_runs() {
+        if self.host.retired_bytes(self.ledger.payer) > MAX_RETIRED_BYTES && self.streams.has_long_runs() {
             refuse!(
                 QueueFull,
                 "the shared memory that you gave up waits for a long run to end; try again after that"

@@ -127,7 +127,7 @@ async fn beyond_loopback_it_needs_both_tls_and_users() {
 
 #[tokio::test]
 async fn connections_past_the_limit_are_closed_until_one_ends() {
-    let server = Server::start(Backend::Cpu, "--max-connections 2");
+    let server = Server::start(Backend::Cpu, "--max-connections 2 --no-same-host");
     let (gpu, idler) = (server.client().await, std::net::TcpStream::connect(server.address()).unwrap());
     assert!(telegpu_client::Client::connect(server.address()).await.is_err());
     checked_gemm(&gpu, 1).await.unwrap();

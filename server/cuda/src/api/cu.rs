@@ -40,7 +40,6 @@ functions! {
     cuEventCreate(*mut CUevent, u32);
     cuEventDestroy_v2(CUevent);
     cuEventRecord(CUevent, CUstream);
-    cuEventQuery(CUevent);
     cuStreamBeginCapture_v2(CUstream, CUstreamCaptureMode);
     cuStreamEndCapture(CUstream, *mut CUgraph);
     cuGraphDestroy(CUgraph);

@@ -112,7 +112,7 @@ DOES_NOTHING(cuMemPoolCreate) DOES_NOTHING(cuMemPoolDestroy) DOES_NOTHING(cuMemP
 DOES_NOTHING(cuMemPoolGetAttribute) DOES_NOTHING(cuMemPoolTrimTo) DOES_NOTHING(cuMemFreeHost)
 DOES_NOTHING(cuMemsetD8Async) DOES_NOTHING(cuStreamCreate) DOES_NOTHING(cuStreamDestroy_v2)
 DOES_NOTHING(cuStreamSynchronize) DOES_NOTHING(cuStreamWaitEvent) DOES_NOTHING(cuEventCreate)
-DOES_NOTHING(cuEventDestroy_v2) DOES_NOTHING(cuEventRecord) DOES_NOTHING(cuEventQuery) DOES_NOTHING(cuGraphDestroy)
+DOES_NOTHING(cuEventDestroy_v2) DOES_NOTHING(cuEventRecord) DOES_NOTHING(cuGraphDestroy)
 DOES_NOTHING(cuGraphExecDestroy) DOES_NOTHING(cuGraphKernelNodeGetParams_v2) DOES_NOTHING(cuModuleUnload)
 DOES_NOTHING(cuGraphExecKernelNodeSetParams_v2) DOES_NOTHING(cuFuncGetAttribute) DOES_NOTHING(cuFuncSetAttribute)
 DOES_NOTHING(cuStreamUpdateCaptureDependencies)
