@@ -50,8 +50,15 @@ stage_masked() {
 # Left out: tests that kill a process, which the sanitizer counts as an error; the slowest ones; and
 # callers' kernels, because the sanitizer hangs once it is in the confined compiler's process.
 stage_sanitizer() {
-    compute-sanitizer --target-processes all --error-exitcode 1 --leak-check full \
-        "${suite[@]}" cuda:: --skip a_killed_ --skip large:: --skip kernels:: --skip doctor:: --skip million --skip bench::
+    local report=$logs/sanitizer.report polls
+    compute-sanitizer --target-processes all --leak-check full --print-limit 0 --show-backtrace no \
+        "${suite[@]}" cuda:: --skip a_killed_ --skip large:: --skip kernels:: --skip doctor:: --skip million \
+        --skip bench:: ${SANITIZER_SKIPS:-} >"$report" || return
+    # The worker polls with cuEventElapsedTime, whose "not ready" counts as an error. There may be no other.
+    polls=$(grep -c 'CUDA_ERROR_NOT_READY.*cuEventElapsedTime' "$report")
+    grep -v -e 'CUDA_ERROR_NOT_READY.*cuEventElapsedTime' -e '^=* *$' "$report"
+    echo "$polls of the errors are polls"
+    grep -q "ERROR SUMMARY: $polls error" "$report"
 }
 
 stage_minilm() { python3 scripts/minilm.py check gpu-kit; }

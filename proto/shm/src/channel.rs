@@ -7,7 +7,7 @@ use std::io;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
@@ -49,6 +49,16 @@ impl Lookout {
     /// It does not see messages that a `receive` has taken in and left for the next.
     pub fn has_news(&self) -> bool {
         !self.0.incoming().is_empty() || self.0.outgoing().wants_room().load(SeqCst) != 0
+    }
+
+    /// Stays for about as long as a runtime takes to look at its sockets, so that most news is seen at once.
+    pub fn watch_briefly(&self) -> bool {
+        const BRIEFLY: Duration = Duration::from_nanos(1500);
+        let start = Instant::now();
+        while !self.has_news() && start.elapsed() < BRIEFLY {
+            std::hint::spin_loop();
+        }
+        self.has_news()
     }
 }
 

@@ -67,6 +67,7 @@ impl Pipe {
             was_quick: [true; 2],
             is_polling: false,
         };
+        let lookout = self.channel.lock().lookout();
         poll_fn(|context| {
             // Heard first, so that `work` sees all that was sent before it rang.
             let is_open = self.hear_bell(context);
@@ -77,7 +78,10 @@ impl Pipe {
             if !is_open && coop::has_budget_remaining() {
                 return Poll::Ready(None);
             }
-            if vigil.looks_again(&self.channel.lock(), self.spin) {
+            let looks_again = vigil.looks_again(&self.channel.lock(), self.spin);
+            if looks_again && vigil.awaits_answer() && lookout.watch_briefly() {
+                context.waker().wake_by_ref();
+            } else if looks_again {
                 // The runtime sees to its other tasks and its sockets, without sleeping, before it comes back here.
                 let _ = pin!(yield_now()).poll(context);
             }
@@ -137,6 +141,10 @@ impl Pipe {
 }
 
 impl Vigil {
+    fn awaits_answer(&self) -> bool {
+        self.is_polling && self.latest_way == 0
+    }
+
     fn looks_again(&mut self, channel: &Channel, spin: Duration) -> bool {
         let now = Instant::now();
         let before = std::mem::replace(&mut self.traffic, channel.traffic());

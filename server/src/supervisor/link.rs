@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
@@ -22,6 +24,8 @@ pub struct Link {
     pub process_id: u32,
     state: Mutex<State>,
     lookout: Lookout,
+    /// How many requests are unanswered, for those who only look.
+    in_flight: AtomicUsize,
     loss: SetOnce<Error>,
 }
 
@@ -67,7 +71,7 @@ impl Link {
             next_request: 0,
             oldest_since: Instant::now(),
         });
-        Arc::new(Self { label, process_id, state, lookout, loss: SetOnce::new() })
+        Arc::new(Self { label, process_id, state, lookout, in_flight: 0.into(), loss: SetOnce::new() })
     }
 
     /// Sends a request, and keeps `held` until the worker is done with it.
@@ -89,6 +93,7 @@ impl Link {
                 state.oldest_since = Instant::now();
             }
             state.unanswered.insert(id, Unanswered { reply, held: Box::new(held) });
+            self.in_flight.store(state.unanswered.len(), Relaxed);
             self.send(state, &ToWorker::Request(id, payer, request));
         }
         Completion(completion)
@@ -119,7 +124,8 @@ impl Link {
     }
 
     pub fn deliver_unless_busy(&self) {
-        if self.lookout.has_news() && self.state.try_lock().is_some_and(|state| self.deliver_one(state)) {
+        let has_news = if self.is_awaited() { self.lookout.watch_briefly() } else { self.lookout.has_news() };
+        if has_news && self.state.try_lock().is_some_and(|state| self.deliver_one(state)) {
             self.deliver();
         }
     }
@@ -129,6 +135,7 @@ impl Link {
             Ok(None) => return false,
             Ok(Some(FromWorker::Done(id, outcome))) => match state.unanswered.remove(&id) {
                 Some(mut request) => {
+                    self.in_flight.store(state.unanswered.len(), Relaxed);
                     if state.unanswered.keys().next().is_none_or(|&oldest| oldest > id) {
                         state.oldest_since = Instant::now();
                     }
@@ -159,7 +166,7 @@ impl Link {
     }
 
     pub fn is_awaited(&self) -> bool {
-        !self.state.lock().unanswered.is_empty()
+        self.in_flight.load(Relaxed) > 0
     }
 
     pub(super) fn longest_wait(&self) -> Duration {
@@ -172,6 +179,7 @@ impl Link {
         let loss = Reason::WorkerLost.error(format!("the worker of {} {what_happened}", self.label));
         if self.loss.set(loss.clone()).is_ok() {
             let unanswered = std::mem::take(&mut self.state.lock().unanswered);
+            self.in_flight.store(0, Relaxed);
             unanswered.into_values().for_each(|request| drop(request.reply.send(Err(loss.clone()))));
         }
     }

@@ -10,7 +10,9 @@ use telegpu_proto::v1::CreateTensorRequest;
 use super::checked_gemm;
 use crate::support::lab::Lab;
 use crate::support::raw::{self, ADDER, RawLease, checked};
-use crate::support::{Backend, adder, assert_refused, counting, eventually, filled, on_both_backends};
+use crate::support::{
+    Backend, adder, assert_refused, counting, eventually, filled, on_both_backends, scalar,
+};
 
 on_both_backends!(a_quota_counts_tensors_results_and_plans_and_spares_the_others);
 
@@ -61,10 +63,11 @@ async fn a_quota_counts_tensors_results_and_plans_and_spares_the_others(backend:
     drop(hold(&alice, 4).await.unwrap());
     // Queued at once, these fit only one after another.
     drop(first);
+    let graph = alice.create_graph(&adder()).unwrap();
     let queued = Vec::from_iter(
         (0..10)
             .map(|_| alice.upload(&counting(MIB, 0)).unwrap())
-            .map(|tensor| alice.gemm(&tensor, filled(F32, &[MIB], 0.0)).submit().unwrap()),
+            .map(|tensor| graph.launch().input("x", &tensor).input("step", scalar(1.0)).submit().unwrap()),
     );
     futures_util::future::try_join_all(queued).await.unwrap();
     assert_eq!(lab.usage("bob").await.memory_bytes, his, "her shortage cost him his plan");
