@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::RwLock;
-use telegpu_graph::{DType, GraphDef, HostTensor, Result, TensorSpec};
+use telegpu_graph::{DType, GraphDef, HostTensor, Model, Result, TensorSpec};
 
 use telegpu_proto::v1::OpenLeaseRequest;
 
@@ -148,6 +148,12 @@ impl Client {
     /// The same for a graph that was written as expressions, with its bound tensors.
     pub fn build_graph(&self, builder: &GraphBuilder) -> Result<Graph> {
         Graph::create(self.lease(), builder.definition(), builder.bindings())
+    }
+
+    /// The same for a model, such as [`Model::from_onnx`] reads. Its weights are uploaded and bound.
+    pub fn load_model(&self, model: &Model) -> Result<Graph> {
+        let weights = model.weights.iter().map(|(name, values)| Ok((name.clone(), self.upload(values)?)));
+        Graph::create(self.lease(), model.definition.clone(), weights.collect::<Result<_>>()?)
     }
 
     /// Such as `cuda:0` or `cpu:0`.

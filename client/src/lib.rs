@@ -41,8 +41,8 @@ pub use graph::{Editor, Graph, GraphBuilder, Inspector, Launch, Outputs, Value};
 pub use login::{Login, read_certificate};
 pub use pending::Pending;
 pub use telegpu_graph::{
-    Attribute, Bool, DType, Dim, Element, Error, F8E4M3, F8E5M2, GraphDef, HostTensor, NodeDef, Reason,
-    Result, TensorSpec, bf16, f16, inspection,
+    Attribute, Bool, DType, Dim, Element, Error, F8E4M3, F8E5M2, GraphDef, HostTensor, Model, NodeDef,
+    Reason, Result, TensorSpec, bf16, f16, inspection,
 };
 pub use telegpu_proto::command::RunReport;
 pub use tensor::{Operand, Tensor};

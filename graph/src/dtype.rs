@@ -89,6 +89,12 @@ impl DType {
         [F64, F32, F16, BF16, F8E4M3, F8E5M2, I8, I32, I64, Bool]
     };
 
+    /// By its number in ONNX's `TensorProto.DataType`.
+    pub(crate) fn from_onnx(number: i64) -> Option<Self> {
+        const NUMBERS: [i64; DType::ALL.len()] = [11, 1, 10, 16, 17, 19, 3, 6, 7, 9];
+        NUMBERS.iter().position(|&known| known == number).map(|index| Self::ALL[index])
+    }
+
     pub fn is_float(self) -> bool {
         !self.is_integer() && self != DType::Bool
     }

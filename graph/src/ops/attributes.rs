@@ -72,13 +72,12 @@ impl<'a> Attributes<'a> {
 
     /// A type, by its name or by ONNX's number for it.
     pub fn dtype(&mut self, name: &'static str) -> Result<Option<DType>> {
-        const ONNX_NUMBERS: [i64; DType::ALL.len()] = [11, 1, 10, 16, 17, 19, 3, 6, 7, 9];
-        let numbered =
-            |number| ONNX_NUMBERS.iter().position(|known| known == number).map(|index| DType::ALL[index]);
         match self.take(name)? {
             None => Ok(None),
             Some(Attribute::Text(text)) => text.parse().map(Some),
-            Some(Attribute::Int(number)) if numbered(number).is_some() => Ok(numbered(number)),
+            Some(&Attribute::Int(number)) if DType::from_onnx(number).is_some() => {
+                Ok(DType::from_onnx(number))
+            }
             Some(_) => refuse!(InvalidGraph, "{name} must name a type, such as \"f32\""),
         }
     }

@@ -5,7 +5,7 @@ use std::io::Write;
 use anyhow::Result;
 use clap::{Args, ValueEnum};
 
-use super::{Source, drawing, misnamed_input, named_extent, read_input, report, unique};
+use super::{Source, drawing, misnamed_input, named_extent, report, unique};
 use crate::WrongCall;
 use crate::remote::Remote;
 
@@ -32,14 +32,8 @@ enum Format {
 }
 
 pub async fn run(remote: &Remote, arguments: Arguments) -> Result<()> {
-    let (definition, graph) = arguments.source.read_graph()?;
-    let files = graph.arrange_some_inputs(arguments.source.files()?).map_err(misnamed_input)?;
-    let inputs = graph
-        .inputs()
-        .iter()
-        .zip(files)
-        .map(|(input, file)| file.map(|file| read_input(input, &file)).transpose());
-    let (inputs, dims) = (inputs.collect::<Result<Vec<_>>>()?, unique(&arguments.dims, "--dim")?);
+    let (model, graph) = arguments.source.read_graph()?;
+    let (inputs, dims) = (arguments.source.inputs(&model, &graph, false)?, unique(&arguments.dims, "--dim")?);
     let specs = Vec::from_iter(inputs.iter().map(|values| values.as_ref().map(|values| values.spec())));
     for (input, spec) in
         graph.complete_specs(&specs, &dims).map_err(|error| WrongCall(error.to_string()))?.iter().enumerate()
@@ -48,8 +42,8 @@ pub async fn run(remote: &Remote, arguments: Arguments) -> Result<()> {
     }
 
     let inspection = remote
-        .with_lease(definition.has_own_kernels(), async |gpu| {
-            let created = gpu.create_graph(&definition)?;
+        .with_lease(model.definition.has_own_kernels(), async |gpu| {
+            let created = gpu.load_model(&model)?;
             created.ready().await?;
             let inspector = dims
                 .into_iter()

@@ -8,16 +8,16 @@ mod run;
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use clap::{Args, Subcommand};
-use telegpu_graph::{Graph, GraphDef, HostTensor, InputDef, Quoted};
+use telegpu_graph::{Graph, GraphDef, HostTensor, InputDef, Model, Quoted};
 
 use crate::remote::Remote;
 use crate::{WrongCall, files, note};
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Run a graph file
+    /// Run a graph file or an ONNX model
     Run(run::Arguments),
     /// Show a graph as written, and the CUDA graph that really runs
     Inspect(inspect::Arguments),
@@ -32,7 +32,7 @@ pub async fn run(remote: &Remote, command: Command) -> Result<()> {
 
 #[derive(Args)]
 struct Source {
-    /// The graph file, in JSON
+    /// A graph file in JSON, or an .onnx file
     graph: PathBuf,
     /// An input of the graph: a .npy or .safetensors file, or FILE:TENSOR for one of several
     #[arg(long = "in", value_name = "NAME=FILE", value_parser = named_file)]
@@ -55,24 +55,39 @@ pub fn named_file(text: &str) -> Result<(String, String), &'static str> {
 }
 
 impl Source {
-    fn read_graph(&self) -> Result<(GraphDef, Graph)> {
+    fn read_graph(&self) -> Result<(Model, Graph)> {
         read_graph(&self.graph, self.no_fuse)
     }
 
-    fn files(&self) -> Result<HashMap<String, String>, WrongCall> {
-        unique(&self.inputs, "--in")
+    /// For each of the graph's inputs, the file's values if one is given.
+    fn inputs(&self, model: &Model, graph: &Graph, needs_all: bool) -> Result<Vec<Option<HostTensor>>> {
+        let weights = model.weights.keys().map(|name| (name.clone(), None));
+        let named =
+            weights.chain(unique(&self.inputs, "--in")?.into_iter().map(|(name, file)| (name, Some(file))));
+        let files: Vec<_> = if needs_all {
+            graph.arrange_inputs(named).map_err(misnamed_input)?
+        } else {
+            graph
+                .arrange_some_inputs(named)
+                .map_err(misnamed_input)?
+                .into_iter()
+                .map(Option::flatten)
+                .collect()
+        };
+        let read = |(input, file): (&InputDef, Option<String>)| {
+            file.map(|file| read_input(input, &file)).transpose()
+        };
+        graph.inputs().iter().zip(files).map(read).collect()
     }
 }
 
-pub fn read_graph(path: &Path, no_fuse: bool) -> Result<(GraphDef, Graph)> {
+pub fn read_graph(path: &Path, no_fuse: bool) -> Result<(Model, Graph)> {
     let read = || {
-        ensure!(
-            path.extension().is_none_or(|extension| extension != "onnx"),
-            "this version cannot read ONNX; write the graph as JSON"
-        );
-        let mut definition = GraphDef::from_file(path)?;
-        definition.no_fuse = no_fuse;
-        Ok(Graph::check(&definition).map(|graph| (definition, graph))?)
+        let is_onnx = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("onnx"));
+        let mut model =
+            if is_onnx { Model::from_onnx(path, !no_fuse)? } else { GraphDef::from_file(path)?.into() };
+        model.definition.no_fuse = no_fuse;
+        Graph::check(&model.definition).map(|graph| (model, graph))
     };
     read().with_context(|| path.display().to_string())
 }

@@ -5,7 +5,7 @@ use std::num::NonZeroU32;
 use anyhow::Result;
 use clap::Args;
 
-use super::{Source, misnamed_input, read_input};
+use super::Source;
 use crate::files::Destination;
 use crate::remote::{self, Remote};
 
@@ -22,29 +22,26 @@ pub struct Arguments {
 }
 
 pub async fn run(remote: &Remote, arguments: Arguments) -> Result<()> {
-    let (definition, graph) = arguments.source.read_graph()?;
+    let (model, graph) = arguments.source.read_graph()?;
     // State comes out too, as the last run left it.
     let states = graph.states().iter().filter(|state| !graph.outputs().contains(state));
     let results = Vec::from_iter(graph.outputs().iter().chain(states).map(|&value| graph.name(value)));
     let destination = Destination::prepare(arguments.output.as_deref(), results.len())?;
-    let files = graph.arrange_inputs(arguments.source.files()?).map_err(misnamed_input)?;
-    let inputs: Vec<_> = graph
-        .inputs()
-        .iter()
-        .zip(files)
-        .map(|(input, file)| read_input(input, &file))
-        .collect::<Result<_>>()?;
-    let known = inputs
+    let inputs = arguments.source.inputs(&model, &graph, true)?;
+    let all = inputs
         .iter()
         .enumerate()
-        .map(|(input, values)| graph.known_input(input, values.spec(), Some(values)));
+        .filter_map(|(input, given)| Some((input, given.as_ref().or(model.weights.get(graph.name(input)))?)));
+    let known = all.map(|(input, values)| graph.known_input(input, values.spec(), Some(values)));
     graph.concretize(&known.collect::<Result<Vec<_>, _>>()?)?;
 
     let outputs = remote
-        .with_lease(definition.has_own_kernels(), async |gpu| {
-            let created = gpu.create_graph(&definition)?;
+        .with_lease(model.definition.has_own_kernels(), async |gpu| {
+            let created = gpu.load_model(&model)?;
             let (mut launch, mut states) = (created.launch().repeat(arguments.repeat.get()), Vec::new());
-            for (input, values) in inputs.into_iter().enumerate() {
+            for (input, values) in
+                inputs.into_iter().enumerate().filter_map(|(input, given)| Some((input, given?)))
+            {
                 let state = graph.is_state(input).then(|| gpu.upload(&values)).transpose()?;
                 launch = match &state {
                     Some(state) => launch.input(graph.name(input), state),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use telegpu_client::{DType, GraphDef, HostTensor, NodeDef, Operand, TensorSpec};
+use telegpu_client::{DType, GraphDef, HostTensor, Model, NodeDef, Operand, TensorSpec};
 use telegpu_graph::ops::Form;
 use telegpu_graph::{Concrete, Graph, Quoted};
 
@@ -20,7 +20,7 @@ const BUILT_IN_SIDE: u64 = 512;
 
 #[derive(Args, Clone)]
 pub struct Launch {
-    /// A graph file [default: the f32 product of a, which is m×k, and b, which is k×n]
+    /// A graph file or an .onnx file [default: the f32 product of a, which is m×k, and b, which is k×n]
     graph: Option<PathBuf>,
     /// An input, in place of a generated one: a .npy or .safetensors file, or FILE:TENSOR
     #[arg(long = "in", value_name = "NAME=FILE", value_parser = named_file)]
@@ -55,9 +55,8 @@ impl Workload for Launch {
     }
 
     fn case(&self, stock: &mut Stock) -> Result<Case> {
-        let (definition, graph) =
-            self.graph.as_ref().map_or_else(built_in, |path| read_graph(path, false))?;
-        let inputs = self.inputs(&graph, stock)?;
+        let (model, graph) = self.graph.as_ref().map_or_else(built_in, |path| read_graph(path, false))?;
+        let inputs = self.inputs(&model, &graph, stock)?;
         let known = inputs
             .iter()
             .enumerate()
@@ -77,25 +76,25 @@ impl Workload for Launch {
             }
         };
         let flops = flops(&graph, &concrete);
-        let prepared = Prepared { definition, graph, inputs, outputs, is_inline: self.inline };
+        let prepared = Prepared { model, graph, inputs, outputs, is_inline: self.inline };
         Ok(Case {
             label: format!("launch {name}, {}", if self.inline { "inline" } else { "resident" }),
             flops,
             bytes: prepared.bytes(),
-            own_kernels: prepared.definition.has_own_kernels(),
+            own_kernels: prepared.model.definition.has_own_kernels(),
             oracle,
             prepare: Box::new(move |link| prepared.sender(link)),
         })
     }
 }
 
-fn built_in() -> Result<(GraphDef, Graph)> {
+fn built_in() -> Result<(Model, Graph)> {
     let definition = GraphDef::default()
         .input("a", DType::F32, ["m", "k"])
         .input("b", DType::F32, ["k", "n"])
         .node(NodeDef::new("product", "Gemm", ["a", "b"]))
         .output("product");
-    Ok(Graph::check(&definition).map(|graph| (definition, graph))?)
+    Ok(Graph::check(&definition).map(|graph| (definition.into(), graph))?)
 }
 
 /// Those of matrix products, as is usual.
@@ -111,10 +110,12 @@ fn flops(graph: &Graph, concrete: &Concrete) -> f64 {
 }
 
 impl Launch {
-    fn inputs(&self, graph: &Graph, stock: &mut Stock) -> Result<Vec<HostTensor>> {
+    fn inputs(&self, model: &Model, graph: &Graph, stock: &mut Stock) -> Result<Vec<HostTensor>> {
         let files = graph.arrange_some_inputs(unique(&self.inputs, "--in")?).map_err(misnamed_input)?;
         let given = graph.inputs().iter().zip(files).map(|(input, file)| {
-            file.map(|file| stock.file(&file, Some(input.dtype), || read_input(input, &file))).transpose()
+            file.map(|file| stock.file(&file, Some(input.dtype), || read_input(input, &file)))
+                .or_else(|| model.weights.get(&input.name).cloned().map(Ok))
+                .transpose()
         });
         let (given, mut dims) = (given.collect::<Result<Vec<_>>>()?, unique(&self.dims, "--dim")?);
         if self.graph.is_none() {
@@ -140,7 +141,7 @@ impl Launch {
 }
 
 struct Prepared {
-    definition: GraphDef,
+    model: Model,
     graph: Graph,
     inputs: Vec<HostTensor>,
     outputs: Vec<TensorSpec>,
@@ -149,16 +150,27 @@ struct Prepared {
 
 impl Prepared {
     fn bytes(&self) -> u64 {
-        let sent = self.inputs.iter().enumerate().filter(|&(input, _)| !self.graph.is_state(input));
+        let sent = self
+            .inputs
+            .iter()
+            .enumerate()
+            .filter(|&(input, _)| !self.graph.is_state(input) && !self.is_weight(input));
         let moved = sent.map(|(_, values)| values.spec()).chain(&self.outputs).filter(|_| self.is_inline);
         moved.map(TensorSpec::bytes).fold(0, u64::saturating_add)
+    }
+
+    fn is_weight(&self, input: usize) -> bool {
+        self.model.weights.contains_key(self.graph.name(input))
     }
 
     fn operand(&self, input: usize, link: &Link) -> telegpu_client::Result<Operand> {
         if self.graph.is_state(input) {
             return Ok(link.gpu.upload(&self.inputs[input])?.into());
         }
-        link.operand(&self.inputs[input], self.is_inline || self.graph.decides_shape(input))
+        link.operand(
+            &self.inputs[input],
+            (self.is_inline && !self.is_weight(input)) || self.graph.decides_shape(input),
+        )
     }
 
     fn sender(&self, link: &Link) -> telegpu_client::Result<Sender> {
@@ -167,7 +179,7 @@ impl Prepared {
         let inputs = inputs.collect::<telegpu_client::Result<Vec<_>>>()?;
         let names: Arc<[String]> = self.graph.output_names().map(str::to_owned).collect();
         let outputs = (!self.is_inline).then(|| link.sampler.outputs(&self.outputs)).transpose()?;
-        let graph = link.gpu.create_graph(&self.definition)?;
+        let graph = link.gpu.create_graph(&self.model.definition)?;
         Ok(Box::new(move || {
             let launch =
                 inputs.iter().fold(graph.launch(), |launch, (name, input)| launch.input(name, input));

@@ -1,0 +1,253 @@
+//! ONNX's operators as telegpu's operations. Most are the same, and the others are made of a few.
+
+use super::draft::Draft;
+use crate::ops::Op;
+use crate::{Attribute, DType, HostTensor, NodeDef, Quoted, Result, refuse};
+
+/// Takes the attributes that it knows out of the node, and gives the last step, which gets the node's name.
+type Rule = fn(&mut Draft, &mut NodeDef) -> Result<NodeDef>;
+
+/// With the least and the most inputs.
+const RULES: &[(&str, usize, usize, Rule)] = &[
+    ("CastLike", 2, 2, cast_like),
+    ("Dropout", 1, 2, |_, node| {
+        node.attributes.retain(|name, _| name != "seed" && name != "ratio");
+        Ok(step("Identity", [&node.inputs[0]]))
+    }),
+    ("Flatten", 1, 1, flatten),
+    ("IsNaN", 1, 1, |draft, node| Ok(step("Not", [&draft.apply("Equal", [&node.inputs[0]; 2])?]))),
+    ("LeakyRelu", 1, 1, leaky_relu),
+    ("LogSoftmax", 1, 1, |draft, node| along_one_axis(draft, node, log_softmax)),
+    ("Mean", 1, usize::MAX, mean),
+    ("ReduceL2", 1, 2, reduce_l2),
+    ("Size", 1, 1, |draft, node| {
+        let flat = draft.step(step("Reshape", [&node.inputs[0]]).with("shape", [-1]))?;
+        Ok(step("Squeeze", [&draft.apply("Shape", [&flat])?]))
+    }),
+    ("Softmax", 1, 1, |draft, node| {
+        along_one_axis(draft, node, |_, x, axis| Ok(step("Softmax", [x]).with("axis", axis)))
+    }),
+    ("Sum", 1, usize::MAX, sum),
+    ("Xor", 2, 2, |draft, node| Ok(step("Not", [&draft.step(step("Equal", &node.inputs))?]))),
+];
+
+pub fn is_known(op: &str) -> bool {
+    let is_own = ["Assign", "Kernel"].contains(&op);
+    !is_own && Op::names().chain(RULES.iter().map(|rule| rule.0)).any(|known| known == op)
+}
+
+pub fn add(draft: &mut Draft, mut node: NodeDef) -> Result<()> {
+    if node.op == "Split" {
+        let parts = std::mem::take(&mut node.outputs).into_iter().enumerate();
+        node.name = draft.fresh_name("Split");
+        node.outputs = parts
+            .map(|(part, name)| if name.is_empty() { format!("{}.{part}", node.name) } else { name })
+            .collect();
+        return draft.push(node).map(drop);
+    }
+    if node.op == "LayerNormalization" && node.outputs.iter().skip(1).any(|name| draft.is_used(name)) {
+        statistics(draft, &mut node)?;
+    }
+    if let Some(further) = std::mem::take(&mut node.outputs).iter().skip(1).find(|name| draft.is_used(name)) {
+        refuse!(Unsupported, "only its first output is supported, and the model uses {}", Quoted(further));
+    }
+    if node.op == "Constant" {
+        return draft.constant(&node.name, constant(&node)?);
+    }
+    let Some(&(_, least, most, rule)) = RULES.iter().find(|rule| rule.0 == node.op) else {
+        drop_what_changes_nothing(&mut node);
+        return draft.push(node).map(drop);
+    };
+    if !(least..=most).contains(&node.inputs.len()) {
+        refuse!(Unsupported, "it is not supported with {} inputs", node.inputs.len());
+    }
+    let last = rule(draft, &mut node)?;
+    if let Some(name) = node.attributes.keys().next() {
+        refuse!(Unsupported, "the attribute {} is not supported", Quoted(name));
+    }
+    draft.push(NodeDef { name: node.name, ..last }).map(drop)
+}
+
+fn drop_what_changes_nothing(node: &mut NodeDef) {
+    let op = node.op.as_str();
+    node.attributes.retain(|name, value| match (op, name.as_str()) {
+        // The first is for a type that is refused anyway, and the second for an output that is.
+        ("Cast", "round_mode") | ("Attention", "qk_matmul_output_mode") => false,
+        ("Attention", "softcap") => *value != Attribute::Float(0.0),
+        _ => true,
+    });
+}
+
+fn step<'a>(op: &str, inputs: impl IntoIterator<Item = &'a String>) -> NodeDef {
+    NodeDef::new("", op, inputs)
+}
+
+impl Draft {
+    fn step(&mut self, node: NodeDef) -> Result<String> {
+        self.push(NodeDef { name: self.fresh_name(&node.op), ..node })
+    }
+
+    fn apply<const N: usize>(&mut self, op: &str, inputs: [&String; N]) -> Result<String> {
+        self.step(step(op, inputs))
+    }
+
+    /// As f32, or as f64 if that would lose anything.
+    fn widened(&mut self, x: &String) -> Result<String> {
+        let is_narrow = matches!(self.facts(x)?.dtype, DType::F32 | DType::F16 | DType::BF16);
+        self.step(step("Cast", [x]).with("to", if is_narrow { DType::F32 } else { DType::F64 }))
+    }
+
+    fn literal(&mut self, values: HostTensor) -> Result<String> {
+        let name = self.fresh_name("Constant");
+        self.constant(&name, values).map(|()| name)
+    }
+
+    fn scalar_like(&mut self, value: f64, other: &str) -> Result<String> {
+        self.literal(HostTensor::new([], [value])?.cast(self.facts(other)?.dtype)?)
+    }
+}
+
+fn take_int(node: &mut NodeDef, name: &str, default: i64) -> Result<i64> {
+    match node.attributes.remove(name) {
+        None => Ok(default),
+        Some(Attribute::Int(value)) => Ok(value),
+        Some(_) => refuse!(InvalidGraph, "{name} must be a whole number"),
+    }
+}
+
+fn take_number(node: &mut NodeDef, name: &str, default: f32) -> Result<f64> {
+    match node.attributes.remove(name) {
+        None => Ok(default.into()),
+        Some(Attribute::Float(value)) => Ok(value),
+        Some(_) => refuse!(InvalidGraph, "{name} must be a number"),
+    }
+}
+
+fn constant(node: &NodeDef) -> Result<HostTensor> {
+    match Vec::from_iter(node.attributes.values())[..] {
+        [Attribute::Tensor(values)] => Ok(values.clone()),
+        [Attribute::Int(value)] => HostTensor::new([], [*value]),
+        [Attribute::Ints(values)] => HostTensor::new([values.len() as u64], &values[..]),
+        [Attribute::Float(value)] => HostTensor::new([], [*value])?.cast(DType::F32),
+        [Attribute::Floats(values)] => HostTensor::new([values.len() as u64], &values[..])?.cast(DType::F32),
+        _ => refuse!(Unsupported, "only one value of numbers is supported"),
+    }
+}
+
+fn cast_like(draft: &mut Draft, node: &mut NodeDef) -> Result<NodeDef> {
+    let cast =
+        NodeDef { attributes: std::mem::take(&mut node.attributes), ..step("Cast", [&node.inputs[0]]) };
+    let mut cast = cast.with("to", draft.facts(&node.inputs[1])?.dtype);
+    drop_what_changes_nothing(&mut cast);
+    Ok(cast)
+}
+
+/// Keeps the axes before `axis`, and merges the rest into one.
+fn merge_from(draft: &mut Draft, x: &String, axis: i64) -> Result<String> {
+    let (kept, rest) =
+        (draft.step(step("Shape", [x]).with("end", axis))?, draft.literal(HostTensor::new([1], [-1_i64])?)?);
+    let shape = draft.step(step("Concat", [&kept, &rest]).with("axis", 0))?;
+    draft.apply("Reshape", [x, &shape])
+}
+
+fn flatten(draft: &mut Draft, node: &mut NodeDef) -> Result<NodeDef> {
+    let axis = take_int(node, "axis", 1)?;
+    let (merged, rest) =
+        (merge_from(draft, &node.inputs[0], axis)?, draft.literal(HostTensor::new([1], [-1_i64])?)?);
+    let columns = draft.step(step("Shape", [&merged]).with("start", -1))?;
+    Ok(step("Reshape", [&merged, &draft.step(step("Concat", [&rest, &columns]).with("axis", 0))?]))
+}
+
+/// Before opset 13, the axis and all after it count as one, and it is 1 by default.
+fn along_one_axis(
+    draft: &mut Draft,
+    node: &mut NodeDef,
+    along: fn(&mut Draft, &String, i64) -> Result<NodeDef>,
+) -> Result<NodeDef> {
+    let (axis, x) = (take_int(node, "axis", if draft.opset < 13 { 1 } else { -1 })?, &node.inputs[0]);
+    if axis == -1 || draft.facts(x)?.rank.is_some_and(|rank| rank as i64 - 1 == axis) {
+        return along(draft, x, -1);
+    }
+    if draft.opset >= 13 {
+        return along(draft, x, axis);
+    }
+    let merged = merge_from(draft, x, axis)?;
+    let result = along(draft, &merged, -1)?;
+    Ok(step("Reshape", [&draft.step(result)?, &draft.apply("Shape", [x])?]))
+}
+
+/// The total of the powers is 1 and a rest, which is kept apart: a small one would vanish in the 1.
+fn log_softmax(draft: &mut Draft, x: &String, axis: i64) -> Result<NodeDef> {
+    let (dtype, x) = (draft.facts(x)?.dtype, draft.widened(x)?);
+    let (wide, one) = (draft.facts(&x)?.dtype, draft.scalar_like(1.0, &x)?);
+    let along = |op, input: &String| step(op, [input]).with("axes", [axis]);
+    let largest = draft.step(along("ReduceMax", &x))?;
+    let (shifted, is_peak) = (draft.apply("Sub", [&x, &largest])?, draft.apply("Equal", [&x, &largest])?);
+    let (powers, peaks) =
+        (draft.apply("Exp", [&shifted])?, draft.step(step("Cast", [&is_peak]).with("to", wide))?);
+    let (lesser, count) = (draft.apply("Sub", [&powers, &peaks])?, draft.step(along("ReduceSum", &peaks))?);
+    let (lesser, ties) = (draft.step(along("ReduceSum", &lesser))?, draft.apply("Sub", [&count, &one])?);
+    let rest = draft.apply("Add", [&lesser, &ties])?;
+    let logarithm = log_of_1_plus(draft, &rest, &one)?;
+    Ok(step("Cast", [&draft.apply("Sub", [&shifted, &logarithm])?]).with("to", dtype))
+}
+
+/// Corrects the logarithm by the ratio of `x` to what the addition kept of it.
+fn log_of_1_plus(draft: &mut Draft, x: &String, one: &String) -> Result<String> {
+    let total = draft.apply("Add", [x, one])?;
+    let (is_lost, kept) = (draft.apply("Equal", [&total, one])?, draft.apply("Sub", [&total, one])?);
+    let (logarithm, ratio) = (draft.apply("Log", [&total])?, draft.apply("Div", [x, &kept])?);
+    let corrected = draft.apply("Mul", [&logarithm, &ratio])?;
+    draft.apply("Where", [&is_lost, x, &corrected])
+}
+
+/// Takes over a layer normalisation's second and third output: the mean, and 1 over the deviation.
+fn statistics(draft: &mut Draft, node: &mut NodeDef) -> Result<()> {
+    let (Some(x), mut settings) = (node.inputs.first(), node.clone()) else {
+        refuse!(InvalidGraph, "it has no input")
+    };
+    let (axis, epsilon) =
+        (take_int(&mut settings, "axis", -1)?, take_number(&mut settings, "epsilon", 1e-5)?);
+    let x = draft.step(step("Cast", [x]).with("to", DType::F32))?;
+    let extents = draft.step(step("Shape", [&x]).with("start", axis))?;
+    let count = draft.apply("Shape", [&extents])?;
+    let (first, zero, one) =
+        (draft.apply("Neg", [&count])?, draft.scalar_like(0.0, &count)?, draft.scalar_like(1.0, &count)?);
+    let axes = draft.apply("Range", [&first, &zero, &one])?;
+    let mean = draft.apply("ReduceMean", [&x, &axes])?;
+    let centered = draft.apply("Sub", [&x, &mean])?;
+    let (squares, epsilon) = (draft.apply("Mul", [&centered; 2])?, draft.scalar_like(epsilon, &x)?);
+    let variance = draft.apply("ReduceMean", [&squares, &axes])?;
+    let padded = draft.apply("Add", [&variance, &epsilon])?;
+    let lasts = [step("Identity", [&mean]), step("Reciprocal", [&draft.apply("Sqrt", [&padded])?])];
+    let mut named = node.outputs.drain(1..).zip(lasts).filter(|(name, _)| !name.is_empty());
+    named.try_for_each(|(name, last)| draft.push(NodeDef { name, ..last }).map(drop))
+}
+
+fn leaky_relu(draft: &mut Draft, node: &mut NodeDef) -> Result<NodeDef> {
+    let (alpha, x) = (take_number(node, "alpha", 0.01)?, &node.inputs[0]);
+    let (zero, alpha) = (draft.scalar_like(0.0, x)?, draft.scalar_like(alpha, x)?);
+    Ok(step("Where", [&draft.apply("Less", [x, &zero])?, &draft.apply("Mul", [x, &alpha])?, x]))
+}
+
+fn sum(draft: &mut Draft, node: &mut NodeDef) -> Result<NodeDef> {
+    let total = node.inputs[1..]
+        .iter()
+        .try_fold(node.inputs[0].clone(), |total, next| draft.apply("Add", [&total, next]))?;
+    Ok(step("Identity", [&total]))
+}
+
+fn mean(draft: &mut Draft, node: &mut NodeDef) -> Result<NodeDef> {
+    let (total, count) = (sum(draft, node)?, draft.scalar_like(node.inputs.len() as f64, &node.inputs[0])?);
+    Ok(step("Div", [&draft.step(total)?, &count]))
+}
+
+/// In at least f32, since squares soon pass what 16 bits hold.
+fn reduce_l2(draft: &mut Draft, node: &mut NodeDef) -> Result<NodeDef> {
+    let dtype = draft.facts(&node.inputs[0])?.dtype;
+    let x = draft.widened(&node.inputs[0])?;
+    let squares = draft.apply("Mul", [&x, &x])?;
+    let total = step("ReduceSum", [&squares].into_iter().chain(node.inputs.get(1)));
+    let total = draft.step(NodeDef { attributes: std::mem::take(&mut node.attributes), ..total })?;
+    Ok(step("Cast", [&draft.apply("Sqrt", [&total])?]).with("to", dtype))
+}

@@ -1,0 +1,178 @@
+"""Whole models, against ONNX Runtime, and files that are wrong."""
+
+import collections
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from conftest import Refused
+from huggingface_hub import hf_hub_download
+from onnx import numpy_helper, parser
+from tokenizers import Tokenizer
+
+MINILM = "Xenova/all-MiniLM-L6-v2"
+SENTENCES = [
+    "Hello.",
+    "A remote GPU that feels local.",
+    "The server owns the devices, and a thin client sends tensors.",
+]
+RANDOM = np.random.default_rng(0)
+
+
+def model_of(text, opset=13, **weights):
+    model = parser.parse_model(f'<ir_version: 8, opset_import: ["": {opset}]> model {text}')
+    model.graph.initializer.extend(numpy_helper.from_array(np.asarray(x, "f4"), name) for name, x in weights.items())
+    return model
+
+
+def floats(*shape):
+    return RANDOM.standard_normal(shape, dtype=np.float32)
+
+
+def assert_as_onnx_runtime(desk, model, inputs, *flags, tolerance=1e-5):
+    session = onnxruntime.InferenceSession(model if isinstance(model, str) else model.SerializeToString())
+    results = desk.run(model, inputs, *flags)
+    for output, expected in zip(session.get_outputs(), session.run(None, inputs), strict=True):
+        np.testing.assert_allclose(results[output.name], expected, rtol=0, atol=tolerance, strict=True)
+
+
+@pytest.mark.parametrize("flags", [[], ["--no-fuse"]])
+@pytest.mark.parametrize("sentences", [SENTENCES[:1], SENTENCES])
+def test_minilm_as_published(desk, sentences, flags):
+    tokenizer = Tokenizer.from_file(hf_hub_download(MINILM, "tokenizer.json")).compile()
+    encodings = [tokenizer.encode(sentence) for sentence in sentences]
+    length = max(sum(encoding.attention_mask) for encoding in encodings)
+    fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
+    inputs = {
+        name: np.array([(list(getattr(encoding, field)) + [0] * length)[:length] for encoding in encodings])
+        for name, field in fields.items()
+    }
+    assert_as_onnx_runtime(desk, hf_hub_download(MINILM, "onnx/model.onnx"), inputs, *flags, tolerance=1e-4)
+
+
+def test_what_minilm_spells_out_is_fused(desk):
+    operations = collections.Counter(desk.operations(hf_hub_download(MINILM, "onnx/model.onnx")))
+    wanted = {"LayerNormalization": 13, "Gelu": 6, "Attention": 6, "ReduceMean": 0, "Erf": 0, "Softmax": 0}
+    assert {name: operations[name] for name in wanted} == wanted
+
+
+@pytest.mark.parametrize(("cubic", "is_gelu"), [(0.044715, True), (0.05, False)])
+def test_only_the_real_gelu_is_fused(desk, cubic, is_gelu):
+    text = """(float[n] x) => (float[n] y) { p = Pow(x, three) c = Mul(p, cubic) s = Add(x, c) u = Mul(root, s)
+        t = Tanh(u) g = Add(t, one) h = Mul(x, half) y = Mul(h, g) }"""
+    model = model_of(text, three=3, cubic=cubic, root=np.sqrt(2 / np.pi), one=1, half=0.5)
+    assert ("Gelu" in desk.operations(model)) == is_gelu
+    assert_as_onnx_runtime(desk, model, {"x": 3 * floats(50)})
+
+
+@pytest.mark.parametrize(("axis", "is_fused"), [(-1, True), (1, False)])
+def test_a_normalization_keeps_its_axis_and_its_other_readers(desk, axis, is_fused):
+    text = f"""(float[2, 5, 5] x) => (float[2, 5, 5] y, float[2, 5, 5] c) {{ m = ReduceMean<axes = [{axis}]>(x)
+        c = Sub(x, m) s = Mul(c, c) v = ReduceMean<axes = [{axis}]>(s) e = Add(epsilon, v) d = Sqrt(e) n = Div(c, d)
+        g = Mul(scale, n) y = Add(bias, g) }}"""
+    model = model_of(text, epsilon=0.1, scale=floats(5), bias=floats(5))
+    assert ("LayerNormalization" in desk.operations(model)) == is_fused
+    assert_as_onnx_runtime(desk, model, {"x": floats(2, 5, 5)})
+
+
+def test_attention_that_broadcasts_its_queries_still_runs(desk):
+    text = """(float[1, 2, 1, 4] q, float[3, 2, 5, 4] k) => (float[3, 2, 1, 4] y) {
+        t = Transpose<perm = [0, 1, 3, 2]>(k) s = MatMul(q, t) w = Softmax(s) y = MatMul(w, k) }"""
+    assert_as_onnx_runtime(desk, model_of(text), {"q": floats(1, 2, 1, 4), "k": floats(3, 2, 5, 4)})
+
+
+@pytest.mark.parametrize("opset", [11, 12, 13])
+@pytest.mark.parametrize("axis", ["", "<axis = 0>", "<axis = -2>", "<axis = 2>"])
+@pytest.mark.parametrize("op", ["Softmax", "LogSoftmax"])
+def test_softmax_means_what_its_opset_says(desk, op, axis, opset):
+    model = model_of(f"(float[a, 3, 4] x) => (float[a, 3, 4] y) {{ y = {op}{axis}(x) }}", opset)
+    assert_as_onnx_runtime(desk, model, {"x": floats(2, 3, 4)})
+
+
+def layer():
+    return model_of("(float[?, 20] x) => (float[?, 30] y) { y = Gemm(x, w, b) }", w=floats(20, 30), b=floats(30))
+
+
+def saved_with_external_data(desk):
+    (desk.folder / "inside").mkdir()
+    path = desk.folder / "inside" / "model.onnx"
+    onnx.save(layer(), path, save_as_external_data=True, location="weights", size_threshold=0)
+    return path
+
+
+def test_external_data(desk):
+    assert_as_onnx_runtime(desk, str(saved_with_external_data(desk)), {"x": floats(3, 20)})
+
+
+@pytest.mark.parametrize("way", ["relative", "absolute", "link"])
+def test_external_data_outside_the_folder_is_refused(desk, way):
+    path, outside = saved_with_external_data(desk), desk.folder / "weights"
+    (path.parent / "weights").rename(outside)
+    (path.parent / "link").symlink_to(outside)
+    model = onnx.load(path, load_external_data=False)
+    for weight in model.graph.initializer:
+        weight.external_data[0].value = {"relative": "../weights", "absolute": str(outside), "link": "link"}[way]
+    path.write_bytes(model.SerializeToString())
+    with pytest.raises(Refused, match="not a file inside the model's folder"):
+        desk.operations(path)
+
+
+def test_external_data_that_is_short_or_missing_is_named(desk):
+    path = saved_with_external_data(desk)
+    (path.parent / "weights").write_bytes(bytes(100))
+    with pytest.raises(Refused, match='"weights" is cut short'):
+        desk.operations(path)
+    (path.parent / "weights").unlink()
+    with pytest.raises(Refused, match="put that file beside the model"):
+        desk.operations(path)
+
+
+def test_a_truncated_model_is_refused_wherever_it_ends(desk):
+    whole = layer().SerializeToString()
+    for length in [*range(0, len(whole), 97), *range(len(whole) - 8, len(whole))]:
+        (desk.folder / "cut.onnx").write_bytes(whole[:length])
+        with pytest.raises(Refused, match="not a whole ONNX model"):
+            desk.operations("cut.onnx")
+
+
+def test_a_mutated_model_never_crashes_the_command(desk):
+    whole, refused = np.frombuffer(model_of(MUTATED, 11, w=floats(2, 2)).SerializeToString(), np.uint8), 0
+    for position in range(len(whole)):
+        mutated = whole.copy()
+        mutated[position] = RANDOM.choice([0, 1, 9, 127, 255])
+        (desk.folder / "mutated.onnx").write_bytes(mutated.tobytes())
+        try:
+            desk.operations("mutated.onnx")
+        except Refused:
+            refused += 1
+    assert 0 < refused < len(whole)
+
+
+MUTATED = """(float[n, 2, 2] x) => (float[n, 4] y) { t = Transpose<perm = [0, 2, 1]>(x) p = MatMul(t, w)
+    s = Softmax(p) y = Flatten(s) }"""
+
+
+@pytest.mark.parametrize(
+    ("body", "opset", "words"),
+    [
+        ("a = Conv(x, w) b = Tan(a) y = my.Own(b)", 13, '"Conv", "Tan", "my.Own"'),
+        ("y = Assign(x, x)", 13, '"Assign"'),
+        ("y = Relu(x)", 10, "opset 10 is not supported"),
+        ("y = Relu(nothing)", 13, '"nothing" is read, but nothing before makes it'),
+        ("y = Relu(x) y = Neg(x)", 13, 'two values are named "y"'),
+        ("y = MatMul(x, w)", 13, "columns must equal"),
+        ("y = Cast<to = 2>(x)", 13, "UINT8 is not supported"),
+        ("z = Relu(x)", 13, '"y" is neither an input nor a node'),
+    ],
+)
+def test_a_model_that_cannot_run_says_why(desk, body, opset, words):
+    with pytest.raises(Refused, match=words):
+        desk.operations(model_of(f"(float[2, 3] x) => (float[2, 3] y) {{ {body} }}", opset, w=floats(4, 4)))
+
+
+def test_a_weight_that_disagrees_with_its_shape_is_named(desk):
+    model = layer()
+    model.graph.initializer[0].dims[0] = 1 << 40
+    with pytest.raises(Refused, match='weight "w".*bytes'):
+        desk.operations(model)
