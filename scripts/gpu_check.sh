@@ -53,7 +53,7 @@ stage_sanitizer() {
     local report=$logs/sanitizer.report polls
     compute-sanitizer --target-processes all --leak-check full --print-limit 0 --show-backtrace no \
         "${suite[@]}" cuda:: --skip a_killed_ --skip large:: --skip kernels:: --skip doctor:: --skip million \
-        --skip bench:: ${SANITIZER_SKIPS:-} >"$report" || return
+        --skip bench:: >"$report" || return
     # The worker polls with cuEventElapsedTime, whose "not ready" counts as an error. There may be no other.
     polls=$(grep -c 'CUDA_ERROR_NOT_READY.*cuEventElapsedTime' "$report")
     grep -v -e 'CUDA_ERROR_NOT_READY.*cuEventElapsedTime' -e '^=* *$' "$report"
@@ -63,7 +63,7 @@ stage_sanitizer() {
 
 stage_minilm() { python3 scripts/minilm.py check gpu-kit; }
 
-stage_bench() { gpu-kit/hop && gpu-kit/targets ${BENCH_PARTS:-} && gpu-kit/planning; }
+stage_bench() { gpu-kit/hop && gpu-kit/planning && gpu-kit/targets ${BENCH_PARTS:-}; }
 
 status=0
 for stage in ${*:-demo doctor suite cublas examples masked sanitizer minilm bench}; do

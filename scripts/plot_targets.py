@@ -3,10 +3,11 @@
 import math
 import re
 import sys
+from fractions import Fraction
 from html import escape
 from typing import NamedTuple
 
-RATIO = re.compile(r"(met|MISS) +(.+?): ([\d.]+)(?:×| round trips).*\(target: ([≤≥]) ([\d.]+)")
+RATIO = re.compile(r"(met|MISS) +(.+?): ([\d.]+)(?:×| round trips).*\(target: ([≤≥]) ([\d./]+)")
 ROW, TARGET_X, PIXELS_PER_DOUBLING, WIDTH = 22, 500, 130, 800
 
 
@@ -22,7 +23,7 @@ def read(line: str) -> Result | None:
     if not (found := RATIO.match(line)):
         return None
     verdict, name, measured, way, target = found.groups()
-    margin = (float(measured) / float(target)) ** (1 if way == "≥" else -1)
+    margin = (float(measured) / Fraction(target)) ** (1 if way == "≥" else -1)
     return Result(name, f"{measured} ({way} {target})", verdict == "met", margin)
 
 

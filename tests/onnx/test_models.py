@@ -9,6 +9,7 @@ import pytest
 from conftest import Refused
 from huggingface_hub import hf_hub_download
 from onnx import numpy_helper, parser
+from onnx.reference import ReferenceEvaluator
 from tokenizers import Tokenizer
 
 MINILM = "Xenova/all-MiniLM-L6-v2"
@@ -90,6 +91,26 @@ def test_softmax_means_what_its_opset_says(desk, op, axis, opset):
     assert_as_onnx_runtime(desk, model, {"x": floats(2, 3, 4)})
 
 
+@pytest.mark.parametrize("columns", [1, 2, 3])
+def test_from_opset_24_a_short_mask_hides_the_last_keys(desk, columns):
+    model = model_of("(float[1, 2, 3, 4] x, float[3, n] m) => (float[1, 2, 3, 4] y) { y = Attention(x, x, x, m) }", 24)
+    inputs = {"x": floats(1, 2, 3, 4), "m": floats(3, columns)}
+    np.testing.assert_allclose(desk.run(model, inputs)["y"], ReferenceEvaluator(model).run(None, inputs)[0], atol=1e-5)
+
+
+def test_a_normalization_whose_scale_widens_it_runs_as_written(desk):
+    text = """(float[2, 1] x) => (float[2, 4] y) { m = ReduceMean<axes = [-1]>(x) c = Sub(x, m) s = Mul(c, c)
+        v = ReduceMean<axes = [-1]>(s) e = Add(v, epsilon) d = Sqrt(e) n = Div(c, d) y = Mul(n, scale) }"""
+    assert_as_onnx_runtime(desk, model_of(text, epsilon=0.1, scale=floats(4)), {"x": floats(2, 1)})
+
+
+def test_dropout_runs_only_for_inference(desk):
+    text = "(float[4] x) => (float[4] y) {{ t = Constant<value = bool {{{}}}>() y = Dropout(x, ratio, t) }}"
+    assert_as_onnx_runtime(desk, model_of(text.format(0), ratio=0.5), {"x": floats(4)})
+    with pytest.raises(Refused, match="training is not supported"):
+        desk.operations(model_of(text.format(1), ratio=0.5))
+
+
 def layer():
     return model_of("(float[?, 20] x) => (float[?, 30] y) { y = Gemm(x, w, b) }", w=floats(20, 30), b=floats(30))
 
@@ -158,6 +179,7 @@ MUTATED = """(float[n, 2, 2] x) => (float[n, 4] y) { t = Transpose<perm = [0, 2,
     [
         ("a = Conv(x, w) b = Tan(a) y = my.Own(b)", 13, '"Conv", "Tan", "my.Own"'),
         ("y = Assign(x, x)", 13, '"Assign"'),
+        ("y = Flatten<axis = 9>(x)", 13, "no axis 9"),
         ("y = Relu(x)", 10, "opset 10 is not supported"),
         ("y = Relu(nothing)", 13, '"nothing" is read, but nothing before makes it'),
         ("y = Relu(x) y = Neg(x)", 13, 'two values are named "y"'),

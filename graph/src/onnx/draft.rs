@@ -6,6 +6,7 @@ use super::Model;
 use crate::limits::MAX_FOLDED_ELEMENTS;
 use crate::{Attribute, DType, Dim, GraphDef, HostTensor, InputDef, NodeDef, Quoted, Result, refuse};
 
+#[derive(Clone)]
 pub struct Draft {
     pub opset: i64,
     /// Each after those that it reads.

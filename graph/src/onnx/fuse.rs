@@ -5,7 +5,7 @@
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, SQRT_2};
 
 use super::draft::Draft;
-use crate::{Attribute, NodeDef};
+use crate::{Attribute, HostTensor, NodeDef};
 
 /// A projection, its bias, the split into heads, and a scale.
 const STEPS_TO_THE_SOURCE: usize = 8;
@@ -49,9 +49,20 @@ impl Draft {
         self.values(name).filter(|values| values.shape().is_empty()).map(|values| values.at(0).to())
     }
 
-    /// To the precision of f32.
+    /// To the precision of its own type, or of f32.
     fn is(&self, name: &str, wanted: f64) -> bool {
-        self.scalar(name).is_some_and(|value| (value / wanted - 1.0).abs() < 1e-6)
+        let rounded = || {
+            Some(
+                HostTensor::new([], [wanted])
+                    .ok()?
+                    .cast(self.values(name)?.dtype())
+                    .ok()
+                    .filter(|own| own.dtype().is_float())?
+                    .at(0)
+                    .to(),
+            )
+        };
+        self.scalar(name).is_some_and(|value| (value / wanted - 1.0).abs() < 1e-6 || Some(value) == rounded())
     }
 
     fn is_row(&self, name: &str) -> bool {

@@ -6,7 +6,7 @@ mod operators;
 mod schema;
 mod tensor;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs::File;
 use std::io::Read;
 use std::ops::RangeInclusive;
@@ -19,6 +19,7 @@ use crate::{
 };
 use draft::Draft;
 use schema::{AttributeProto, GraphProto, ModelProto, NodeProto, TensorType, ValueInfo};
+use tensor::Folder;
 
 const OPSETS: RangeInclusive<i64> = 11..=29;
 /// Protobuf's own limit. Larger models keep their weights in other files.
@@ -46,9 +47,11 @@ impl Model {
         let ModelProto { graph, opsets } =
             ModelProto::decode(bytes).map_err(|error| malformed(&error.to_string()))?;
         let graph = graph.ok_or_else(|| malformed("it has no graph"))?;
-        let opset = opsets.iter().find(|opset| is_standard(&opset.domain)).map(|opset| opset.version);
+        let versions = BTreeSet::from_iter(
+            opsets.iter().filter(|opset| is_standard(&opset.domain)).map(|opset| opset.version),
+        );
         check_operators(&graph)?;
-        let opset = opset.ok_or_else(|| malformed("it names no opset"))?;
+        let [opset] = Vec::from_iter(versions)[..] else { return Err(malformed("it must name one opset")) };
         if !OPSETS.contains(&opset) {
             let (oldest, newest) = OPSETS.into_inner();
             refuse!(
@@ -57,13 +60,16 @@ impl Model {
             );
         }
         let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-        let mut draft = translate(graph, opset, folder)?;
-        if fuses {
-            fuse::run(&mut draft);
+        let mut draft = translate(graph, opset, &mut Folder { path: folder, read: HashMap::new() })?;
+        let mut written = draft.clone().finish();
+        written.definition.no_fuse = !fuses;
+        Graph::check(&written.definition)?;
+        if !fuses {
+            return Ok(written);
         }
-        let mut model = draft.finish();
-        model.definition.no_fuse = !fuses;
-        Graph::check(&model.definition).map(|_| model)
+        fuse::run(&mut draft);
+        // The steps broadcast in more ways than the one operation does.
+        Ok(Some(draft.finish()).filter(|fused| Graph::check(&fused.definition).is_ok()).unwrap_or(written))
     }
 }
 
@@ -112,7 +118,7 @@ fn check_operators(graph: &GraphProto) -> Result<()> {
     Ok(())
 }
 
-fn translate(graph: GraphProto, opset: i64, folder: &Path) -> Result<Draft> {
+fn translate(graph: GraphProto, opset: i64, folder: &mut Folder) -> Result<Draft> {
     let mut draft = Draft::new(opset, graph.outputs.into_iter().map(|output| output.name).collect());
     draft.note_uses(graph.nodes.iter().flat_map(|node| node.inputs.iter().cloned()));
     // An input with an initializer may be overridden in ONNX. Older exporters list every weight so.
@@ -125,6 +131,9 @@ fn translate(graph: GraphProto, opset: i64, folder: &Path) -> Result<Draft> {
     }
     for initializer in graph.initializers {
         let name = initializer.name.clone();
+        if !draft.is_used(&name) {
+            continue;
+        }
         tensor::read(initializer, folder)
             .and_then(|values| draft.constant(&name, values))
             .map_err(|error| error.within(format_args!("weight {}", Quoted(&name))))?;
@@ -144,7 +153,7 @@ fn input_of(ValueInfo { name, kind }: ValueInfo) -> Result<InputDef> {
     };
     let dims = shape.dims.into_iter().enumerate().map(|(axis, dim)| match dim.extent.map(u64::try_from) {
         Some(Ok(extent)) => Dim::Fixed(extent),
-        _ if dim.symbol.contains(char::is_alphabetic) => Dim::Symbol(dim.symbol),
+        _ if dim.symbol.contains(char::is_alphabetic) && dim.symbol != "None" => Dim::Symbol(dim.symbol),
         _ => Dim::Symbol(format!("{name}.{axis}")),
     });
     Ok(InputDef { dtype: tensor::dtype(dtype.into())?, shape: dims.collect(), name })
@@ -153,7 +162,7 @@ fn input_of(ValueInfo { name, kind }: ValueInfo) -> Result<InputDef> {
 /// With all of its outputs in `outputs`, and the first as its name.
 fn node_of(
     NodeProto { mut inputs, outputs, op, attributes, .. }: NodeProto,
-    folder: &Path,
+    folder: &mut Folder,
 ) -> Result<NodeDef> {
     while inputs.pop_if(|name| name.is_empty()).is_some() {}
     let mut node = NodeDef::new(outputs.first().cloned().unwrap_or_default(), op, inputs).outputs(outputs);
@@ -163,7 +172,7 @@ fn node_of(
             AttributeProto::INT => Attribute::Int(attribute.int),
             AttributeProto::TEXT => Attribute::Text(String::from_utf8_lossy(&attribute.text).into()),
             AttributeProto::TENSOR => {
-                Attribute::Tensor(tensor::read(attribute.tensor.unwrap_or_default(), folder)?)
+                Attribute::Tensor(tensor::read(*attribute.tensor.unwrap_or_default(), folder)?)
             }
             AttributeProto::FLOATS => {
                 Attribute::Floats(attribute.floats.into_iter().map(f64::from).collect())

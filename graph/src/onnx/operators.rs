@@ -10,10 +10,7 @@ type Rule = fn(&mut Draft, &mut NodeDef) -> Result<NodeDef>;
 /// With the least and the most inputs.
 const RULES: &[(&str, usize, usize, Rule)] = &[
     ("CastLike", 2, 2, cast_like),
-    ("Dropout", 1, 2, |_, node| {
-        node.attributes.retain(|name, _| name != "seed" && name != "ratio");
-        Ok(step("Identity", [&node.inputs[0]]))
-    }),
+    ("Dropout", 1, 3, dropout),
     ("Flatten", 1, 1, flatten),
     ("IsNaN", 1, 1, |draft, node| Ok(step("Not", [&draft.apply("Equal", [&node.inputs[0]; 2])?]))),
     ("LeakyRelu", 1, 1, leaky_relu),
@@ -56,6 +53,9 @@ pub fn add(draft: &mut Draft, mut node: NodeDef) -> Result<()> {
     }
     let Some(&(_, least, most, rule)) = RULES.iter().find(|rule| rule.0 == node.op) else {
         drop_what_changes_nothing(&mut node);
+        if node.op == "Attention" && draft.opset >= 24 && node.inputs.len() == 4 {
+            node.inputs[3] = padded_mask(draft, &node.inputs[3], &node.inputs[1])?;
+        }
         return draft.push(node).map(drop);
     };
     if !(least..=most).contains(&node.inputs.len()) {
@@ -142,8 +142,36 @@ fn cast_like(draft: &mut Draft, node: &mut NodeDef) -> Result<NodeDef> {
     Ok(cast)
 }
 
+fn dropout(draft: &mut Draft, node: &mut NodeDef) -> Result<NodeDef> {
+    let is_off = |mode: &String| draft.values(mode).is_some_and(|mode| mode.to_f64_vec() == [0.0]);
+    if !node.inputs.get(2).is_none_or(is_off) {
+        refuse!(Unsupported, "training is not supported; export the model for inference");
+    }
+    node.attributes.retain(|name, _| name != "seed" && name != "ratio");
+    Ok(step("Identity", [&node.inputs[0]]))
+}
+
+/// From opset 24 on, a mask with fewer columns than there are keys hides the rest, and does not broadcast.
+fn padded_mask(draft: &mut Draft, mask: &String, keys: &String) -> Result<String> {
+    let (rows, columns) = (
+        draft.step(step("Shape", [mask]).with("end", -1))?,
+        draft.step(step("Shape", [mask]).with("start", -1))?,
+    );
+    let positions = draft.step(step("Shape", [keys]).with("start", -2).with("end", -1))?;
+    let missing = draft.apply("Sub", [&positions, &columns])?;
+    let (shape, dtype) =
+        (draft.step(step("Concat", [&rows, &missing]).with("axis", 0))?, draft.facts(mask)?.dtype);
+    let hidden =
+        HostTensor::new([], [if dtype.is_float() { f64::NEG_INFINITY } else { 0.0 }])?.cast(dtype)?;
+    let padding = draft.step(step("ConstantOfShape", [&shape]).with("value", hidden))?;
+    draft.step(step("Concat", [mask, &padding]).with("axis", -1))
+}
+
 /// Keeps the axes before `axis`, and merges the rest into one.
 fn merge_from(draft: &mut Draft, x: &String, axis: i64) -> Result<String> {
+    if let Some(rank) = draft.facts(x)?.rank.filter(|&rank| axis.unsigned_abs() > rank as u64) {
+        refuse!(ShapeMismatch, "there is no axis {axis} among {rank} dimensions; export the model again");
+    }
     let (kept, rest) =
         (draft.step(step("Shape", [x]).with("end", axis))?, draft.literal(HostTensor::new([1], [-1_i64])?)?);
     let shape = draft.step(step("Concat", [&kept, &rest]).with("axis", 0))?;

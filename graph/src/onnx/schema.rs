@@ -57,8 +57,8 @@ pub struct AttributeProto {
     pub int: i64,
     #[prost(bytes = "bytes", tag = "4")]
     pub text: Bytes,
-    #[prost(message, tag = "5")]
-    pub tensor: Option<TensorProto>,
+    #[prost(message, boxed, tag = "5")]
+    pub tensor: Option<Box<TensorProto>>,
     #[prost(float, repeated, tag = "7")]
     pub floats: Vec<f32>,
     #[prost(int64, repeated, tag = "8")]

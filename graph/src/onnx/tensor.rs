@@ -1,8 +1,9 @@
 //! A model's tensors, from its own file or from one beside it.
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use super::schema::{Entry, TensorProto};
 use crate::{DType, HostTensor, Quoted, Reason, Result, TensorSpec, refuse};
@@ -22,7 +23,16 @@ pub fn dtype(number: i64) -> Result<DType> {
     })
 }
 
-pub fn read(tensor: TensorProto, folder: &Path) -> Result<HostTensor> {
+/// Tied weights may name the same bytes, but a small file must not unfold into any amount of memory.
+const READS_OF_A_FILE: u64 = 4;
+
+/// A model's folder, with how many bytes have been read from each of its files.
+pub struct Folder<'a> {
+    pub path: &'a Path,
+    pub read: HashMap<PathBuf, u64>,
+}
+
+pub fn read(tensor: TensorProto, folder: &mut Folder) -> Result<HostTensor> {
     let Ok(shape) = tensor.dims.iter().map(|&extent| u64::try_from(extent)).collect::<Result<Vec<_>, _>>()
     else {
         refuse!(InvalidTensor, "its shape {:?} has a negative extent; export the model again", tensor.dims);
@@ -46,7 +56,7 @@ pub fn read(tensor: TensorProto, folder: &Path) -> Result<HostTensor> {
     HostTensor::from_bytes(spec, bytes)
 }
 
-fn external(entries: &[Entry], size: u64, folder: &Path) -> Result<Vec<u8>> {
+fn external(entries: &[Entry], size: u64, folder: &mut Folder) -> Result<Vec<u8>> {
     let entry = |key| entries.iter().find(|entry| entry.key == key).map(|entry| entry.value.as_str());
     let number = |key, default| entry(key).map_or(Ok(default), str::parse::<u64>);
     let (Some(location), Ok(offset), Ok(length)) =
@@ -70,20 +80,29 @@ fn external(entries: &[Entry], size: u64, folder: &Path) -> Result<Vec<u8>> {
         ))
     };
     // Links are followed first, so that a model can name no other file by any means.
-    let path = folder.join(location).canonicalize().map_err(unreadable)?;
-    if !path.starts_with(folder.canonicalize().map_err(unreadable)?) || !path.is_file() {
+    let path = folder.path.join(location).canonicalize().map_err(unreadable)?;
+    if !path.starts_with(folder.path.canonicalize().map_err(unreadable)?) || !path.is_file() {
         refuse!(
             InvalidRequest,
             "its data, {}, is not a file inside the model's folder; copy it there, without a link",
             Quoted(location)
         );
     }
-    let mut file = File::open(path).map_err(unreadable)?;
+    let mut file = File::open(&path).map_err(unreadable)?;
     let found = file.metadata().map_err(unreadable)?.len();
     if offset.checked_add(size).is_none_or(|end| end > found) {
         refuse!(
             InvalidTensor,
             "{} is cut short: it has {found} bytes, and {size} should start at {offset}; copy it again",
+            Quoted(location)
+        );
+    }
+    let total = folder.read.entry(path).or_default();
+    *total += size;
+    if *total > found.saturating_mul(READS_OF_A_FILE) {
+        refuse!(
+            LimitExceeded,
+            "the weights read {} over {READS_OF_A_FILE} times; let tied weights share one name",
             Quoted(location)
         );
     }
