@@ -97,9 +97,17 @@ impl Server {
         }
     }
 
-    /// Ends every lease, and waits for the workers to leave.
+    /// Ends every lease, and waits for the workers to leave and for the callers to be told.
     pub async fn stop(self) {
         self.front.supervisor.stop().await;
+        let start = Instant::now();
+        while self.front.users.all().iter().any(|user| user.quotas.calls.used() > 0)
+            && start.elapsed() < QUIET
+        {
+            tokio::time::sleep(DRAIN_PERIOD).await;
+        }
+        // A call's last bytes are still to be written when it counts as closed.
+        tokio::time::sleep(DRAIN_PERIOD).await;
     }
 }
 

@@ -60,9 +60,12 @@ async fn metrics_and_probes_are_served(backend: Backend) {
 async fn a_stopped_server_tells_its_callers(backend: Backend) {
     let mut server = Server::start(backend, "");
     let mut stream = RawLease::open(&server).await.attach().await;
+    let tensor = server.client().await.upload(&crate::support::scalar(1.0)).unwrap();
+    tensor.ready().await.unwrap();
     signal(server.daemon.child.id(), Signal::TERM);
     assert_refused(stream.ending().await, Reason::WorkerLost, "stopped with the server");
     assert_eq!(server.daemon.child.wait().unwrap().code(), Some(0));
+    assert_refused(tensor.download().await, Reason::WorkerLost, "stopped with the server");
 }
 
 #[tokio::test]

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use telegpu_graph::{Error, Reason, Result};
 use telegpu_proto::same_host::{Pipe, SOCKET_PREFIX, host_id, read_greeting, socket_path, write_greeting};
-use telegpu_proto::v1::{CommandError, SameHostOffer, SameHostRequest, SameHostResponse};
+use telegpu_proto::v1::execute_response::Outcome;
+use telegpu_proto::v1::{CommandError, ExecuteResponse, SameHostOffer, SameHostRequest, SameHostResponse};
 pub use telegpu_shm::prefer_huge_pages;
 use telegpu_shm::{Exclusive, Region, Side, receive_regions};
 use tokio::io::{AsyncWriteExt, Interest};
@@ -90,7 +91,15 @@ impl Shortcut {
             while pipe.next_length().await.is_ok()
                 && let Ok(reply) = pipe.receive().await
             {
-                commands.answer(reply);
+                match reply {
+                    ExecuteResponse { sequence: 0, outcome: Some(Outcome::Error(cause)) } => {
+                        // As over gRPC, being fenced only means attaching again.
+                        if cause.reason != Reason::StreamFenced.name() {
+                            commands.end(cause.into());
+                        }
+                    }
+                    reply => commands.answer(reply),
+                }
             }
         };
         let exchange = async {

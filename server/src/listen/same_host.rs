@@ -8,7 +8,8 @@ use futures_util::StreamExt;
 use prost::Message;
 use telegpu_graph::Error;
 use telegpu_proto::same_host::{Pipe, SOCKET_PREFIX, host_id, read_greeting, socket_path, write_greeting};
-use telegpu_proto::v1::{ExecuteRequest, SameHostOffer, SameHostRequest, SameHostResponse};
+use telegpu_proto::v1::execute_response::Outcome;
+use telegpu_proto::v1::{ExecuteRequest, ExecuteResponse, SameHostOffer, SameHostRequest, SameHostResponse};
 use telegpu_shm::{Channel, Region, Side, send_regions};
 use tokio::io::AsyncReadExt;
 use tokio::net::{UnixListener, UnixStream};
@@ -41,7 +42,7 @@ impl Door {
     }
 }
 
-/// After the greeting, errors only close the connection. The client then goes on over gRPC, and hears their cause there.
+/// After the greeting, a client's own errors only close the connection. The client then goes on over gRPC, and hears their cause there.
 pub async fn serve(
     socket: std::os::unix::net::UnixStream,
     leases: &Leases,
@@ -100,20 +101,25 @@ async fn carry_commands(mut socket: UnixStream, lease: Arc<Lease>, spin: Duratio
     hand_over(&mut socket, 0, &memory).await?;
     let pipe = Pipe::open(memory, socket, Side::Parent, lease.limits.max_message as usize, spin)?;
     let ((attachment, replies), sent) = (lease.attach(), metrics::counter!("telegpu_sent_bytes_total"));
-    let replies = replies.filter_map(|reply| std::future::ready(reply.ok()));
-    let replies = replies.inspect(|reply| sent.increment(reply.encoded_len() as u64));
-    let exchange = async {
-        tokio::select! {
+    let ending = |cause: Error| ExecuteResponse { sequence: 0, outcome: Some(Outcome::Error(cause.into())) };
+    let replies = replies
+        .map(|reply| reply.unwrap_or_else(ending))
+        .inspect(|reply| sent.increment(reply.encoded_len() as u64));
+    // The replies end once the attachment is gone.
+    let reading = async {
+        let cause = tokio::select! {
             biased;
-            outcome = pipe.send_all(replies) => outcome,
-            outcome = read_commands(&pipe, &attachment) => outcome,
+            _ = read_commands(&pipe, &attachment) => None,
+            cause = attachment.interrupted() => cause,
+        };
+        match cause {
+            Some(cause) => attachment.end_with(cause),
+            None => drop(attachment),
         }
+        Ok(())
     };
-    tokio::select! {
-        biased;
-        outcome = pipe.drive(exchange) => outcome.unwrap_or(Ok(())),
-        _ = attachment.interrupted() => Ok(()),
-    }
+    let exchange = async { tokio::try_join!(biased; pipe.send_all(replies), reading).map(drop) };
+    pipe.drive(exchange).await.unwrap_or(Ok(()))
 }
 
 async fn read_commands(pipe: &Pipe, attachment: &Attachment) -> io::Result<()> {
