@@ -39,6 +39,7 @@ async fn the_doctor_tests_the_server_and_measures_the_link(backend: Backend) {
             .all(|key| link[key].as_f64().unwrap() > 0.0)
     );
     // Whatever the times were, the size must follow from them.
+    assert_eq!(link["transport"], server.client().await.transport().to_string());
     let races = link["gemms"].as_array().unwrap().iter().rev();
     let won = races.take_while(|race| race["resident_us"].as_f64() < race["local_us"].as_f64()).last();
     assert_eq!(link["wins_from_size_resident"].as_u64(), won.and_then(|race| race["size"].as_u64()));

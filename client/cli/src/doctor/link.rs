@@ -19,6 +19,8 @@ const LASTING_WINS: usize = 3;
 #[derive(Default, Serialize)]
 pub struct Link {
     round_trip_us: Option<u128>,
+    /// The way of the tensors and the GEMMs. The round trip is always over the network.
+    transport: Option<String>,
     upload_bytes_per_second: Option<f64>,
     download_bytes_per_second: Option<f64>,
     /// The sides of square f32 GEMMs. `None` if the server did not win at the largest one tried.
@@ -69,6 +71,7 @@ impl Link {
 
     /// Running out of room only ends the growing.
     pub async fn measure(&mut self, gpu: &Client) -> Result<()> {
+        self.transport = Some(gpu.transport().to_string());
         let outcomes = [self.transfers(gpu).await, self.races(gpu).await];
         self.wins_from_size_sent =
             wins_from(self.gemms.iter().filter_map(|race| Some((race.size, race.sent_us? < race.local_us))));
@@ -153,9 +156,11 @@ impl Link {
         let speed = |bytes: f64| {
             if bytes < 1e9 { format!("{:.1} MB/s", bytes / 1e6) } else { format!("{:.1} GB/s", bytes / 1e9) }
         };
-        let speeds = self.upload_bytes_per_second.zip(self.download_bytes_per_second);
         let speeds =
-            speeds.map_or(String::new(), |(up, down)| format!("; {} up, {} down", speed(up), speed(down)));
+            self.upload_bytes_per_second.zip(self.download_bytes_per_second).zip(self.transport.as_ref());
+        let speeds = speeds.map_or(String::new(), |((up, down), way)| {
+            format!("; {} up, {} down, by {way}", speed(up), speed(down))
+        });
         Some(format!("link      {} µs a round trip{speeds}", self.round_trip_us?))
     }
 
