@@ -3,6 +3,7 @@
 
 mod cache;
 mod compile;
+mod copy;
 mod edit;
 mod host;
 mod inspect;

@@ -14,9 +14,7 @@ use telegpu_shm::Tally;
 use crate::SPIN_WHILE_BUSY;
 use crate::cache::PlanCache;
 use crate::host::HostMemory;
-use crate::messages::{
-    Detail, FromWorker, GraphId, Outcome, RegionId, Report, Request, Settings, TensorId, ToWorker, Transfer,
-};
+use crate::messages::{Detail, FromWorker, GraphId, Outcome, Report, Request, Settings, TensorId, ToWorker};
 use crate::process::Front;
 use crate::repeats::Repeats;
 use crate::streams::{Job, JobRef, Order, Purpose, StreamPool};
@@ -24,8 +22,6 @@ use crate::tensors::Tensors;
 
 /// Messages taken between two looks at the device, so that neither side starves.
 const MESSAGES_PER_ROUND: usize = 8;
-/// Of one user's regions that are gone, but still pinned.
-const MAX_RETIRED_BYTES: usize = 1 << 30;
 const SHORTEST_NAP: Duration = Duration::from_micros(20);
 const LONGEST_NAP: Duration = Duration::from_millis(1);
 
@@ -35,10 +31,10 @@ pub struct Worker<B: Backend> {
     pub(crate) graphs: HashMap<GraphId, Arc<Graph>>,
     pub(crate) cache: PlanCache<B>,
     pub(crate) ledger: Ledger,
-    host: HostMemory<B>,
+    pub(crate) host: HostMemory<B>,
     repeats: Repeats<Job<B>>,
     pub(crate) backend: B,
-    front: Front,
+    pub(crate) front: Front,
     /// When the worker took up the request at hand.
     request_start: Instant,
     spin: Duration,
@@ -205,48 +201,10 @@ impl<B: Backend + 'static> Worker<B> {
         self.reply(id, Err(error))
     }
 
-    fn adopt(&mut self, id: RegionId, identity: u64) -> Result<()> {
-        let unmapped =
-            |error| Reason::OutOfMemory.error(format!("the worker cannot map the memory: {error}"));
-        let region = self.front.channel.take_region(identity).map_err(unmapped)?;
-        // Their quota no longer counts what is still pinned.
-        if self.host.retired_bytes(self.ledger.payer) > MAX_RETIRED_BYTES && self.streams.has_long_runs() {
-            refuse!(
-                QueueFull,
-                "the shared memory that you gave up waits for a long run to end; try again after that"
-            );
-        }
-        self.host.adopt(id, self.ledger.payer, region);
-        Ok(())
-    }
-
     fn create(&mut self, id: u64, tensor: TensorId, spec: &TensorSpec) -> Result<()> {
         let buffer = self.allocate(&[spec.bytes()], || format!("a {spec} tensor"))?.remove(0);
         self.tensors.insert(tensor, spec.clone(), buffer);
         self.reply(id, Ok(Outcome::default()))
-    }
-
-    fn copy(&mut self, id: u64, transfer: &Transfer, to_device: bool) -> Result<()> {
-        let tensor = self.tensors.get(transfer.tensor)?;
-        let (buffer, offset, range) = (tensor.buffer.clone(), transfer.offset, transfer.range.clone());
-        if offset.checked_add(range.len() as u64).is_none_or(|end| end > tensor.spec.bytes()) {
-            refuse!(Internal, "{} bytes at {offset} lie outside a {} tensor", range.len(), tensor.spec);
-        }
-        let host = self.host.find(transfer)?;
-        let touched = [transfer.tensor];
-        let (reads, writes, work) = if to_device {
-            (&[][..], &touched[..], Work::Write { buffer: &*buffer, offset, host: &*host, range })
-        } else {
-            (&touched[..], &[][..], Work::Read { buffer: &*buffer, offset, host: &*host, range })
-        };
-        let job = self.start(
-            Purpose::Copy(id),
-            &self.tensors.conflicts(reads, writes),
-            work,
-            (buffer.clone(), host.clone()),
-        )?;
-        self.tensors.record(&job, reads, writes);
-        Ok(())
     }
 
     fn report(&mut self, id: u64) -> Result<()> {
