@@ -42,7 +42,7 @@ pub use login::{Login, read_certificate};
 pub use pending::Pending;
 pub use telegpu_graph::{
     Attribute, Bool, DType, Dim, Element, Error, F8E4M3, F8E5M2, GraphDef, HostTensor, Model, NodeDef,
-    Reason, Result, TensorSpec, bf16, f16, inspection,
+    Pooling, PoolingMethod, Reason, Result, TensorSpec, bf16, f16, inspection,
 };
 pub use telegpu_proto::command::RunReport;
 pub use tensor::{Operand, Tensor};

@@ -81,7 +81,7 @@ impl Graph {
 }
 
 impl InputDef {
-    pub(super) fn spec(&self, extent_of: impl Fn(&str) -> u64) -> Result<TensorSpec> {
+    pub(crate) fn spec(&self, extent_of: impl Fn(&str) -> u64) -> Result<TensorSpec> {
         let extent = |dim: &Dim| match dim {
             Dim::Fixed(extent) => *extent,
             Dim::Symbol(symbol) => extent_of(symbol),

@@ -2,9 +2,8 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use super::Model;
 use crate::limits::MAX_FOLDED_ELEMENTS;
-use crate::{Attribute, DType, Dim, GraphDef, HostTensor, InputDef, NodeDef, Quoted, Result, refuse};
+use crate::{Attribute, DType, GraphDef, HostTensor, InputDef, Model, NodeDef, Quoted, Result, refuse};
 
 #[derive(Clone)]
 pub struct Draft {
@@ -115,26 +114,9 @@ impl Draft {
     }
 
     /// Leaves out the nodes and weights that no output depends on.
-    pub fn finish(mut self) -> Model {
-        let mut needed: HashSet<String> = self.outputs.iter().cloned().collect();
-        let mut nodes = Vec::new();
-        for node in self.nodes.into_iter().rev() {
-            if node.outputs.iter().chain([&node.name]).any(|name| needed.contains(name)) {
-                needed.extend(node.inputs.iter().cloned());
-                nodes.push(node);
-            }
-        }
-        nodes.reverse();
-        self.weights.retain(|name, _| needed.contains(name));
-        self.inputs.extend(self.weights.iter().map(|(name, values)| InputDef {
-            name: name.clone(),
-            dtype: values.dtype(),
-            shape: values.shape().iter().copied().map(Dim::Fixed).collect(),
-        }));
-        Model {
-            definition: GraphDef { inputs: self.inputs, nodes, outputs: self.outputs, no_fuse: false },
-            weights: self.weights,
-        }
+    pub fn finish(self) -> Model {
+        let Self { inputs, nodes, outputs, weights, .. } = self;
+        Model { definition: GraphDef { inputs, nodes, outputs, no_fuse: false }, weights }.pruned()
     }
 }
 

@@ -6,7 +6,7 @@ mod operators;
 mod schema;
 mod tensor;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap};
 use std::fs::File;
 use std::io::Read;
 use std::ops::RangeInclusive;
@@ -14,9 +14,7 @@ use std::path::Path;
 
 use prost::Message;
 
-use crate::{
-    Attribute, Dim, Graph, GraphDef, HostTensor, InputDef, NodeDef, Quoted, Reason, Result, Size, refuse,
-};
+use crate::{Attribute, Dim, Graph, InputDef, Model, NodeDef, Quoted, Reason, Result, Size, refuse};
 use draft::Draft;
 use schema::{AttributeProto, GraphProto, ModelProto, NodeProto, TensorType, ValueInfo};
 use tensor::Folder;
@@ -24,21 +22,6 @@ use tensor::Folder;
 const OPSETS: RangeInclusive<i64> = 11..=29;
 /// Protobuf's own limit. Larger models keep their weights in other files.
 const MAX_FILE_BYTES: u64 = 2 << 30;
-
-/// A graph with the tensors to bind to it.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Model {
-    /// The weights are its last inputs.
-    pub definition: GraphDef,
-    pub weights: BTreeMap<String, HostTensor>,
-}
-
-impl From<GraphDef> for Model {
-    fn from(definition: GraphDef) -> Self {
-        Self { definition, weights: BTreeMap::new() }
-    }
-}
 
 impl Model {
     /// Reads and checks an `.onnx` file. With `fuses`, operations that an exporter spelled out are put together again.

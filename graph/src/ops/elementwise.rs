@@ -41,7 +41,7 @@ impl Elementwise {
         }
     }
 
-    fn compares(self) -> bool {
+    pub(crate) fn compares(self) -> bool {
         matches!(self, Equal | Less | LessOrEqual | Greater | GreaterOrEqual)
     }
 

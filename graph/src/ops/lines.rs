@@ -67,6 +67,10 @@ impl Lines {
 }
 
 impl LineOp {
+    pub fn kind(&self) -> LineKind {
+        self.kind
+    }
+
     fn along(kind: LineKind, axis: Option<i64>, keeps_axes: bool) -> Result<Op> {
         Ok(Op::Lines(Self { kind, axes: axis.map(|axis| vec![axis]), keeps_axes, no_axes_means_none: false }))
     }

@@ -2,6 +2,7 @@
 
 mod drawing;
 mod inspect;
+mod preparation;
 mod report;
 mod run;
 
@@ -11,6 +12,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use clap::{Args, Subcommand};
 use telegpu_graph::{Graph, GraphDef, HostTensor, InputDef, Model, Quoted};
+
+pub use preparation::{Preparation, precision};
 
 use crate::remote::Remote;
 use crate::{WrongCall, files, note};
@@ -40,6 +43,8 @@ struct Source {
     /// Run every operation as a step of its own
     #[arg(long)]
     no_fuse: bool,
+    #[command(flatten)]
+    preparation: Preparation,
 }
 
 pub fn named_extent(text: &str) -> Result<(String, u64), &'static str> {
@@ -56,7 +61,7 @@ pub fn named_file(text: &str) -> Result<(String, String), &'static str> {
 
 impl Source {
     fn read_graph(&self) -> Result<(Model, Graph)> {
-        read_graph(&self.graph, self.no_fuse)
+        read_graph(&self.graph, self.no_fuse, &self.preparation)
     }
 
     /// For each of the graph's inputs, the file's values if one is given.
@@ -81,12 +86,13 @@ impl Source {
     }
 }
 
-pub fn read_graph(path: &Path, no_fuse: bool) -> Result<(Model, Graph)> {
+pub fn read_graph(path: &Path, no_fuse: bool, preparation: &Preparation) -> Result<(Model, Graph)> {
     let read = || {
         let is_onnx = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("onnx"));
         let mut model =
             if is_onnx { Model::from_onnx(path, !no_fuse)? } else { GraphDef::from_file(path)?.into() };
         model.definition.no_fuse = no_fuse;
+        let model = preparation.apply(model)?;
         Graph::check(&model.definition).map(|graph| (model, graph))
     };
     read().with_context(|| path.display().to_string())

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use clap::Args;
 use telegpu_client::{DType, GraphDef, HostTensor, Model, NodeDef, Operand, TensorSpec};
 use telegpu_graph::ops::Form;
@@ -14,7 +14,9 @@ use crate::WrongCall;
 use crate::bench::check::{Evidence, Oracle};
 use crate::bench::stock::Stock;
 use crate::bench::values;
-use crate::graph::{misnamed_input, named_extent, named_file, read_graph, read_input, unique};
+use crate::graph::{
+    Preparation, misnamed_input, named_extent, named_file, precision, read_graph, read_input, unique,
+};
 
 const BUILT_IN_SIDE: u64 = 512;
 
@@ -31,11 +33,14 @@ pub struct Launch {
     /// Send the inputs with each request, and get the outputs back [default: all stay on the device]
     #[arg(long)]
     inline: bool,
+    #[command(flatten)]
+    preparation: Preparation,
 }
 
 impl Workload for Launch {
     const NAME: &str = "launch";
-    const SETTINGS: &[&str] = &["graph", "in.NAME", "dim.NAME", "inline"];
+    const SETTINGS: &[&str] =
+        &["graph", "in.NAME", "dim.NAME", "inline", "precision", "pooling", "normalize"];
 
     fn set(&mut self, name: &str, value: &str, folder: &Path) -> Result<bool, String> {
         fn replace<T>(pairs: &mut Vec<(String, T)>, name: &str, value: T) {
@@ -45,6 +50,11 @@ impl Workload for Launch {
         match (name, name.split_once('.')) {
             ("graph", _) => self.graph = Some(folder.join(value)),
             ("inline", _) => self.inline = values::switch(value)?,
+            ("precision", _) => self.preparation.precision = Some(precision(value)?),
+            ("pooling", _) => {
+                self.preparation.pooling = Some(value.parse().map_err(|_| "write mean or first")?)
+            }
+            ("normalize", _) => self.preparation.normalize = values::switch(value)?,
             (_, Some(("in", input))) => replace(&mut self.inputs, input, file_in(folder, value)),
             (_, Some(("dim", dim))) => {
                 replace(&mut self.dims, dim, value.parse().map_err(|_| "write a whole number")?)
@@ -55,7 +65,13 @@ impl Workload for Launch {
     }
 
     fn case(&self, stock: &mut Stock) -> Result<Case> {
-        let (model, graph) = self.graph.as_ref().map_or_else(built_in, |path| read_graph(path, false))?;
+        let Preparation { precision, pooling, normalize, .. } = self.preparation;
+        ensure!(pooling.is_some() || !normalize, WrongCall("normalize needs pooling; set that too".into()));
+        let (model, graph) = match &self.graph {
+            Some(path) => read_graph(path, false, &self.preparation)?,
+            None if precision.is_none() && pooling.is_none() => built_in()?,
+            None => bail!(WrongCall("precision and pooling are for a model; name its file".into())),
+        };
         let inputs = self.inputs(&model, &graph, stock)?;
         let known = inputs
             .iter()
@@ -75,6 +91,7 @@ impl Workload for Launch {
                 (path.display().to_string(), Oracle::None("the graph has state, so its results vary"))
             }
         };
+        let name = precision.map(|dtype| format!("{name} in {dtype}")).unwrap_or(name);
         let flops = flops(&graph, &concrete);
         let prepared = Prepared { model, graph, inputs, outputs, is_inline: self.inline };
         Ok(Case {

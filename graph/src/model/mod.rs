@@ -1,0 +1,96 @@
+//! A graph with its weights, and what may be done to it before it runs.
+
+mod placement;
+mod pooling;
+mod precision;
+
+use std::collections::{BTreeMap, HashSet};
+
+pub use pooling::{Pooling, PoolingMethod};
+
+use crate::limits::MAX_NAME_BYTES;
+use crate::{Dim, Graph, GraphDef, HostTensor, InputDef, NodeDef, Result, refuse};
+
+/// A graph with the tensors to bind to it.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Model {
+    /// The weights are its last inputs.
+    pub definition: GraphDef,
+    pub weights: BTreeMap<String, HostTensor>,
+}
+
+impl From<GraphDef> for Model {
+    fn from(definition: GraphDef) -> Self {
+        Self { definition, weights: BTreeMap::new() }
+    }
+}
+
+impl Model {
+    /// Leaves out the nodes and weights that no output depends on, and lists the other weights as inputs.
+    /// Each node must stand after those that it reads.
+    pub(crate) fn pruned(mut self) -> Self {
+        let GraphDef { inputs, nodes, outputs, .. } = &mut self.definition;
+        let mut needed: HashSet<String> = outputs.iter().cloned().collect();
+        nodes.reverse();
+        nodes.retain(|node| {
+            let is_needed = names_of(node).any(|name| needed.contains(name));
+            if is_needed {
+                needed.extend(node.inputs.iter().chain(&node.after).cloned());
+            }
+            is_needed
+        });
+        nodes.reverse();
+        inputs.retain(|input| !self.weights.contains_key(&input.name));
+        self.weights.retain(|name, _| needed.contains(name));
+        inputs.extend(self.weights.iter().map(|(name, values)| InputDef {
+            name: name.clone(),
+            dtype: values.dtype(),
+            shape: values.shape().iter().copied().map(Dim::Fixed).collect(),
+        }));
+        self
+    }
+
+    /// Checks it, and puts each node after those that it reads.
+    fn sort(&mut self, change: &str) -> Result<Graph> {
+        let graph = Graph::check(&self.definition)?;
+        if self.definition.has_own_kernels() || !graph.states().is_empty() {
+            refuse!(
+                Unsupported,
+                "a graph with state or with its own kernels cannot be given {change}; write that into the graph"
+            );
+        }
+        let positions: BTreeMap<_, _> = graph.results().map(|(value, node)| (&node.name, value)).collect();
+        self.definition.nodes.sort_by_key(|node| positions[node.outputs.first().unwrap_or(&node.name)]);
+        Ok(graph)
+    }
+}
+
+fn names_of(node: &NodeDef) -> impl Iterator<Item = &String> {
+    node.outputs.iter().chain([&node.name])
+}
+
+/// Those that a graph has taken.
+struct Names(HashSet<String>);
+
+impl Names {
+    fn of(definition: &GraphDef) -> Self {
+        let inputs = definition.inputs.iter().map(|input| &input.name);
+        Self(inputs.chain(definition.nodes.iter().flat_map(names_of)).cloned().collect())
+    }
+
+    /// Takes the wanted name if it can, or else one like it.
+    fn fresh(&mut self, wanted: &str) -> String {
+        const ROOM_FOR_A_NUMBER: usize = 21;
+        let fitting =
+            wanted.char_indices().take_while(|(at, _)| at + 4 + ROOM_FOR_A_NUMBER <= MAX_NAME_BYTES);
+        let stem = String::from_iter(fitting.map(|(_, letter)| letter));
+        let mut name = stem.clone();
+        let mut number = self.0.len();
+        while !self.0.insert(name.clone()) {
+            name = format!("{stem}#{number}");
+            number += 1;
+        }
+        name
+    }
+}

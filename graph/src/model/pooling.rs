@@ -1,0 +1,220 @@
+//! One vector for each text, in place of one for each token.
+
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Model, Names};
+use crate::{
+    DType, Dims, Error, Graph, HostTensor, InputDef, Known, NodeDef, Quoted, Result, TensorSpec, quoted_list,
+    refuse,
+};
+
+const EMBEDDING: &str = "embedding";
+const USUAL_MASK: &str = "attention_mask";
+/// These two keep a text without tokens at zeros.
+const LEAST_COUNT: f32 = 1e-9;
+const LEAST_MEAN_SQUARE: f64 = 1e-30;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Pooling {
+    pub method: PoolingMethod,
+    /// Scales each embedding to a length of 1.
+    pub normalize: bool,
+    /// The output to pool. By default, the only one that is batch × tokens × width.
+    pub output: Option<String>,
+    /// The input that is 1 for a token and 0 for padding. By default `attention_mask`, or the only one with
+    /// `mask` in its name.
+    pub mask: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum PoolingMethod {
+    /// Of the tokens that are no padding.
+    #[default]
+    Mean,
+    First,
+}
+
+impl FromStr for PoolingMethod {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        match name {
+            "mean" => Ok(Self::Mean),
+            "first" => Ok(Self::First),
+            _ => refuse!(InvalidRequest, "{} is no way to pool; write mean or first", Quoted(name)),
+        }
+    }
+}
+
+impl Model {
+    /// Its only output is then `embedding`, as batch × width in f32. Call this before
+    /// [`with_precision`](Self::with_precision).
+    pub fn with_pooling(mut self, pooling: &Pooling) -> Result<Self> {
+        let mut names = Names::of(&self.definition);
+        self.rename(EMBEDDING, &names.fresh(EMBEDDING))?;
+        let graph = self.sort("pooling")?;
+        let tokens = token_output(&graph, pooling.output.as_deref())?;
+        let mask = self.mask_input(pooling)?;
+        let mut steps = Steps { nodes: &mut self.definition.nodes, names };
+        let pooled = match pooling.method {
+            PoolingMethod::Mean => steps.mean(&tokens, mask.as_deref())?,
+            PoolingMethod::First => steps.first(&tokens),
+        };
+        if pooling.normalize {
+            steps.normalize(&pooled);
+        }
+        self.definition.nodes.last_mut().into_iter().for_each(|last| last.name = EMBEDDING.to_owned());
+        self.definition.outputs = vec![EMBEDDING.to_owned()];
+        let model = self.pruned();
+        Graph::check(&model.definition).map(|_| model)
+    }
+
+    fn given_inputs(&self) -> impl Iterator<Item = &InputDef> + Clone {
+        self.definition.inputs.iter().filter(|input| !self.weights.contains_key(&input.name))
+    }
+
+    /// PyTorch calls its first lookup `embedding`.
+    fn rename(&mut self, old: &str, new: &str) -> Result<()> {
+        if self.given_inputs().any(|input| input.name == old) {
+            refuse!(
+                InvalidGraph,
+                "pooling names its output {}, as an input is; rename the input",
+                Quoted(old)
+            );
+        }
+        let definition = &mut self.definition;
+        let in_nodes = definition.nodes.iter_mut().flat_map(|node| {
+            [&mut node.inputs, &mut node.outputs, &mut node.after]
+                .into_iter()
+                .flatten()
+                .chain([&mut node.name])
+        });
+        let inputs = definition.inputs.iter_mut().map(|input| &mut input.name);
+        for name in in_nodes.chain(inputs).chain(&mut definition.outputs).filter(|name| *name == old) {
+            new.clone_into(name);
+        }
+        if let Some(values) = self.weights.remove(old) {
+            self.weights.insert(new.to_owned(), values);
+        }
+        Ok(())
+    }
+
+    /// `None` if none is needed, as for a model with one input.
+    fn mask_input(&self, pooling: &Pooling) -> Result<Option<String>> {
+        let inputs = self.given_inputs();
+        let listed = quoted_list(inputs.clone().map(|input| input.name.as_str()));
+        let named = |name: &str| inputs.clone().find(|input| input.name == name);
+        let masks = Vec::from_iter(inputs.clone().filter(|input| input.name.to_lowercase().contains("mask")));
+        let mask = match (pooling.mask.as_deref(), named(pooling.mask.as_deref().unwrap_or(USUAL_MASK))) {
+            (Some(name), None) => {
+                refuse!(InvalidRequest, "the mask {} is no input; name one of {listed}", Quoted(name))
+            }
+            _ if pooling.method == PoolingMethod::First => return Ok(None),
+            (_, Some(mask)) => mask,
+            _ if inputs.count() == 1 => return Ok(None),
+            // In PyTorch, such a mask is true for the padding.
+            _ if masks.len() == 1 && !masks[0].name.contains("padding") => masks[0],
+            _ => refuse!(
+                InvalidRequest,
+                "a mean needs a mask, which is 1 for a token and 0 for padding; name one of {listed}"
+            ),
+        };
+        if mask.shape.len() != 2 {
+            refuse!(
+                ShapeMismatch,
+                "the mask {} is {}; name an input that is batch × tokens",
+                Quoted(&mask.name),
+                Dims(&mask.shape)
+            );
+        }
+        Ok(Some(mask.name.clone()))
+    }
+}
+
+fn token_output(graph: &Graph, wanted: Option<&str>) -> Result<String> {
+    let (names, specs) = (Vec::from_iter(graph.output_names()), trial_outputs(graph));
+    let fits = |output: usize| {
+        specs
+            .as_ref()
+            .is_none_or(|specs| specs[output].shape().len() == 3 && specs[output].dtype().is_float())
+    };
+    let is_wanted = |output: &usize| {
+        let was_renamed = names[*output].split_once('#').is_some_and(|(old, _)| old == EMBEDDING);
+        wanted.is_none_or(|wanted| wanted == names[*output] || (wanted == EMBEDDING && was_renamed))
+    };
+    let (chosen, listed) = (Vec::from_iter((0..names.len()).filter(is_wanted)), quoted_list(names.clone()));
+    match (&Vec::from_iter(chosen.iter().copied().filter(|&output| fits(output)))[..], wanted) {
+        (&[output], _) => Ok(names[output].to_owned()),
+        (_, Some(name)) if chosen.is_empty() => {
+            refuse!(InvalidRequest, "there is no output {} to pool; name one of {listed}", Quoted(name))
+        }
+        ([], _) => refuse!(
+            ShapeMismatch,
+            "pooling needs floats as batch × tokens × width, unlike {}; pool another output, or none",
+            quoted_list(chosen.iter().map(|&output| names[output]))
+        ),
+        _ => refuse!(InvalidRequest, "several outputs could be pooled; name one of {listed}"),
+    }
+}
+
+/// The outputs with some small extent for every symbol, if the graph takes one.
+fn trial_outputs(graph: &Graph) -> Option<Vec<TensorSpec>> {
+    [2, 1, 16].into_iter().find_map(|extent| {
+        let inputs = graph.inputs().iter().map(|input| input.spec(|_| extent).map(Known::from));
+        Some(graph.concretize(&inputs.collect::<Result<Vec<_>>>().ok()?).ok()?.output_specs(graph))
+    })
+}
+
+struct Steps<'a> {
+    nodes: &'a mut Vec<NodeDef>,
+    names: Names,
+}
+
+fn step<const N: usize>(op: &str, inputs: [&str; N]) -> NodeDef {
+    NodeDef::new("", op, inputs)
+}
+
+impl Steps<'_> {
+    fn add(&mut self, node: NodeDef) -> String {
+        let name = self.names.fresh(&format!("pooling.{}", node.op));
+        self.nodes.push(NodeDef { name: name.clone(), ..node });
+        name
+    }
+
+    fn widened(&mut self, x: &str) -> String {
+        self.add(step("Cast", [x]).with("to", DType::F32))
+    }
+
+    /// The mask is divided and not the sum, since that need not wait for the model.
+    fn mean(&mut self, tokens: &str, mask: Option<&str>) -> Result<String> {
+        let tokens = self.widened(tokens);
+        let over_tokens = |op, x: &str| step(op, [x]).with("axes", [1]).with("keepdims", false);
+        let Some(mask) = mask else { return Ok(self.add(over_tokens("ReduceMean", &tokens))) };
+        let mask = self.widened(mask);
+        let count = self.add(step("ReduceSum", [&mask]).with("axes", [1]));
+        let least = self.add(step("Constant", []).with("value", HostTensor::new([], [LEAST_COUNT])?));
+        let count = self.add(step("Max", [&count, &least]));
+        let shares = self.add(step("Div", [&mask, &count]));
+        let shares = self.add(step("Unsqueeze", [&shares]).with("axes", [2]));
+        let weighted = self.add(step("Mul", [&tokens, &shares]));
+        Ok(self.add(over_tokens("ReduceSum", &weighted)))
+    }
+
+    fn first(&mut self, tokens: &str) -> String {
+        let first = self.add(step("Slice", [tokens]).with("starts", [0]).with("ends", [1]).with("axes", [1]));
+        let first = self.add(step("Squeeze", [&first]).with("axes", [1]));
+        self.widened(&first)
+    }
+
+    /// A length is the root of the mean square, times that of the width. The plan folds the latter.
+    fn normalize(&mut self, x: &str) {
+        let width = self.add(step("Shape", [x]).with("start", -1));
+        let width = self.widened(&width);
+        let root = self.add(step("Sqrt", [&width]));
+        let scale = self.add(step("Reciprocal", [&root]));
+        self.add(step("RMSNormalization", [x, &scale]).with("epsilon", LEAST_MEAN_SQUARE));
+    }
+}

@@ -1,0 +1,147 @@
+"""A model in 16 bits, and with pooling, against ONNX Runtime in f32."""
+
+import json
+
+import numpy as np
+import onnxruntime
+import pytest
+from conftest import Refused
+from huggingface_hub import hf_hub_download
+from test_models import MINILM, RANDOM, floats, model_of
+
+# For values near 1.
+TOLERANCES = {"f32": 1e-5, "f16": 4e-3, "bf16": 3e-2}
+NARROW = pytest.mark.parametrize("precision", ["f16", "bf16"])
+MASK = np.array([[1, 1, 1, 1, 1], [1, 1, 0, 0, 0], [0, 0, 0, 0, 0]])
+
+
+def reference(model, inputs):
+    return onnxruntime.InferenceSession(model if isinstance(model, str) else model.SerializeToString()).run(
+        None, inputs
+    )
+
+
+def assert_close(result, expected, precision, scale=1):
+    assert np.isfinite(result).all()
+    np.testing.assert_allclose(result, expected, rtol=0, atol=scale * TOLERANCES[precision], strict=True)
+
+
+def unit(vectors):
+    return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
+
+
+def mean(tokens, mask):
+    return ((tokens * mask[..., None]).sum(1) / np.maximum(mask.sum(1, keepdims=True), 1)).astype("f4")
+
+
+@pytest.mark.parametrize("precision", TOLERANCES)
+@pytest.mark.parametrize("flags", [[], ["--no-fuse"]])
+def test_minilm_embeds_in_each_precision(desk, precision, flags):
+    path = hf_hub_download(MINILM, "onnx/model.onnx")
+    ids = np.array([[101, 1037, 6556, 8241, 102], [101, 102, 0, 0, 0], [0, 0, 0, 0, 0]])
+    inputs = {"input_ids": ids, "attention_mask": MASK, "token_type_ids": 0 * ids}
+    results = desk.run(path, inputs, f"--precision={precision}", "--pooling=mean", "--normalize", *flags)
+    assert list(results) == ["embedding"]
+    assert_close(results["embedding"], unit(mean(reference(path, inputs)[0], MASK)), precision, scale=0.3)
+
+
+def test_minilm_in_f16_casts_only_its_mask_and_its_output(desk):
+    path = hf_hub_download(MINILM, "onnx/model.onnx")
+    assert desk.operations(path, "--precision=f16").count("Cast") == desk.operations(path).count("Cast") + 2
+    nodes = json.loads(desk.telegpu("inspect", path, "--precision=f16", "--format=json"))["written"]
+    heavy = [node for node in nodes if node["op"] in ("MatMul", "Attention", "LayerNormalization", "Gelu")]
+    assert len(heavy) == 36 + 6 + 13 + 6 and all(node["dtype"] == "f16" for node in heavy)
+
+
+@NARROW
+@pytest.mark.parametrize("hidden", [-1e4, -1e9, np.finfo("f4").min])
+@pytest.mark.parametrize(
+    "attention",
+    [
+        "y = Attention(q, q, q, bias)",
+        "t = Transpose<perm = [0, 1, 3, 2]>(q) s = MatMul(q, t) a = Add(s, bias) p = Softmax(a) y = MatMul(p, q)",
+        """t = Transpose<perm = [0, 1, 3, 2]>(q) s = MatMul(q, t) b = Cast<to = 9>(m) a = Where(b, s, hidden)
+        p = Softmax(a) y = MatMul(p, q)""",
+    ],
+)
+def test_a_mask_gives_no_nan_even_where_it_hides_every_key(desk, attention, hidden, precision):
+    text = f"""(float[3, 2, 5, 4] x, int64[3, 1, 5, 5] m) => (float[3, 2, 5, 4] y) {{ q = MatMul(x, w)
+        f = Cast<to = 1>(m) n = Sub(one, f) bias = Mul(n, hidden) {attention} }}"""
+    model = model_of(text, 23, w=np.eye(4), one=1, hidden=hidden)
+    inputs = {"x": floats(3, 2, 5, 4) / 2, "m": np.tile(MASK[:, None, None], (1, 1, 5, 1))}
+    result = desk.run(model, inputs, f"--precision={precision}")["y"]
+    assert np.isfinite(result).all()
+    assert_close(result[:2], reference(model, inputs)[0][:2], precision)
+
+
+@NARROW
+def test_squares_and_sums_that_pass_f16_stay_in_f32(desk, precision):
+    text = """(float[2, 300] x) => (float[2, 300] y) { h = MatMul(x, w) s = Mul(h, h) t = ReduceSum(s, last)
+        e = Add(t, epsilon) r = Sqrt(e) y = Div(h, r) }"""
+    model = model_of(text.replace("{", "{ last = Constant<value_ints = [-1]>()"), w=300 * np.eye(300), epsilon=1e-12)
+    inputs = {"x": floats(2, 300) * np.array([[1], [0]], "f4")}
+    assert_close(desk.run(model, inputs, f"--precision={precision}")["y"], reference(model, inputs)[0], precision, 0.1)
+
+
+@pytest.mark.parametrize("side", [4, 20])
+@pytest.mark.parametrize("large", [1e5, -1e5])
+def test_a_weight_that_f16_cannot_hold_is_refused(desk, side, large):
+    weight = floats(side, side)
+    weight[1, 2] = large
+    model = model_of(f"(float[2, {side}] x) => (float[2, {side}] y) {{ y = MatMul(x, w) }}", w=weight)
+    with pytest.raises(Refused, match='weight "w" holds -?1e5, which f16 cannot; run the model in bf16'):
+        desk.operations(model, "--precision=f16")
+    inputs = {"x": floats(2, side)}
+    assert_close(desk.run(model, inputs, "--precision=bf16")["y"], inputs["x"] @ weight, "bf16", scale=1e5)
+
+
+def test_outputs_keep_their_types_and_their_readers(desk):
+    text = """(float[2, 4] x) => (float[2, 2] a, float[2, 2] b, float[2, 2] c, int64[2, 1] i) { h = MatMul(x, w)
+        a, b = Split<axis = 1>(h) c = Add(a, b) i = ArgMax<axis = 1>(h) }"""
+    model, inputs = model_of(text, w=np.eye(4)), {"x": RANDOM.permutation(8).reshape(2, 4).astype("f4")}
+    results = desk.run(model, inputs, "--precision=f16")
+    for name, expected in zip("abci", reference(model, inputs), strict=True):
+        np.testing.assert_array_equal(results[name], expected, strict=True)
+
+
+def test_only_f32_can_be_changed(desk):
+    with pytest.raises(Refused, match="the model is in f16, and only f32 can be changed to bf16"):
+        desk.operations(model_of("(float16[2, 2] x) => (float16[2, 2] y) { y = MatMul(x, x) }"), "--precision=bf16")
+
+
+def encoder(inputs="int64[b, t] keep_mask", outputs="float[b, t, 4] y"):
+    body = "embedding = MatMul(x, w) y = Identity(embedding) z = Neg(y) flat = Flatten(y)"
+    return model_of(f"(float[b, t, 4] x, {inputs}) => ({outputs}) {{ {body} }}", w=np.eye(4))
+
+
+@pytest.mark.parametrize("precision", TOLERANCES)
+@pytest.mark.parametrize("normalizes", [False, True])
+@pytest.mark.parametrize("method", ["mean", "first"])
+def test_pooling(desk, method, normalizes, precision):
+    x, flags = floats(3, 5, 4), [f"--pooling={method}", f"--precision={precision}", *["--normalize"] * normalizes]
+    result = desk.run(encoder(outputs="float[b, n] flat, float[b, t, 4] y"), {"x": x, "keep_mask": MASK}, *flags)
+    expected = mean(x, MASK) if method == "mean" else x[:, 0]
+    assert_close(result["embedding"], unit(expected) if normalizes else expected, precision)
+
+
+def test_pooling_takes_the_output_and_the_mask_that_are_named(desk):
+    model = encoder("bool[b, t] p, bool[b, t] q", "float[b, t, 4] y, float[b, t, 4] z")
+    inputs = {"x": floats(3, 5, 4), "p": MASK == 0, "q": MASK == 1}
+    result = desk.run(model, inputs, "--pooling=mean", "--pooling-output=z", "--pooling-mask=q")
+    assert_close(result["embedding"], mean(-inputs["x"], MASK), "f32")
+
+
+@pytest.mark.parametrize(
+    ("model", "flags", "words"),
+    [
+        (encoder(outputs="float[b, t, 4] y, float[b, t, 4] z"), [], "several outputs could be pooled"),
+        (encoder(outputs="float[b, n] flat"), [], 'batch × tokens × width, unlike "flat"'),
+        (encoder(), ["--pooling-output=v"], 'no output "v"'),
+        (encoder(), ["--pooling-mask=v"], '"v" is no input'),
+        (encoder(), ["--pooling-mask=x"], "name an input that is batch × tokens"),
+        (encoder("bool[b, t] src_key_padding_mask"), [], "a mean needs a mask"),
+    ],
+)
+def test_pooling_that_is_unclear_says_what_to_name(desk, model, flags, words):
+    with pytest.raises(Refused, match=words):
+        desk.operations(model, "--pooling=mean", *flags)
