@@ -12,7 +12,8 @@ from pathlib import Path
 KERNELS = Path(__file__).resolve().parent.parent / "server" / "cuda" / "kernels"
 # A driver refuses PTX newer than itself, so the compiler is the oldest supported CUDA's.
 WHEEL = "nvidia-cuda-nvrtc-cu12"
-OPTIONS = [b"--gpu-architecture=compute_52", b"--std=c++17"]
+OLDEST_TARGET = 52
+NEWER_TARGETS = {"attention.cu": 80}
 
 
 def load_nvrtc() -> ctypes.CDLL:
@@ -39,8 +40,8 @@ def compile_to_ptx(nvrtc: ctypes.CDLL, source: Path) -> str:
     strings = ctypes.c_char_p * len(headers)
     texts, names = strings(*(h.read_bytes() for h in headers)), strings(*(h.name.encode() for h in headers))
     nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.read_bytes(), name, len(headers), texts, names)
-    options = (ctypes.c_char_p * len(OPTIONS))(*OPTIONS)
-    status = nvrtc.nvrtcCompileProgram(program, len(OPTIONS), options)
+    options = [b"--gpu-architecture=compute_%d" % NEWER_TARGETS.get(source.name, OLDEST_TARGET), b"--std=c++17"]
+    status = nvrtc.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * len(options))(*options))
     log = fetch_text(nvrtc, program, "ProgramLog")
     if status != 0 or log.strip():
         sys.exit(f"{source.name} does not compile cleanly:\n{log}")

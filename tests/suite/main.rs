@@ -26,3 +26,4 @@ mod same_host;
 mod sharing;
 mod support;
 mod transfers;
+mod transformer_parts;

@@ -14,7 +14,7 @@ pub struct Attention {
     key_heads: Option<i64>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct AttentionShape {
     /// Each as batch, heads, positions and width.
     pub q: [u64; 4],

@@ -6,8 +6,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use telegpu_graph::Result;
 use telegpu_graph::inspection::RunningNode;
+use telegpu_graph::ops::AttentionShape;
+use telegpu_graph::{DType, Result};
 use telegpu_shm::Region;
 
 use crate::plan::{Place, Plan};
@@ -51,6 +52,11 @@ pub trait Backend: Sized {
         image: &KernelImage,
         pay: &dyn Fn(u64, &str) -> Result<Charge>,
     ) -> Result<()>;
+
+    /// Whether a plan may hold that attention as one step.
+    fn has_attention(&self, _: &AttentionShape, _: DType) -> bool {
+        false
+    }
 
     fn compile(&self, plan: Arc<Plan>) -> Result<Compiled<Self::Program>>;
 

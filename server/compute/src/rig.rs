@@ -89,7 +89,8 @@ impl<B: Backend> Rig<B> {
             self.write(&buffer, input.bytes()).map(|()| buffer)
         };
         let specs: Vec<_> = inputs.iter().map(|input| input.spec().clone().into()).collect();
-        let plan = Arc::new(Plan::new(graph, &specs, &vec![false; graph.outputs().len()])?);
+        let plan =
+            Arc::new(Plan::for_backend(&self.backend, graph, &specs, &vec![false; graph.outputs().len()])?);
         let compiled = self.backend.compile(plan.clone())?;
         let bindings = Bindings {
             inputs: inputs.iter().map(upload).collect::<Result<_>>()?,

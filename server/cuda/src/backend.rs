@@ -10,8 +10,9 @@ use telegpu_compute::{
     Backend, BadIndex, Bindings, Buffer, Charge, Compiled, DeviceInfo, Finished, KernelImage, MemoryReport,
     Work,
 };
-use telegpu_graph::Result;
 use telegpu_graph::inspection::RunningNode;
+use telegpu_graph::ops::AttentionShape;
+use telegpu_graph::{DType, Result};
 use telegpu_shm::Region;
 
 use crate::compiler;
@@ -166,6 +167,10 @@ impl Backend for Cuda {
         pay: &dyn Fn(u64, &str) -> Result<Charge>,
     ) -> Result<()> {
         self.toolbox.load_kernel(&self.device, id, image, pay)
+    }
+
+    fn has_attention(&self, shape: &AttentionShape, dtype: DType) -> bool {
+        self.toolbox.built_ins.attention_kernel(shape, dtype).is_some()
     }
 
     fn compile(&self, plan: Arc<Plan>) -> Result<Compiled<Rc<Program>>> {

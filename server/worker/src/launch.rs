@@ -55,7 +55,7 @@ impl<B: Backend + 'static> Worker<B> {
             )),
             Source::Graph(id) => self.graph(id)?,
         };
-        let plan = Arc::new(Plan::new(&graph, &key.inputs, &key.aliased)?);
+        let plan = Arc::new(Plan::for_backend(&self.backend, &graph, &key.inputs, &key.aliased)?);
         Ok(CachedPlan {
             scalars: plan.scalars.as_slice().into(),
             compiled: self.backend.compile(plan.clone())?,

@@ -165,6 +165,7 @@ fn run(plan: &Plan, tasks: Range<usize>, bindings: &Frozen) -> Result<Option<Bad
             Step::Literal(value, place) => {
                 bindings.memory(*place)?.write::<u8>()[..value.bytes().len()].copy_from_slice(value.bytes())
             }
+            Step::Attention(_) => refuse!(Internal, "the plan was made for another back end"),
             Step::Kernel(_) => refuse!(Unsupported, "the CPU back end cannot run a CUDA kernel"),
         }
     }

@@ -9,11 +9,14 @@ mod schedule;
 mod step;
 mod usage;
 
-use telegpu_graph::{Concrete, Graph, Known, Result, TensorSpec, ValueId};
+use telegpu_graph::ops::AttentionShape;
+use telegpu_graph::{Concrete, DType, Graph, Known, Result, TensorSpec, ValueId};
+
+use crate::Backend;
 
 pub use map::{Instruction, MAX_INSTRUCTIONS, MAX_MAP_INPUTS, MapStep, STACK_DEPTH, View};
 pub use schedule::LANES;
-pub use step::{GatherStep, GemmStep, KernelStep, LineStep, Place, ScalarId, Step};
+pub use step::{AttentionStep, GatherStep, GemmStep, KernelStep, LineStep, Place, ScalarId, Step};
 
 /// Bytes of the buffer in which a launch reports a bad index: the check's number plus 1, and the index.
 pub const STATUS_BYTES: u64 = 16;
@@ -45,6 +48,9 @@ pub struct Task {
     pub lane: usize,
 }
 
+/// Whether a back end can run that attention as one step.
+type HasAttention<'a> = &'a dyn Fn(&AttentionShape, DType) -> bool;
+
 /// What the passes before lowering have found out.
 struct Draft<'a> {
     graph: &'a Graph,
@@ -71,6 +77,25 @@ struct Value {
 impl Plan {
     /// `aliased` marks the outputs that share their buffer with an input.
     pub fn new(graph: &Graph, inputs: &[Known], aliased: &[bool]) -> Result<Self> {
+        Self::with_attention(graph, inputs, aliased, &|_, _| false)
+    }
+
+    /// With the steps that only some back ends have.
+    pub fn for_backend(
+        backend: &impl Backend,
+        graph: &Graph,
+        inputs: &[Known],
+        aliased: &[bool],
+    ) -> Result<Self> {
+        Self::with_attention(graph, inputs, aliased, &|shape, dtype| backend.has_attention(shape, dtype))
+    }
+
+    fn with_attention(
+        graph: &Graph,
+        inputs: &[Known],
+        aliased: &[bool],
+        has_attention: HasAttention,
+    ) -> Result<Self> {
         let concrete = graph.concretize(inputs)?;
         let mut draft = Draft { graph, values: vec![Value::default(); concrete.values.len()], concrete };
         usage::drop_dead_nodes(&mut draft);
@@ -80,7 +105,7 @@ impl Plan {
             fuse_products::run(&mut draft);
             fuse_chains::run(&mut draft);
         }
-        let mut plan = lower::run(&draft, aliased)?;
+        let mut plan = lower::run(&draft, aliased, has_attention)?;
         let clocks = schedule::run(&mut plan, inputs.len());
         layout::reuse_scratch(&mut plan, &clocks);
         plan.scratch_bytes.extend((!plan.checks.is_empty()).then_some(STATUS_BYTES));

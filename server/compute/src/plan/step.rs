@@ -1,6 +1,6 @@
 //! What a back end is asked to run.
 
-use telegpu_graph::ops::{Elementwise, KernelLaunch, LineKind};
+use telegpu_graph::ops::{AttentionShape, Elementwise, KernelLaunch, LineKind};
 use telegpu_graph::{DType, HostTensor};
 
 use super::{Instruction, MapStep, View};
@@ -23,6 +23,8 @@ pub enum Step {
     Map(MapStep),
     Lines(LineStep),
     Gather(GatherStep),
+    /// Only where the back end says that it has a kernel for it.
+    Attention(AttentionStep),
     /// Only in a plan's setup.
     Literal(HostTensor, Place),
     Kernel(KernelStep),
@@ -36,6 +38,10 @@ macro_rules! places {
             Step::Gemm(GemmStep { a, b, c, bias, output, .. }) => ([Some(a), Some(b), c.into(), bias.into()], output),
             Step::Map(MapStep { inputs, output, .. }) => {
                 views = Some(inputs);
+                (Default::default(), $($borrow)+ output.place)
+            }
+            Step::Attention(AttentionStep { operands, output, .. }) => {
+                views = Some(operands);
                 (Default::default(), $($borrow)+ output.place)
             }
             Step::Lines(LineStep { input, scale, bias, output, .. }) => ([Some(input), scale.into(), bias.into(), None], output),
@@ -69,6 +75,7 @@ impl Step {
             Step::Map(_) => "map",
             Step::Lines(_) => "lines",
             Step::Gather(_) => "gather",
+            Step::Attention(_) => "attention",
             Step::Literal(..) => "literal",
             Step::Kernel(_) => "kernel",
         }
@@ -149,6 +156,15 @@ pub struct GatherStep {
     pub data: Place,
     pub indices: Place,
     pub output: Place,
+}
+
+/// Each view has strides for batch, head, position and width, in that order.
+#[derive(Clone, Debug, PartialEq)]
+pub struct AttentionStep {
+    pub shape: Box<AttentionShape>,
+    /// Q, K, V and perhaps a mask, which has keys in place of a width.
+    pub operands: Vec<View>,
+    pub output: View,
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -45,6 +45,9 @@ pub(super) struct Arguments {
 
 impl BuiltIns {
     pub fn lines(&self, stream: &Stream, step: &LineStep, bindings: &Bindings<DeviceBuffer>) -> Result<()> {
+        if let Some(launched) = self.normalize(stream, step, bindings) {
+            return launched;
+        }
         let address = |place| bindings.buffer(place).address();
         let common = Arguments {
             output: address(step.output),

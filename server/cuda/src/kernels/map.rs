@@ -5,10 +5,8 @@ use telegpu_compute::{Bindings, Buffer};
 use telegpu_graph::limits::MAX_RANK;
 use telegpu_graph::{DType, Domain, Result, Scalar};
 
-use super::{BuiltIns, THREADS, blocks_for};
+use super::{BuiltIns, PACK, THREADS, blocks_for};
 use crate::driver::{DeviceBuffer, Stream};
-
-const PACK: u64 = 4;
 
 #[derive(Clone, Copy, Default)]
 #[repr(i16)]
@@ -55,6 +53,9 @@ pub(super) struct Arguments {
 
 impl BuiltIns {
     pub fn map(&self, stream: &Stream, step: &MapStep, bindings: &Bindings<DeviceBuffer>) -> Result<()> {
+        if let Some(launched) = self.gelu(stream, step, bindings) {
+            return launched;
+        }
         let packs_per_row = step.extents[0].div_ceil(PACK);
         let mut arguments = Arguments {
             packs: packs_per_row * step.rows(),

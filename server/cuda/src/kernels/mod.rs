@@ -1,14 +1,19 @@
 //! The built-in kernels of `kernels/`, and their arguments.
 
+mod attention;
 mod gather;
+mod gelu;
 mod lines;
 mod map;
+mod normalize;
 
-use telegpu_graph::{Domain, Result};
+use telegpu_graph::{DType, Domain, Result};
 
 use crate::driver::{Device, Geometry, Kernel, Module};
 
 const THREADS: u32 = 256;
+/// The elements that a thread moves as one.
+const PACK: u64 = 4;
 /// Past this, each thread takes several pieces.
 const MAX_BLOCKS: u64 = 1 << 20;
 
@@ -16,32 +21,53 @@ pub struct BuiltIns {
     map: ByDomain,
     lines: ByDomain,
     gather: Kernel,
+    gelu: ByFloat,
+    normalize: ByFloat,
+    attention: Vec<Kernel>,
 }
 
 struct ByDomain([Kernel; 3]);
+struct ByFloat([Kernel; 3]);
+
+const FLOATS: [DType; 3] = [DType::F32, DType::F16, DType::BF16];
 
 impl BuiltIns {
     pub fn load(device: &Device) -> Result<Self> {
-        let by_domain = |name: &str, ptx: &str| {
+        let three = |name: &str, ptx: &str, endings: [&str; 3]| {
             let module = Module::load(device, ptx.as_bytes())?;
-            let kernel = |domain| module.kernel(&format!("{name}_{domain}"));
-            Ok(ByDomain([kernel("f32")?, kernel("f64")?, kernel("int")?]))
+            let [first, second, third] = endings.map(|ending| module.kernel(&format!("{name}_{ending}")));
+            Ok([first?, second?, third?])
         };
+        let by_domain = |name, ptx| three(name, ptx, ["f32", "f64", "int"]).map(ByDomain);
+        let by_float = |name, ptx| three(name, ptx, FLOATS.map(DType::name)).map(ByFloat);
         Ok(Self {
             map: by_domain("map", include_str!("../../kernels/map.ptx"))?,
             lines: by_domain("lines", include_str!("../../kernels/lines.ptx"))?,
             gather: Module::load(device, include_bytes!("../../kernels/gather.ptx"))?.kernel("gather")?,
+            gelu: by_float("gelu", include_str!("../../kernels/gelu.ptx"))?,
+            normalize: by_float("normalize", include_str!("../../kernels/normalize.ptx"))?,
+            attention: attention::load(device)?,
         })
     }
 
     pub fn all(&self) -> impl Iterator<Item = &Kernel> {
-        self.map.0.iter().chain(&self.lines.0).chain([&self.gather])
+        [&self.map.0, &self.lines.0, &self.gelu.0, &self.normalize.0]
+            .into_iter()
+            .flatten()
+            .chain(&self.attention)
+            .chain([&self.gather])
     }
 }
 
 impl ByDomain {
     fn get(&self, domain: Domain) -> &Kernel {
         &self.0[domain as usize]
+    }
+}
+
+impl ByFloat {
+    fn get(&self, dtype: DType) -> Option<&Kernel> {
+        FLOATS.iter().position(|&float| float == dtype).map(|position| &self.0[position])
     }
 }
 
@@ -79,6 +105,9 @@ mod tests {
             (include_str!("../../kernels/map.ptx"), size_of::<super::map::Arguments>()),
             (include_str!("../../kernels/lines.ptx"), size_of::<super::lines::Arguments>()),
             (include_str!("../../kernels/gather.ptx"), size_of::<super::gather::Arguments>()),
+            (include_str!("../../kernels/gelu.ptx"), size_of::<super::gelu::Arguments>()),
+            (include_str!("../../kernels/normalize.ptx"), size_of::<super::normalize::Arguments>()),
+            (include_str!("../../kernels/attention.ptx"), size_of::<super::attention::Arguments>()),
         ] {
             assert_eq!(
                 ptx.matches(&format!("_param_0[{size}]")).count(),

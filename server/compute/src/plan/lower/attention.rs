@@ -1,16 +1,43 @@
-//! Attention as two batched GEMMs around a softmax. The scores take scratch memory.
+//! Attention as one step, or else as two batched GEMMs around a softmax, whose scores take scratch memory.
 
 use telegpu_graph::ops::{AttentionShape, Elementwise, Gemm, LineKind, Lines};
-use telegpu_graph::{DType, Result, Scalar};
+use telegpu_graph::{DType, Result, Scalar, dense_strides};
 
 use super::{Lowering, Tensor};
 use crate::plan::Instruction::{Constant, Load};
+use crate::plan::{AttentionStep, Step};
 
 /// Between batch × heads × positions × width and batch × positions × heads × width, either way.
 const SWAP_HEADS: [usize; 4] = [0, 2, 1, 3];
 
 impl Lowering<'_> {
     pub(super) fn attention(
+        &mut self,
+        shape: &AttentionShape,
+        operands: &[Tensor],
+        output: &Tensor,
+    ) -> Result<()> {
+        if self.draft.graph.no_fuse || !(self.has_attention)(shape, output.dtype()) {
+            return self.attention_in_steps(shape, operands, output);
+        }
+        let by_head = |tensor: &Tensor, extents: [u64; 4]| {
+            let order = if shape.has_merged_heads { SWAP_HEADS } else { [0, 1, 2, 3] };
+            let strides = dense_strides(&order.map(|axis| extents[axis]));
+            tensor.strided(0, order.map(|axis| strides[axis]).to_vec())
+        };
+        let views = operands
+            .iter()
+            .zip([shape.q, shape.k, shape.v])
+            .map(|(operand, extents)| by_head(operand, extents));
+        self.push(Step::Attention(AttentionStep {
+            shape: Box::new(shape.clone()),
+            operands: views.chain(operands.get(3).map(|mask| mask.view(4))).collect(),
+            output: by_head(output, [shape.q[0], shape.q[1], shape.q[2], shape.v[3]]),
+        }));
+        Ok(())
+    }
+
+    fn attention_in_steps(
         &mut self,
         shape: &AttentionShape,
         operands: &[Tensor],

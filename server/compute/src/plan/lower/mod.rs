@@ -11,7 +11,7 @@ use std::collections::HashMap;
 use telegpu_graph::ops::{Form, KernelLaunch};
 use telegpu_graph::{DType, Result, TensorSpec, ValueId, broadcast_strides};
 
-use super::{Draft, KernelStep, Place, Plan, Step, Task, View};
+use super::{Draft, HasAttention, KernelStep, Place, Plan, Step, Task, View};
 
 /// A dense tensor in one of a launch's buffers.
 #[derive(Clone)]
@@ -41,6 +41,7 @@ impl Tensor {
 
 struct Lowering<'a> {
     draft: &'a Draft<'a>,
+    has_attention: HasAttention<'a>,
     plan: Plan,
     setup: Vec<Task>,
     places: Vec<Option<Place>>,
@@ -52,10 +53,11 @@ struct Lowering<'a> {
     is_setup: bool,
 }
 
-pub(super) fn run(draft: &Draft, aliased: &[bool]) -> Result<Plan> {
+pub(super) fn run(draft: &Draft, aliased: &[bool], has_attention: HasAttention) -> Result<Plan> {
     let (graph, count) = (draft.graph, draft.values.len());
     let mut lowering = Lowering {
         draft,
+        has_attention,
         plan: Plan {
             outputs: draft.concrete.output_specs(graph),
             tasks: Vec::with_capacity(count),

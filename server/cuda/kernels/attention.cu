@@ -1,0 +1,166 @@
+// Attention in f16 and bf16 on tensor cores, in one pass over the keys. The scores stay in registers, as f32.
+//
+// A warp takes 16 queries. Of each 16×8 tile of a product, a thread holds two neighbouring columns in rows r and r + 8.
+// It needs sm_80.
+
+#include "packs.cuh"
+
+// These mirror attention.rs.
+constexpr int THREADS = 128;
+constexpr int QUERIES_PER_BLOCK = 64;
+
+struct Operand {
+    unsigned short *start;
+    i64 batch_stride, head_stride, row_stride;
+
+    INLINE i64 offset(unsigned batch, unsigned head) const { return batch * batch_stride + head * head_stride; }
+};
+
+struct Arguments {
+    Operand q, k, v, mask, output;
+    int heads, heads_per_key_head, queries, keys, width;
+    // A mask has one column for each key, or one for all.
+    int last_mask_column, has_bool_mask;
+    int is_causal, is_bf16;
+    float scale;
+};
+
+#define HIDDEN __uint_as_float(0xFF800000)
+
+// sums += a (16×16) · b (16×8). Both types share one kernel, which halves the code that the driver must compile.
+INLINE void multiply(float (&sums)[4], const unsigned (&a)[4], unsigned b_low, unsigned b_high, int is_bf16) {
+#define MMA(TYPE) "mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+    asm volatile("{.reg .pred p; setp.ne.s32 p, %10, 0; @p " MMA("bf16") "@!p " MMA("f16") "}"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_low), "r"(b_high), "r"(is_bf16));
+}
+
+INLINE unsigned narrow(float low, float high, int is_bf16) {
+    unsigned pair;
+    asm("{.reg .pred p; setp.ne.s32 p, %3, 0; @p cvt.rn.bf16x2.f32 %0, %2, %1; @!p cvt.rn.f16x2.f32 %0, %2, %1;}"
+        : "=r"(pair) : "f"(low), "f"(high), "r"(is_bf16));
+    return pair;
+}
+
+// Four 8×8 matrices. Each thread names one of their 32 rows.
+#define LOAD_MATRICES(FORM, TARGET, ROW)                                              \
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4" FORM ".shared.b16 {%0,%1,%2,%3}, [%4];" \
+        : "=r"(TARGET[0]), "=r"(TARGET[1]), "=r"(TARGET[2]), "=r"(TARGET[3]) : "r"(unsigned(__cvta_generic_to_shared(ROW))) : "memory")
+
+template <int WIDTH, int KEYS> struct alignas(16) Tile {
+    // The padding puts the rows of a matrix in different banks.
+    unsigned short rows[KEYS][WIDTH + 8];
+
+    // Starts to copy. What lies outside the tensor becomes zero.
+    INLINE void fetch(const Arguments &arguments, const unsigned short *source, i64 stride, int first) {
+        FOR(round, KEYS * WIDTH / 8 / THREADS) {
+            int piece = round * THREADS + threadIdx.x, row = piece / (WIDTH / 8), column = piece % (WIDTH / 8) * 8;
+            bool is_inside = first + row < arguments.keys && column < arguments.width;
+            asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(unsigned(__cvta_generic_to_shared(&rows[row][column]))),
+                "l"(source + (is_inside ? (first + row) * stride + column : 0)), "r"(is_inside ? 16 : 0) : "memory");
+        }
+    }
+};
+
+// What the mask adds to one query's scores. Past the last key it repeats the last.
+template <int TILES> INLINE void read_mask(float (&added)[TILES][2], const Arguments &arguments, i64 row, int first) {
+#define COLUMN min(first + 8 * tile + i, arguments.last_mask_column)
+    if (!arguments.mask.start) {
+        FOR(tile, TILES) FOR(i, 2) added[tile][i] = 0;
+    } else if (arguments.has_bool_mask) {
+        FOR(tile, TILES) FOR(i, 2) added[tile][i] = __ldg((const char *)arguments.mask.start + row + COLUMN) ? 0 : HIDDEN;
+    } else {
+        FOR(tile, TILES) FOR(i, 2) {
+            unsigned short bits = __ldg(arguments.mask.start + row + COLUMN);
+            added[tile][i] = arguments.is_bf16 ? from_bf16(bits) : from_f16(bits);
+        }
+    }
+}
+
+template <int WIDTH, int KEYS> INLINE void attention(const Arguments &arguments) {
+    __shared__ Tile<WIDTH, KEYS> k_tiles[2], v_tiles[2];
+    unsigned blocks_per_head = (arguments.queries + QUERIES_PER_BLOCK - 1) / QUERIES_PER_BLOCK;
+    unsigned batch = blockIdx.x / blocks_per_head / arguments.heads, head = blockIdx.x / blocks_per_head % arguments.heads;
+    int lane = threadIdx.x % WARP, own_column = lane % 4 * 2, first_query = blockIdx.x % blocks_per_head * QUERIES_PER_BLOCK;
+    int own_query = first_query + threadIdx.x / WARP * 16 + lane / 4;
+    int end = arguments.is_causal ? min(arguments.keys, first_query + QUERIES_PER_BLOCK) : arguments.keys;
+
+    const unsigned short *k = arguments.k.start + arguments.k.offset(batch, head / arguments.heads_per_key_head);
+    const unsigned short *v = arguments.v.start + arguments.v.offset(batch, head / arguments.heads_per_key_head);
+    auto fetch = [&](int first) {
+        k_tiles[first / KEYS % 2].fetch(arguments, k, arguments.k.row_stride, first);
+        v_tiles[first / KEYS % 2].fetch(arguments, v, arguments.v.row_stride, first);
+    };
+    fetch(0);
+
+    unsigned q[WIDTH / 16][4];
+    i64 mask_rows[2];
+    FOR(half, 2) {
+        int query = min(own_query + 8 * half, arguments.queries - 1);
+        const unsigned short *row = arguments.q.start + arguments.q.offset(batch, head) + query * arguments.q.row_stride;
+        FOR(tile, WIDTH / 8) q[tile / 2][tile % 2 * 2 + half] = 8 * tile < arguments.width ? __ldg((const unsigned *)(row + 8 * tile + own_column)) : 0;
+        mask_rows[half] = arguments.mask.offset(batch, head) + query * arguments.mask.row_stride;
+    }
+
+    float mixed[WIDTH / 8][4] = {}, most[2] = {HIDDEN, HIDDEN}, total[2] = {};
+#pragma unroll 1
+    for (int first = 0; first < end; first += KEYS) {
+        float added[2][KEYS / 8][2], scores[KEYS / 8][4] = {};
+        read_mask(added[0], arguments, mask_rows[0], first + own_column);
+        if (arguments.mask.row_stride) read_mask(added[1], arguments, mask_rows[1], first + own_column);
+        else FOR(tile, KEYS / 8) FOR(i, 2) added[1][tile][i] = added[0][tile][i];
+
+        asm volatile("cp.async.wait_all;" ::: "memory");
+        // Past this, nobody reads the other pair of tiles.
+        __syncthreads();
+        if (first + KEYS < end) fetch(first + KEYS);
+
+        unsigned b[4];
+        FOR(tile, KEYS / 8) FOR(part, WIDTH / 32) {
+            LOAD_MATRICES("", b, &k_tiles[first / KEYS % 2].rows[8 * tile + lane % 8][32 * part + lane / 8 * 8]);
+            FOR(i, 2) multiply(scores[tile], q[2 * part + i], b[2 * i], b[2 * i + 1], arguments.is_bf16);
+        }
+
+        unsigned weights[KEYS / 16][4];
+        FOR(half, 2) {
+            int seen = (arguments.is_causal ? min(own_query + 8 * half + 1, end) : end) - first - own_column;
+            float row[KEYS / 8][2], new_most = most[half];
+            FOR(tile, KEYS / 8) FOR(i, 2) {
+                bool is_seen = 8 * tile + i < seen && added[half][tile][i] != HIDDEN;
+                row[tile][i] = is_seen ? scores[tile][2 * half + i] * arguments.scale + added[half][tile][i] : HIDDEN;
+                new_most = fmaxf(new_most, row[tile][i]);
+            }
+            FOR(step, 2) new_most = fmaxf(new_most, __shfl_xor_sync(~0u, new_most, 1 << step));
+            // What was summed so far is relative to the old maximum.
+            float base = new_most == HIDDEN ? 0 : new_most, decay = __expf(most[half] - base);
+            most[half] = new_most;
+            total[half] *= decay;
+            FOR(tile, WIDTH / 8) FOR(i, 2) mixed[tile][2 * half + i] *= decay;
+            FOR(tile, KEYS / 8) {
+                float low = __expf(row[tile][0] - base), high = __expf(row[tile][1] - base);
+                total[half] += low + high;
+                weights[tile / 2][tile % 2 * 2 + half] = narrow(low, high, arguments.is_bf16);
+            }
+        }
+
+        FOR(part, KEYS / 16) FOR(pair, WIDTH / 16) {
+            LOAD_MATRICES(".trans", b, &v_tiles[first / KEYS % 2].rows[16 * part + lane % 16][16 * pair + lane / 16 * 8]);
+            FOR(i, 2) multiply(mixed[2 * pair + i], weights[part], b[2 * i], b[2 * i + 1], arguments.is_bf16);
+        }
+    }
+
+    FOR(half, 2) {
+        FOR(step, 2) total[half] += __shfl_xor_sync(~0u, total[half], 1 << step);
+        // A query that may see no key gives zeros.
+        float share = total[half] == 0 ? 0 : 1 / total[half];
+        int query = own_query + 8 * half;
+        unsigned short *row = arguments.output.start + arguments.output.offset(batch, head) + query * arguments.output.row_stride;
+        FOR(tile, WIDTH / 8) if (query < arguments.queries && 8 * tile < arguments.width)
+            *(unsigned *)(row + 8 * tile + own_column) = narrow(mixed[tile][2 * half] * share, mixed[tile][2 * half + 1] * share, arguments.is_bf16);
+    }
+}
+
+#define KERNEL(BLOCKS_PER_SM) extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
+KERNEL(4) attention_32(const Arguments arguments) { attention<32, 64>(arguments); }
+KERNEL(3) attention_64(const Arguments arguments) { attention<64, 64>(arguments); }
+KERNEL(2) attention_128(const Arguments arguments) { attention<128, 32>(arguments); }

@@ -1,0 +1,176 @@
+//! Attention, normalisation and GELU at the sizes of real models, for which CUDA has kernels of their own.
+
+use rand::rngs::SmallRng;
+use rand::seq::IndexedRandom;
+use rand::{Rng, SeedableRng};
+use telegpu_client::DType::{self, *};
+use telegpu_client::{Client, GraphDef, HostTensor, NodeDef};
+
+use crate::support::reference::{Array, narrowed};
+use crate::support::{Backend, Server, on_both_backends};
+
+on_both_backends!(attention_agrees_with_f64, rows_are_normalised_at_every_length, gelu_is_the_erf_form);
+
+/// The result of one node, and the kernels that ran it.
+async fn run(
+    gpu: &Client,
+    op: &str,
+    attributes: &[(&str, i64)],
+    inputs: &[HostTensor],
+) -> (HostTensor, String) {
+    let names = Vec::from_iter((0..inputs.len()).map(|index| format!("x{index}")));
+    let node =
+        attributes.iter().fold(NodeDef::new("y", op, &names), |node, &(name, value)| node.with(name, value));
+    let declared = names.iter().zip(inputs).fold(GraphDef::default(), |graph, (name, input)| {
+        graph.input(name, input.dtype(), input.shape().to_vec())
+    });
+    let graph = gpu.create_graph(&declared.node(node).output("y")).unwrap();
+    let launch =
+        names.iter().zip(inputs).fold(graph.launch(), |launch, (name, input)| launch.input(name, input));
+    let result = launch.await.unwrap().get("y").unwrap().clone();
+    let running = graph.inspect().await.unwrap().running;
+    (result, Vec::from_iter(running.nodes.into_iter().map(|node| node.kernel)).join(" "))
+}
+
+/// The distance from 1 to the next number.
+fn step_of(dtype: DType) -> f64 {
+    match dtype {
+        BF16 => 2_f64.powi(-7),
+        F16 => 2_f64.powi(-10),
+        _ => 2_f64.powi(-23),
+    }
+}
+
+/// All as batch × heads × positions × width.
+fn attention(q: &Array, k: &Array, v: &Array, added: &Array, is_causal: bool) -> Array {
+    let (heads, keys, width) = (q.shape[1], k.shape[2], q.shape[3]);
+    let [k, v] = [k, v].map(|shared| {
+        let group = heads / shared.shape[1];
+        Array::from_fn(&[q.shape[0], heads, keys, width], |at| {
+            shared.at(&[at[0], at[1] / group, at[2], at[3]])
+        })
+    });
+    let scores = q.matmul(&k.transposed(true));
+    let mut weights = Array::from_fn(&scores.shape, |at| match is_causal && at[3] > at[2] {
+        true => 0.0,
+        false => (scores.at(at) / (width as f64).sqrt() + added.at(at)).exp(),
+    });
+    for row in weights.values.chunks_mut(keys as usize) {
+        let total = row.iter().sum::<f64>().max(f64::MIN_POSITIVE);
+        row.iter_mut().for_each(|weight| *weight /= total);
+    }
+    weights.matmul(&v)
+}
+
+fn with_merged_heads(by_head: &Array) -> Array {
+    let [batch, heads, positions, width] = by_head.shape[..] else { unreachable!() };
+    Array::from_fn(&[batch, positions, heads * width], |at| {
+        by_head.at(&[at[0], at[2] / width, at[1], at[2] % width])
+    })
+}
+
+async fn attention_agrees_with_f64(backend: Backend) {
+    let server = Server::start(backend, "");
+    let (gpu, random) = (&server.client().await, &mut SmallRng::seed_from_u64(7));
+    for case in 0..72_usize {
+        let (dtype, width) = ([F16, BF16][case % 2], [8, 32, 40, 64, 72, 128][case / 2 % 6]);
+        let [queries, keys] = [(); 2].map(|()| *[1, 7, 32, 63, 64, 65, 130, 200].choose(random).unwrap());
+        let [batch, key_heads, group] = [(); 3].map(|()| random.random_range(1..=2));
+        let [is_causal, is_merged] = [0.3, 0.5].map(|share| random.random_bool(share));
+        let heads = key_heads * group;
+        // Sharp enough that a later tile of keys changes the maximum, and that one wrong key shows.
+        let q = Array::uniform(random, dtype, &[batch, heads, queries, width]).map(|value| 8.0 * value);
+        let [k, v] = [(); 2].map(|()| Array::uniform(random, dtype, &[batch, key_heads, keys, width]));
+        let layout = |array: &Array| if is_merged { with_merged_heads(array) } else { array.clone() };
+        let mut inputs = Vec::from([&q, &k, &v].map(|operand| layout(operand).tensor(dtype)));
+
+        let mask_shape = narrowed(random, &[batch, heads, queries, keys]);
+        let hidden_share = *[0.3, 0.97].choose(random).unwrap();
+        let is_seen = Array::from_fn(&mask_shape, |_| f64::from(!random.random_bool(hidden_share)));
+        let added = match case / 12 % 3 {
+            0 => is_seen.map(|_| 0.0),
+            1 => {
+                inputs.push(is_seen.tensor(Bool));
+                is_seen.map(f64::ln)
+            }
+            _ => {
+                let added = Array::uniform(random, dtype, &mask_shape)
+                    .zip(&is_seen, |bias, is_seen| bias + is_seen.ln());
+                inputs.push(added.tensor(dtype));
+                added
+            }
+        };
+
+        let attributes = [
+            ("is_causal", is_causal.into()),
+            ("q_num_heads", heads as i64),
+            ("kv_num_heads", key_heads as i64),
+        ];
+        let (result, kernels) =
+            run(gpu, "Attention", &attributes[..if is_merged { 3 } else { 1 }], &inputs).await;
+        let case = format!(
+            "case {case}: {:?} {attributes:?} on {kernels}",
+            Vec::from_iter(inputs.iter().map(HostTensor::spec))
+        );
+        assert_eq!(kernels.starts_with("attention_"), backend == Backend::Cuda, "{case}");
+        // In steps, the scores are rounded too.
+        let steps = if backend == Backend::Cuda { 1.0 } else { 6.0 };
+        let expected = layout(&attention(&q, &k, &v, &added, is_causal));
+        expected.assert_near(&result, &expected.map(|_| steps * step_of(dtype)), &case);
+    }
+}
+
+async fn rows_are_normalised_at_every_length(backend: Backend) {
+    let server = Server::start(backend, "");
+    let (gpu, random) = (&server.client().await, &mut SmallRng::seed_from_u64(8));
+    let cases = [F32, F16, BF16]
+        .into_iter()
+        .flat_map(|dtype| [4, 130, 132, 384, 1024, 1028].map(|length| (dtype, length)));
+    for (dtype, length) in cases {
+        for (op, operands) in [("LayerNormalization", 3), ("LayerNormalization", 2), ("RMSNormalization", 2)]
+        {
+            // Far from zero, where a variance from a sum of squares would cancel.
+            let x = Array::uniform(random, dtype, &[7, length]).map(|value| 30.0 + value).rounded(dtype);
+            let [scale, bias] = [(); 2].map(|()| Array::uniform(random, dtype, &[length]));
+            let mean_of = |x: &Array| x.matmul(&Array::from_fn(&[length, 1], |_| 1.0 / length as f64));
+            let centred =
+                if op == "RMSNormalization" { x.clone() } else { x.zip(&mean_of(&x), |x, mean| x - mean) };
+            let plain =
+                centred.zip(&mean_of(&centred.map(|x| x * x)), |x, variance| x / (variance + 1e-5).sqrt());
+            let expected = plain
+                .zip(&scale, |x, scale| x * scale)
+                .zip(&bias, |x, bias| if operands == 3 { x + bias } else { x });
+
+            let (result, kernels) =
+                run(gpu, op, &[], &[&x, &scale, &bias].map(|input| input.tensor(dtype))[..operands]).await;
+            let case = format!("{op} of {length} {dtype} on {kernels}");
+            assert_eq!(
+                kernels.starts_with("normalize_"),
+                backend == Backend::Cuda && ![130, 1028].contains(&length),
+                "{case}"
+            );
+            expected.assert_near(&result, &expected.map(|value| 5e-5 + value.abs() * step_of(dtype)), &case);
+        }
+    }
+}
+
+async fn gelu_is_the_erf_form(backend: Backend) {
+    // From tables of the normal distribution. The tanh form is off by 10% at -3.
+    const POINTS: [(f64, f64); 5] = [
+        (-3.0, 0.001_349_898),
+        (-1.0, 0.158_655_254),
+        (0.0, 0.5),
+        (0.5, 0.691_462_461),
+        (2.0, 0.977_249_868),
+    ];
+    let server = Server::start(backend, "");
+    let gpu = &server.client().await;
+    for (dtype, length) in [(F32, 20), (F32, 21), (BF16, 20), (F16, 2_200_000)] {
+        let point = |at: &[u64]| POINTS[at[0] as usize % POINTS.len()];
+        let x = Array::from_fn(&[length], |at| point(at).0);
+        let expected = Array::from_fn(&[length], |at| point(at).0 * point(at).1);
+        let (result, kernels) = run(gpu, "Gelu", &[], &[x.tensor(dtype)]).await;
+        assert_eq!(kernels.starts_with("gelu_"), backend == Backend::Cuda && length != 21, "{kernels}");
+        expected.assert_near(&result, &expected.map(|value| 3e-7 + value.abs() * step_of(dtype)), &kernels);
+    }
+}
