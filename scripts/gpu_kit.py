@@ -29,7 +29,7 @@ def main() -> None:
         copy_executables(arguments)
     scripts = ROOT / "scripts"
     subprocess.run([sys.executable, scripts / "mask_driver.py", "list", KIT / "cuda-12.0.txt"], check=True)
-    if not (KIT / "embeddings.npy").exists():
+    if not (KIT / "minilm").exists():
         subprocess.run([sys.executable, scripts / "minilm.py", "cut", KIT], check=True)
 
 

@@ -1,6 +1,6 @@
 """Real input: a MiniLM weight matrix times rows of its embedding table, through the CLI.
 
-`cut FOLDER` downloads the checkpoint and keeps the tensors. `check FOLDER` needs no network: it
+`cut FOLDER` downloads the checkpoint and cuts out the tensors. `check FOLDER` needs no network: it
 starts the telegpud in FOLDER, and compares the telegpu there with NumPy in f64.
 """
 
@@ -25,9 +25,12 @@ LIMITS = {"f64": 1e-14, "f32": 1e-6, "f16": 1e-3, "bf16": 8e-3}
 
 
 def cut(folder: Path) -> None:
-    from huggingface_hub import hf_hub_download
+    from huggingface_hub import snapshot_download
 
-    tensors = load_file(hf_hub_download(MODEL, "model.safetensors"))
+    checkpoint = snapshot_download(
+        MODEL, allow_patterns=["config.json", "model.safetensors"], local_dir=folder / "minilm"
+    )
+    tensors = load_file(Path(checkpoint, "model.safetensors"))
     save_file({name: tensors[name] for name in (WEIGHT, BIAS)}, folder / "minilm.safetensors")
     np.save(folder / "embeddings.npy", tensors[EMBEDDINGS][ROWS])
 

@@ -203,8 +203,7 @@ def grpc_rate(style: str, seconds: str) -> float:
     return total / float(seconds)
 
 
-def main() -> None:
-    peers: list[Callable[..., float]] = [torch_gemm, pinned_copy, numpy_gemm, flight_copy, grpc_rate]
+def answer_questions(peers: list[Callable[..., float]]) -> None:
     by_name = {peer.__name__: peer for peer in peers}
     for line in sys.stdin:
         name, *arguments = line.split()
@@ -212,4 +211,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    answer_questions([torch_gemm, pinned_copy, numpy_gemm, flight_copy, grpc_rate])
