@@ -5,10 +5,13 @@ use serde::{Deserialize, Serialize};
 use super::{Graph, ValueId, fold};
 use crate::limits::MAX_FOLDED_ELEMENTS;
 use crate::ops::{Form, Inputs};
-use crate::{HostTensor, Quoted, Result, TensorSpec, refuse};
+use crate::{HostTensor, Quoted, Reason, Result, TensorSpec, refuse};
 
 /// Constants this small are computed on the host even where no shape needs them.
 const ALWAYS_FOLDED_ELEMENTS: u64 = 8;
+
+/// In the name of a node that stands for several of a model's, which would broadcast in more ways.
+pub(crate) const FUSED_MARK: &str = " (fused)";
 
 /// What is known of a value before a launch.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -75,8 +78,7 @@ impl Graph {
                 };
                 Ok((spec, folded.map_or(form, Form::Literal)))
             };
-            let (spec, form) = resolve()
-                .map_err(|error: crate::Error| error.within(format_args!("node {}", Quoted(&node.name))))?;
+            let (spec, form) = resolve().map_err(|error| within_node(error, &node.name))?;
             concrete.values.push(Known {
                 spec,
                 value: if let Form::Literal(value) = &form { Some(value.clone()) } else { None },
@@ -85,6 +87,17 @@ impl Graph {
         }
         Ok(concrete)
     }
+}
+
+fn within_node(error: crate::Error, name: &str) -> crate::Error {
+    let error = error.within(format_args!("node {}", Quoted(name)));
+    if error.reason() != Reason::ShapeMismatch || !name.contains(FUSED_MARK) {
+        return error;
+    }
+    error.reason().error(format!(
+        "{}. If the inputs are right, load the model with --no-fuse, which runs these steps as written",
+        error.message()
+    ))
 }
 
 impl Concrete {

@@ -9,6 +9,7 @@ mod sort;
 
 use serde::{Deserialize, Serialize};
 
+pub(crate) use concrete::FUSED_MARK;
 pub use concrete::{Concrete, Known};
 
 use crate::ops::{Gemm, Kernel, Op, Role};

@@ -2,14 +2,20 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
+use super::extent::Extent;
+use super::shapes::Shapes;
+use super::simplify::Work;
 use crate::limits::MAX_FOLDED_ELEMENTS;
 use crate::{Attribute, DType, GraphDef, HostTensor, InputDef, Model, NodeDef, Quoted, Result, refuse};
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Draft {
     pub opset: i64,
     /// Each after those that it reads.
-    pub nodes: Vec<NodeDef>,
+    nodes: Vec<NodeDef>,
+    pub shapes: Shapes,
+    /// Where the result of some work is found already.
+    pub done: HashMap<Work, String>,
     inputs: Vec<InputDef>,
     outputs: Vec<String>,
     weights: BTreeMap<String, HostTensor>,
@@ -21,15 +27,13 @@ pub struct Draft {
 #[derive(Clone, Copy)]
 pub struct Facts {
     pub dtype: DType,
-    pub rank: Option<usize>,
     /// The position of the node that makes it.
     node: Option<usize>,
 }
 
 impl Draft {
     pub fn new(opset: i64, outputs: Vec<String>) -> Self {
-        let (used, facts) = (outputs.iter().cloned().collect(), HashMap::new());
-        Self { opset, nodes: Vec::new(), inputs: Vec::new(), outputs, weights: BTreeMap::new(), facts, used }
+        Self { opset, used: outputs.iter().cloned().collect(), outputs, ..Self::default() }
     }
 
     pub fn note_uses(&mut self, names: impl Iterator<Item = String>) {
@@ -51,6 +55,14 @@ impl Draft {
         }
     }
 
+    pub fn is_output(&self, name: &str) -> bool {
+        self.outputs.iter().any(|output| output == name)
+    }
+
+    pub fn shape(&self, name: &str) -> Option<&[Extent]> {
+        self.shapes.of(name)
+    }
+
     pub fn maker(&self, name: &str) -> Option<&NodeDef> {
         Some(&self.nodes[self.facts.get(name)?.node?])
     }
@@ -68,7 +80,8 @@ impl Draft {
     }
 
     pub fn input(&mut self, input: InputDef) -> Result<()> {
-        self.define(&input.name, Facts { dtype: input.dtype, rank: Some(input.shape.len()), node: None })?;
+        self.define(&input.name, Facts { dtype: input.dtype, node: None })?;
+        self.shapes.note_input(&input.name, &input.shape);
         self.inputs.push(input);
         Ok(())
     }
@@ -77,7 +90,8 @@ impl Draft {
     pub fn constant(&mut self, name: &str, values: HostTensor) -> Result<()> {
         let is_small = values.spec().elements() <= MAX_FOLDED_ELEMENTS;
         let node = is_small.then_some(self.nodes.len());
-        self.define(name, Facts { dtype: values.dtype(), rank: Some(values.shape().len()), node })?;
+        self.define(name, Facts { dtype: values.dtype(), node })?;
+        self.shapes.note_constant(name, &values);
         if is_small {
             self.nodes.push(NodeDef::new(name, "Constant", [""; 0]).with("value", values));
         } else {
@@ -96,14 +110,42 @@ impl Draft {
     pub fn push(&mut self, node: NodeDef) -> Result<String> {
         let inputs = node.inputs.iter().filter(|name| !name.is_empty()).map(|name| self.facts(name));
         let inputs: Vec<_> = inputs.collect::<Result<_>>()?;
-        let facts = Facts {
-            dtype: dtype_of(&node, &inputs)?,
-            rank: rank_of(&node, &inputs),
-            node: Some(self.nodes.len()),
-        };
+        let facts = Facts { dtype: dtype_of(&node, &inputs)?, node: Some(self.nodes.len()) };
         node.outputs.iter().chain([&node.name]).try_for_each(|name| self.define(name, facts))?;
+        self.shapes.note_node(&node, facts.dtype);
         self.nodes.push(node);
         Ok(self.nodes[self.nodes.len() - 1].name.clone())
+    }
+
+    /// Adds one of several steps, under a name of its own.
+    pub fn step(&mut self, node: NodeDef) -> Result<String> {
+        self.push(NodeDef { name: self.fresh_name(&node.op), ..node })
+    }
+
+    pub fn apply<const N: usize>(&mut self, op: &str, inputs: [&String; N]) -> Result<String> {
+        self.step(step(op, inputs))
+    }
+
+    pub fn literal(&mut self, values: HostTensor) -> Result<String> {
+        let name = self.fresh_name("Constant");
+        self.constant(&name, values).map(|()| name)
+    }
+
+    /// Frees the name of a node that nothing reads.
+    pub fn withdraw(&mut self, name: &str) {
+        let unread = self.fresh_name("Withdrawn");
+        if let Some(facts @ Facts { node: Some(position), .. }) = self.facts.remove(name) {
+            self.facts.insert(unread.clone(), facts);
+            self.nodes[position].name = unread;
+        }
+    }
+
+    /// Takes the nodes out, so that they can be added again.
+    pub fn without_nodes(mut self) -> (Self, Vec<NodeDef>) {
+        self.used.extend(self.facts.keys().cloned());
+        self.facts.retain(|_, facts| facts.node.is_none());
+        let nodes = std::mem::take(&mut self.nodes);
+        (self, nodes)
     }
 
     fn define(&mut self, name: &str, facts: Facts) -> Result<()> {
@@ -120,30 +162,22 @@ impl Draft {
     }
 }
 
-/// Only a guide for choosing constants. The graph's check has the last word.
+/// A node that has no name yet.
+pub fn step(op: &str, inputs: impl IntoIterator<Item = impl Into<String>>) -> NodeDef {
+    NodeDef::new("", op, inputs)
+}
+
+/// The graph's check has the last word on operands that do not fit.
 fn dtype_of(node: &NodeDef, inputs: &[Facts]) -> Result<DType> {
     Ok(match (node.op.as_str(), node.attributes.get("to").or(node.attributes.get("value"))) {
         ("Equal" | "Less" | "LessOrEqual" | "Greater" | "GreaterOrEqual", _) => DType::Bool,
         ("Shape" | "ArgMax", _) => DType::I64,
         ("Cast", Some(&Attribute::Int(number))) => super::tensor::dtype(number)?,
         ("Cast", Some(Attribute::Text(name))) => name.parse()?,
-        ("ConstantOfShape", Some(Attribute::Tensor(value))) => value.dtype(),
+        ("MatMul" | "Gemm", _) if inputs.first().is_some_and(|a| a.dtype == DType::I8) => DType::I32,
+        ("MatMul" | "Gemm", _) if inputs.first().is_some_and(|a| a.dtype.is_fp8()) => DType::F32,
+        ("Constant" | "ConstantOfShape", Some(Attribute::Tensor(value))) => value.dtype(),
         ("ConstantOfShape", _) => DType::F32,
         (op, _) => inputs.get(usize::from(op == "Where")).map_or(DType::F32, |input| input.dtype),
     })
-}
-
-fn rank_of(node: &NodeDef, inputs: &[Facts]) -> Option<usize> {
-    let listed = |name| {
-        if let Some(Attribute::Ints(list)) = node.attributes.get(name) { Some(list.len()) } else { None }
-    };
-    let widest = || inputs.iter().try_fold(0, |widest, input| Some(input.rank?.max(widest)));
-    match node.op.as_str() {
-        "Transpose" => listed("perm").or(inputs.first()?.rank),
-        "Unsqueeze" => Some(inputs.first()?.rank? + listed("axes")?),
-        "MatMul" if inputs.iter().all(|input| input.rank >= Some(2)) => widest(),
-        "Add" | "Sub" | "Mul" | "Div" | "Where" => widest(),
-        "Cast" | "Identity" | "Softmax" | "Relu" | "Tanh" | "Sqrt" | "Slice" => inputs.first()?.rank,
-        _ => None,
-    }
 }

@@ -1,41 +1,36 @@
-//! Recognises layer normalisation, GELU and self-attention where an exporter spelled them out.
-//!
-//! Only a pattern's last node is replaced. The others go if nothing else reads them.
+//! Recognises layer normalisation and GELU where an exporter spelled them out.
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, SQRT_2};
 
 use super::draft::Draft;
+use crate::graph::FUSED_MARK;
 use crate::{Attribute, HostTensor, NodeDef};
 
-/// A projection, its bias, the split into heads, and a scale.
-const STEPS_TO_THE_SOURCE: usize = 8;
-
-/// Stands for `Attention` while its keys are transposed.
-const TURNED_ATTENTION: &str = "TurnedAttention";
-
-pub fn run(draft: &mut Draft) {
-    for position in 0..draft.nodes.len() {
-        let name = draft.nodes[position].name.clone();
-        let fused = draft
-            .normalization(&name)
-            .or_else(|| draft.biased_normalization(&name))
-            .or_else(|| draft.gelu(&name));
-        if let Some(fused) = fused.or_else(|| draft.attention(&name)) {
-            draft.nodes[position] = NodeDef { name, ..fused };
-        }
-    }
-    draft.turn_keys();
-}
-
 impl Draft {
-    fn made_by<const N: usize>(&self, name: &str, op: &str) -> Option<[&str; N]> {
+    /// The one node that does what the steps up to `name` do. Its own name is to be added to that one.
+    pub(super) fn fused(&mut self, name: &str) -> Option<NodeDef> {
+        let normalization = self.normalization(name).or_else(|| self.biased_normalization(name));
+        normalization
+            .map(|node| self.marked_if_it_may_widen(node))
+            .or_else(|| self.gelu(name))
+            .or_else(|| self.attention(name))
+            .or_else(|| self.attention_of_merged_heads(name))
+    }
+
+    /// The steps would broadcast a row of one element to the length of the scale.
+    fn marked_if_it_may_widen(&self, node: NodeDef) -> NodeDef {
+        let length = self.shape(&node.inputs[0]).and_then(|shape| shape.last()?.fixed());
+        NodeDef { name: if length > Some(1) { "" } else { FUSED_MARK }.to_owned(), ..node }
+    }
+
+    pub(super) fn made_by<const N: usize>(&self, name: &str, op: &str) -> Option<[&str; N]> {
         let inputs: &[String; N] =
             self.maker(name).filter(|node| node.op == op)?.inputs[..].try_into().ok()?;
         Some(inputs.each_ref().map(String::as_str))
     }
 
     /// Tries the operands of an `Add` or a `Mul` both ways round.
-    fn either_way<'a, T>(
+    pub(super) fn either_way<'a, T>(
         &'a self,
         name: &str,
         op: &str,
@@ -65,7 +60,7 @@ impl Draft {
         self.scalar(name).is_some_and(|value| (value / wanted - 1.0).abs() < 1e-6 || Some(value) == rounded())
     }
 
-    fn is_row(&self, name: &str) -> bool {
+    pub(super) fn is_row(&self, name: &str) -> bool {
         self.values(name).is_some_and(|values| values.shape().len() == 1)
     }
 
@@ -139,72 +134,5 @@ impl Draft {
         self.either_way(self.beside(scaled, "Mul", FRAC_2_SQRT_PI * FRAC_1_SQRT_2)?, "Add", |own, cubic| {
             (own == x && self.base_of(self.beside(cubic, "Mul", 0.044715)?, 3.0)? == x).then_some("tanh")
         })
-    }
-
-    /// Its keys are still transposed, until [`turn_keys`](Self::turn_keys).
-    fn attention(&self, name: &str) -> Option<NodeDef> {
-        let [weights, v] = self.made_by(name, "MatMul")?;
-        let [scores] = self.made_by(weights, "Softmax")?;
-        let masked =
-            self.either_way(scores, "Add", |scores, mask| Some((self.scaled_product(scores)?, Some(mask))));
-        let (([q, keys], scale), mask) = masked.or_else(|| Some((self.scaled_product(scores)?, None)))?;
-        // With one source, their batches are alike. MatMul would broadcast others, and Attention does not.
-        let sources = [q, keys, v].map(|operand| {
-            self.facts(operand).ok()?.rank.filter(|&rank| rank == 4).and(self.source(operand))
-        });
-        let is_last_axis = self.maker(weights)?.attributes.get("axis") == Some(&Attribute::Int(-1));
-        (is_last_axis && sources[0].is_some() && sources == [sources[0]; 3]).then(|| {
-            NodeDef::new("", TURNED_ATTENTION, [q, keys, v].into_iter().chain(mask)).with("scale", scale)
-        })
-    }
-
-    fn scaled_product(&self, name: &str) -> Option<([&str; 2], f64)> {
-        let divided = self
-            .made_by(name, "Div")
-            .and_then(|[product, divisor]| Some((product, 1.0 / self.scalar(divisor)?)));
-        let multiplied =
-            || self.either_way(name, "Mul", |product, factor| Some((product, self.scalar(factor)?)));
-        let (product, scale) = divided.or_else(multiplied).unwrap_or((name, 1.0));
-        Some((self.made_by(product, "MatMul")?, scale)).filter(|_| (scale as f32).is_normal() && scale > 0.0)
-    }
-
-    /// What a projection with a weight was applied to.
-    fn source<'a>(&'a self, mut name: &'a str) -> Option<&'a str> {
-        for _ in 0..STEPS_TO_THE_SOURCE {
-            let node = self.maker(name)?;
-            match (node.op.as_str(), &node.inputs[..]) {
-                ("MatMul", [source, weight]) if self.values(weight)?.shape().len() == 2 => {
-                    return Some(source);
-                }
-                ("Add", [bias, other]) | ("Add", [other, bias]) if self.is_row(bias) => name = other,
-                ("Transpose" | "Reshape" | "Mul" | "Div", [first, ..]) => name = first,
-                _ => return None,
-            }
-        }
-        None
-    }
-
-    /// Adding nodes moves the others, so this comes last.
-    fn turn_keys(&mut self) {
-        const SWAP: [i64; 4] = [0, 1, 3, 2];
-        let mut turns = Vec::new();
-        for (position, node) in self.nodes.iter().enumerate().filter(|(_, node)| node.op == TURNED_ATTENTION)
-        {
-            let transposed = self.maker(&node.inputs[1]).filter(|keys| keys.op == "Transpose");
-            let (input, order) = match transposed.map(|keys| (&keys.inputs[..], keys.attributes.get("perm")))
-            {
-                Some(([input], Some(Attribute::Ints(order)))) => {
-                    (input, SWAP.map(|axis| order[axis as usize]))
-                }
-                _ => (&node.inputs[1], SWAP),
-            };
-            let name = format!("{}.{position}", self.fresh_name("Keys"));
-            turns.push((position, NodeDef::new(name, "Transpose", [input]).with("perm", order)));
-        }
-        for (position, keys) in turns.into_iter().rev() {
-            (self.nodes[position].op, self.nodes[position].inputs[1]) =
-                ("Attention".to_owned(), keys.name.clone());
-            self.nodes.insert(position, keys);
-        }
     }
 }

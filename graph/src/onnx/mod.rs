@@ -1,9 +1,14 @@
 //! ONNX models as graphs.
 
+mod attention;
 mod draft;
+mod extent;
 mod fuse;
+mod gather;
 mod operators;
 mod schema;
+mod shapes;
+mod simplify;
 mod tensor;
 
 use std::collections::{BTreeSet, HashMap};
@@ -43,16 +48,16 @@ impl Model {
             );
         }
         let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-        let mut draft = translate(graph, opset, &mut Folder { path: folder, read: HashMap::new() })?;
+        let draft = translate(graph, opset, &mut Folder { path: folder, read: HashMap::new() })?;
         let mut written = draft.clone().finish();
         written.definition.no_fuse = !fuses;
         Graph::check(&written.definition)?;
         if !fuses {
             return Ok(written);
         }
-        fuse::run(&mut draft);
+        let fused = simplify::run(draft).map(Draft::finish);
         // The steps broadcast in more ways than the one operation does.
-        Ok(Some(draft.finish()).filter(|fused| Graph::check(&fused.definition).is_ok()).unwrap_or(written))
+        Ok(fused.ok().filter(|fused| Graph::check(&fused.definition).is_ok()).unwrap_or(written))
     }
 }
 

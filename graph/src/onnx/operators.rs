@@ -1,6 +1,7 @@
 //! ONNX's operators as telegpu's operations. Most are the same, and the others are made of a few.
 
-use super::draft::Draft;
+use super::draft::{Draft, step};
+use super::gather;
 use crate::ops::Op;
 use crate::{Attribute, DType, HostTensor, NodeDef, Quoted, Result, refuse};
 
@@ -12,10 +13,13 @@ const RULES: &[(&str, usize, usize, Rule)] = &[
     ("CastLike", 2, 2, cast_like),
     ("Dropout", 1, 3, dropout),
     ("Flatten", 1, 1, flatten),
+    ("GatherElements", 2, 2, gather::elements),
+    ("GatherND", 2, 2, gather::slices),
     ("IsNaN", 1, 1, |draft, node| Ok(step("Not", [&draft.apply("Equal", [&node.inputs[0]; 2])?]))),
     ("LeakyRelu", 1, 1, leaky_relu),
     ("LogSoftmax", 1, 1, |draft, node| along_one_axis(draft, node, log_softmax)),
     ("Mean", 1, usize::MAX, mean),
+    ("Mod", 2, 2, remainder),
     ("ReduceL2", 1, 2, reduce_l2),
     ("Size", 1, 1, |draft, node| {
         let flat = draft.step(step("Reshape", [&node.inputs[0]]).with("shape", [-1]))?;
@@ -78,28 +82,11 @@ fn drop_what_changes_nothing(node: &mut NodeDef) {
     });
 }
 
-fn step<'a>(op: &str, inputs: impl IntoIterator<Item = &'a String>) -> NodeDef {
-    NodeDef::new("", op, inputs)
-}
-
 impl Draft {
-    fn step(&mut self, node: NodeDef) -> Result<String> {
-        self.push(NodeDef { name: self.fresh_name(&node.op), ..node })
-    }
-
-    fn apply<const N: usize>(&mut self, op: &str, inputs: [&String; N]) -> Result<String> {
-        self.step(step(op, inputs))
-    }
-
     /// As f32, or as f64 if that would lose anything.
     fn widened(&mut self, x: &String) -> Result<String> {
         let is_narrow = matches!(self.facts(x)?.dtype, DType::F32 | DType::F16 | DType::BF16);
         self.step(step("Cast", [x]).with("to", if is_narrow { DType::F32 } else { DType::F64 }))
-    }
-
-    fn literal(&mut self, values: HostTensor) -> Result<String> {
-        let name = self.fresh_name("Constant");
-        self.constant(&name, values).map(|()| name)
     }
 
     fn scalar_like(&mut self, value: f64, other: &str) -> Result<String> {
@@ -107,7 +94,7 @@ impl Draft {
     }
 }
 
-fn take_int(node: &mut NodeDef, name: &str, default: i64) -> Result<i64> {
+pub fn take_int(node: &mut NodeDef, name: &str, default: i64) -> Result<i64> {
     match node.attributes.remove(name) {
         None => Ok(default),
         Some(Attribute::Int(value)) => Ok(value),
@@ -167,23 +154,25 @@ fn padded_mask(draft: &mut Draft, mask: &String, keys: &String) -> Result<String
     draft.step(step("Concat", [mask, &padding]).with("axis", -1))
 }
 
-/// Keeps the axes before `axis`, and merges the rest into one.
-fn merge_from(draft: &mut Draft, x: &String, axis: i64) -> Result<String> {
-    if let Some(rank) = draft.facts(x)?.rank.filter(|&rank| axis.unsigned_abs() > rank as u64) {
+/// Merges the axes before `axis` into rows, and the rest into columns.
+fn as_matrix(draft: &mut Draft, x: &String, axis: i64) -> Result<NodeDef> {
+    if let Some(rank) = draft.shape(x).map(<[_]>::len).filter(|&rank| axis.unsigned_abs() > rank as u64) {
         refuse!(ShapeMismatch, "there is no axis {axis} among {rank} dimensions; export the model again");
     }
-    let (kept, rest) =
-        (draft.step(step("Shape", [x]).with("end", axis))?, draft.literal(HostTensor::new([1], [-1_i64])?)?);
-    let shape = draft.step(step("Concat", [&kept, &rest]).with("axis", 0))?;
-    draft.apply("Reshape", [x, &shape])
+    // A -1 could not be worked out for an empty tensor. The tensors that are counted here are never made.
+    let mut count = |bound| {
+        let extents = draft.step(step("Shape", [x]).with(bound, axis))?;
+        let block = draft.apply("ConstantOfShape", [&extents])?;
+        let flat = draft.step(step("Reshape", [block]).with("shape", [-1]))?;
+        draft.apply("Shape", [&flat])
+    };
+    let shape = step("Concat", [count("end")?, count("start")?]).with("axis", 0);
+    Ok(step("Reshape", [x, &draft.step(shape)?]).with("allowzero", true))
 }
 
 fn flatten(draft: &mut Draft, node: &mut NodeDef) -> Result<NodeDef> {
     let axis = take_int(node, "axis", 1)?;
-    let (merged, rest) =
-        (merge_from(draft, &node.inputs[0], axis)?, draft.literal(HostTensor::new([1], [-1_i64])?)?);
-    let columns = draft.step(step("Shape", [&merged]).with("start", -1))?;
-    Ok(step("Reshape", [&merged, &draft.step(step("Concat", [&rest, &columns]).with("axis", 0))?]))
+    as_matrix(draft, &node.inputs[0], axis)
 }
 
 /// Before opset 13, the axis and all after it count as one, and it is 1 by default.
@@ -193,15 +182,16 @@ fn along_one_axis(
     along: fn(&mut Draft, &String, i64) -> Result<NodeDef>,
 ) -> Result<NodeDef> {
     let (axis, x) = (take_int(node, "axis", if draft.opset < 13 { 1 } else { -1 })?, &node.inputs[0]);
-    if axis == -1 || draft.facts(x)?.rank.is_some_and(|rank| rank as i64 - 1 == axis) {
+    if axis == -1 || draft.shape(x).is_some_and(|shape| shape.len() as i64 - 1 == axis) {
         return along(draft, x, -1);
     }
     if draft.opset >= 13 {
         return along(draft, x, axis);
     }
-    let merged = merge_from(draft, x, axis)?;
+    let merged = as_matrix(draft, x, axis)?;
+    let merged = draft.step(merged)?;
     let result = along(draft, &merged, -1)?;
-    Ok(step("Reshape", [&draft.step(result)?, &draft.apply("Shape", [x])?]))
+    Ok(step("Reshape", [&draft.step(result)?, &draft.apply("Shape", [x])?]).with("allowzero", true))
 }
 
 /// The total of the powers is 1 and a rest, which is kept apart: a small one would vanish in the 1.
@@ -256,6 +246,25 @@ fn leaky_relu(draft: &mut Draft, node: &mut NodeDef) -> Result<NodeDef> {
     let (alpha, x) = (take_number(node, "alpha", 0.01)?, &node.inputs[0]);
     let (zero, alpha) = (draft.scalar_like(0.0, x)?, draft.scalar_like(alpha, x)?);
     Ok(step("Where", [&draft.apply("Less", [x, &zero])?, &draft.apply("Mul", [x, &alpha])?, x]))
+}
+
+/// It has the sign of the divisor, or with `fmod`, that of the dividend.
+fn remainder(draft: &mut Draft, node: &mut NodeDef) -> Result<NodeDef> {
+    let (truncates, x, y) = (take_int(node, "fmod", 0)? != 0, &node.inputs[0], &node.inputs[1]);
+    if !draft.facts(x)?.dtype.is_integer() {
+        refuse!(Unsupported, "it is not supported for {}, only for integers", draft.facts(x)?.dtype);
+    }
+    let quotient = draft.apply("Div", [x, y])?;
+    let rest = step("Sub", [x, &draft.apply("Mul", [&quotient, y])?]);
+    if truncates {
+        return Ok(rest);
+    }
+    let (rest, zero) = (draft.step(rest)?, draft.scalar_like(0.0, x)?);
+    let (is_below, is_above) =
+        (draft.apply("Less", [&rest, &zero])?, draft.apply("Greater", [&rest, &zero])?);
+    let is_negative = draft.apply("Less", [y, &zero])?;
+    let is_opposed = draft.apply("Where", [&is_negative, &is_above, &is_below])?;
+    Ok(step("Where", [&is_opposed, &draft.apply("Add", [&rest, y])?, &rest]))
 }
 
 fn sum(draft: &mut Draft, node: &mut NodeDef) -> Result<NodeDef> {

@@ -84,7 +84,8 @@ fn external(entries: &[Entry], size: u64, folder: &mut Folder) -> Result<Vec<u8>
     if !path.starts_with(folder.path.canonicalize().map_err(unreadable)?) || !path.is_file() {
         refuse!(
             InvalidRequest,
-            "its data, {}, is not a file inside the model's folder; copy it there, without a link",
+            "its data, {}, is not a file inside the model's folder; copy it there, without a link. \
+             Hugging Face's cache is made of links: use `hf download REPO --local-dir FOLDER`",
             Quoted(location)
         );
     }

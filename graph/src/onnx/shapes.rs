@@ -1,0 +1,296 @@
+//! Follows shapes, and the arithmetic on them, through a model whose dimensions are still symbols.
+//!
+//! The nodes are not checked yet. Of one that makes no sense, nothing is known.
+
+use std::collections::HashMap;
+
+use super::extent::{Extent, Unknowns};
+use crate::limits::MAX_RANK;
+use crate::ops::Op;
+use crate::{Attribute, DType, Dim, HostTensor, NodeDef};
+
+type Shape = Vec<Extent>;
+/// The elements of a short list of integers, as far as they are known.
+type List = Vec<Option<Extent>>;
+
+#[derive(Clone, Default)]
+pub struct Shapes {
+    shapes: HashMap<String, Shape>,
+    lists: HashMap<String, List>,
+    unknowns: Unknowns,
+}
+
+impl Shapes {
+    pub fn of(&self, name: &str) -> Option<&[Extent]> {
+        self.shapes.get(name).map(Vec::as_slice)
+    }
+
+    /// The value of one integer, if it is the same in every launch.
+    pub fn integer(&self, name: &str) -> Option<i64> {
+        let [Some(only)] = &self.lists.get(name)?[..] else { return None };
+        only.fixed()
+    }
+
+    pub fn note_input(&mut self, name: &str, dims: &[Dim]) {
+        let shape = dims.iter().map(|dim| match dim {
+            Dim::Fixed(extent) => (*extent as i64).into(),
+            Dim::Symbol(symbol) => self.unknowns.symbol(symbol),
+        });
+        self.shapes.insert(name.to_owned(), shape.collect());
+    }
+
+    pub fn note_constant(&mut self, name: &str, values: &HostTensor) {
+        self.shapes
+            .insert(name.to_owned(), values.shape().iter().map(|&extent| (extent as i64).into()).collect());
+        if values.dtype().is_integer()
+            && values.shape().len() < 2
+            && values.spec().elements() <= MAX_RANK as u64
+        {
+            self.lists
+                .insert(name.to_owned(), values.scalars().map(|x| Some(x.to::<i64>().into())).collect());
+        }
+    }
+
+    pub fn note_node(&mut self, node: &NodeDef, dtype: DType) {
+        self.shapes.remove(&node.name);
+        self.lists.remove(&node.name);
+        if let Some(Attribute::Tensor(values)) =
+            node.attributes.get("value").filter(|_| node.op == "Constant")
+        {
+            return self.note_constant(&node.name, values);
+        }
+        for part in &node.outputs {
+            let shape = self.split(node);
+            self.shapes.extend(shape.map(|shape| (part.clone(), shape)));
+        }
+        let Some(shape) = self.shape(node).filter(|shape| shape.len() <= MAX_RANK) else { return };
+        let list = self
+            .elements(node)
+            .filter(|list| dtype == DType::I64 && shape.len() < 2 && list.len() <= MAX_RANK);
+        self.lists.extend(list.map(|list| (node.name.clone(), list)));
+        self.shapes.insert(node.name.clone(), shape);
+    }
+
+    fn input(&self, node: &NodeDef, position: usize) -> Option<Shape> {
+        self.shapes.get(node.inputs.get(position)?).cloned()
+    }
+
+    fn input_list(&self, node: &NodeDef, position: usize) -> Option<List> {
+        let name = node.inputs.get(position)?;
+        self.lists.get(name).cloned().or_else(|| match self.of(name)? {
+            [length] => Some(vec![None; usize::try_from(length.fixed()?).ok().filter(|&n| n <= MAX_RANK)?]),
+            _ => None,
+        })
+    }
+
+    /// One that is an attribute or an input.
+    fn list(&self, node: &NodeDef, attribute: &str, position: usize) -> Option<List> {
+        match node.attributes.get(attribute) {
+            Some(Attribute::Ints(list)) => Some(list.iter().map(|&number| Some(number.into())).collect()),
+            _ => self.input_list(node, position),
+        }
+    }
+
+    fn ints(&self, node: &NodeDef, attribute: &str, position: usize) -> Option<Vec<i64>> {
+        self.list(node, attribute, position)?.into_iter().map(|number| number?.fixed()).collect()
+    }
+
+    fn axes(&self, node: &NodeDef, position: usize, rank: usize) -> Option<Vec<usize>> {
+        self.ints(node, "axes", position)?.into_iter().map(|number| index(number, rank)).collect()
+    }
+
+    fn extents(&mut self, list: List) -> Shape {
+        let known = list.into_iter().map(|extent| extent.filter(|extent| !extent.is_negative()));
+        known.map(|extent| extent.unwrap_or_else(|| self.unknowns.fresh())).collect()
+    }
+
+    fn broadcast(&mut self, left: &[Extent], right: &[Extent]) -> Shape {
+        let (long, short) = if left.len() >= right.len() { (left, right) } else { (right, left) };
+        let (own, shared) = long.split_at(long.len() - short.len());
+        let shared = shared.iter().zip(short).map(|(left, right)| self.unknowns.broadcast(left, right));
+        own.iter().cloned().chain(shared).collect()
+    }
+
+    fn shape(&mut self, node: &NodeDef) -> Option<Shape> {
+        let x = self.input(node, 0);
+        Some(match node.op.as_str() {
+            "Softmax" | "LayerNormalization" | "RMSNormalization" | "CumSum" | "Identity" | "Cast" => x?,
+            "Shape" => vec![(self.elements(node)?.len() as i64).into()],
+            "ConstantOfShape" => self.extents(self.input_list(node, 0)?),
+            "Range" => {
+                let counts = [(0, 0), (2, 1)].map(|(at, usual)| self.ints(node, "", at) == Some(vec![usual]));
+                let limit = self.input_list(node, 1).and_then(|list| list.into_iter().next()?);
+                self.extents(vec![limit.filter(|_| counts == [true; 2])])
+            }
+            "Reshape" => self.reshape(node, x)?,
+            "Expand" => {
+                let wanted = self.extents(self.list(node, "shape", 1)?);
+                self.broadcast(&x?, &wanted)
+            }
+            "Transpose" if !node.attributes.contains_key("perm") => x?.into_iter().rev().collect(),
+            "Transpose" => {
+                let order = self.ints(node, "perm", 1)?;
+                let moved = order.iter().map(|&axis| x.as_ref()?.get(index(axis, order.len())?).cloned());
+                self.extents(moved.collect())
+            }
+            "Unsqueeze" => {
+                let rank = x.as_ref()?.len() + self.list(node, "axes", 1)?.len();
+                let (axes, mut old) =
+                    (self.axes(node, 1, rank).filter(|_| rank <= MAX_RANK)?, x?.into_iter());
+                (0..rank)
+                    .map(|axis| if axes.contains(&axis) { Some(1.into()) } else { old.next() })
+                    .collect::<Option<_>>()?
+            }
+            "Squeeze" if node.inputs.len() == 1 && node.attributes.is_empty() => {
+                let fixed = x?.iter().map(Extent::fixed).collect::<Option<Vec<_>>>()?;
+                fixed.into_iter().filter(|&extent| extent != 1).map(Extent::from).collect()
+            }
+            "Squeeze" => reduced(&self.axes(node, 1, x.as_ref()?.len())?, x?, false),
+            "ReduceSum" | "ReduceMean" | "ReduceMax" => {
+                let axes = self.axes(node, 1, x.as_ref()?.len()).filter(|axes| !axes.is_empty())?;
+                reduced(&axes, x?, int(node, "keepdims", 1) != 0)
+            }
+            "ArgMax" => reduced(&[axis(node, x.as_ref()?)?], x?, int(node, "keepdims", 1) != 0),
+            "Gather" => {
+                let (axis, x) = (axis(node, x.as_ref()?)?, x?);
+                [&x[..axis], &self.input(node, 1)?, &x[axis + 1..]].concat()
+            }
+            "Concat" => {
+                let (axis, mut x) = (axis(node, x.as_ref()?)?, x?);
+                let mut parts = node.inputs.iter().map(|part| self.of(part)?.get(axis)?.fixed());
+                let total = parts.try_fold(0_i64, |total, part| total.checked_add(part?));
+                x[axis] = total.map_or_else(|| self.unknowns.fresh(), Extent::from);
+                x
+            }
+            "Slice" => self.slice(node, x?),
+            "MatMul" | "Gemm" => self.product(node, x?)?,
+            "Attention" => match (&x?[..], &self.input(node, 2)?[..]) {
+                ([rows @ .., _], [_, _, _, width]) => [rows, std::slice::from_ref(width)].concat(),
+                ([batch, queries, _], [_, _, width]) => {
+                    let width = width.over(&int(node, "kv_num_heads", 0).into());
+                    let width = width.and_then(|width| width.times(&int(node, "q_num_heads", 0).into()));
+                    self.extents(vec![Some(batch.clone()), Some(queries.clone()), width])
+                }
+                _ => return None,
+            },
+            _ if !matches!(Op::parse(node), Ok(Op::Elementwise(_))) => return None,
+            _ => {
+                let mut given = (0..node.inputs.len()).filter(|&position| !node.inputs[position].is_empty());
+                given.try_fold(Vec::new(), |shape, position| {
+                    Some(self.broadcast(&shape, &self.input(node, position)?))
+                })?
+            }
+        })
+    }
+
+    fn split(&mut self, node: &NodeDef) -> Option<Shape> {
+        let mut shape = self.input(node, 0)?;
+        let axis = axis(node, &shape)?;
+        shape[axis] = self.unknowns.fresh();
+        Some(shape)
+    }
+
+    fn reshape(&mut self, node: &NodeDef, x: Option<Shape>) -> Option<Shape> {
+        let mut wanted = self.list(node, "shape", 1)?;
+        for (axis, extent) in wanted.iter_mut().enumerate() {
+            if *extent == Some(0.into()) && int(node, "allowzero", 0) == 0 {
+                *extent = x.as_ref().and_then(|x| x.get(axis).cloned());
+            }
+        }
+        let open = wanted.iter().position(|extent| *extent == Some((-1).into()));
+        let mut shape = self.extents(wanted);
+        if let Some(open) = open {
+            let others = Extent::product(shape[..open].iter().chain(&shape[open + 1..]));
+            if let Some((total, others)) = x.as_ref().and_then(Extent::product).zip(others) {
+                shape[open] = self.unknowns.quotient(total, others);
+            }
+        }
+        Some(shape)
+    }
+
+    /// The axis, start and end of a slice along one axis in steps of 1.
+    fn plain_slice(&self, node: &NodeDef, rank: usize) -> Option<(usize, i64, Option<Extent>)> {
+        let is_given = |name, position| node.attributes.contains_key(name) || node.inputs.len() > position;
+        let axes = if is_given("axes", 3) { self.axes(node, 3, rank)? } else { vec![index(0, rank)?] };
+        let steps = if is_given("steps", 4) { self.ints(node, "steps", 4)? } else { vec![1] };
+        match (&axes[..], &self.ints(node, "starts", 1)?[..], &self.list(node, "ends", 2)?[..], &steps[..]) {
+            (&[axis], &[start], [end], [1]) => Some((axis, start, end.clone())),
+            _ => None,
+        }
+    }
+
+    fn slice(&mut self, node: &NodeDef, mut shape: Shape) -> Shape {
+        let Some((axis, start, end)) = self.plain_slice(node, shape.len()) else {
+            return self.extents(vec![None; shape.len()]);
+        };
+        shape[axis] = match (shape[axis].fixed(), end.as_ref().and_then(Extent::fixed), end) {
+            (Some(length), Some(end), _) => (span(start, end, length as usize).len() as i64).into(),
+            (None, Some(i64::MAX), _) if start == 0 => shape[axis].clone(),
+            (Some(2..), None, Some(end)) if start == 0 && !end.is_negative() => self.unknowns.capped(end),
+            _ => self.unknowns.fresh(),
+        };
+        shape
+    }
+
+    fn product(&mut self, node: &NodeDef, a: Shape) -> Option<Shape> {
+        let b = self.input(node, 1)?;
+        let ((a_batch, a), (b_batch, b)) = (a.split_last_chunk::<2>()?, b.split_last_chunk::<2>()?);
+        let is_set = |flag| int(node, flag, 0) != 0;
+        let matrix = [a[usize::from(is_set("transA"))].clone(), b[usize::from(!is_set("transB"))].clone()];
+        Some(self.broadcast(a_batch, b_batch).into_iter().chain(matrix).collect())
+    }
+
+    fn elements(&self, node: &NodeDef) -> Option<List> {
+        let x = self.input_list(node, 0);
+        Some(match node.op.as_str() {
+            "Shape" => {
+                let shape = self.input(node, 0)?;
+                let picked = span(int(node, "start", 0), int(node, "end", i64::MAX), shape.len());
+                shape[picked].iter().cloned().map(Some).collect()
+            }
+            "Identity" | "Cast" | "Reshape" | "Squeeze" | "Unsqueeze" => x?,
+            "Concat" => (0..node.inputs.len())
+                .map(|part| self.input_list(node, part))
+                .collect::<Option<Vec<_>>>()?
+                .concat(),
+            "Gather" => {
+                let (x, picks) = (x?, self.ints(node, "", 1)?);
+                picks.into_iter().map(|pick| x[index(pick, x.len())?].clone()).collect()
+            }
+            "Slice" => {
+                let (x, (_, start, end)) = (x?, self.plain_slice(node, 1)?);
+                x[span(start, end?.fixed()?, x.len())].to_vec()
+            }
+            op @ ("Mul" | "Div") => match (&x?[..], &self.input_list(node, 1)?[..]) {
+                ([Some(x)], [Some(y)]) => vec![if op == "Mul" { x.times(y) } else { x.over(y) }],
+                _ => return None,
+            },
+            _ => return None,
+        })
+    }
+}
+
+fn int(node: &NodeDef, attribute: &str, default: i64) -> i64 {
+    if let Some(&Attribute::Int(number)) = node.attributes.get(attribute) { number } else { default }
+}
+
+pub fn index(number: i64, length: usize) -> Option<usize> {
+    let index = if number < 0 { number + length as i64 } else { number };
+    usize::try_from(index).ok().filter(|&index| index < length)
+}
+
+fn axis(node: &NodeDef, shape: &[Extent]) -> Option<usize> {
+    index(int(node, "axis", 0), shape.len())
+}
+
+fn span(start: i64, end: i64, length: usize) -> std::ops::Range<usize> {
+    let clamped =
+        |at: i64| if at < 0 { length.saturating_add_signed(at as isize) } else { length.min(at as usize) };
+    clamped(start)..clamped(end).max(clamped(start))
+}
+
+fn reduced(axes: &[usize], shape: Shape, keeps_axes: bool) -> Shape {
+    let kept =
+        |(axis, extent)| if axes.contains(&axis) { keeps_axes.then(|| 1.into()) } else { Some(extent) };
+    shape.into_iter().enumerate().filter_map(kept).collect()
+}
