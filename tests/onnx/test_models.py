@@ -55,6 +55,7 @@ def test_minilm_as_published(desk, sentences, flags):
 def test_what_minilm_spells_out_is_fused(desk):
     operations = collections.Counter(desk.operations(hf_hub_download(MINILM, "onnx/model.onnx")))
     wanted = {"LayerNormalization": 13, "Gelu": 6, "Attention": 6, "ReduceMean": 0, "Erf": 0, "Softmax": 0}
+    wanted |= {"Transpose": 0, "Reshape": 0}
     assert {name: operations[name] for name in wanted} == wanted
 
 
@@ -104,6 +105,95 @@ def test_a_normalization_whose_scale_widens_it_runs_as_written(desk):
     assert_as_onnx_runtime(desk, model_of(text, epsilon=0.1, scale=floats(4)), {"x": floats(2, 1)})
 
 
+ATTENTION = """(float[b, t, 8] x, float[{mask}] m) => (float[b, t, 8] y) {{
+    split = Constant<value_ints = [{split}]>() merged = Constant<value_ints = [0, 0, 8]>()
+    p = MatMul(x, w) r = Reshape(p, split) q = Transpose<perm = [0, 2, 1, 3]>(r) k = Transpose<perm = [0, 2, 3, 1]>(r)
+    s = MatMul(q, k) {scale} a = Add(c, m) z = Softmax(a) o = MatMul(z, q) u = Transpose<perm = [{back}]>(o)
+    y = Reshape(u, merged) }}"""
+USUAL = {"mask": "n, 1, 1, t", "split": "0, 0, 2, 4", "scale": "c = Mul(s, half)", "back": "0, 2, 1, 3"}
+BY_LENGTH = "e = Shape<start = 3>(s) f = Cast<to = 1>(e) c = Div(s, f)"
+
+
+@pytest.mark.parametrize(
+    ("changes", "attentions", "transposes"),
+    [
+        ({}, 1, 0),
+        ({"split": "0, -1, 2, 4"}, 1, 0),
+        ({"split": "-1, 2, 2, 4"}, 1, 2),
+        ({"back": "0, 2, 3, 1"}, 1, 2),
+        ({"scale": BY_LENGTH}, 0, 3),
+    ],
+)
+def test_attention_takes_in_only_what_it_can_do(desk, changes, attentions, transposes):
+    model = model_of(ATTENTION.format(**USUAL | changes), 15, w=floats(8, 8) / 3, half=0.5)
+    operations = desk.operations(model, "--dim=t=2")
+    assert (operations.count("Attention"), operations.count("Transpose")) == (attentions, transposes)
+    assert_as_onnx_runtime(desk, model, {"x": floats(3, 2, 8), "m": floats(3, 1, 1, 2)})
+
+
+@pytest.mark.parametrize(
+    ("model", "inputs"),
+    [
+        (
+            model_of(ATTENTION.format(**USUAL), w=np.eye(8), half=0.5),
+            {"x": floats(1, 5, 8), "m": floats(3, 1, 1, 5)},
+        ),
+        (
+            model_of(
+                """(float[2, n] x) => (float[2, 4] y) { m = ReduceMean<axes = [-1]>(x) c = Sub(x, m) s = Mul(c, c)
+                v = ReduceMean<axes = [-1]>(s) e = Add(v, epsilon) d = Sqrt(e) n = Div(c, d) y = Mul(n, scale) }""",
+                epsilon=0.1,
+                scale=floats(4),
+            ),
+            {"x": floats(2, 1)},
+        ),
+    ],
+)
+def test_a_launch_that_only_the_written_steps_can_broadcast_names_the_remedy(desk, model, inputs):
+    for flags in [[], ["--precision=f16"]]:
+        with pytest.raises(Refused, match="must broadcast to.*--no-fuse"):
+            desk.run(model, inputs, *flags)
+    assert_as_onnx_runtime(desk, model, inputs, "--no-fuse")
+
+
+@pytest.mark.parametrize("shape", [(0, 3, 4), (2, 0, 4), (2, 3, 0)])
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_empty_tensors_are_flattened(desk, shape, axis):
+    text = f"""(float[a, b, c] x) => (float[d, e] f, float[a, b, c] s, float[a, b, c] l) {{
+        f = Flatten<axis = {axis}>(x) s = Softmax<axis = {axis}>(x) l = LogSoftmax<axis = {axis}>(x) }}"""
+    results = desk.run(model_of(text, 11), {"x": floats(*shape)})
+    matrix = (np.prod(shape[:axis]), np.prod(shape[axis:]))
+    assert [results[name].shape for name in "fsl"] == [matrix, shape, shape]
+
+
+@pytest.mark.parametrize(
+    ("op", "shape", "extents"),
+    [
+        ("GatherElements<axis = 1>", (2, 7, 3), [4]),
+        ("GatherElements<axis = -1>", (3, 1, 2), [5]),
+        ("GatherND", (6, 2, 2), [3, 4]),
+        ("GatherND<batch_dims = 1>", (3, 6, 2), [4, 5]),
+        ("GatherND<batch_dims = 2>", (3, 4, 1), [5]),
+    ],
+)
+def test_each_index_is_checked_against_its_own_axis(desk, op, shape, extents):
+    model = model_of(f"(float[a, b, c] x, int64[d, e, {shape[2]}] i) => (float y) {{ y = {op}(x, i) }}")
+    model.graph.output[0].type.tensor_type.ClearField("shape")
+    inputs = {"x": floats(3, 4, 5), "i": RANDOM.integers(-np.array(extents), extents, shape)}
+    assert_as_onnx_runtime(desk, model, inputs, tolerance=0)
+    # In the flattened data, each of these would be a neighbour.
+    for bad in [extents[-1], -extents[-1] - 1]:
+        inputs["i"][1, 0, -1] = bad
+        with pytest.raises(Refused, match=f"{op.split('<')[0]}.*index {bad} lies outside an axis of {extents[-1]}"):
+            desk.run(model, inputs)
+
+
+def test_indices_that_are_longer_than_their_data_are_refused(desk):
+    model = model_of("(float[a, 2] x, int64[b, 2] i) => (float[b, 2] y) { y = GatherElements<axis = 1>(x, i) }")
+    with pytest.raises(Refused, match="cannot be reshaped"):
+        desk.run(model, {"x": floats(1, 2), "i": np.zeros((3, 2), "i8")})
+
+
 def test_dropout_runs_only_for_inference(desk):
     text = "(float[4] x) => (float[4] y) {{ t = Constant<value = bool {{{}}}>() y = Dropout(x, ratio, t) }}"
     assert_as_onnx_runtime(desk, model_of(text.format(0), ratio=0.5), {"x": floats(4)})
@@ -135,7 +225,7 @@ def test_external_data_outside_the_folder_is_refused(desk, way):
     for weight in model.graph.initializer:
         weight.external_data[0].value = {"relative": "../weights", "absolute": str(outside), "link": "link"}[way]
     path.write_bytes(model.SerializeToString())
-    with pytest.raises(Refused, match="not a file inside the model's folder"):
+    with pytest.raises(Refused, match="not a file inside the model's folder; copy it there.*--local-dir"):
         desk.operations(path)
 
 

@@ -1,11 +1,12 @@
 """A model in 16 bits, and with pooling, against ONNX Runtime in f32."""
 
 import json
+import subprocess
 
 import numpy as np
 import onnxruntime
 import pytest
-from conftest import Refused
+from conftest import BINARIES, Refused
 from huggingface_hub import hf_hub_download
 from test_models import MINILM, RANDOM, floats, model_of
 
@@ -122,6 +123,19 @@ def test_pooling(desk, method, normalizes, precision):
     result = desk.run(encoder(outputs="float[b, n] flat, float[b, t, 4] y"), {"x": x, "keep_mask": MASK}, *flags)
     expected = mean(x, MASK) if method == "mean" else x[:, 0]
     assert_close(result["embedding"], unit(expected) if normalizes else expected, precision)
+
+
+def test_the_load_tester_prepares_a_model_too(desk):
+    (desk.folder / "model.onnx").write_bytes(encoder().SerializeToString())
+    command = [BINARIES / "telegpu", "--server", desk.server, "bench", "launch", "--duration=200ms", "--json"]
+
+    def bench(*flags):
+        return subprocess.run([*command, *flags], cwd=desk.folder, capture_output=True, text=True, check=False)
+
+    done = bench("model.onnx", "--precision=f16", "--pooling=first")
+    assert done.returncode == 0 and "model.onnx in f16" in done.stdout, done.stderr
+    assert 'no output "v"' in bench("model.onnx", "--pooling=first", "--pooling-output=v").stderr
+    assert "are for a model" in bench("--precision=f16").stderr
 
 
 def test_pooling_takes_the_output_and_the_mask_that_are_named(desk):

@@ -12,7 +12,7 @@ from conftest import Refused
 from onnx.backend.test.case.node import collect_testcases
 from onnx.reference import ReferenceEvaluator
 
-PINNED = {"passed": 753, "rounded apart": 4, "as its steps give": 18, "refused": 1453}
+PINNED = {"passed": 859, "rounded apart": 8, "as its steps give": 18, "refused": 1343}
 # Each names what it is that telegpu lacks.
 REFUSALS = (
     "not supported|only its first output|has no attribute|always saturates|takes 3 to 4 inputs|known rank|cast the base"

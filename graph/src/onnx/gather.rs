@@ -6,6 +6,7 @@
 use super::draft::{Draft, step};
 use super::operators::take_int;
 use super::shapes::index;
+use crate::spec::check_rank;
 use crate::{HostTensor, NodeDef, Quoted, Result, refuse};
 
 pub fn elements(draft: &mut Draft, node: &mut NodeDef) -> Result<NodeDef> {
@@ -67,7 +68,7 @@ impl Draft {
     fn rank(&self, name: &str) -> Result<usize> {
         self.facts(name)?;
         match self.shape(name) {
-            Some(shape) => Ok(shape.len()),
+            Some(shape) => check_rank(shape.len()).map(|()| shape.len()),
             None => {
                 refuse!(Unsupported, "{} must be of a known rank; export it with fixed axes", Quoted(name))
             }
