@@ -6,9 +6,11 @@ use prost::Message;
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=telegpu");
-    let files =
-        ["diagnostics", "gemm", "graph", "inspection", "lease", "machine", "same_host", "tensor", "usage"]
-            .map(|name| format!("telegpu/v1/{name}.proto"));
+    println!("cargo::rerun-if-changed=inference");
+    let files = "diagnostics gemm graph inspection lease machine model same_host tensor usage"
+        .split(' ')
+        .map(|name| format!("telegpu/v1/{name}.proto"))
+        .chain(["inference/inference.proto".to_owned()]);
     let mut descriptors = protox::compile(files, ["."])?;
     std::fs::write(
         PathBuf::from(std::env::var("OUT_DIR")?).join("descriptors.bin"),

@@ -11,7 +11,9 @@ use telegpu_graph::{DType, GraphDef, HostTensor, Model, Result, TensorSpec};
 use telegpu_proto::v1::OpenLeaseRequest;
 
 use crate::lease::Lease;
-use crate::{Connection, Credentials, Gemm, Graph, GraphBuilder, HostBuffer, Operand, Progress, Tensor};
+use crate::{
+    Connection, Credentials, Gemm, Graph, GraphBuilder, HostBuffer, Operand, Progress, ServedModel, Tensor,
+};
 
 /// How to connect.
 #[derive(Clone, Debug, Default)]
@@ -156,6 +158,11 @@ impl Client {
         Graph::create(self.lease(), model.definition.clone(), weights.collect::<Result<_>>()?)
     }
 
+    /// A model of the server's own folder. It runs where the server has put it, whatever this lease's device.
+    pub fn served_model(&self, name: impl Into<String>) -> ServedModel {
+        self.options.spin.into_iter().fold(self.connection().model(name), ServedModel::spin)
+    }
+
     /// Such as `cuda:0` or `cpu:0`.
     pub fn device(&self) -> String {
         self.lease().terms.device.clone()
@@ -170,8 +177,7 @@ impl Client {
         let route = &self.lease().route;
         match route.door() {
             Some(_) => Transport::SharedMemory,
-            None if route.connection.uses_tls() => Transport::Tls,
-            None => Transport::Tcp,
+            None => route.connection.transport(),
         }
     }
 

@@ -24,6 +24,7 @@ mod gemm;
 mod graph;
 mod lease;
 mod login;
+pub mod models;
 mod pending;
 #[cfg_attr(target_os = "linux", path = "same_host/linux.rs")]
 #[cfg_attr(not(target_os = "linux"), path = "same_host/elsewhere.rs")]
@@ -39,6 +40,7 @@ pub use connection::{Connection, Credentials};
 pub use gemm::Gemm;
 pub use graph::{Editor, Graph, GraphBuilder, Inspector, Launch, Outputs, Value};
 pub use login::{Login, read_certificate};
+pub use models::{Inference, ServedModel};
 pub use pending::Pending;
 pub use telegpu_graph::{
     Attribute, Bool, DType, Dim, Element, Error, F8E4M3, F8E5M2, GraphDef, HostTensor, Model, NodeDef,

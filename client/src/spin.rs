@@ -2,8 +2,8 @@
 //! take longer than the server does.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::{Duration, Instant};
 
 use tokio::sync::Notify;
@@ -16,6 +16,24 @@ const USUAL_LIMIT: Duration = Duration::from_millis(1);
 pub fn default_limit() -> Duration {
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     if cores < 4 { Duration::ZERO } else { USUAL_LIMIT }
+}
+
+/// The same for a call of its own. `was_quick` carries over from one call to the next.
+pub async fn during<T>(call: impl Future<Output = T>, limit: Duration, was_quick: &AtomicBool) -> T {
+    let start = Instant::now();
+    let polling = async {
+        while was_quick.load(Relaxed) && start.elapsed() < limit {
+            tokio::task::yield_now().await;
+        }
+        std::future::pending().await
+    };
+    let outcome = tokio::select! {
+        biased;
+        outcome = call => outcome,
+        never = polling => never,
+    };
+    was_quick.store(start.elapsed() < limit, Relaxed);
+    outcome
 }
 
 /// The times at which some command is unanswered.

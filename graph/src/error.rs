@@ -100,6 +100,8 @@ reasons! {
     Internal = "INTERNAL",
     /// A failure that this version has no name for.
     Unknown = "UNKNOWN",
+    /// The server does not serve that model, or not that version.
+    ModelNotFound = "MODEL_NOT_FOUND",
 }
 
 impl Reason {

@@ -66,7 +66,7 @@ pub(crate) fn check_overhead<M: Name>(bytes: &[u8]) -> telegpu_graph::Result<()>
     if overhead > MAX_OVERHEAD_BYTES {
         refuse!(
             LimitExceeded,
-            "the message has so many parts that decoding it would take over {}; split the graph",
+            "the message has so many parts that decoding it would take over {}; split the graph, or send tensors as raw bytes",
             Size(MAX_OVERHEAD_BYTES as u64)
         );
     }

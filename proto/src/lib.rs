@@ -10,6 +10,13 @@ pub mod same_host;
 
 pub use convert::error::{describe_foreign, error_from_status, grpc_code, status_from_error};
 
+/// The Open Inference Protocol.
+pub mod inference {
+    tonic::include_proto!("inference");
+
+    pub use crate::convert::inference::{Inference, InferenceCall, datatype};
+}
+
 pub mod v1 {
     #![allow(clippy::large_enum_variant)]
     tonic::include_proto!("telegpu.v1");

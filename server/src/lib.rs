@@ -1,7 +1,7 @@
 //! The front process: it holds the sockets, and never touches CUDA.
 //!
-//! A request passes through `listen`, `middleware`, `rpc`, `leases`, `scheduler` and `supervisor`,
-//! in that order, and from there to a worker process.
+//! A request passes through `listen`, `middleware`, `rpc`, `leases` or `models`, `scheduler` and
+//! `supervisor`, in that order, and from there to a worker process.
 
 mod cli;
 mod config;
@@ -12,6 +12,7 @@ mod leases;
 mod listen;
 mod logging;
 mod middleware;
+mod models;
 mod monitoring;
 mod rpc;
 mod scheduler;

@@ -12,7 +12,8 @@ use crate::config::{Access, Config, Limits};
 use crate::doctor::{self, Diagnosis, Examiner};
 use crate::leases::Leases;
 use crate::listen::Door;
-use crate::supervisor::Supervisor;
+use crate::models::Models;
+use crate::supervisor::{Supervisor, health};
 use crate::tls::Tls;
 use crate::users::Users;
 use crate::{listen, middleware, rpc};
@@ -35,7 +36,17 @@ pub struct Front {
     pub diagnosis: Diagnosis,
     pub examiner: Examiner,
     pub leases: Arc<Leases>,
-    pub supervisor: Supervisor,
+    pub models: Arc<Models>,
+    pub supervisor: Arc<Supervisor>,
+}
+
+impl Front {
+    /// Whether the server should get traffic.
+    pub fn check_ready(&self) -> telegpu_graph::Result<()> {
+        self.supervisor.check_not_draining()?;
+        self.supervisor.place(None)?;
+        self.models.check_ready()
+    }
 }
 
 pub struct Server {
@@ -44,7 +55,7 @@ pub struct Server {
 }
 
 impl Server {
-    /// Returns once every device has passed real work, or is left out.
+    /// Returns once every device has passed real work and every model is warm, or is left out.
     pub async fn start(address: SocketAddr, access: Access, config: Config) -> Result<Self> {
         let (users, tls) = (
             Users::load(access.users.clone(), config.limits)?,
@@ -56,19 +67,23 @@ impl Server {
             .context("cannot open a socket for clients on this machine (--no-same-host does without)")?
             .unzip();
         let mut diagnosis = doctor::choose_backend(&config).await?;
-        let health = HealthReporter::new();
+        let supervisor = Arc::new(Supervisor::start(&config, &mut diagnosis, &users.server).await?);
+        let models = Models::start(&config, &supervisor, &users.server).await?;
         let front = Arc::new(Front {
             id: format!("{:016x}", rand::random::<u64>()),
             limits: config.limits,
             leases: Leases::new(config.limits, diagnosis.selection()),
             examiner: Examiner::new(config.libraries.clone()),
-            supervisor: Supervisor::start(&config, &mut diagnosis, &users.server, &health).await?,
+            models,
+            supervisor,
             users,
             tls,
             same_host,
             diagnosis,
         });
         let address = listener.local_addr()?;
+        let health = HealthReporter::new();
+        health::publish(front.clone(), health.clone()).await;
         let routes = middleware::around(rpc::routes(&front, health).await?, &front);
         listen::serve(listener, local, routes, &front, &config)?;
         tokio::spawn(keep_reloading(front.clone()));

@@ -23,6 +23,7 @@ mod reconnect;
 mod refusals;
 mod repeats;
 mod same_host;
+mod serving;
 mod sharing;
 mod support;
 mod transfers;

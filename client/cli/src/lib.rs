@@ -6,6 +6,7 @@ mod files;
 mod gemm;
 mod graph;
 mod login;
+mod model;
 mod progress;
 mod remote;
 mod table;
@@ -37,6 +38,9 @@ enum Command {
     /// Work with graph files
     #[command(subcommand)]
     Graph(graph::Command),
+    /// List, load and unload the models that the server serves
+    #[command(subcommand)]
+    Model(model::Command),
     /// Check the server's machine and devices, and the link to it
     Doctor(doctor::Arguments),
     /// Put the server under load, and report latency and throughput
@@ -68,6 +72,7 @@ fn run(Cli { command, remote }: Cli) -> Result<()> {
         match command {
             Command::Gemm(arguments) => gemm::run(&remote, arguments).await,
             Command::Graph(command) => graph::run(&remote, command).await,
+            Command::Model(command) => model::run(&remote, command).await,
             Command::Doctor(arguments) => doctor::run(&remote, arguments).await,
             Command::Bench(command) => bench::run(&remote, *command).await,
             Command::Login(arguments) => login::login(&remote, arguments).await,

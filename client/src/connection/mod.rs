@@ -19,8 +19,8 @@ use tonic::{Code, Response, Status};
 
 pub use credentials::Credentials;
 
-use crate::Login;
 use crate::diagnostics::{Device, Finding, MachineReport, ServerInfo, Usage};
+use crate::{Login, Transport};
 use credentials::Bearer;
 
 pub(crate) type Channel = InterceptedService<tonic::transport::Channel, Bearer>;
@@ -110,6 +110,11 @@ impl Connection {
     /// As `HOST:PORT`.
     pub fn address(&self) -> &str {
         self.endpoint.uri().authority().map_or("", |authority| authority.as_str())
+    }
+
+    /// How its calls travel. Only a lease goes through shared memory.
+    pub fn transport(&self) -> Transport {
+        if self.uses_tls() { Transport::Tls } else { Transport::Tcp }
     }
 
     pub(crate) fn uses_tls(&self) -> bool {

@@ -17,7 +17,7 @@ pub fn grpc_code(reason: Reason) -> Code {
     match reason {
         InvalidRequest | InvalidTensor | ShapeOverflow | ShapeMismatch | TypeMismatch | InvalidGraph
         | GraphCycle | DataRace | IndexOutOfRange | InvalidKernel | OutOfSequence => Code::InvalidArgument,
-        HandleNotFound | LeaseNotFound | DeviceNotFound | TransferNotFound => Code::NotFound,
+        HandleNotFound | LeaseNotFound | DeviceNotFound | TransferNotFound | ModelNotFound => Code::NotFound,
         HandleInUse => Code::AlreadyExists,
         LeaseExpired | Unsupported => Code::FailedPrecondition,
         WorkerLost | TransferIncomplete | StreamFenced => Code::Aborted,

@@ -2,6 +2,7 @@ mod command;
 mod edit;
 pub mod error;
 mod graph;
+pub mod inference;
 mod inspection;
 mod reply;
 mod tensor;

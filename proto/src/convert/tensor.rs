@@ -31,6 +31,20 @@ pub fn dtype(number: i32) -> Result<DType> {
     }
 }
 
+impl v1::ModelTensor {
+    /// An error for an output that is only known once there are inputs.
+    pub fn element_type(&self) -> Result<DType> {
+        dtype(self.dtype)
+    }
+}
+
+impl v1::ModelInfo {
+    /// The type that `model.toml` has it computed in.
+    pub fn precision_type(&self) -> Option<DType> {
+        dtype(self.precision).ok()
+    }
+}
+
 pub fn handle(number: u64) -> Result<Handle> {
     Handle::new(number)
         .ok_or_else(|| Reason::InvalidRequest.error("the handle is 0 or missing; pick any other number"))

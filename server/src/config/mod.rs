@@ -27,6 +27,9 @@ pub struct Config {
     /// The devices to serve, such as 0-5 or 0,2 [default: all]. The CPU poses as each one named
     #[arg(long, value_name = "LIST", value_parser = device_list)]
     pub devices: Option<BTreeSet<u32>>,
+    /// Serve the ONNX models in this folder, which holds NAME.onnx or NAME/VERSION/model.onnx
+    #[arg(long, value_name = "DIR", value_parser = model_folder)]
+    pub models: Option<PathBuf>,
     #[command(flatten)]
     pub libraries: Libraries,
     #[command(flatten)]

@@ -19,10 +19,16 @@ pub fn socket_address(text: &str) -> Result<SocketAddr, String> {
 }
 
 pub fn folder(text: &str) -> Result<PathBuf, String> {
+    folder_of("NVIDIA's libraries", text)
+}
+
+pub fn model_folder(text: &str) -> Result<PathBuf, String> {
+    folder_of("NAME.onnx or NAME/VERSION/model.onnx", text)
+}
+
+fn folder_of(contents: &str, text: &str) -> Result<PathBuf, String> {
     let path = PathBuf::from(text);
-    path.read_dir()
-        .map(|_| path)
-        .map_err(|error| format!("{error}; name a folder that holds NVIDIA's libraries"))
+    path.read_dir().map(|_| path).map_err(|error| format!("{error}; name a folder that holds {contents}"))
 }
 
 pub fn target(text: &str) -> Result<i32, String> {

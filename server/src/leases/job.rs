@@ -17,7 +17,7 @@ use super::transfer::OpenTransfer;
 use crate::scheduler::{
     Caller, DeviceGraph, DeviceTensor, Launch, Program, make_room_in_quota, wrong_answer,
 };
-use crate::supervisor::Completion;
+use crate::supervisor::{Completion, wait_for_all};
 
 pub struct Job {
     pub place: Place,
@@ -197,12 +197,4 @@ impl Inspect {
             Ok(Reply::Inspection(Box::new(Inspection { device, written, outputs, running })))
         }))
     }
-}
-
-/// In the order of sending, so that the first error is the cause of the others.
-async fn wait_for_all(completions: Vec<Completion>) -> Result<()> {
-    for completion in completions {
-        completion.wait().await?;
-    }
-    Ok(())
 }

@@ -27,6 +27,8 @@ use subtle::ConstantTimeEq;
 use telegpu_graph::{Error, Reason, Result, refuse};
 use telegpu_worker::libraries::Selection;
 
+pub use admit::{check_reply_size, check_time};
+pub use backlog::{Backlog, Charge};
 pub use lease::Lease;
 pub use stream::Attachment;
 pub use transfer::{Claim, Direction};
@@ -36,7 +38,6 @@ use crate::kernels::{Compiler, Kernels};
 use crate::scheduler::Scheduler;
 use crate::supervisor::{Device, Worker};
 use crate::users::{Share, User};
-use backlog::Backlog;
 
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 const REMEMBERED_ENDINGS: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
@@ -148,8 +149,12 @@ impl Leases {
 
     /// A lease that nobody can name, for one call.
     pub fn for_one_call(&self, user: User, scheduler: Arc<Scheduler>) -> Arc<Lease> {
-        let backlog = self.with_holdings(&user, |holdings| holdings.calls_without_lease.clone());
+        let backlog = self.backlog_without_lease(&user);
         Lease::new(0, user, scheduler, self.limits, backlog, None)
+    }
+
+    pub fn backlog_without_lease(&self, user: &User) -> Arc<Backlog> {
+        self.with_holdings(user, |holdings| holdings.calls_without_lease.clone())
     }
 
     fn all(&self) -> Vec<Arc<Lease>> {

@@ -36,8 +36,8 @@ impl Monitor {
         let (recorder, scraped) = (self.recorder, front.clone());
         let metrics = move || async move { snapshot::render(&scraped).await + &recorder.render() };
         let readiness = move || async move {
-            match front.supervisor.check_not_draining().and_then(|()| front.supervisor.place(None)) {
-                Ok(_) => (StatusCode::OK, "ready\n".to_owned()),
+            match front.check_ready() {
+                Ok(()) => (StatusCode::OK, "ready\n".to_owned()),
                 Err(error) => (StatusCode::SERVICE_UNAVAILABLE, format!("{error}\n")),
             }
         };

@@ -1,10 +1,13 @@
 //! The metrics that are read off the server at each scrape. A removed user's series go with the user.
 
+use std::sync::Arc;
+
 use metrics::{counter, gauge};
 use metrics_exporter_prometheus::PrometheusBuilder;
-use telegpu_proto::v1::{Device, UserUsage};
+use telegpu_proto::v1::{Device, ModelInfo, ModelState, UserUsage};
 use telegpu_worker::probe::Telemetry;
 
+use crate::models::Served;
 use crate::rpc::{list_devices, user_usage};
 use crate::server::Front;
 
@@ -23,6 +26,7 @@ pub async fn render(front: &Front) -> String {
             gauge!("telegpu_device_healthy", "device" => format!("{}:{index}", front.diagnosis.backend.name())).set(0);
         }
         front.users.all().iter().map(user_usage).for_each(record_user);
+        front.models.known().into_iter().for_each(record_model);
         gauge!("telegpu_reload_failing").set(u8::from(front.reload_problems().next().is_some()));
     });
     // The library's counters hold only whole numbers, so this one is written out here.
@@ -82,6 +86,25 @@ fn record_telemetry(device: &Device, card: &Telemetry) {
         ("telegpu_gpu_uncorrected_ecc_errors", card.ecc_errors[1].map(|count| count as f64)),
     ] {
         value.into_iter().for_each(|value| gauge!(name, "device" => device.label.clone()).set(value));
+    }
+}
+
+fn record_model((info, served): (ModelInfo, Option<Arc<Served>>)) {
+    let labels = [("model", info.name.clone())];
+    gauge!("telegpu_model_ready", &labels).set(u8::from(info.state() == ModelState::Ready));
+    gauge!("telegpu_model_load_failing", &labels).set(u8::from(!info.problem.is_empty()));
+    let Some(served) = served else { return };
+    gauge!("telegpu_model_version", &labels).set(served.model.version as f64);
+    gauge!("telegpu_model_queued_requests", &labels).set(served.queued() as f64);
+    let totals = served.statistics.totals();
+    for (name, value) in [
+        ("telegpu_model_requests_total", totals.requests),
+        ("telegpu_model_failures_total", totals.failures),
+        ("telegpu_model_runs_total", totals.runs),
+        ("telegpu_model_rows_total", totals.rows),
+        ("telegpu_model_cache_misses_total", totals.cache_misses),
+    ] {
+        counter!(name, &labels).absolute(value);
     }
 }
 

@@ -3,7 +3,9 @@
 mod diagnostics;
 mod gemm;
 mod graph;
+mod inference;
 mod lease;
+mod model;
 mod tensor;
 mod transfer;
 mod usage;
@@ -11,12 +13,14 @@ mod usage;
 use std::sync::Arc;
 
 use telegpu_graph::{Error, Reason, Result};
+use telegpu_proto::inference::grpc_inference_service_server::{self, GrpcInferenceServiceServer};
 use telegpu_proto::v1::command::Kind;
 use telegpu_proto::v1::diagnostics_service_server::{self, DiagnosticsServiceServer};
 use telegpu_proto::v1::execute_response::Outcome;
 use telegpu_proto::v1::gemm_service_server::{self, GemmServiceServer};
 use telegpu_proto::v1::graph_service_server::{self, GraphServiceServer};
 use telegpu_proto::v1::lease_service_server::{self, LeaseServiceServer};
+use telegpu_proto::v1::model_service_server::{self, ModelServiceServer};
 use telegpu_proto::v1::tensor_service_server::{self, TensorServiceServer};
 use telegpu_proto::v1::usage_service_server::{self, UsageServiceServer};
 use telegpu_proto::{FILE_DESCRIPTOR_SET, status_from_error};
@@ -40,6 +44,9 @@ pub const COMPUTE_SERVICES: [&str; 4] = [
     tensor_service_server::SERVICE_NAME,
 ];
 
+/// The server as a whole, and the service that also needs every model on a device.
+pub const MODEL_SERVICES: [&str; 2] = ["", grpc_inference_service_server::SERVICE_NAME];
+
 /// Anyone may ask about health, and has only a service's name to send.
 const HEALTH_MESSAGE_BYTES: usize = 1024;
 
@@ -52,13 +59,19 @@ pub async fn routes(front: &Arc<Front>, health: HealthReporter) -> anyhow::Resul
             .register_encoded_file_descriptor_set(FILE_DESCRIPTOR_SET)
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
-    for service in [diagnostics_service_server::SERVICE_NAME, usage_service_server::SERVICE_NAME] {
+    for service in [
+        diagnostics_service_server::SERVICE_NAME,
+        model_service_server::SERVICE_NAME,
+        usage_service_server::SERVICE_NAME,
+    ] {
         health.set_service_status(service, tonic_health::ServingStatus::Serving).await;
     }
     Ok(Routes::new(LeaseServiceServer::from_arc(front.clone()).max_decoding_message_size(limit))
         .add_service(TensorServiceServer::from_arc(front.clone()).max_decoding_message_size(limit))
         .add_service(GemmServiceServer::from_arc(front.clone()).max_decoding_message_size(limit))
         .add_service(GraphServiceServer::from_arc(front.clone()).max_decoding_message_size(limit))
+        .add_service(GrpcInferenceServiceServer::from_arc(front.clone()).max_decoding_message_size(limit))
+        .add_service(ModelServiceServer::from_arc(front.clone()))
         .add_service(DiagnosticsServiceServer::from_arc(front.clone()))
         .add_service(UsageServiceServer::from_arc(front.clone()))
         .add_service(

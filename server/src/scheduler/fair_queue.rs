@@ -113,6 +113,12 @@ impl FairQueue {
         queue.served = queue.served.max(earliest) + time.as_secs_f64() / user.weight();
     }
 
+    /// Whoever has the lower one goes first.
+    pub fn standing(&self, user: &User) -> f64 {
+        let state = self.state.lock();
+        state.users.get(user).map_or(f64::MIN, |queue| queue.served).max(state.clock - CREDIT_SECONDS)
+    }
+
     pub fn waiting(&self) -> usize {
         let state = self.state.lock();
         state

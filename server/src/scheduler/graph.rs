@@ -82,7 +82,8 @@ impl DeviceGraph {
         Duration::from_micros(10) * self.graph.nodes().len() as u32
     }
 
-    fn walk(&self, inputs: &[Known]) -> Result<Forecast> {
+    /// The same, without remembering it.
+    pub fn walk(&self, inputs: &[Known]) -> Result<Forecast> {
         let concrete = self.graph.concretize(inputs)?;
         let (mut estimate, mut largest) = (Duration::ZERO, 0);
         for (value, node) in self.graph.results().filter(|&(value, _)| concrete.values[value].value.is_none())

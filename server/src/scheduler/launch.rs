@@ -105,7 +105,7 @@ impl Scheduler {
     }
 
     /// A caller who has vanished gets no turn until it is back.
-    async fn turn(&self, caller: &Caller, cost: Duration) -> Turn {
+    pub(super) async fn turn(&self, caller: &Caller, cost: Duration) -> Turn {
         let start = Instant::now();
         loop {
             if let Some(presence) = caller.presence.as_ref().filter(|presence| !*presence.borrow()) {
@@ -129,7 +129,7 @@ impl Program {
 }
 
 impl Launch {
-    fn run(&self, times: u32, estimate: Duration) -> Run {
+    pub(super) fn run(&self, times: u32, estimate: Duration) -> Run {
         let (source, known) = match &self.program {
             Program::Gemm(gemm) => (Source::Gemm(*gemm), &[][..]),
             Program::Graph(graph, known) => (Source::Graph(graph.id), &known[..]),
@@ -147,6 +147,7 @@ impl Launch {
             outputs: ids(&self.outputs),
             times,
             estimate,
+            plan_owner: None,
         }
     }
 }

@@ -4,6 +4,7 @@ mod arena;
 mod fair_queue;
 mod graph;
 mod launch;
+mod model;
 mod region;
 mod tensor;
 
@@ -20,6 +21,7 @@ use telegpu_worker::{DeviceInfo, KernelImage, MemoryReport};
 pub use arena::Slot;
 pub use graph::{DeviceGraph, Forecast};
 pub use launch::{Caller, Launch, Program};
+pub use model::BatchTurn;
 pub use region::SharedRegion;
 pub use tensor::{DeviceTensor, chunks};
 

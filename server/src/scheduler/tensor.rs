@@ -81,11 +81,21 @@ impl DeviceTensor {
     /// Allocates the tensor, and sends all of its bytes.
     pub async fn fill(&self, bytes: &[u8]) -> Result<Vec<Completion>> {
         let mut completions = vec![self.allocate().await];
+        self.write_for(&self.user, bytes, &mut completions).await.map(|()| completions)
+    }
+
+    /// Sends all of its bytes in the turns of `user`, who need not be its owner.
+    pub async fn write_for(
+        &self,
+        user: &User,
+        bytes: &[u8],
+        completions: &mut Vec<Completion>,
+    ) -> Result<()> {
         for (offset, length) in chunks(0..bytes.len() as u64) {
-            let slot = self.scheduler.slot_with(&self.user, &[&bytes[offset as usize..][..length]]).await?;
+            let slot = self.scheduler.slot_with(user, &[&bytes[offset as usize..][..length]]).await?;
             completions.push(self.write_chunk(offset, slot));
         }
-        Ok(completions)
+        Ok(())
     }
 
     pub async fn fill_with_zeros(&self) -> Result<Vec<Completion>> {
@@ -134,9 +144,14 @@ impl DeviceTensor {
 
     /// Asks for all of the bytes. The future that this returns waits for them.
     pub async fn read(&self) -> impl Future<Output = Result<HostTensor>> + use<> {
+        self.read_for(&self.user).await
+    }
+
+    /// The same in the turns of `user`.
+    pub async fn read_for(&self, user: &User) -> impl Future<Output = Result<HostTensor>> + use<> {
         let (spec, mut reads) = (self.spec.clone(), Vec::new());
         for (offset, length) in chunks(0..spec.bytes()) {
-            reads.push(self.read_chunk(offset, self.scheduler.empty_slot(&self.user, length).await));
+            reads.push(self.read_chunk(offset, self.scheduler.empty_slot(user, length).await));
         }
         async move {
             let mut bytes = Vec::with_capacity(spec.bytes() as usize);

@@ -62,6 +62,14 @@ impl Completion {
     }
 }
 
+/// In the order of sending, so that the first error is the cause of the others.
+pub async fn wait_for_all(completions: Vec<Completion>) -> Result<()> {
+    for completion in completions {
+        completion.wait().await?;
+    }
+    Ok(())
+}
+
 impl Link {
     pub(super) fn new(label: String, process_id: u32, mailbox: WorkerMailbox) -> Arc<Self> {
         let lookout = mailbox.channel.lookout();

@@ -1,7 +1,7 @@
 //! Starts a worker for each device, watches it, and replaces it.
 
 mod device;
-mod health;
+pub mod health;
 mod link;
 mod process;
 mod self_check;
@@ -16,10 +16,9 @@ use telegpu_proto::v1::Finding;
 use telegpu_worker::messages::{BackendKind, CacheLimits, Settings};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
-use tonic_health::server::HealthReporter;
 
 pub use device::{Device, Worker};
-pub use link::{Completion, Held, Link};
+pub use link::{Completion, Held, Link, wait_for_all};
 pub use process::{PRECISION_OVERRIDES, START_LIMIT, own_command};
 
 use crate::config::Config;
@@ -41,12 +40,7 @@ pub struct Supervisor {
 }
 
 impl Supervisor {
-    pub async fn start(
-        config: &Config,
-        diagnosis: &mut Diagnosis,
-        server: &User,
-        health: &HealthReporter,
-    ) -> anyhow::Result<Self> {
+    pub async fn start(config: &Config, diagnosis: &mut Diagnosis, server: &User) -> anyhow::Result<Self> {
         let present = diagnosis.devices();
         let indices = config.devices.clone().unwrap_or_else(|| (0..present).collect());
         if let Some(index) =
@@ -79,7 +73,6 @@ impl Supervisor {
             tracing::error!("leaving device {index} out. {}", printable(&cause.to_string()))
         });
         let draining = stopping.child_token();
-        health::publish(devices.clone(), draining.clone(), health.clone()).await;
         Ok(Self { devices, left_out, draining, stopping, watchers })
     }
 

@@ -150,9 +150,12 @@ impl<B: Backend> CachedPlan<B> {
 
     /// Whether one more instance would serve this binding better than updating one.
     pub fn should_grow(&self, imprint: &Imprint<B>, limits: &CacheLimits) -> bool {
-        let has_room = self.instances.len() < limits.instances_per_plan
-            && self.bytes().saturating_add(self.instance_bytes()) <= limits.bytes;
-        has_room && (self.idle_instance().is_none() || self.overwritten.contains(imprint))
+        self.has_room(limits) && (self.idle_instance().is_none() || self.overwritten.contains(imprint))
+    }
+
+    pub fn has_room(&self, limits: &CacheLimits) -> bool {
+        self.instances.len() < limits.instances_per_plan
+            && self.bytes().saturating_add(self.instance_bytes()) <= limits.bytes
     }
 
     pub fn idle_instance(&self) -> Option<usize> {

@@ -16,12 +16,11 @@ use crate::worker::Worker;
 impl<B: Backend + 'static> Worker<B> {
     pub(crate) fn launch(&mut self, request: u64, run: &Run) -> Result<JobRef<B>> {
         let key = self.key(run)?;
-        let mut plan = match self.cache.take(&key) {
-            Some(plan) => plan,
-            None => self.plan(run.source, &key)?,
-        };
+        let cached = self.cache.take(&key);
+        let is_cache_hit = cached.is_some();
+        let mut plan = cached.map_or_else(|| self.plan(run.source, &key), Ok)?;
         let writes = [&run.outputs[..], &run.states].concat();
-        let job = self.start_plan(request, run, &writes, &mut plan);
+        let job = self.start_plan(request, run, &writes, &mut plan, is_cache_hit);
         self.cache.put(key, plan);
         job.inspect(|job| self.tensors.record(job, &run.inputs, &writes))
     }
@@ -33,7 +32,7 @@ impl<B: Backend + 'static> Worker<B> {
             inputs[*input].value = Some(value.clone());
         }
         Ok(Key::new(
-            self.ledger.payer,
+            run.plan_owner.unwrap_or(self.ledger.payer),
             run.source,
             inputs,
             run.outputs.iter().map(|output| run.inputs.contains(output)).collect(),
@@ -55,7 +54,11 @@ impl<B: Backend + 'static> Worker<B> {
             )),
             Source::Graph(id) => self.graph(id)?,
         };
-        let plan = Arc::new(Plan::for_backend(&self.backend, &graph, &key.inputs, &key.aliased)?);
+        let inputs = match self.weights_of(source) {
+            Some(weights) => &[&key.inputs[..], &weights.known].concat(),
+            None => &key.inputs,
+        };
+        let plan = Arc::new(Plan::for_backend(&self.backend, &graph, inputs, &key.aliased)?);
         Ok(CachedPlan {
             scalars: plan.scalars.as_slice().into(),
             compiled: self.backend.compile(plan.clone())?,
@@ -71,20 +74,35 @@ impl<B: Backend + 'static> Worker<B> {
         ids.iter().map(|&id| Ok(self.tensors.get(id)?.buffer.clone())).collect()
     }
 
+    pub(crate) fn arguments(&self, run: &Run, scalars: Rc<[f64]>) -> Result<Arguments<B>> {
+        let mut inputs = self.buffers(&run.inputs)?;
+        self.weights_of(run.source).iter().for_each(|weights| inputs.extend_from_slice(&weights.buffers));
+        Ok(Arguments { inputs, outputs: self.buffers(&run.outputs)?, scalars })
+    }
+
+    /// Charges what `work` allocates to the owner of the run's plan.
+    pub(crate) fn as_plan_owner<T>(&mut self, run: &Run, work: impl FnOnce(&mut Self) -> T) -> T {
+        let payer = self.ledger.payer;
+        self.ledger.payer = run.plan_owner.unwrap_or(payer);
+        let outcome = work(self);
+        self.ledger.payer = payer;
+        outcome
+    }
+
     fn start_plan(
         &mut self,
         request: u64,
         run: &Run,
         writes: &[TensorId],
         plan: &mut CachedPlan<B>,
+        is_cache_hit: bool,
     ) -> Result<JobRef<B>> {
-        let fresh_scratch = self.admit(run, plan)?;
+        let fresh_scratch = self.as_plan_owner(run, |worker| worker.admit(run, plan))?;
         let scalars = match run.source {
             Source::Gemm(gemm) => Rc::from([gemm.factor(), gemm.beta]),
             Source::Graph(_) => plan.scalars.clone(),
         };
-        let arguments =
-            Arguments { inputs: self.buffers(&run.inputs)?, outputs: self.buffers(&run.outputs)?, scalars };
+        let arguments = self.arguments(run, scalars)?;
         let mut after = self.tensors.conflicts(&run.inputs, writes);
         let purpose = Purpose::Run(
             request,
@@ -93,6 +111,7 @@ impl<B: Backend + 'static> Worker<B> {
                 pace: plan.pace.clone(),
                 times: run.times,
                 estimate: run.estimate,
+                is_cache_hit,
             },
         );
 
@@ -110,7 +129,8 @@ impl<B: Backend + 'static> Worker<B> {
             return self.start(purpose, &after, work, bindings.clone());
         }
 
-        let mut instance = self.bind_instance(plan, &arguments, fresh_scratch)?;
+        let mut instance =
+            self.as_plan_owner(run, |worker| worker.bind_instance(plan, &arguments, fresh_scratch))?;
         let bindings = Rc::new(instance.scratch.bind(&arguments));
         if std::mem::take(&mut instance.needs_setup) && plan.plan.setup > 0 {
             let work =

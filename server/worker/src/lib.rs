@@ -12,6 +12,7 @@ mod mailbox;
 mod memory;
 pub mod messages;
 mod meter;
+mod model;
 pub mod probe;
 mod process;
 mod repeats;

@@ -81,6 +81,8 @@ pub enum ToWorker {
     /// Answered by `Done` with the same number.
     Request(u64, Payer, Request),
     DefineGraph(GraphId, Arc<Graph>),
+    /// Makes these tensors the graph's last inputs, which runs then leave out. Nothing may write them any more.
+    BindWeights(GraphId, Vec<TensorId>),
     ForgetGraph(GraphId),
     ForgetRegion(RegionId),
     Free(TensorId),
@@ -98,6 +100,8 @@ pub enum Request {
     /// An empty one finishes when the tensor has been written.
     Read(Transfer),
     Run(Run),
+    /// Caches a plan, with one more instance for the run's tensors, which all have memory. Nothing runs.
+    Prepare(Run),
     /// The run has no outputs, and its state is the caller's stand-ins.
     Inspect {
         run: Run,
@@ -143,6 +147,8 @@ pub struct Run {
     pub times: u32,
     /// Of all the repeats.
     pub estimate: Duration,
+    /// Whose plan it uses, if not one of its payer's. That one's quota counts the memory.
+    pub plan_owner: Option<Payer>,
 }
 
 /// A graph after an edit, which may be the same one with other tensors bound.
@@ -173,6 +179,8 @@ pub struct Outcome {
     pub device_time: Duration,
     /// The time that it kept other users from the device or the worker.
     pub bill: Duration,
+    /// Whether a run found its plan in the cache.
+    pub is_cache_hit: bool,
     /// Device memory that tensors, instances and running work hold.
     pub bytes_in_use: u64,
     pub detail: Detail,

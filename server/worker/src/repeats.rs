@@ -114,6 +114,7 @@ mod tests {
             outputs: vec![TensorId(output)],
             times: 2,
             estimate: Duration::from_micros(microseconds),
+            plan_owner: None,
         }
     }
 

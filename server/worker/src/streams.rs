@@ -41,6 +41,7 @@ pub struct Runs {
     pub times: u32,
     /// Of all of them.
     pub estimate: Duration,
+    pub is_cache_hit: bool,
 }
 
 pub type JobRef<B> = Weak<Job<B>>;
@@ -212,6 +213,7 @@ impl<B: Backend> StreamPool<B> {
                         Ok(Outcome {
                             device_time,
                             bill: own_time.max(job.preparation),
+                            is_cache_hit: matches!(&job.purpose, Purpose::Run(_, runs) if runs.is_cache_hit),
                             ..Outcome::default()
                         }),
                     )),

@@ -15,6 +15,7 @@ use crate::SPIN_WHILE_BUSY;
 use crate::cache::PlanCache;
 use crate::host::HostMemory;
 use crate::messages::{Detail, FromWorker, GraphId, Outcome, Report, Request, Settings, TensorId, ToWorker};
+use crate::model::Weights;
 use crate::process::Front;
 use crate::repeats::Repeats;
 use crate::streams::{Job, JobRef, Order, Purpose, StreamPool};
@@ -29,6 +30,7 @@ pub struct Worker<B: Backend> {
     pub(crate) streams: StreamPool<B>,
     pub(crate) tensors: Tensors<B>,
     pub(crate) graphs: HashMap<GraphId, Arc<Graph>>,
+    pub(crate) weights: HashMap<GraphId, Weights<B>>,
     pub(crate) cache: PlanCache<B>,
     pub(crate) ledger: Ledger,
     pub(crate) host: HostMemory<B>,
@@ -54,6 +56,7 @@ impl<B: Backend + 'static> Worker<B> {
             streams: StreamPool::new(settings.streams),
             tensors: Tensors::new(),
             graphs: HashMap::new(),
+            weights: HashMap::new(),
             cache: PlanCache::new(settings.cache),
             ledger: Ledger::new(
                 settings.memory_cap.unwrap_or(u64::MAX).min(device_bytes),
@@ -133,7 +136,9 @@ impl<B: Backend + 'static> Worker<B> {
                 return self.answer(id, request);
             }
             ToWorker::DefineGraph(id, graph) => drop(self.graphs.insert(id, graph)),
+            ToWorker::BindWeights(id, tensors) => self.bind_weights(id, &tensors)?,
             ToWorker::ForgetGraph(id) => {
+                self.weights.remove(&id);
                 self.graphs.remove(&id);
                 self.cache.forget(id);
             }
@@ -172,6 +177,7 @@ impl<B: Backend + 'static> Worker<B> {
             Request::Run(run) => {
                 self.launch(id, run).map(|job| self.repeats.begin(self.ledger.payer, run, job))
             }
+            Request::Prepare(run) => self.prepare(run).and_then(|()| self.tell(id, Detail::None)),
             Request::Inspect { run, profiles } => {
                 self.inspect(run, *profiles).and_then(|running| self.tell(id, Detail::Running(running)))
             }
@@ -268,11 +274,11 @@ impl<B: Backend + 'static> Worker<B> {
     fn reply(&mut self, id: u64, outcome: Result<Outcome>) -> Result<()> {
         let followers = self.repeats.followers_of(id);
         let (count, bytes_in_use) = (followers.len() as u32 + 1, self.ledger.used());
-        let outcome = outcome.map(|Outcome { device_time, bill, detail, .. }| Outcome {
-            device_time: device_time / count,
-            bill: bill / count,
+        let outcome = outcome.map(|outcome| Outcome {
+            device_time: outcome.device_time / count,
+            bill: outcome.bill / count,
             bytes_in_use,
-            detail,
+            ..outcome
         });
         let mut send = |id, outcome| self.front.send(&FromWorker::Done(id, outcome));
         followers

@@ -32,7 +32,7 @@ use report::{Report, Run};
 use script::{Replay, Script};
 use stock::Stock;
 use sweep::Step;
-use workloads::{Download, Gemm, Launch, Ping, Upload, Workload};
+use workloads::{Download, Gemm, Launch, Model, Ping, Upload, Workload};
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -42,6 +42,8 @@ pub enum Command {
     Gemm(Call<Gemm>),
     /// A launch of a cached graph
     Launch(Call<Launch>),
+    /// A request to a served model
+    Model(Call<Model>),
     /// A tensor, copied to the device
     Upload(Call<Upload>),
     /// A tensor, copied from the device
@@ -61,15 +63,17 @@ pub async fn run(remote: &Remote, command: Command) -> Result<()> {
         Command::Ping(call) => bench(remote, call).await,
         Command::Gemm(call) => bench(remote, call).await,
         Command::Launch(call) => bench(remote, call).await,
+        Command::Model(call) => bench(remote, call).await,
         Command::Upload(call) => bench(remote, call).await,
         Command::Download(call) => bench(remote, call).await,
     }
 }
 
-async fn bench<W: Workload + Args>(remote: &Remote, Call { workload, flags }: Call<W>) -> Result<()> {
+async fn bench<W: Workload + Args>(remote: &Remote, Call { mut workload, flags }: Call<W>) -> Result<()> {
     let outputs = flags.output.prepare()?;
     let target = Target::new(remote, &flags.load)?;
     let replay = flags.replay.as_deref().map(Replay::read).transpose()?.map(Arc::new);
+    workload.look_up(&target).await?;
     let steps = sweep::steps(workload, &flags, &target, replay.as_deref())?;
 
     let (halt, mut runs) = (Halt::on_signals(), Vec::new());

@@ -1,6 +1,6 @@
-//! The requests of a run: one again and again, or those of a replay file.
+//! The requests of a run: its workload's again and again, or those of a replay file.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -25,14 +25,22 @@ pub struct Script {
     pub order: Vec<usize>,
     /// The second at which each request is due. Empty if the load decides.
     pub times: Vec<f64>,
+    /// As [`Workload::devices`] gives them.
+    pub devices: Option<BTreeSet<String>>,
 }
 
 impl Script {
     pub fn new<W: Workload>(workload: &W, replay: Option<&Replay>, stock: &mut Stock) -> Result<Arc<Self>> {
+        let devices = workload.devices();
         let Some(replay) = replay else {
-            let case = workload.case(stock)?;
-            let label = case.label.clone();
-            return Ok(Arc::new(Self { label, cases: vec![case], order: vec![0], times: Vec::new() }));
+            let (label, cases) = workload.cases(stock)?;
+            return Ok(Arc::new(Self {
+                label,
+                order: stock.shuffled(cases.len()),
+                cases,
+                times: Vec::new(),
+                devices,
+            }));
         };
         let cases = replay.cases.iter().map(|(line, settings)| {
             let case = replay.vary(workload, settings).and_then(|workload| workload.case(stock));
@@ -43,6 +51,7 @@ impl Script {
             cases: cases.collect::<Result<_>>()?,
             order: replay.order.clone(),
             times: replay.times.clone(),
+            devices,
         }))
     }
 

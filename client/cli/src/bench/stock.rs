@@ -1,9 +1,11 @@
 //! Input tensors, each generated or read once however many requests use it.
 
 use std::collections::HashMap;
+use std::ops::Range;
 
 use anyhow::{Result, ensure};
 use rand::rngs::SmallRng;
+use rand::seq::SliceRandom;
 use rand::{Rng, SeedableRng};
 use telegpu_graph::{DType, Element, HostTensor, Size, TensorSpec, with_element};
 
@@ -41,6 +43,22 @@ impl Stock {
                 Ok(HostTensor::new(spec.shape(), values)?)
             })
         })
+    }
+
+    /// Values that are drawn evenly from the range.
+    pub fn integers(&mut self, role: &str, spec: &TensorSpec, range: Range<u64>) -> Result<HostTensor> {
+        self.keep(Key::Generated { role: role.to_owned(), spec: spec.clone() }, |random| {
+            let mut values = room_for::<i64>(spec)?;
+            values.extend((0..spec.elements()).map(|_| random.random_range(range.clone()) as i64));
+            Ok(HostTensor::new(spec.shape(), values)?.cast(spec.dtype())?)
+        })
+    }
+
+    /// The numbers below `count`, in a random order.
+    pub fn shuffled(&mut self, count: usize) -> Vec<usize> {
+        let mut order = Vec::from_iter(0..count);
+        order.shuffle(&mut self.random);
+        order
     }
 
     /// `read` gives the tensor of `source` in that type.

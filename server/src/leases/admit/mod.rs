@@ -37,6 +37,37 @@ pub struct Admission<'a> {
     scratch_bytes: u64,
 }
 
+pub fn check_time(estimate: Duration, scheduler: &Scheduler, limits: &Limits) -> Result<()> {
+    let (device, limit) = (&scheduler.link.label, limits.max_operation_time);
+    if estimate > limit {
+        refuse!(
+            LimitExceeded,
+            "one run would take about {estimate:.1?} on {device}, and the limit is {limit:?} (--max-operation-time); split the work"
+        );
+    }
+    Ok(())
+}
+
+/// Gives the bytes of a reply with these tensors.
+pub fn check_reply_size<'s>(
+    tensors: impl IntoIterator<Item = &'s TensorSpec>,
+    limits: &Limits,
+    remedy: &str,
+) -> Result<u64> {
+    let mut bytes = 0_u64;
+    for spec in tensors {
+        bytes = bytes.saturating_add(spec.bytes() + ENVELOPE_BYTES);
+        if bytes > limits.max_message {
+            let (size, limit) = (Size(spec.bytes()), Size(limits.max_message));
+            refuse!(
+                LimitExceeded,
+                "a {spec} result of {size} does not fit in a message of {limit}; {remedy}"
+            );
+        }
+    }
+    Ok(bytes)
+}
+
 impl<'a> Admission<'a> {
     pub fn new(handles: &'a mut Handles, Lease { scheduler, limits, user, .. }: &'a Lease) -> Self {
         Self {
@@ -156,14 +187,7 @@ impl<'a> Admission<'a> {
     }
 
     fn check_time(&self, estimate: Duration) -> Result<()> {
-        let (device, limit) = (&self.scheduler.link.label, self.limits.max_operation_time);
-        if estimate > limit {
-            refuse!(
-                LimitExceeded,
-                "one run would take about {estimate:.1?} on {device}, and the limit is {limit:?} (--max-operation-time); split the work"
-            );
-        }
-        Ok(())
+        check_time(estimate, self.scheduler, self.limits)
     }
 
     fn check_targets(&self, targets: &[Option<Handle>]) -> Result<()> {
@@ -180,16 +204,7 @@ impl<'a> Admission<'a> {
         tensors: impl IntoIterator<Item = &'s TensorSpec>,
         remedy: &str,
     ) -> Result<()> {
-        for spec in tensors {
-            self.reply_bytes = self.reply_bytes.saturating_add(spec.bytes() + ENVELOPE_BYTES);
-            if self.reply_bytes > self.limits.max_message {
-                let (size, limit) = (Size(spec.bytes()), Size(self.limits.max_message));
-                refuse!(
-                    LimitExceeded,
-                    "a {spec} result of {size} does not fit in a message of {limit}; {remedy}"
-                );
-            }
-        }
+        self.reply_bytes = check_reply_size(tensors, self.limits, remedy)?;
         Ok(())
     }
 

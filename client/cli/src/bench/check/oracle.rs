@@ -15,6 +15,8 @@ const TF32_ERROR: f64 = 2.0 / 1024.0;
 const F16_STEP: f64 = 1.0 / (1 << 24) as f64;
 /// A graph's sums may come in another order each time. They get the tolerance of a GEMM with this k.
 const REPEAT_TERMS: u64 = 4096;
+/// A model's layers each add such an error.
+const MODEL_STEPS: f64 = 16.0;
 
 pub enum Oracle {
     /// With the reason.
@@ -118,6 +120,29 @@ impl Oracle {
         let positions = results.iter().map(|spec| spread(spec, RESULT_SAMPLES)).collect();
         let (specs, expected) = (results.to_vec(), OnceLock::new());
         Self::Known(Arc::new(Known { basis: Basis::FirstAnswer, specs, positions, expected }))
+    }
+
+    /// For a model's results, which a batch or padding may round otherwise. `precision` is what it computes in.
+    pub fn as_alone(results: &[HostTensor], precision: Option<DType>) -> Self {
+        let oracle = Self::repeating(&Vec::from_iter(results.iter().map(|values| values.spec().clone())));
+        if let Some(known) = oracle.known() {
+            let expected = results.iter().zip(&known.positions).map(|(values, positions)| {
+                let dtype = precision.filter(|_| values.dtype() == DType::F32).unwrap_or(values.dtype());
+                // A logit near 0 is a sum of terms that are not.
+                let floor = if dtype.is_float() {
+                    dtype.gemm_tolerance(REPEAT_TERMS) * MODEL_STEPS / 4.0
+                } else {
+                    0.0
+                };
+                let widen = |Expected { value, tolerance }| Expected {
+                    value,
+                    tolerance: floor.max(tolerance * MODEL_STEPS),
+                };
+                like(&pick(values, positions), dtype).into_iter().map(widen).collect()
+            });
+            known.expected.get_or_init(|| expected.collect());
+        }
+        oracle
     }
 
     pub fn method(&self) -> String {

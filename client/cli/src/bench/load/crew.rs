@@ -88,6 +88,9 @@ impl Crew {
     }
 
     pub fn devices(&self) -> BTreeSet<String> {
+        if let Some(devices) = &self.scene.script.devices {
+            return devices.clone();
+        }
         self.links
             .iter()
             .map(|link| {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use telegpu_client::{Client, Login, Options};
+use telegpu_client::{Client, Connection, Login, Options};
 
 use crate::bench::flags::LoadFlags;
 use crate::bench::lines;
@@ -49,6 +49,14 @@ impl Target {
 
     pub fn token_line(&self, connection: usize) -> Option<usize> {
         self.token(connection).map(|&(line, _)| line)
+    }
+
+    /// As the first connection's user, without a lease.
+    pub fn connection(&self) -> Result<Connection> {
+        let tokens = self.token(0).into_iter();
+        let credentials =
+            tokens.fold(self.login.credentials.clone(), |own, (_, token)| own.token(token.clone()));
+        Ok(Connection::with(&self.login.server, &credentials)?)
     }
 
     pub async fn connect(&self, connection: usize, own_kernels: bool) -> Result<Client> {

@@ -3,9 +3,11 @@
 mod gemm;
 mod launch;
 mod link;
+mod model;
 mod ping;
 mod transfer;
 
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::time::Duration;
 
@@ -16,10 +18,12 @@ use telegpu_graph::Quoted;
 pub use gemm::Gemm;
 pub use launch::Launch;
 pub use link::Link;
+pub use model::Model;
 pub use ping::Ping;
 pub use transfer::{Download, Upload};
 
 use super::check::{Evidence, Oracle};
+use super::load::Target;
 use super::stock::Stock;
 use crate::WrongCall;
 
@@ -29,11 +33,26 @@ pub trait Workload: Clone + Send + 'static {
     /// The names that `set` takes.
     const SETTINGS: &[&str];
 
+    /// Asks the server for what the requests depend on.
+    async fn look_up(&mut self, _: &Target) -> Result<()> {
+        Ok(())
+    }
+
+    /// Where its requests run, and how they get there, if not through the connections' leases.
+    fn devices(&self) -> Option<BTreeSet<String>> {
+        None
+    }
+
     /// Changes a flag, for a sweep or a line of a replay, and says whether there is such a one.
     /// Files are looked for in `folder`.
     fn set(&mut self, name: &str, value: &str, folder: &Path) -> Result<bool, String>;
 
     fn case(&self, stock: &mut Stock) -> Result<Case>;
+
+    /// The requests that a run mixes, with a label for all of them.
+    fn cases(&self, stock: &mut Stock) -> Result<(String, Vec<Case>)> {
+        self.case(stock).map(|case| (case.label.clone(), vec![case]))
+    }
 
     /// `set`, with a whole message for a mistake. `others` are the names that the caller takes itself.
     fn apply(&mut self, name: &str, value: &str, folder: &Path, others: &[&str]) -> Result<(), WrongCall> {

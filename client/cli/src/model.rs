@@ -1,0 +1,122 @@
+//! `telegpu model`.
+
+use std::io::Write;
+
+use anyhow::Result;
+use clap::Subcommand;
+use serde_json::{Value, json};
+use telegpu_client::models::{ModelInfo, ModelTensor};
+use telegpu_graph::{Dims, Quoted, Size, printable};
+
+use crate::note;
+use crate::remote::Remote;
+use crate::table::table;
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Show the models that are served, and those that only lie in the server's folder
+    List {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Serve a model from the server's folder. If it does not load, what was served stays. For admins
+    Load {
+        name: String,
+        /// [default: the highest in the folder]
+        #[arg(long, value_name = "N")]
+        version: Option<u64>,
+    },
+    /// Stop serving a model, and free its memory. For admins
+    Unload { name: String },
+}
+
+pub async fn run(remote: &Remote, command: Command) -> Result<()> {
+    let connection = remote.connection()?;
+    match command {
+        Command::List { json } => {
+            let models = connection.models().await?;
+            if models.is_empty() {
+                note("the server has no models; it takes them from the folder of `telegpud --models DIR`");
+            }
+            let text = if json {
+                format!("{:#}", Value::from_iter(models.iter().map(as_json)))
+            } else {
+                as_text(&models)
+            };
+            writeln!(std::io::stdout(), "{text}")?;
+        }
+        Command::Load { name, version } => {
+            let model = connection.load_model(&name, version).await?;
+            eprintln!(
+                "serving version {} of {} on {}",
+                model.version(),
+                Quoted(&name),
+                printable(&model.devices.join(", "))
+            );
+        }
+        Command::Unload { name } => {
+            connection.unload_model(&name).await?;
+            eprintln!("unloaded {}", Quoted(&name));
+        }
+    }
+    Ok(())
+}
+
+fn state(model: &ModelInfo) -> String {
+    model.state().as_str_name().trim_start_matches("MODEL_STATE_").to_lowercase()
+}
+
+fn as_text(models: &[ModelInfo]) -> String {
+    let tensors = |tensors: &[ModelTensor]| Vec::from_iter(tensors.iter().map(signature)).join(", ");
+    let row = |model: &ModelInfo| {
+        let served = [
+            model.version().to_string(),
+            model.devices.join(","),
+            model.precision_type().map_or("as exported", |dtype| dtype.name()).to_owned(),
+            Size(model.weight_bytes).to_string(),
+            if model.max_batch_size == 0 {
+                "no".to_owned()
+            } else {
+                format!("up to {}", model.max_batch_size)
+            },
+            format!("{} -> {}", tensors(&model.inputs), tensors(&model.outputs)),
+        ];
+        let served = served.map(|cell| if model.version.is_some() { cell } else { "-".to_owned() });
+        [model.name.clone(), state(model)].into_iter().chain(served).collect()
+    };
+    let heads = ["model", "state", "version", "devices", "precision", "weights", "batches", "tensors"];
+    let problems = models.iter().filter(|model| !model.problem.is_empty());
+    let problems = problems.map(|model| format!("cannot load {}", printable(&model.problem)));
+    Vec::from_iter(table(heads, models.iter().map(row)).into_iter().chain(problems)).join("\n")
+}
+
+/// Such as `input_ids ?×? i64`.
+fn signature(tensor: &ModelTensor) -> String {
+    let dims =
+        tensor.shape.iter().map(|&extent| if extent < 0 { "?".to_owned() } else { extent.to_string() });
+    match tensor.element_type() {
+        Ok(dtype) => format!("{} {} {dtype}", tensor.name, Dims(&Vec::from_iter(dims))),
+        Err(_) => tensor.name.clone(),
+    }
+}
+
+fn as_json(model: &ModelInfo) -> Value {
+    let tensor = |tensor: &ModelTensor| {
+        let dtype = tensor.element_type().ok().map(|dtype| dtype.name());
+        json!({"name": tensor.name, "dtype": dtype, "shape": tensor.shape, "index_limit": tensor.index_limit})
+    };
+    json!({
+        "name": model.name,
+        "state": state(model),
+        "problem": Some(&model.problem).filter(|problem| !problem.is_empty()),
+        "version": model.version,
+        "devices": model.devices,
+        "precision": model.precision_type().map(|dtype| dtype.name()),
+        "weight_bytes": model.weight_bytes,
+        "max_batch_size": model.max_batch_size,
+        "padded_lengths": model.padded_lengths,
+        "inputs": Value::from_iter(model.inputs.iter().map(tensor)),
+        "outputs": Value::from_iter(model.outputs.iter().map(tensor)),
+    })
+}

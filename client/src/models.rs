@@ -1,0 +1,130 @@
+//! The models that a server serves from its `--models` folder. They need no lease.
+//!
+//! ```no_run
+//! # use telegpu_client::{Connection, HostTensor};
+//! # async fn example(ids: HostTensor, mask: HostTensor) -> telegpu_client::Result<()> {
+//! let model = Connection::new("127.0.0.1:7171")?.model("minilm");
+//! let reply = model.infer().input("input_ids", &ids).input("attention_mask", &mask).await?;
+//! let embedding: Vec<f32> = reply.get("embedding")?.to_vec()?;
+//! # Ok(()) }
+//! ```
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::time::Duration;
+
+use futures_util::future::BoxFuture;
+use telegpu_graph::{HostTensor, Result};
+pub use telegpu_proto::inference::Inference;
+use telegpu_proto::inference::grpc_inference_service_client::GrpcInferenceServiceClient;
+use telegpu_proto::inference::{InferenceCall, ModelInferRequest};
+use telegpu_proto::v1::model_service_client::ModelServiceClient;
+use telegpu_proto::v1::{ListModelsRequest, LoadModelRequest, UnloadModelRequest};
+pub use telegpu_proto::v1::{ModelInfo, ModelState, ModelTensor};
+
+use crate::{Connection, spin};
+
+impl Connection {
+    /// Those that are served, and those that only lie in the folder.
+    pub async fn models(&self) -> Result<Vec<ModelInfo>> {
+        let mut service = ModelServiceClient::new(self.channel.clone());
+        Ok(self.promptly(service.list_models(ListModelsRequest {})).await?.models)
+    }
+
+    /// Serves that version from the server's folder, else the highest, and returns once it is warm.
+    /// If it fails, what was served stays. Only an admin may.
+    pub async fn load_model(&self, name: impl Into<String>, version: Option<u64>) -> Result<ModelInfo> {
+        let request = LoadModelRequest { name: name.into(), version };
+        let loaded = ModelServiceClient::new(self.channel.clone()).load_model(request).await;
+        Ok(loaded.map_err(|status| self.explain(&status))?.into_inner().model.unwrap_or_default())
+    }
+
+    /// Only an admin may.
+    pub async fn unload_model(&self, name: impl Into<String>) -> Result<()> {
+        let request = UnloadModelRequest { name: name.into() };
+        let unloaded = ModelServiceClient::new(self.channel.clone()).unload_model(request).await;
+        unloaded.map(drop).map_err(|status| self.explain(&status))
+    }
+
+    /// The server is not asked until the model is used.
+    pub fn model(&self, name: impl Into<String>) -> ServedModel {
+        let way = Arc::new(Way { connection: self.clone(), was_quick: true.into() });
+        ServedModel { way, name: name.into(), version: None, spin: spin::default_limit() }
+    }
+}
+
+/// A model on a server. Any number of tasks may call it at once, and the server batches them if it may.
+#[derive(Clone, Debug)]
+pub struct ServedModel {
+    way: Arc<Way>,
+    name: String,
+    version: Option<u64>,
+    spin: Duration,
+}
+
+#[derive(Debug)]
+struct Way {
+    connection: Connection,
+    was_quick: AtomicBool,
+}
+
+impl ServedModel {
+    /// Fails rather than run any other. By default, whichever is served runs.
+    pub fn version(self, version: u64) -> Self {
+        Self { version: Some(version), ..self }
+    }
+
+    /// As [`Options::spin`](crate::Options::spin).
+    pub fn spin(self, limit: Duration) -> Self {
+        Self { spin: limit, ..self }
+    }
+
+    /// Give it every input, and await it. If the future is dropped, the server drops the request unless it has reached the device.
+    pub fn infer(&self) -> Infer {
+        let version = self.version.map(|version| version.to_string()).unwrap_or_default();
+        let call = InferenceCall { model: self.name.clone(), version, ..Default::default() };
+        Infer { way: self.way.clone(), spin: self.spin, call }
+    }
+}
+
+/// One request to a served model.
+#[derive(Clone, Debug)]
+#[must_use = "it is only sent when awaited"]
+pub struct Infer {
+    way: Arc<Way>,
+    spin: Duration,
+    call: InferenceCall,
+}
+
+impl Infer {
+    pub fn input(mut self, name: impl Into<String>, values: &HostTensor) -> Self {
+        self.call.inputs.push((name.into(), values.clone()));
+        self
+    }
+
+    /// Asks for this output. If none is named, all come back.
+    pub fn output(mut self, name: impl Into<String>) -> Self {
+        self.call.outputs.push(name.into());
+        self
+    }
+}
+
+impl IntoFuture for Infer {
+    type Output = Result<Inference>;
+    type IntoFuture = BoxFuture<'static, Self::Output>;
+
+    fn into_future(self) -> Self::IntoFuture {
+        Box::pin(async move {
+            let Way { connection, was_quick } = &*self.way;
+            // The server holds replies to its own limit.
+            let mut service = GrpcInferenceServiceClient::new(connection.channel.clone())
+                .max_decoding_message_size(usize::MAX);
+            let call = service.model_infer(ModelInferRequest::from(self.call));
+            spin::during(call, self.spin, was_quick)
+                .await
+                .map_err(|status| connection.explain(&status))?
+                .into_inner()
+                .try_into()
+        })
+    }
+}

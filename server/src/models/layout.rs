@@ -1,0 +1,255 @@
+//! What each axis of a model's inputs and outputs means, and the shapes that requests are rounded up to.
+
+use telegpu_graph::{
+    DType, Dim, Graph, HostTensor, InputDef, Known, Quoted, Result, TensorSpec, quoted_list, refuse,
+};
+use telegpu_proto::v1::{DataType, ModelTensor};
+
+use super::config::{Batching, ModelConfig, Padding};
+use super::probe::Probes;
+
+pub struct Layout {
+    /// Without the weights.
+    pub inputs: Vec<Port>,
+    pub outputs: Vec<Port>,
+    /// Rising. Empty for a model that is not batched.
+    pub batch_sizes: Vec<u64>,
+    /// Rising. Empty for one that is not padded.
+    pub lengths: Vec<u64>,
+}
+
+pub struct Port {
+    pub name: String,
+    /// `None`, with no axes, for an output that is only known once there are inputs.
+    pub dtype: Option<DType>,
+    pub axes: Vec<Axis>,
+    /// The rows of the table that an input picks from.
+    pub index_limit: Option<u64>,
+    /// The element that an input is padded with, if not zero.
+    pub filler: Option<HostTensor>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Axis {
+    Fixed(u64),
+    /// The first axis of a batched model.
+    Rows,
+    /// One that is padded.
+    Length,
+    /// It varies, and is left as it comes.
+    Free,
+}
+
+/// The size of a request or a batch. Each is 1 where the model has no such axis.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Extent {
+    pub rows: u64,
+    pub length: u64,
+}
+
+impl Layout {
+    pub fn new(graph: &Graph, weights: &[Known], config: &ModelConfig) -> Result<Self> {
+        let inputs = &graph.inputs()[..graph.inputs().len() - weights.len()];
+        let mut layout = Self {
+            inputs: input_ports(inputs, config)?,
+            outputs: Vec::new(),
+            batch_sizes: config.batching.as_ref().map(Batching::sizes).unwrap_or_default(),
+            lengths: config.padding.as_ref().map(|padding| padding.lengths.clone()).unwrap_or_default(),
+        };
+        if let Some(input) =
+            (0..inputs.len()).find(|&input| graph.decides_shape(input) && layout.is_bucketed())
+        {
+            refuse!(
+                Unsupported,
+                "the values of input {} decide a shape, so the model can be neither batched nor padded; remove those sections",
+                Quoted(graph.name(input))
+            );
+        }
+        let probes = Probes::run(graph, weights, &layout)?;
+        layout.outputs = probes.outputs(graph, &layout)?;
+        layout
+            .inputs
+            .iter_mut()
+            .enumerate()
+            .for_each(|(input, port)| port.index_limit = probes.index_limit(input));
+        Ok(layout)
+    }
+
+    pub fn is_bucketed(&self) -> bool {
+        !self.batch_sizes.is_empty() || !self.lengths.is_empty()
+    }
+
+    pub fn max_batch_size(&self) -> Option<u64> {
+        self.batch_sizes.last().copied()
+    }
+
+    /// The extents that requests are rounded up to. The smallest comes first.
+    pub fn buckets(&self) -> Vec<Extent> {
+        let [sizes, lengths] =
+            [&self.batch_sizes, &self.lengths].map(|all| if all.is_empty() { &[1] } else { &all[..] });
+        sizes.iter().flat_map(|&rows| lengths.iter().map(move |&length| Extent { rows, length })).collect()
+    }
+
+    /// For a message about what fails only there.
+    pub fn bucket_name(&self, Extent { rows, length }: Extent) -> String {
+        match (self.batch_sizes.is_empty(), self.lengths.is_empty()) {
+            (true, true) => "warming it up".to_owned(),
+            (false, true) => format!("with a batch of {rows} ([batching])"),
+            (true, false) => format!("with a length of {length} ([padding])"),
+            (false, false) => {
+                format!("with a batch of {rows} ([batching]) and a length of {length} ([padding])")
+            }
+        }
+    }
+
+    /// What is empty, or larger than any bucket, stays as it is.
+    pub fn round_up(&self, Extent { rows, length }: Extent) -> Extent {
+        let up = |all: &[u64], extent| {
+            all.iter().copied().find(|&bucket| bucket >= extent && extent > 0).unwrap_or(extent)
+        };
+        Extent { rows: up(&self.batch_sizes, rows), length: up(&self.lengths, length) }
+    }
+
+    pub fn is_batchable(&self, Extent { rows, length }: Extent) -> bool {
+        (1..=self.max_batch_size().unwrap_or(0)).contains(&rows)
+            && (1..=self.lengths.last().copied().unwrap_or(1)).contains(&length)
+    }
+
+    /// Of inputs that fit the graph. It may have named one dimension differently in each.
+    pub fn extent_of(&self, inputs: &[HostTensor]) -> Result<Extent> {
+        let common = |kind, what| {
+            let mut extents = self.extents(inputs, kind);
+            let Some((first, expected)) = extents.next() else { return Ok(1) };
+            match extents.find(|&(_, extent)| extent != expected) {
+                Some((other, extent)) => refuse!(
+                    ShapeMismatch,
+                    "the {what} is {expected} in input {} but {extent} in input {}; they must agree",
+                    Quoted(first),
+                    Quoted(other)
+                ),
+                None => Ok(expected),
+            }
+        };
+        Ok(Extent { rows: common(Axis::Rows, "batch size")?, length: common(Axis::Length, "length")? })
+    }
+
+    /// Only requests in which these agree can share a batch.
+    pub fn free_extents(&self, inputs: &[HostTensor]) -> Vec<u64> {
+        self.extents(inputs, Axis::Free).map(|(_, extent)| extent).collect()
+    }
+
+    fn extents<'a>(&'a self, inputs: &'a [HostTensor], kind: Axis) -> impl Iterator<Item = (&'a str, u64)> {
+        self.inputs.iter().zip(inputs).flat_map(move |(port, values)| {
+            let axes = port.axes.iter().zip(values.shape());
+            axes.filter(move |(axis, _)| **axis == kind).map(|(_, &extent)| (port.name.as_str(), extent))
+        })
+    }
+
+    /// Made-up inputs, with `free` for every free axis and ones for values that decide a shape.
+    pub fn stand_ins(&self, graph: &Graph, extent: Extent, free: u64) -> Result<Vec<Known>> {
+        let stand_in = |(input, (port, declared)): (usize, (&Port, &InputDef))| {
+            let shape =
+                port.axes.iter().map(|axis| if let Axis::Fixed(extent) = axis { *extent } else { free });
+            let spec = port.resized(&TensorSpec::new(declared.dtype, Vec::from_iter(shape))?, extent)?;
+            let is_read =
+                graph.decides_shape(input) && spec.elements() <= telegpu_graph::limits::MAX_FOLDED_ELEMENTS;
+            let ones = is_read.then(|| {
+                HostTensor::new(spec.shape(), vec![1_i64; spec.elements() as usize])?.cast(spec.dtype())
+            });
+            graph.known_input(input, &spec, ones.transpose()?.as_ref())
+        };
+        self.inputs.iter().zip(graph.inputs()).enumerate().map(stand_in).collect()
+    }
+}
+
+impl Port {
+    pub fn new(name: &str, dtype: Option<DType>, axes: Vec<Axis>) -> Self {
+        Self { name: name.to_owned(), dtype, axes, index_limit: None, filler: None }
+    }
+
+    pub fn has_rows(&self) -> bool {
+        self.axes.first() == Some(&Axis::Rows)
+    }
+
+    /// The same tensor for another count of rows and another length.
+    pub fn resized(&self, spec: &TensorSpec, Extent { rows, length }: Extent) -> Result<TensorSpec> {
+        let shape = spec.shape().iter().enumerate().map(|(axis, &own)| match self.axes.get(axis) {
+            Some(Axis::Rows) => rows,
+            Some(Axis::Length) => length,
+            _ => own,
+        });
+        if shape.clone().eq(spec.shape().iter().copied()) {
+            Ok(spec.clone())
+        } else {
+            spec.reshaped(Vec::from_iter(shape))
+        }
+    }
+
+    /// With -1 for what varies.
+    pub fn shape(&self) -> Vec<i64> {
+        self.axes
+            .iter()
+            .map(|axis| if let Axis::Fixed(extent) = axis { *extent as i64 } else { -1 })
+            .collect()
+    }
+
+    pub fn describe(&self) -> ModelTensor {
+        ModelTensor {
+            name: self.name.clone(),
+            dtype: self.dtype.map_or(DataType::Unspecified, DataType::from).into(),
+            shape: self.shape(),
+            index_limit: self.index_limit,
+        }
+    }
+}
+
+fn input_ports(inputs: &[InputDef], config: &ModelConfig) -> Result<Vec<Port>> {
+    let symbols_on = |axis: Option<usize>| {
+        let dims = inputs.iter().filter_map(|input| input.shape.get(axis?));
+        Vec::from_iter(dims.filter(|dim| matches!(dim, Dim::Symbol(_))))
+    };
+    let rows = symbols_on(config.batching.as_ref().map(|_| 0));
+    let lengths = symbols_on(config.padding.as_ref().map(|padding| padding.axis));
+    if let Some(Padding { axis, values, .. }) = &config.padding {
+        if lengths.is_empty() || lengths.iter().any(|length| rows.contains(length)) {
+            refuse!(
+                InvalidRequest,
+                "[padding]: no input has a length that varies on axis {axis}; correct the axis"
+            );
+        }
+        if let Some(name) = values.keys().find(|&name| inputs.iter().all(|input| input.name != *name)) {
+            let known = quoted_list(inputs.iter().map(|input| input.name.as_str()));
+            refuse!(InvalidRequest, "[padding]: the model has no input {}; it has {known}", Quoted(name));
+        }
+    }
+    let port = |input: &InputDef| {
+        let axes = input.shape.iter().map(|dim| match dim {
+            Dim::Fixed(extent) => Axis::Fixed(*extent),
+            _ if rows.contains(&dim) => Axis::Rows,
+            _ if lengths.contains(&dim) => Axis::Length,
+            _ => Axis::Free,
+        });
+        let mut port = Port::new(&input.name, Some(input.dtype), axes.collect());
+        if config.batching.is_some() {
+            check_rows("input", &port)?;
+        }
+        if let Some(&value) = config.padding.as_ref().and_then(|padding| padding.values.get(&input.name)) {
+            let filler = HostTensor::new([], [value])?.convert(input.dtype);
+            let place = format!("[padding]: the value for {}", Quoted(&input.name));
+            port.filler = Some(filler.map_err(|error| error.within(place))?);
+        }
+        Ok(port)
+    };
+    inputs.iter().map(port).collect()
+}
+
+pub fn check_rows(kind: &str, port: &Port) -> Result<()> {
+    if port.axes.iter().rposition(|&axis| axis == Axis::Rows) != Some(0) {
+        refuse!(
+            InvalidRequest,
+            "[batching]: {kind} {} does not have the batch as its first axis, and only there; export the model with a dynamic batch axis, or remove the section",
+            Quoted(&port.name)
+        );
+    }
+    Ok(())
+}

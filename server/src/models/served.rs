@@ -1,0 +1,208 @@
+//! A model that takes requests, and stays on its devices.
+
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use futures_util::future::try_join_all;
+use telegpu_graph::{Error, HostTensor, Quoted, Reason, Result, printable};
+use telegpu_proto::inference::Inference;
+use telegpu_proto::v1::ModelInfo;
+use tokio::sync::oneshot;
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use super::Host;
+use super::config::Devices;
+use super::layout::Extent;
+use super::model::Model;
+use super::queue::{Call, Queue, Reply};
+use super::replica::{Replica, Shape};
+use super::statistics::Statistics;
+use crate::leases::{Backlog, Charge, check_reply_size};
+use crate::listen::spin;
+use crate::supervisor::Link;
+use crate::users::User;
+
+/// Between looks at a device that has no worker.
+const WORKER_PAUSE: Duration = Duration::from_millis(20);
+/// After a device refused the model.
+const FAILURE_PAUSE: Duration = Duration::from_secs(2);
+
+pub struct Served {
+    pub model: Arc<Model>,
+    pub statistics: Statistics,
+    pub(super) queue: Queue,
+    host: Arc<Host>,
+    _keepers: DropGuard,
+}
+
+/// Takes a call out of the queue when its caller leaves, which frees its place in the backlog.
+struct Leaving<'a> {
+    reply: oneshot::Receiver<Reply>,
+    waits_in: Option<(&'a Queue, &'a User)>,
+}
+
+impl Drop for Leaving<'_> {
+    fn drop(&mut self) {
+        if let Some((queue, user)) = self.waits_in {
+            self.reply.close();
+            queue.sweep(user);
+        }
+    }
+}
+
+impl Served {
+    /// Returns once the model is warm on all of its devices.
+    pub(super) async fn start(model: Model, host: &Arc<Host>) -> Result<Arc<Self>> {
+        let (model, keepers) = (Arc::new(model), CancellationToken::new());
+        let devices = match &model.config.devices {
+            Devices::One => vec![None],
+            Devices::All => host.supervisor.devices().iter().map(|device| Some(device.index)).collect(),
+            Devices::These(indices) => indices.iter().copied().map(Some).collect(),
+        };
+        let loads = devices
+            .iter()
+            .map(async |&device| Replica::load(&model, host.supervisor.place(device)?, host).await);
+        let replicas = try_join_all(Vec::from_iter(loads)).await?;
+        let links = Vec::from_iter(replicas.iter().map(|replica| replica.scheduler.link.clone()));
+        let served = Arc::new(Self {
+            statistics: Statistics::new(&model.name),
+            queue: Queue::new(
+                replicas,
+                model.config.instances as usize,
+                model.layout.max_batch_size().unwrap_or(1),
+            ),
+            model,
+            host: host.clone(),
+            _keepers: keepers.clone().drop_guard(),
+        });
+        for (site, (device, link)) in devices.into_iter().zip(links).enumerate() {
+            tokio::spawn(keepers.clone().run_until_cancelled_owned(keep(
+                Arc::downgrade(&served),
+                site,
+                device,
+                link,
+            )));
+        }
+        Ok(served)
+    }
+
+    /// The charge keeps the reply in its user's backlog, until it is dropped.
+    pub async fn infer(
+        self: &Arc<Self>,
+        user: &User,
+        backlog: &Arc<Backlog>,
+        inputs: Vec<(String, HostTensor)>,
+        outputs: &[String],
+    ) -> Result<(Inference, Arc<Charge>)> {
+        let arrived = Instant::now();
+        let outcome = async {
+            let (call, reply) = self.admit(user, backlog, inputs, outputs, arrived)?;
+            let mut leaving = Leaving { reply, waits_in: Some((&self.queue, user)) };
+            if self.queue.push(call) {
+                tokio::spawn(self.clone().drive());
+            }
+            let reply = (&mut leaving.reply).await;
+            leaving.waits_in = None;
+            spin::stay_awake(None);
+            let (outcome, charge) =
+                reply.map_err(|_| Reason::Internal.error("the request was dropped unanswered"))?;
+            Ok((outcome?, charge))
+        };
+        outcome.await.inspect_err(|_| self.statistics.note_failure(arrived))
+    }
+
+    fn admit(
+        &self,
+        user: &User,
+        backlog: &Arc<Backlog>,
+        inputs: Vec<(String, HostTensor)>,
+        outputs: &[String],
+        arrived: Instant,
+    ) -> Result<(Call, oneshot::Receiver<Reply>)> {
+        backlog.refuse_if_full()?;
+        let layout = &self.model.layout;
+        let (inputs, outputs) = (self.model.check_inputs(inputs)?, self.model.find_outputs(outputs)?);
+        let extent = layout.extent_of(&inputs)?;
+        let replica = self.queue.replicas().pop().ok_or_else(|| self.unavailable())?;
+        let alone = self.shape_for(&replica, &inputs, layout.round_up(extent))?;
+        let results = outputs
+            .iter()
+            .map(|&output| layout.outputs[output].resized(&alone.forecast.outputs[output], extent));
+        let results = results.collect::<Result<Vec<_>>>()?;
+        let reply_bytes =
+            check_reply_size(&results, &self.host.limits, "send fewer rows, or have the model pooled")?;
+        let charge =
+            backlog.charge(reply_bytes + inputs.iter().map(|input| input.spec().bytes()).sum::<u64>());
+        // The answer may come from another thread's driver.
+        spin::stay_awake(Some(&replica.scheduler.link));
+        let (kin, (reply, answer)) =
+            (layout.is_batchable(extent).then(|| layout.free_extents(&inputs)), oneshot::channel());
+        let (user, wasted) = (user.clone(), Duration::ZERO);
+        Ok((Call { user, inputs, outputs, extent, kin, arrived, wasted, charge, reply }, answer))
+    }
+
+    /// That of a batch of this extent, which these inputs are part of.
+    pub(super) fn shape_for(
+        &self,
+        replica: &Replica,
+        inputs: &[HostTensor],
+        extent: Extent,
+    ) -> Result<Arc<Shape>> {
+        let known = self.model.layout.inputs.iter().zip(inputs).enumerate().map(|(input, (port, values))| {
+            self.model.graph.known_input(input, &port.resized(values.spec(), extent)?, Some(values))
+        });
+        replica.shape(known.collect::<Result<_>>()?)
+    }
+
+    pub fn check_ready(&self) -> Result<()> {
+        if self.queue.replicas().is_empty() { Err(self.unavailable()) } else { Ok(()) }
+    }
+
+    pub(super) fn unavailable(&self) -> Error {
+        let name = Quoted(&self.model.name);
+        Reason::DeviceUnavailable
+            .error(format!(
+                "the model {name} lost its worker, and is not on a new one yet; try again shortly"
+            ))
+            .with_retry_after(Duration::from_secs(1))
+    }
+
+    pub fn queued(&self) -> usize {
+        self.queue.len()
+    }
+
+    pub(super) fn describe(&self) -> ModelInfo {
+        let devices =
+            self.queue.replicas().iter().map(|replica| replica.scheduler.link.label.clone()).collect();
+        ModelInfo { devices, ..self.model.describe() }
+    }
+}
+
+/// Puts the model on a new worker whenever a site's is lost. One that names no device may move to another.
+async fn keep(served: Weak<Served>, site: usize, device: Option<u32>, mut link: Arc<Link>) {
+    let Some((model, host)) = served.upgrade().map(|served| (served.model.clone(), served.host.clone()))
+    else {
+        return;
+    };
+    loop {
+        link.lost().await;
+        host.readiness_changed.notify_one();
+        let replica = loop {
+            let Ok(scheduler) = host.supervisor.place(device) else {
+                tokio::time::sleep(WORKER_PAUSE).await;
+                continue;
+            };
+            match Replica::load(&model, scheduler, &host).await {
+                Ok(replica) => break replica,
+                Err(error) => {
+                    tracing::error!("cannot restore {}: {}", Quoted(&model.name), printable(error.message()))
+                }
+            }
+            tokio::time::sleep(FAILURE_PAUSE).await;
+        };
+        link = replica.scheduler.link.clone();
+        drop(served.upgrade().map(|served| served.queue.replace(site, replica)));
+        tracing::info!("{} is back on {}", Quoted(&model.name), link.label);
+        host.readiness_changed.notify_one();
+    }
+}
