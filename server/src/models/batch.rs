@@ -22,7 +22,7 @@ impl Served {
         loop {
             match self.queue.next(finished) {
                 Next::Batch(site, replica, batch) => {
-                    self.run_or_split(&replica, batch).await;
+                    self.run_or_split(&replica, batch, true).await;
                     finished = Some(site);
                 }
                 Next::End(stranded) => {
@@ -33,8 +33,8 @@ impl Served {
     }
 
     /// A batch that fails is halved until the requests that are to blame stand alone.
-    async fn run_or_split(&self, replica: &Replica, batch: Vec<Call>) {
-        let (mut parts, mut may_yield) = (vec![batch], true);
+    pub(super) async fn run_or_split(&self, replica: &Replica, batch: Vec<Call>, mut may_yield: bool) {
+        let mut parts = vec![batch];
         while let Some(mut batch) = parts.pop() {
             let Err(error) = self.run(replica, &mut batch, std::mem::take(&mut may_yield)).await else {
                 continue;

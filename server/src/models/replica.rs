@@ -222,6 +222,11 @@ impl Replica {
 }
 
 impl Shape {
+    /// Whether its caller chose a size that others could not wait for.
+    pub fn is_outsized(&self) -> bool {
+        !self.is_bucket && self.forecast.estimate > LONG_RUN
+    }
+
     fn tensors(&self) -> impl Iterator<Item = &TensorSpec> {
         self.inputs.iter().map(|input| &input.spec).chain(&self.forecast.outputs)
     }

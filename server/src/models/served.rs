@@ -4,6 +4,7 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use futures_util::future::try_join_all;
+use rand::seq::IteratorRandom;
 use telegpu_graph::{Error, HostTensor, Quoted, Reason, Result, printable};
 use telegpu_proto::inference::Inference;
 use telegpu_proto::v1::ModelInfo;
@@ -33,6 +34,13 @@ pub struct Served {
     pub(super) queue: Queue,
     host: Arc<Host>,
     _keepers: DropGuard,
+}
+
+struct Admitted {
+    call: Call,
+    reply: oneshot::Receiver<Reply>,
+    /// Where it runs beside the queue, if it would keep an instance from others for long.
+    apart: Option<Arc<Replica>>,
 }
 
 /// Takes a call out of the queue when its caller leaves, which frees its place in the backlog.
@@ -96,9 +104,11 @@ impl Served {
     ) -> Result<(Inference, Arc<Charge>)> {
         let arrived = Instant::now();
         let outcome = async {
-            let (call, reply) = self.admit(user, backlog, inputs, outputs, arrived)?;
+            let Admitted { call, reply, apart } = self.admit(user, backlog, inputs, outputs, arrived)?;
             let mut leaving = Leaving { reply, waits_in: Some((&self.queue, user)) };
-            if self.queue.push(call) {
+            if let Some(replica) = apart {
+                Box::pin(self.run_or_split(&replica, vec![call], false)).await;
+            } else if self.queue.push(call) {
                 tokio::spawn(self.clone().drive());
             }
             let reply = (&mut leaving.reply).await;
@@ -118,12 +128,13 @@ impl Served {
         inputs: Vec<(String, HostTensor)>,
         outputs: &[String],
         arrived: Instant,
-    ) -> Result<(Call, oneshot::Receiver<Reply>)> {
+    ) -> Result<Admitted> {
         backlog.refuse_if_full()?;
         let layout = &self.model.layout;
         let (inputs, outputs) = (self.model.check_inputs(inputs)?, self.model.find_outputs(outputs)?);
         let extent = layout.extent_of(&inputs)?;
-        let replica = self.queue.replicas().pop().ok_or_else(|| self.unavailable())?;
+        let replica = self.queue.replicas().into_iter().choose(&mut rand::rng());
+        let replica = replica.ok_or_else(|| self.unavailable())?;
         let alone = self.shape_for(&replica, &inputs, layout.round_up(extent))?;
         let results = outputs
             .iter()
@@ -138,7 +149,8 @@ impl Served {
         let (kin, (reply, answer)) =
             (layout.is_batchable(extent).then(|| layout.free_extents(&inputs)), oneshot::channel());
         let (user, wasted) = (user.clone(), Duration::ZERO);
-        Ok((Call { user, inputs, outputs, extent, kin, arrived, wasted, charge, reply }, answer))
+        let call = Call { user, inputs, outputs, extent, kin, arrived, wasted, charge, reply };
+        Ok(Admitted { call, reply: answer, apart: alone.is_outsized().then_some(replica) })
     }
 
     /// That of a batch of this extent, which these inputs are part of.

@@ -160,3 +160,19 @@ async fn tensors_of_many_chunks_pass_through_a_small_arena(backend: Backend) {
     join_all((1..5).map(call)).await;
     shop.server.wait_until("their tensors are gone", |device| device.tensors == tensors).await;
 }
+
+#[tokio::test]
+async fn a_long_request_takes_no_instance_from_the_others() {
+    let (shop, model) = Shop::of(Backend::Cpu, "", &embedder(1.0), BATCHED);
+    let (mut jam, zeros) = (Jam::start(&shop.connection).await, filled(DType::I64, &[1, 1_500_000], 0.0));
+    let long = model.infer().input("input_ids", &zeros).input("attention_mask", &zeros).output("sum");
+    let (long, mut replies) = (jam.send(long).await, Vec::new());
+    for seed in 0..3 {
+        replies.push(jam.send(Text::new(seed, 1, 3).request(&model)).await);
+    }
+    drop(jam);
+    // Behind the long one, all three would have piled up.
+    let sizes = join_all(replies).await.into_iter().map(|reply| reply.unwrap().unwrap().batch_size);
+    assert_eq!(Vec::from_iter(sizes), [1, 2, 2]);
+    assert_eq!(long.await.unwrap().unwrap().get("sum").unwrap().to_f64_vec(), [0.0; 4]);
+}

@@ -18,7 +18,8 @@ fn lab(backend: Backend, users: &[&str], files: Files) -> Lab {
     let folder = TempDir::new().unwrap();
     write(&folder.path().join("models"), files);
     write(folder.path(), &[("server.toml", b"models = 'models'")]);
-    Lab::start_in(folder, backend.name(), "--config server.toml", users)
+    // On one thread, a request that shows as queued has found its place.
+    Lab::start_in(folder, backend.name(), "--config server.toml --threads 1", users)
 }
 
 async fn models_need_a_token_and_only_admins_change_them(backend: Backend) {
