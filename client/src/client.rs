@@ -181,7 +181,7 @@ impl Client {
         }
     }
 
-    /// For the server's diagnostics.
+    /// For the server's diagnostics. Behind a proxy, they are those of the lease's server.
     pub fn connection(&self) -> Connection {
         self.lease().route.connection.clone()
     }
@@ -193,7 +193,7 @@ impl Client {
 
     /// Takes a new lease, as is needed after `WorkerLost` or `LeaseExpired`. Tensors and graphs do not carry over.
     pub async fn reopen(&self) -> Result<()> {
-        let lease = self.options.lease(self.connection()).await?;
+        let lease = self.options.lease(self.connection().for_any_server()).await?;
         *self.lease.write() = lease;
         Ok(())
     }

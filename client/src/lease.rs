@@ -3,21 +3,20 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use parking_lot::Mutex;
 use telegpu_graph::{Reason, Result, TensorSpec};
+use telegpu_proto::http2;
 use telegpu_proto::v1::lease_service_client::LeaseServiceClient;
 use telegpu_proto::v1::{
     CancelCommandRequest, CloseLeaseRequest, OpenLeaseRequest, OpenLeaseResponse, RenewLeaseRequest,
 };
-use telegpu_proto::{SERVER_ID_HEADER, http2};
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::{JoinHandle, JoinSet};
 use tonic::Request;
-use tonic::metadata::AsciiMetadataValue;
 
 use crate::commands::Commands;
 use crate::connection::{Channel, PATIENCE};
@@ -30,6 +29,8 @@ const INLINE_BYTES: u64 = 4 << 20;
 /// Room for a tensor's name, type and shape.
 const ENVELOPE_BYTES: u64 = 512;
 const WORKER_START: Duration = Duration::from_secs(120);
+/// Whether to wait longer, as for a new worker, is for the caller to say.
+const SHORT_PAUSE: Duration = Duration::from_millis(250);
 const RENEWALS_PER_LIFETIME: u32 = 5;
 
 pub struct Lease {
@@ -47,7 +48,6 @@ pub struct Lease {
 pub struct Route {
     pub connection: Connection,
     pub lease_id: String,
-    server_id: AsciiMetadataValue,
     /// For as long as the lease goes through shared memory.
     door: Arc<Mutex<Option<Door>>>,
 }
@@ -69,19 +69,15 @@ impl Lease {
         spin: Duration,
         same_host: bool,
     ) -> Result<Arc<Self>> {
-        let mut service = LeaseServiceClient::new(connection.channel.clone());
-        let mut terms = connection
-            .within(if request.own_kernels { WORKER_START } else { PATIENCE }, service.open_lease(request))
-            .await?;
-        let server_id =
-            terms.server_id.parse().map_err(|_| connection.unreachable("its id is not fit for a header"))?;
+        let mut terms = ask_for_lease(&connection, request).await?;
+        let connection = connection.for_server(&terms.server_id)?;
         let door = terms.same_host.take().filter(|_| same_host).and_then(Door::accept);
         let shortcut = match &door {
             Some(door) => tokio::time::timeout(PATIENCE, door.shortcut(spin)).await.ok().and_then(Result::ok),
             None => None,
         };
         let door = Arc::new(Mutex::new(door.filter(|_| shortcut.is_some())));
-        let route = Route { connection, lease_id: terms.lease_id.clone(), server_id, door };
+        let route = Route { connection, lease_id: terms.lease_id.clone(), door };
         let (cancel, cancellations) = mpsc::unbounded_channel();
         let commands = Commands::new(terms.max_message_bytes, cancel);
         let (in_use, unused) = oneshot::channel();
@@ -114,9 +110,7 @@ impl Lease {
 
 impl Route {
     pub fn request<T>(&self, message: T) -> Request<T> {
-        let mut request = Request::new(message);
-        request.metadata_mut().insert(SERVER_ID_HEADER, self.server_id.clone());
-        request
+        self.connection.request(message)
     }
 
     pub fn door(&self) -> Option<Door> {
@@ -130,6 +124,22 @@ impl Route {
 
     pub fn service(&self) -> LeaseServiceClient<Channel> {
         LeaseServiceClient::new(self.connection.channel.clone()).max_decoding_message_size(usize::MAX)
+    }
+}
+
+/// A server that drains behind a proxy says when to ask again, and the proxy then picks another.
+async fn ask_for_lease(connection: &Connection, request: OpenLeaseRequest) -> Result<OpenLeaseResponse> {
+    let (mut service, start) = (LeaseServiceClient::new(connection.channel.clone()), Instant::now());
+    let patience = if request.own_kernels { WORKER_START } else { PATIENCE };
+    loop {
+        let answer = connection.within(patience, service.open_lease(request)).await;
+        let refusal = answer.as_ref().err().filter(|error| error.reason() == Reason::DeviceUnavailable);
+        match refusal.and_then(|error| error.retry_after()) {
+            Some(pause) if pause <= SHORT_PAUSE && start.elapsed() < PATIENCE => {
+                tokio::time::sleep(pause).await
+            }
+            _ => return answer,
+        }
     }
 }
 

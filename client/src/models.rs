@@ -28,20 +28,20 @@ impl Connection {
     /// Those that are served, and those that only lie in the folder.
     pub async fn models(&self) -> Result<Vec<ModelInfo>> {
         let mut service = ModelServiceClient::new(self.channel.clone());
-        Ok(self.promptly(service.list_models(ListModelsRequest {})).await?.models)
+        Ok(self.promptly(service.list_models(self.request(ListModelsRequest {}))).await?.models)
     }
 
     /// Serves that version from the server's folder, else the highest, and returns once it is warm.
     /// If it fails, what was served stays. Only an admin may.
     pub async fn load_model(&self, name: impl Into<String>, version: Option<u64>) -> Result<ModelInfo> {
-        let request = LoadModelRequest { name: name.into(), version };
+        let request = self.request(LoadModelRequest { name: name.into(), version });
         let loaded = ModelServiceClient::new(self.channel.clone()).load_model(request).await;
         Ok(loaded.map_err(|status| self.explain(&status))?.into_inner().model.unwrap_or_default())
     }
 
     /// Only an admin may.
     pub async fn unload_model(&self, name: impl Into<String>) -> Result<()> {
-        let request = UnloadModelRequest { name: name.into() };
+        let request = self.request(UnloadModelRequest { name: name.into() });
         let unloaded = ModelServiceClient::new(self.channel.clone()).unload_model(request).await;
         unloaded.map(drop).map_err(|status| self.explain(&status))
     }

@@ -4,12 +4,12 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use clap::error::ErrorKind;
-use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use telegpu_graph::printable;
 
 use crate::config::{Config, layers};
 use crate::serve::Serve;
-use crate::{demo, doctor, tls, users};
+use crate::{demo, doctor, monitoring, tls, users};
 
 /// Lends this machine's GPUs over the network.
 #[derive(Parser)]
@@ -29,6 +29,10 @@ enum Command {
     Demo(Box<Config>),
     /// Check this machine by running real work, and say what to do about what fails
     Doctor(doctor::command::Arguments),
+    /// Check the settings of `serve`, its users file and its certificates, without serving
+    Check(Box<Serve>),
+    /// Ask a running server whether it is ready, and exit 1 if it is not
+    Health(monitoring::command::Arguments),
     /// Make a certificate for a small lab
     Cert(tls::command::Arguments),
     /// Add, remove and list users
@@ -63,6 +67,8 @@ fn run() -> Result<()> {
             block_on(demo::run(*config))
         }
         Command::Doctor(arguments) => block_on(doctor::command::run(arguments)),
+        Command::Check(serve) => with_config_file(serve).check(),
+        Command::Health(arguments) => block_on(monitoring::command::run(arguments)),
         Command::Cert(arguments) => tls::command::run(arguments),
         Command::User(command) => users::command::run(command),
         Command::Probe => telegpu_worker::probe::probe_main().context("the probe failed"),
@@ -81,7 +87,10 @@ fn parse(defaults: &[(String, String)]) -> Command {
             )
         })
     };
-    let matches = layered(Cli::command()).mut_subcommand("serve", layered).get_matches();
+    let matches = layered(Cli::command())
+        .mut_subcommand("serve", layered)
+        .mut_subcommand("check", layered)
+        .get_matches();
     let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     cli.command.unwrap_or(Command::Serve(cli.serve.into()))
 }
@@ -91,8 +100,8 @@ fn with_config_file(mut serve: Box<Serve>) -> Serve {
         clap::Error::raw(ErrorKind::ValueValidation, printable(&problem) + "\n").exit()
     };
     if let Some(path) = &serve.config {
-        let defaults = layers::read_defaults(path, &Serve::augment_args(clap::Command::new("serve")));
-        if let Command::Serve(layered) =
+        let defaults = Serve::defaults_in(path);
+        if let Command::Serve(layered) | Command::Check(layered) =
             parse(&defaults.unwrap_or_else(|error| wrong_call(format!("{error:#}"))))
         {
             serve = layered;

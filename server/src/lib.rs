@@ -18,6 +18,7 @@ mod rpc;
 mod scheduler;
 mod serve;
 mod server;
+mod service_manager;
 mod supervisor;
 mod tls;
 mod users;

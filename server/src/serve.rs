@@ -2,16 +2,19 @@
 
 use std::io::Write;
 use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::Result;
 use clap::Args;
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::config::{Access, Config, values};
+use crate::config::{Access, Config, Watched, layers, values};
 use crate::monitoring::Monitor;
-use crate::server::Server;
+use crate::server::{self, Server};
+use crate::service_manager;
+use crate::tls::Tls;
+use crate::users::Users;
 
 #[derive(Args)]
 pub struct Serve {
@@ -34,6 +37,11 @@ pub struct Serve {
 }
 
 impl Serve {
+    /// The values in a config file, by their flags' ids.
+    pub fn defaults_in(path: &Path) -> Result<Vec<(String, String)>> {
+        layers::read_defaults(path, &Self::augment_args(clap::Command::new("serve")))
+    }
+
     /// What is wrong with the settings taken together.
     pub fn conflict(&self) -> Option<String> {
         let access = &self.access;
@@ -41,6 +49,9 @@ impl Serve {
             || (access.tls_client_ca.is_some() && access.tls_cert.is_none())
         {
             return Some("TLS needs both --tls-cert and --tls-key; `telegpud cert` makes them".to_owned());
+        }
+        if self.settings.proxy.drain_notice > self.drain_time {
+            return Some("--drain-notice is longer than --drain-time, which includes it".to_owned());
         }
         let exposed = [self.listen]
             .into_iter()
@@ -58,22 +69,36 @@ impl Serve {
         ))
     }
 
+    /// Loads the files as a start would, and touches no port and no device.
+    pub fn check(self) -> Result<()> {
+        Users::load(self.access.users.clone(), self.settings.limits)?;
+        self.access.tls_files().map(Tls::load).transpose()?;
+        Ok(writeln!(std::io::stdout(), "the settings, the users and the certificates load")?)
+    }
+
     pub async fn run(self) -> Result<()> {
+        let mut config_file = Watched::new(self.config);
         let monitor = self.http.map(Monitor::bind).transpose()?;
         let server = Server::start(self.listen, self.access, self.settings).await?;
         let (mut interrupt, mut terminate) =
             (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-        // Files are reloaded unasked, but a reload by habit must not end the server.
-        let _hang_up = signal(SignalKind::hangup())?;
+        let mut hang_up = signal(SignalKind::hangup())?;
         let mut ready = format!("listening on {}\n", server.address);
         if let Some(monitor) = monitor {
             ready += &format!("monitoring on {}\n", monitor.serve(server.front.clone())?);
         }
         // A server whose output nobody reads still serves.
         let _ = std::io::stdout().write_all(ready.as_bytes());
+        service_manager::ready(&server);
 
         let drain = async {
-            terminate.recv().await;
+            loop {
+                tokio::select! {
+                    _ = terminate.recv() => break,
+                    _ = hang_up.recv() => reload(&server, &mut config_file),
+                }
+            }
+            service_manager::stopping("draining");
             tracing::info!("draining for up to {:?}", self.drain_time);
             tokio::select! {
                 _ = terminate.recv() => {}
@@ -85,7 +110,18 @@ impl Serve {
             () = drain => {}
         }
         tracing::info!("stopping");
+        service_manager::stopping("ending the leases");
         server.stop().await;
         Ok(())
     }
+}
+
+/// Files are reloaded unasked too. This does it now, and reports on it.
+fn reload(server: &Server, config_file: &mut Watched) {
+    service_manager::reloading();
+    server::reload(&server.front);
+    config_file.reload_if_changed("settings", |paths| {
+        anyhow::bail!("{} has changed, but is read only at the start; restart the server", paths[0].display())
+    });
+    service_manager::ready(server);
 }

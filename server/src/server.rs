@@ -27,8 +27,9 @@ const LISTEN_BACKLOG: u32 = 4096;
 
 /// What every request can reach.
 pub struct Front {
-    /// Differs for each start.
+    /// The server's name, a slash, and what differs for each start.
     pub id: String,
+    pub drain_notice: Duration,
     pub limits: Limits,
     pub users: Arc<Users>,
     pub tls: Option<Arc<Tls>>,
@@ -70,7 +71,8 @@ impl Server {
         let supervisor = Arc::new(Supervisor::start(&config, &mut diagnosis, &users.server).await?);
         let models = Models::start(&config, &supervisor, &users.server).await?;
         let front = Arc::new(Front {
-            id: format!("{:016x}", rand::random::<u64>()),
+            id: format!("{}/{:016x}", config.proxy.server_name(), rand::random::<u64>()),
+            drain_notice: config.proxy.drain_notice,
             limits: config.limits,
             leases: Leases::new(config.limits, diagnosis.selection()),
             examiner: Examiner::new(config.libraries.clone()),
@@ -90,10 +92,10 @@ impl Server {
         Ok(Self { address, front })
     }
 
-    /// Reports "not ready" and opens no more leases, and returns once the work has died down.
+    /// Reports "not ready" and opens no more leases, and returns once notice is given and the work has died down.
     pub async fn drain(&self) {
         self.front.supervisor.draining.cancel();
-        let mut latest_work = None;
+        let (start, mut latest_work) = (Instant::now(), None);
         loop {
             tokio::time::sleep(DRAIN_PERIOD).await;
             if self.front.users.all().iter().any(|user| {
@@ -106,6 +108,7 @@ impl Server {
             }
             if latest_work.is_none_or(|latest| latest.elapsed() >= QUIET)
                 && self.front.leases.idle_time() >= QUIET
+                && start.elapsed() >= self.front.drain_notice
             {
                 return;
             }
@@ -129,9 +132,14 @@ impl Server {
 async fn keep_reloading(front: Arc<Front>) {
     loop {
         tokio::time::sleep(RELOAD_PERIOD).await;
-        front.users.refresh();
-        front.tls.iter().for_each(|tls| drop(tls.acceptor()));
+        reload(&front);
     }
+}
+
+/// Takes the users file and the certificates as they are now.
+pub fn reload(front: &Front) {
+    front.users.refresh();
+    front.tls.iter().for_each(|tls| drop(tls.acceptor()));
 }
 
 pub fn bind(address: SocketAddr, flag: &str) -> Result<TcpListener> {

@@ -23,6 +23,8 @@ mod reconnect;
 mod refusals;
 mod repeats;
 mod same_host;
+mod samples;
+mod service;
 mod serving;
 mod sharing;
 mod support;

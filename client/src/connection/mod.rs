@@ -2,6 +2,7 @@
 
 mod check;
 mod credentials;
+mod resend;
 
 use std::net::IpAddr;
 use std::time::Duration;
@@ -12,18 +13,20 @@ use telegpu_proto::v1::usage_service_client::UsageServiceClient;
 use telegpu_proto::v1::{
     EndLeaseRequest, ExamineMachineRequest, GetServerInfoRequest, GetUsageRequest, ListDevicesRequest,
 };
-use telegpu_proto::{error_from_status, http2};
+use telegpu_proto::{SERVER_ID_HEADER, error_from_status, http2};
+use tonic::metadata::AsciiMetadataValue;
 use tonic::service::interceptor::InterceptedService;
 use tonic::transport::{Endpoint, Uri};
-use tonic::{Code, Response, Status};
+use tonic::{Code, Request, Response, Status};
 
 pub use credentials::Credentials;
 
 use crate::diagnostics::{Device, Finding, MachineReport, ServerInfo, Usage};
 use crate::{Login, Transport};
 use credentials::Bearer;
+use resend::Resending;
 
-pub(crate) type Channel = InterceptedService<tonic::transport::Channel, Bearer>;
+pub(crate) type Channel = InterceptedService<Resending, Bearer>;
 
 /// Several stages of a self-test may each run into their limit.
 const EXAMINATION: Duration = Duration::from_secs(600);
@@ -36,6 +39,8 @@ pub(crate) const PATIENCE: Duration = Duration::from_secs(10);
 pub struct Connection {
     endpoint: Endpoint,
     bearer: Bearer,
+    /// Which of the servers behind a proxy is meant.
+    server_id: Option<AsciiMetadataValue>,
     pub(crate) channel: Channel,
 }
 
@@ -68,22 +73,46 @@ impl Connection {
         }
         let bearer = credentials.bearer()?;
         Ok(Self {
-            channel: InterceptedService::new(endpoint.connect_lazy(), bearer.clone()),
+            channel: InterceptedService::new(Resending(endpoint.connect_lazy()), bearer.clone()),
             endpoint,
             bearer,
+            server_id: None,
         })
+    }
+
+    /// The same connection, for whichever server a proxy picks. That of a [`Client`](crate::Client) asks its lease's.
+    pub fn for_any_server(self) -> Self {
+        Self { server_id: None, ..self }
+    }
+
+    pub(crate) fn for_server(self, id: &str) -> Result<Self> {
+        let id = id.parse().map_err(|_| self.unreachable("its id is not fit for a header"))?;
+        Ok(Self { server_id: Some(id), ..self })
+    }
+
+    /// A request that a proxy takes to this connection's own server, if it has one.
+    pub(crate) fn request<T>(&self, message: T) -> Request<T> {
+        let mut request = Request::new(message);
+        if let Some(id) = &self.server_id {
+            request.metadata_mut().insert(SERVER_ID_HEADER, id.clone());
+        }
+        request
     }
 
     pub async fn server_info(&self) -> Result<ServerInfo> {
         self.promptly(
-            DiagnosticsServiceClient::new(self.channel.clone()).get_server_info(GetServerInfoRequest {}),
+            DiagnosticsServiceClient::new(self.channel.clone())
+                .get_server_info(self.request(GetServerInfoRequest {})),
         )
         .await
     }
 
     pub async fn devices(&self) -> Result<Vec<Device>> {
         let listed = self
-            .promptly(DiagnosticsServiceClient::new(self.channel.clone()).list_devices(ListDevicesRequest {}))
+            .promptly(
+                DiagnosticsServiceClient::new(self.channel.clone())
+                    .list_devices(self.request(ListDevicesRequest {})),
+            )
             .await;
         Ok(listed?.devices)
     }
@@ -91,20 +120,26 @@ impl Connection {
     /// Runs the doctor on the server's machine, which takes seconds.
     pub async fn examine(&self) -> Result<(MachineReport, Vec<Finding>)> {
         let mut service = DiagnosticsServiceClient::new(self.channel.clone());
-        let examined = self.within(EXAMINATION, service.examine_machine(ExamineMachineRequest {})).await?;
+        let examined =
+            self.within(EXAMINATION, service.examine_machine(self.request(ExamineMachineRequest {}))).await?;
         Ok((examined.report.unwrap_or_default(), examined.findings))
     }
 
     /// Every user's totals, and the leases that this user may see.
     pub async fn usage(&self) -> Result<Usage> {
-        self.promptly(UsageServiceClient::new(self.channel.clone()).get_usage(GetUsageRequest {})).await
+        self.promptly(
+            UsageServiceClient::new(self.channel.clone()).get_usage(self.request(GetUsageRequest {})),
+        )
+        .await
     }
 
     /// By its number in [`usage`](Self::usage). Only an admin may end another user's.
     pub async fn end_lease(&self, number: u64) -> Result<()> {
-        self.promptly(UsageServiceClient::new(self.channel.clone()).end_lease(EndLeaseRequest { number }))
-            .await
-            .map(drop)
+        self.promptly(
+            UsageServiceClient::new(self.channel.clone()).end_lease(self.request(EndLeaseRequest { number })),
+        )
+        .await
+        .map(drop)
     }
 
     /// As `HOST:PORT`.
@@ -123,7 +158,7 @@ impl Connection {
 
     /// Another connection to the same server.
     pub(crate) fn sibling(&self) -> Channel {
-        InterceptedService::new(self.endpoint.connect_lazy(), self.bearer.clone())
+        InterceptedService::new(Resending(self.endpoint.connect_lazy()), self.bearer.clone())
     }
 
     pub(crate) async fn promptly<T>(

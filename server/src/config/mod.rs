@@ -38,6 +38,27 @@ pub struct Config {
     pub tuning: Tuning,
     #[command(flatten)]
     pub logging: Logging,
+    #[command(flatten)]
+    pub proxy: Proxy,
+}
+
+#[derive(Args, Clone, Debug)]
+#[command(next_help_heading = "Behind a proxy")]
+pub struct Proxy {
+    /// By which a proxy sends a lease's calls here [default: the host's name, up to its first dot]
+    #[arg(long, value_name = "NAME", value_parser = server_name)]
+    server_name: Option<String>,
+    /// How long it stays after SIGTERM even when idle, so that a proxy sees "not ready" before it is gone
+    #[arg(long, value_name = "TIME", default_value = "0s", value_parser = time)]
+    pub drain_notice: Duration,
+}
+
+impl Proxy {
+    pub fn server_name(&self) -> String {
+        let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+        let of_host = server_name(host.split('.').next().unwrap_or_default());
+        self.server_name.clone().or(of_host.ok()).unwrap_or_else(|| "telegpu".to_owned())
+    }
 }
 
 #[derive(Args, Clone, Debug, Default)]

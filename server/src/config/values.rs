@@ -93,6 +93,14 @@ pub fn user_name(text: &str) -> Result<String, String> {
     })
 }
 
+/// A name travels in a header, and stands in a proxy's config.
+pub fn server_name(text: &str) -> Result<String, String> {
+    let is_plain = text.chars().all(|letter| letter.is_ascii_alphanumeric() || "._-".contains(letter));
+    (is_plain && (1..=64).contains(&text.len()))
+        .then(|| text.to_owned())
+        .ok_or_else(|| "a server's name has up to 64 ASCII letters, digits and . _ -".to_owned())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

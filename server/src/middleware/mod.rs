@@ -4,6 +4,7 @@ mod bulk;
 mod deadline;
 mod identity;
 mod incoming;
+mod misrouted;
 mod observe;
 
 use std::sync::Arc;
@@ -23,6 +24,8 @@ pub fn around(routes: Routes, front: &Arc<Front>) -> Routes {
         .layer(from_fn(observe::observe))
         // Before any decoding, so that no memory is spent on behalf of nobody.
         .layer(from_fn_with_state(front.clone(), identity::identify))
+        // After that, so that only users learn this server's name.
+        .layer(from_fn_with_state(front.clone(), misrouted::explain))
         // Dropping a call cancels its work, so this needs no help from below.
         .layer(from_fn(deadline::enforce))
         // Innermost, so that every limit above holds for these bodies too.

@@ -1,10 +1,11 @@
 //! `/metrics`, `/healthz` and `/readyz`.
 
+pub mod command;
 mod snapshot;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::Result;
 use axum::Router;
@@ -27,6 +28,7 @@ pub struct Monitor {
 impl Monitor {
     pub fn bind(address: SocketAddr) -> Result<Self> {
         let recorder = PrometheusBuilder::new().set_buckets(&BUCKET_SECONDS)?.install_recorder()?;
+        metrics::gauge!("telegpu_start_time_seconds").set(UNIX_EPOCH.elapsed().unwrap_or_default());
         Ok(Self { listener: bind(address, "--http")?, recorder })
     }
 

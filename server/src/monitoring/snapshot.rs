@@ -28,6 +28,7 @@ pub async fn render(front: &Front) -> String {
         front.users.all().iter().map(user_usage).for_each(record_user);
         front.models.known().into_iter().for_each(record_model);
         gauge!("telegpu_reload_failing").set(u8::from(front.reload_problems().next().is_some()));
+        gauge!("telegpu_draining").set(u8::from(front.supervisor.draining.is_cancelled()));
     });
     // The library's counters hold only whole numbers, so this one is written out here.
     let seconds = front.users.all().into_iter().map(|user| {

@@ -1,3 +1,5 @@
+use std::time::Duration;
+
 use futures_util::TryStreamExt;
 use telegpu_graph::{Result, refuse};
 use telegpu_proto::v1::execute_request::Action;
@@ -13,13 +15,17 @@ use crate::listen::spin;
 use crate::server::Front;
 use crate::users::User;
 
+/// Behind a proxy, the next try reaches another server.
+const RETRY_ELSEWHERE: Duration = Duration::from_millis(100);
+
 #[tonic::async_trait]
 impl LeaseService for Front {
     type ExecuteStream = BoxStream<ExecuteResponse>;
 
     async fn open_lease(&self, request: Request<OpenLeaseRequest>) -> Answer<OpenLeaseResponse> {
         let opened = async {
-            self.supervisor.check_not_draining()?;
+            let retry_after = (!self.drain_notice.is_zero()).then_some(RETRY_ELSEWHERE);
+            self.supervisor.check_not_draining().map_err(|error| error.with_retry_after(retry_after))?;
             let OpenLeaseRequest { device_index, own_kernels } = *request.get_ref();
             let (lease_id, lease) = self
                 .leases

@@ -41,6 +41,18 @@ async fn an_input_may_decide_a_shape(backend: Backend) {
 }
 
 #[tokio::test]
+async fn the_saved_config_of_0_1_still_serves() {
+    let (shop, model) = Shop::of(Backend::Cpu, "", &embedder(1.0), include_str!("../samples/0.1/model.toml"));
+    let (info, text) = (shop.info("m").await, Text::new(3, 3, 2));
+    assert_eq!(
+        (info.precision_type(), info.max_batch_size, info.padded_lengths),
+        (Some(DType::F16), 6, vec![4, 16])
+    );
+    let means = Vec::from_iter(text.sums(1.0).into_iter().map(|sum| sum / 2.0));
+    assert_eq!(text.request(&model).await.unwrap().get("embedding").unwrap().to_f64_vec(), means);
+}
+
+#[tokio::test]
 async fn a_config_is_read_as_people_write_it() {
     let (shop, _) = Shop::of(Backend::Cpu, "", &embedder(1.0), "");
     let text = "\u{feff}version = 1\r\nprecision = \"FP16\" # half\r\ndevices = 0\r\nbatching.max_batch_size = '6'\r\npadding = { lengths = [16, 4, 4] }\r\n";

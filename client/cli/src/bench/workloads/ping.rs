@@ -29,7 +29,7 @@ impl Workload for Ping {
             own_kernels: false,
             oracle: Oracle::None("a ping has no result"),
             prepare: Box::new(|link| {
-                let connection = Arc::new(link.gpu.connection());
+                let connection = Arc::new(link.gpu.connection().for_any_server());
                 Ok(Box::new(move || {
                     let connection = connection.clone();
                     Ok(Box::pin(async move {

@@ -1,0 +1,116 @@
+//! Sends a call again if it never began, as when a proxy retires a connection just then.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use http_body::Frame;
+use parking_lot::Mutex;
+use tonic::Status;
+use tonic::body::Body;
+use tonic::codegen::http::{Request, Response};
+use tonic::transport::{Channel, Error};
+use tower::{Service, ServiceExt};
+
+const ATTEMPTS: u32 = 4;
+
+#[derive(Clone, Debug)]
+pub struct Resending(pub Channel);
+
+/// A call's body, which its attempts share.
+struct Source {
+    rest: Body,
+    /// Until the answer begins. The frames share their memory with the call's message.
+    taken: Option<Vec<Bytes>>,
+    attempt: u32,
+}
+
+struct Attempt {
+    number: u32,
+    again: std::vec::IntoIter<Bytes>,
+    source: Arc<Mutex<Source>>,
+}
+
+impl Service<Request<Body>> for Resending {
+    type Response = Response<Body>;
+    type Error = Error;
+    type Future = BoxFuture<'static, Result<Response<Body>, Error>>;
+
+    fn poll_ready(&mut self, _: &mut Context) -> Poll<Result<(), Error>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, request: Request<Body>) -> Self::Future {
+        let (mut channel, (head, rest)) = (self.0.clone(), request.into_parts());
+        let source = Arc::new(Mutex::new(Source { rest, taken: Some(Vec::new()), attempt: 0 }));
+        Box::pin(async move {
+            loop {
+                let attempt = Attempt::next(&source);
+                let is_last = attempt.number == ATTEMPTS;
+                let request = Request::from_parts(head.clone(), Body::new(attempt));
+                let answer = channel.ready().await?.call(request).await;
+                if is_last || !answer.as_ref().is_err_and(never_began) {
+                    source.lock().taken = None;
+                    return answer;
+                }
+            }
+        })
+    }
+}
+
+/// It was never written, or HTTP/2 promises that the peer did nothing with it.
+fn never_began(error: &Error) -> bool {
+    let is_declined = |error: &h2::Error| {
+        let reason = if error.is_go_away() { h2::Reason::NO_ERROR } else { h2::Reason::REFUSED_STREAM };
+        error.is_remote() && error.reason() == Some(reason)
+    };
+    std::iter::successors(std::error::Error::source(error), |error| error.source()).any(|cause| {
+        cause.downcast_ref().is_some_and(hyper::Error::is_canceled)
+            || cause.downcast_ref().is_some_and(is_declined)
+    })
+}
+
+impl Attempt {
+    fn next(source: &Arc<Mutex<Source>>) -> Self {
+        let Source { taken, attempt, .. } = &mut *source.lock();
+        *attempt += 1;
+        Self {
+            number: *attempt,
+            again: taken.clone().unwrap_or_default().into_iter(),
+            source: source.clone(),
+        }
+    }
+}
+
+impl http_body::Body for Attempt {
+    type Data = Bytes;
+    type Error = Status;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+    ) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
+        if let Some(data) = self.again.next() {
+            return Poll::Ready(Some(Ok(Frame::data(data))));
+        }
+        let Source { rest, taken, attempt } = &mut *self.source.lock();
+        if *attempt != self.number {
+            return Poll::Ready(Some(Err(Status::cancelled("the call was sent again"))));
+        }
+        // A body must not be polled past its end, so the end is remembered.
+        let frame = ready!(Pin::new(&mut *rest).poll_frame(context));
+        match (&frame, taken) {
+            (None, _) => *rest = Body::empty(),
+            (Some(Ok(frame)), Some(taken)) => taken.extend(frame.data_ref().cloned()),
+            _ => {}
+        }
+        Poll::Ready(frame)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        let source = self.source.lock();
+        self.again.len() == 0 && source.attempt == self.number && source.rest.is_end_stream()
+    }
+}
