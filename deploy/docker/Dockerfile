@@ -1,0 +1,28 @@
+# From the repository's root:  docker build -f deploy/docker/Dockerfile -t telegpu .
+ARG RUNTIME=nvidia/cuda:12.8.1-runtime-ubuntu24.04
+
+# CUDA is loaded at run time, so the build needs no toolkit. Its glibc must be no newer than the runtime's.
+FROM rust:1.91-bookworm AS build
+WORKDIR /source
+COPY . .
+RUN --mount=type=cache,target=/usr/local/cargo/registry \
+    --mount=type=cache,target=/source/target \
+    cargo install --locked --path . --root /built
+
+FROM ${RUNTIME}
+RUN groupadd --gid 10001 telegpu \
+    && useradd --uid 10001 --gid telegpu --no-create-home --shell /usr/sbin/nologin telegpu \
+    && install -d -o telegpu -g telegpu -m 0700 /secrets \
+    && install -d /models
+COPY --from=build /built/bin/ /usr/local/bin/
+USER 10001:10001
+
+# Beyond loopback, the server starts only with users and TLS, or with TELEGPU_INSECURE=true.
+ENV TELEGPU_LISTEN=0.0.0.0:7171 \
+    TELEGPU_HTTP=0.0.0.0:7172 \
+    TELEGPU_MODELS=/models \
+    CUDA_CACHE_PATH=/tmp/cuda-cache \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility
+EXPOSE 7171 7172
+HEALTHCHECK --interval=10s --timeout=6s --start-period=10m CMD ["telegpud", "health"]
+ENTRYPOINT ["telegpud"]

@@ -1,0 +1,61 @@
+# One server, with Prometheus and Grafana. docs/deploy.md has the first steps.
+name: telegpu
+
+services:
+  telegpud:
+    # There is no published image, so it is built here.
+    build:
+      context: ../..
+      dockerfile: deploy/docker/Dockerfile
+    image: telegpu
+    pull_policy: build
+    environment:
+      # Without its card, the server must fail, and not take the CPU.
+      TELEGPU_BACKEND: cuda
+      TELEGPU_USERS: /secrets/users.toml
+      TELEGPU_TLS_CERT: /secrets/server.pem
+      TELEGPU_TLS_KEY: /secrets/server-key.pem
+      TELEGPU_DRAIN_TIME: 25s
+    ports: ["7171:7171"]
+    volumes:
+      - secrets:/secrets
+      - ${MODELS:-./models}:/models:ro
+    deploy:
+      resources:
+        reservations:
+          devices:
+            - {driver: nvidia, count: all, capabilities: [gpu]}
+    stop_grace_period: 40s
+    restart: unless-stopped
+    init: true
+    read_only: true
+    tmpfs: [/tmp]
+    shm_size: 1gb
+    ulimits: {memlock: -1}
+    cap_drop: [ALL]
+    security_opt: ["no-new-privileges:true"]
+
+  prometheus:
+    image: prom/prometheus:v3.5.0
+    ports: ["127.0.0.1:9090:9090"]
+    volumes:
+      - ../prometheus:/etc/prometheus:ro
+      - prometheus:/prometheus
+    restart: unless-stopped
+
+  grafana:
+    image: grafana/grafana:12.1.0
+    environment:
+      GF_SECURITY_ADMIN_PASSWORD: ${GRAFANA_PASSWORD:?choose a password for Grafana's admin}
+    ports: ["127.0.0.1:3000:3000"]
+    volumes:
+      - ../grafana/provisioning:/etc/grafana/provisioning:ro
+      - ../grafana/dashboards:/etc/grafana/dashboards:ro
+      - grafana:/var/lib/grafana
+    depends_on: [prometheus]
+    restart: unless-stopped
+
+volumes:
+  secrets:
+  prometheus:
+  grafana:

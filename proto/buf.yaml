@@ -1,0 +1,10 @@
+# For `buf lint` and `buf breaking`. The build itself does not use buf.
+version: v2
+modules:
+  # The Open Inference Protocol is a standard, with names of its own.
+  - path: .
+    excludes: [inference]
+lint:
+  use: [STANDARD, COMMENTS]
+breaking:
+  use: [FILE]

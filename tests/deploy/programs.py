@@ -1,0 +1,91 @@
+"""Starting real programs, and waiting for them."""
+
+import os
+import re
+import signal
+import socket
+import subprocess
+import time
+import urllib.request
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+DEPLOY = ROOT / "deploy"
+BINARIES = Path(os.environ.get("TELEGPU_BIN_DIR", ROOT / "target" / "debug"))
+# Only a test that has already failed waits this long.
+DEADLINE = 180
+ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.startswith("TELEGPU_")} | {
+    "PATH": f"{BINARIES}:{os.environ['PATH']}",
+    "XDG_CONFIG_HOME": str(BINARIES / "none"),
+    "no_proxy": "127.0.0.1",
+}
+
+
+def attempt(*command, env=None, **options):
+    return subprocess.run(
+        command, env=ENVIRONMENT | (env or {}), capture_output=True, text=True, timeout=DEADLINE, check=False, **options
+    )
+
+
+def run(*command, **options):
+    done = attempt(*command, **options)
+    assert done.returncode == 0, f"{command}: {done.stdout}{done.stderr}"
+    return done.stdout
+
+
+def eventually(what, find):
+    start = time.monotonic()
+    while not (found := find()):
+        assert time.monotonic() - start < DEADLINE, f"it never happened that {what}"
+        time.sleep(0.1)
+    return found
+
+
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return f"127.0.0.1:{listener.getsockname()[1]}"
+
+
+def port_of(address):
+    return address.rpartition(":")[2]
+
+
+def get(address, path):
+    """Nothing, unless the answer is 200."""
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    try:
+        return direct.open(f"http://{address}{path}", timeout=DEADLINE).read().decode()
+    except OSError:
+        return ""
+
+
+def metric(address, series):
+    """The sum of the series that start so."""
+    return sum(map(float, re.findall(rf"^{re.escape(series)}\S* (\S+)$", get(address, "/metrics"), re.MULTILINE)))
+
+
+def substituted(text, replacements):
+    for old, new in replacements.items():
+        assert old in text, f"{old} is not in {text}"
+        text = text.replace(old, str(new))
+    return text
+
+
+class Programs:
+    """Those that run beside a test. Each one's stderr goes to the test's own, which pytest shows on a failure."""
+
+    def __init__(self):
+        self.started = []
+
+    def start(self, *command, env=None, **options):
+        self.started.append(subprocess.Popen(command, env=ENVIRONMENT | (env or {}), text=True, **options))
+        return self.started[-1]
+
+    def stop(self):
+        for process in reversed(self.started):
+            process.send_signal(signal.SIGINT)
+            try:
+                process.communicate(timeout=20)
+            except subprocess.TimeoutExpired:
+                process.kill()
+                process.wait()
