@@ -130,6 +130,16 @@ impl Client {
         Tensor::upload(&self.lease(), values)
     }
 
+    /// Starts to upload a tensor that need not fit in memory. `read` gives the values at a range of row-major positions. It is
+    /// called in any order and from several threads, and its error becomes the tensor's.
+    pub fn upload_with(
+        &self,
+        spec: TensorSpec,
+        read: impl Fn(std::ops::Range<u64>) -> Result<HostTensor> + Send + Sync + 'static,
+    ) -> Result<Tensor> {
+        Tensor::upload_with(&self.lease(), spec, read)
+    }
+
     /// Zeroed memory to build a tensor in, or to download one into. On the server's own machine the device
     /// reaches it directly. Making one takes far longer than filling it, so keep it.
     pub async fn buffer(&self, dtype: DType, shape: impl Into<Vec<u64>>) -> Result<HostBuffer> {

@@ -97,6 +97,15 @@ impl Gemm {
         Ok(self.send_to_new(self.result()?)?.1)
     }
 
+    /// Like [`resident`](Self::resident), but the tensor comes once it is computed, with how the run went.
+    pub fn submit_resident(mut self) -> Result<Pending<(Tensor, RunReport)>> {
+        let (ticket, result) = self.send_to_new(self.result()?)?;
+        Ok(Pending::new(self.lease, ticket, async |reply| match reply {
+            Reply::Gemm { run, .. } => Ok((result, run)),
+            _ => Err(unexpected_reply()),
+        }))
+    }
+
     /// Queues the product, and overwrites a tensor of the result's type and shape, which may be an operand.
     pub fn write_to(mut self, output: &Tensor) -> Result<Pending<RunReport>> {
         let ticket = self.send(output.handle_for(&self.lease, &self.result()?)?)?;

@@ -1,6 +1,7 @@
 //! Tensors on the device.
 
 use std::fmt;
+use std::ops::Range;
 use std::sync::Arc;
 
 use telegpu_graph::limits::MAX_FOLDED_ELEMENTS;
@@ -46,6 +47,26 @@ impl Tensor {
             lease.transfers.upload(handle, values.spec(), Origin::Bytes(values.bytes().clone()))?
         };
         Ok(Self::new(lease, handle, values.spec().clone(), origin))
+    }
+
+    pub(crate) fn upload_with(
+        lease: &Arc<Lease>,
+        spec: TensorSpec,
+        read: impl Fn(Range<u64>) -> Result<HostTensor> + Send + Sync + 'static,
+    ) -> Result<Self> {
+        if lease.inline_room().take(&spec) {
+            return Self::upload(
+                lease,
+                &HostTensor::from_bytes(spec.clone(), checked(spec.dtype(), &read, 0..spec.elements())?)?,
+            );
+        }
+        // Chunks start at multiples of every element's size.
+        let (handle, dtype) = (lease.new_handle(), spec.dtype());
+        let source = move |bytes: Range<usize>| {
+            checked(dtype, &read, (bytes.start / dtype.size()) as u64..(bytes.end / dtype.size()) as u64)
+        };
+        let origin = lease.transfers.upload(handle, &spec, Origin::Source(Arc::new(source)))?;
+        Ok(Self::new(lease, handle, spec, origin))
     }
 
     pub(crate) fn upload_from(lease: &Arc<Lease>, buffer: &HostBuffer) -> Result<Self> {
@@ -103,6 +124,20 @@ impl Tensor {
         }))
     }
 
+    /// Downloads a tensor that need not fit in memory. `write` gets each piece of its bytes with its offset, in any order
+    /// and from several threads.
+    pub async fn download_with(
+        &self,
+        write: impl Fn(u64, &[u8]) -> Result<()> + Send + Sync + 'static,
+    ) -> Result<()> {
+        let Resident { lease, handle, spec, .. } = &*self.0;
+        if lease.inline_room().take(spec) {
+            return write(0, self.download().await?.bytes());
+        }
+        let (ticket, written) = lease.transfers.download_to_sink(*handle, spec.bytes(), Arc::new(write))?;
+        Pending::new(lease.clone(), ticket, async |_| written.await).await
+    }
+
     /// Queues a download into a buffer of the tensor's type and shape, which comes back with the values.
     pub fn download_into(&self, buffer: HostBuffer) -> Result<Pending<HostBuffer>> {
         let lease = &self.0.lease;
@@ -154,6 +189,22 @@ impl Tensor {
         }
         self.handle_in(lease)
     }
+}
+
+fn checked(
+    dtype: DType,
+    read: impl Fn(Range<u64>) -> Result<HostTensor>,
+    elements: Range<u64>,
+) -> Result<bytes::Bytes> {
+    let (count, piece) = (elements.end - elements.start, read(elements)?);
+    if (piece.dtype(), piece.spec().elements()) != (dtype, count) {
+        refuse!(
+            InvalidTensor,
+            "{count} values of {dtype} were asked for, and {} came; give the whole range",
+            piece.spec()
+        );
+    }
+    Ok(piece.bytes().clone())
 }
 
 impl fmt::Debug for Tensor {

@@ -11,9 +11,13 @@ use crate::config::{Config, layers};
 use crate::serve::Serve;
 use crate::{demo, doctor, monitoring, tls, users};
 
+const SERVE_EXAMPLES: &str = "Examples:
+  telegpud serve --models ./models
+  telegpud serve --listen 0.0.0.0:7171 --users users.toml --tls-cert cert.pem --tls-key key.pem";
+
 /// Lends this machine's GPUs over the network.
 #[derive(Parser)]
-#[command(name = "telegpud", version, args_conflicts_with_subcommands = true)]
+#[command(name = "telegpud", version, args_conflicts_with_subcommands = true, after_help = SERVE_EXAMPLES)]
 struct Cli {
     #[command(subcommand)]
     command: Option<Command>,
@@ -24,20 +28,32 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Serve the devices. This is the default
+    #[command(after_help = SERVE_EXAMPLES)]
     Serve(Box<Serve>),
     /// Start a server, run a GEMM graph through the client, and check the result
+    #[command(after_help = "Examples:\n  telegpud demo --backend cpu")]
     Demo(Box<Config>),
     /// Check this machine by running real work, and say what to do about what fails
+    #[command(after_help = "Examples:\n  telegpud doctor --full")]
     Doctor(doctor::command::Arguments),
     /// Check the settings of `serve`, its users file and its certificates, without serving
     Check(Box<Serve>),
     /// Ask a running server whether it is ready, and exit 1 if it is not
     Health(monitoring::command::Arguments),
     /// Make a certificate for a small lab
+    #[command(after_help = "Examples:\n  telegpud cert gpu-box 192.168.1.20")]
     Cert(tls::command::Arguments),
     /// Add, remove and list users
-    #[command(subcommand)]
+    #[command(subcommand, after_help = "Examples:\n  telegpud user list --users users.toml")]
     User(users::command::Command),
+    /// Print the script that makes a shell complete this command
+    #[command(
+        after_help = "Examples:\n  telegpud completions fish > ~/.config/fish/completions/telegpud.fish"
+    )]
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
     /// Examine one thing for the doctor that started this process
     #[command(hide = true)]
     Probe,
@@ -71,6 +87,12 @@ fn run() -> Result<()> {
         Command::Health(arguments) => block_on(monitoring::command::run(arguments)),
         Command::Cert(arguments) => tls::command::run(arguments),
         Command::User(command) => users::command::run(command),
+        Command::Completions { shell } => {
+            // The generator would panic on a closed pipe.
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "telegpud", &mut script);
+            Ok(std::io::Write::write_all(&mut std::io::stdout(), &script)?)
+        }
         Command::Probe => telegpu_worker::probe::probe_main().context("the probe failed"),
         Command::Compile => telegpu_worker::compile_main().context("the compiler failed"),
         Command::Worker => telegpu_worker::main().context("the worker failed"),

@@ -2,8 +2,8 @@
 
 use rustix::process::Signal;
 
-use crate::support::desk::{Desk, read_f32};
-use crate::support::process::signal;
+use crate::support::desk::{Desk, Ran, read_f32};
+use crate::support::process::{command, signal};
 use crate::support::{Backend, Server, on_both_backends};
 
 on_both_backends!(gemm_reads_and_writes_files, graph_run_runs_the_example, an_interrupt_frees_the_device);
@@ -76,7 +76,7 @@ async fn mistakes_are_named_and_leave_the_output_alone() {
     desk.run("gemm b.npy b.npy --device 3 -o y.npy").expect(1, "no device 3");
     desk.run("gemm b.npy absent.npy -o y.npy").expect(1, "absent.npy: No such file");
     desk.run("gemm b.npy b.npy -o absent/y.npy").expect(1, "cannot write absent/y.npy");
-    desk.run("gemm b.npy b.npy -o y.txt").expect(2, ".npy, .npz or .safetensors");
+    desk.run("gemm b.npy b.npy -o y.xlsx").expect(2, "must end in .npy, .npz");
     desk.run("gemm b.npy b.npy --beta 2").expect(2, "-c");
     desk.run("gemm b.npy b.npy --dtype int3").expect(2, "use one of f64, f32, f16, bf16");
     desk.run("gemm b.npy b.npy --server nowhere").expect(2, "HOST:PORT");
@@ -97,4 +97,32 @@ async fn an_unreachable_server_is_a_failure_and_a_finding() {
     let desk = desk_with_layer(&address);
     desk.run("gemm b.npy b.npy").expect(1, &format!("cannot reach the server at {address}"));
     assert!(desk.run("doctor").expect(1, "findings").stdout.contains("error CONNECTION_REFUSED"));
+}
+
+#[test]
+fn every_command_has_an_example_in_its_help_and_is_completed() {
+    let stdout = |words: &[String], ending: &str| {
+        let output = command(&words[0]).args(&words[1..]).args(ending.split(' ')).output().unwrap();
+        Ran::from(output).expect(0, "").stdout
+    };
+    let (mut waiting, mut seen) = (vec![vec!["telegpu".to_owned()], vec!["telegpud".to_owned()]], 0);
+    while let Some(words) = waiting.pop() {
+        let (help, name) = (stdout(&words, "--help"), words.join(" "));
+        assert!(help.split_once("Examples:").is_some_and(|(_, examples)| examples.contains(&name)), "{help}");
+        assert!(
+            stdout(&words[..1], "completions bash").contains(&words.join(",")) || words.len() > 2,
+            "{name}"
+        );
+        let listed = help
+            .lines()
+            .skip_while(|line| !["Commands:", "Workloads:"].contains(line))
+            .skip(1)
+            .take_while(|line| !line.is_empty());
+        let inner = listed
+            .filter_map(|line| line.strip_prefix("  ")?.split(' ').next())
+            .filter(|word| !["", "help"].contains(word));
+        waiting.extend(inner.map(|word| [&words[..], &[word.to_owned()]].concat()));
+        seen += 1;
+    }
+    assert!(seen > 20, "{seen}");
 }

@@ -60,10 +60,12 @@ async fn every_form_of_a_matrix_gives_the_same_result() {
             &bytes(MATRIX, upper_half),
         ),
     );
+    desk.write("sheet.csv", "\u{FEFF}Results;;\r\nx;y;z\r\n1,0;-2;3;\r\n4;5;6;\r\n");
     for (source, flags, note) in [
+        ("sheet.csv", "", r#"left out row 2, "x;y;z""#),
         ("fortran.npy", "", ""),
         ("big-endian.npy", "", "A is f64, B is f32; computing in f64"),
-        ("integers.npy", "", "A is i32, B is f32; computing in f64"),
+        ("integers.npy", "", "A is i32, B is f32; computing in f32"),
         ("void.npy", "--dtype bf16", ""),
         ("at 12:30.bin", "", ""),
         ("one.safetensors", "", "A is bf16, B is f32; computing in f32"),
@@ -88,7 +90,7 @@ async fn an_unusable_file_is_named_with_its_cause() {
     desk.write_npy("complex.npy", "<c8", false, "1,", &[0; 8]);
     desk.write_npy("void.npy", "|V2", false, "1,", &[0; 2]);
     desk.write("empty.npy", "");
-    desk.write("text.npy", "1 2 3\n4 5 6\n");
+    desk.write("text.npy", "1 2 3\n4 5\n");
     desk.write("pointer.safetensors", "version https://git-lfs.github.com/spec/v1\n");
     desk.write(
         "broken.safetensors",
@@ -101,13 +103,12 @@ async fn an_unusable_file_is_named_with_its_cause() {
         ("complex.npy", "its type is <c8"),
         ("void.npy", "--dtype bf16"),
         ("empty.npy", "is empty"),
-        ("text.npy", "neither a .npy nor a .safetensors"),
+        ("text.npy", "row 2, column 3 is empty"),
         ("identity.npy:x", "holds one tensor"),
         ("pointer.safetensors", "git lfs pull"),
         ("broken.safetensors", "header is damaged"),
         ("model.safetensors", r#"FILE:NAME. They are "flags", "layer.0:weight""#),
         ("model.safetensors:weight", r#"no tensor "weight"; it has "layer.0:weight", "flags""#),
-        ("model.safetensors:flags", "is U8"),
     ] {
         desk.run(&format!("gemm {source} identity.npy")).expect(1, words);
     }

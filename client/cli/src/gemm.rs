@@ -2,18 +2,19 @@
 
 use anyhow::{Context, Result, anyhow};
 use clap::Args;
-use telegpu_graph::{DType, HostTensor, ops};
+use telegpu_graph::{DType, TensorSpec, ops};
 
-use crate::files::{self, Destination};
+use crate::files::{self, Hints, Output, Stored};
 use crate::note;
 use crate::remote::{self, Remote};
 
+const RESULT: &str = "result";
 const NAMES: [&str; 3] = ["A", "B", "C"];
 
 #[derive(Args)]
 #[command(allow_negative_numbers = true)]
 pub struct Arguments {
-    /// A .npy or .safetensors file. FILE:NAME picks one of several tensors
+    /// A .npy, .npz, .safetensors, CSV, text or Matrix Market file, or - for stdin. FILE:NAME picks one of several tensors
     a: String,
     /// The right operand, likewise
     b: String,
@@ -38,30 +39,52 @@ pub struct Arguments {
     /// Convert A and B to f64, f32, f16, bf16, i8, f8e4m3 or f8e5m2 [default: their own type]
     #[arg(long, value_name = "T")]
     dtype: Option<DType>,
-    /// A .npy, .npz or .safetensors file [default: text on stdout]
-    #[arg(short, value_name = "OUT")]
-    output: Option<String>,
+    #[command(flatten)]
+    output: Output,
+    #[command(flatten)]
+    hints: Hints,
 }
 
 pub async fn run(remote: &Remote, arguments: Arguments) -> Result<()> {
-    let destination = Destination::prepare(arguments.output.as_deref(), 1)?;
-    let settings = arguments.settings()?;
-    let operands = arguments.read_operands()?;
-    settings.shape(&operands.iter().map(HostTensor::spec).collect::<Vec<_>>()).map_err(with_flag_names)?;
+    let (destination, mut settings) = (arguments.output.prepare()?, arguments.settings()?);
+    let mut operands = arguments.open_operands()?;
+    let specs =
+        Vec::from_iter(operands.iter().map(|(stored, dtype)| TensorSpec::new(*dtype, stored.spec.shape())));
+    let specs = specs.into_iter().collect::<Result<Vec<_>, _>>()?;
+    let result = settings.shape(&Vec::from_iter(&specs)).map_err(with_flag_names)?.result;
+    destination.check_fit(std::slice::from_ref(&result))?;
+    // numpy.savetxt writes a vector as a column.
+    if let (Some((c, _)), &[.., columns @ 2..=u64::MAX]) = (operands.get(2), result.shape())
+        && c.is_text()
+        && c.spec.shape() == [columns, 1]
+    {
+        note("C is one column, so it is added to every column; for a bias, save it as one row");
+    }
+    settings.trans_a ^= operands[0].0.transpose_if_cheaper()?;
+    settings.trans_b ^= operands[1].0.transpose_if_cheaper()?;
 
-    let (result, run) = remote
-        .with_lease(false, async move |gpu| {
-            let gemm = gpu
-                .gemm(&operands[0], &operands[1])
-                .alpha(settings.alpha)
-                .beta(settings.beta)
-                .tf32(settings.tf32);
-            let gemm = operands[2..].iter().fold(gemm, |gemm, c| gemm.c(c));
-            Ok(gemm.trans_a(settings.trans_a).trans_b(settings.trans_b).submit()?.await?)
+    let (held, run) = remote
+        .with_lease(false, async |gpu| {
+            let mut sent = Vec::new();
+            for (name, (stored, dtype)) in NAMES.into_iter().zip(operands) {
+                sent.push(stored.operand(gpu, dtype).await.context(name)?);
+            }
+            let gemm =
+                gpu.gemm(&sent[0], &sent[1]).alpha(settings.alpha).beta(settings.beta).tf32(settings.tf32);
+            let gemm = sent[2..]
+                .iter()
+                .fold(gemm, |gemm, c| gemm.c(c))
+                .trans_a(settings.trans_a)
+                .trans_b(settings.trans_b);
+            let Some(header) = destination.header_for_streaming(RESULT, &result) else {
+                return Ok(gemm.submit()?.await.map(|(values, run)| (Some(values), run))?);
+            };
+            let (tensor, run) = gemm.submit_resident()?.await?;
+            destination.stream(header, &tensor).await.map(|()| (None, run))
         })
         .await?;
     remote::report(&run, 1);
-    destination.write(&[("result", &result)])
+    held.iter().try_for_each(|values| destination.write(&[(RESULT, values)]))
 }
 
 impl Arguments {
@@ -77,12 +100,13 @@ impl Arguments {
         Ok(gemm)
     }
 
-    fn read_operands(&self) -> Result<Vec<HostTensor>> {
+    /// Each with the type to compute in.
+    fn open_operands(&self) -> Result<Vec<(Stored, DType)>> {
         let sources = [&self.a, &self.b].into_iter().chain(&self.c);
         let operands: Vec<_> =
-            sources.map(|source| files::read(source, self.dtype)).collect::<Result<_>>()?;
-        let own = Vec::from_iter(operands.iter().map(HostTensor::dtype));
-        let [a, b] = self.dtype.map_or_else(|| working_types(&own), |dtype| [dtype; 2]);
+            sources.map(|source| files::open(source, self.dtype, &self.hints)).collect::<Result<_>>()?;
+        let own = Vec::from_iter(operands.iter().map(|operand| operand.spec.dtype()));
+        let [a, b] = self.dtype.map_or_else(|| working_types(&own, &operands), |dtype| [dtype; 2]);
         let c = if a == DType::I8 {
             DType::I32
         } else if a.is_fp8() {
@@ -95,24 +119,29 @@ impl Arguments {
                 NAMES.iter().zip(&own).map(|(name, dtype)| format!("{name} is {dtype}")).collect();
             note(format_args!("{}; computing in {a} (--dtype picks another type)", types.join(", ")));
         }
-        NAMES
-            .iter()
-            .zip(operands)
-            .zip([a, b, c])
-            .map(|((&name, operand), dtype)| operand.convert(dtype).context(name))
-            .collect()
+        Ok(operands.into_iter().zip([a, b, c]).collect())
     }
 }
 
-/// For A and B: their own if the device multiplies those, else the narrowest float that holds every operand.
-fn working_types(own: &[DType]) -> [DType; 2] {
+/// For A and B: their own if the device multiplies those, else the float that NumPy would promote to.
+fn working_types(own: &[DType], operands: &[Stored]) -> [DType; 2] {
     use DType::*;
     match *own {
         [I8, I8] | [I8, I8, I8 | I32] => [I8; 2],
         [a, b, ..] if a.is_fp8() && b.is_fp8() && own.get(2) != Some(&F64) => [a, b],
-        _ if own.iter().any(|dtype| matches!(dtype, F64 | I32 | I64)) => [F64; 2],
-        [first @ (F16 | BF16), ..] if own.iter().all(|&dtype| dtype == first) => [first; 2],
-        _ => [F32; 2],
+        _ if !own.iter().any(|dtype| dtype.is_float()) => [F64; 2],
+        _ => {
+            // An integer needs a float of twice its size.
+            let size = |(dtype, operand): (&DType, &Stored)| {
+                operand.element_size() * if dtype.is_float() { 1 } else { 2 }
+            };
+            match (own.iter().zip(operands).map(size).max(), own.contains(&F16), own.contains(&BF16)) {
+                (Some(2), true, false) => [F16; 2],
+                (Some(2), false, true) => [BF16; 2],
+                (Some(..=4), ..) => [F32; 2],
+                _ => [F64; 2],
+            }
+        }
     }
 }
 

@@ -5,6 +5,7 @@ mod doctor;
 mod files;
 mod gemm;
 mod graph;
+mod help;
 mod login;
 mod model;
 mod progress;
@@ -16,7 +17,7 @@ use std::io::ErrorKind;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use telegpu_graph::printable;
 
 use remote::Remote;
@@ -55,10 +56,15 @@ enum Command {
     /// Act on a lease that `top` shows
     #[command(subcommand)]
     Lease(top::LeaseCommand),
+    /// Print the script that makes a shell complete this command
+    Completions(help::Completions),
 }
 
 pub fn main() -> ExitCode {
-    let Err(error) = run(Cli::parse()) else { return ExitCode::SUCCESS };
+    let matches = help::with_examples(Cli::command(), "").get_matches();
+    let Err(error) = run(Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit())) else {
+        return ExitCode::SUCCESS;
+    };
     // The reader has seen enough, as `head` does.
     if error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == ErrorKind::BrokenPipe) {
         return ExitCode::SUCCESS;
@@ -77,6 +83,7 @@ fn run(Cli { command, remote }: Cli) -> Result<()> {
             Command::Bench(command) => bench::run(&remote, *command).await,
             Command::Login(arguments) => login::login(&remote, arguments).await,
             Command::Logout => login::logout(),
+            Command::Completions(completions) => Ok(completions.print(Cli::command())?),
             Command::Top => top::run(&remote).await,
             Command::Lease(command) => top::lease(&remote, command).await,
         }
@@ -97,4 +104,18 @@ impl std::error::Error for WrongCall {}
 
 fn note(text: impl std::fmt::Display) {
     eprintln!("note: {}", printable(&text.to_string()));
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_example_is_a_valid_call() {
+        for example in help::EXAMPLES {
+            let words = example.split(' ').take_while(|&word| word != ">");
+            Cli::try_parse_from(["telegpu"].into_iter().chain(words))
+                .unwrap_or_else(|error| panic!("{example}: {error}"));
+        }
+    }
 }

@@ -56,8 +56,16 @@ pub struct Progress {
     pub total_bytes: u64,
 }
 
+/// Gives exactly that range of a tensor's bytes.
+pub(crate) type Source = Arc<dyn Fn(Range<usize>) -> Result<Bytes> + Send + Sync>;
+/// Takes some of a tensor's bytes, with their offset.
+pub(crate) type Sink = Arc<dyn Fn(u64, &[u8]) -> Result<()> + Send + Sync>;
+/// The same, with offsets in one stripe.
+type StripeSink<'a> = &'a mut (dyn FnMut(usize, &[u8]) -> Result<()> + Send);
+
 pub(crate) enum Origin {
     Bytes(Bytes),
+    Source(Source),
     /// All of the shared region with this number.
     Region(u64),
 }
@@ -87,7 +95,7 @@ struct Carrier {
 struct Stripe {
     carrier: Arc<Carrier>,
     connection: Channel,
-    sequence: u64,
+    command: Ticket,
     offset: usize,
 }
 
@@ -128,15 +136,37 @@ impl Transfers {
             shape: spec.shape().to_vec(),
         };
         let size = spec.bytes();
-        self.enqueue(&self.uploads, Kind::BeginUpload(begin), size, async move |carrier, sequence| {
-            match origin {
-                Origin::Region(region) => carrier.copy_whole_region(sequence, region, size, false).await,
-                Origin::Bytes(bytes) => {
-                    let parts = stripes(bytes.len()).map(|range| (range.start, bytes.slice(range))).collect();
-                    carrier.side_by_side(sequence, parts, Stripe::upload).await.map(drop)
+        self.enqueue(&self.uploads, Kind::BeginUpload(begin), size, async move |carrier, command| {
+            let source: Source = match origin {
+                Origin::Region(region) => {
+                    return carrier.copy_whole_region(command.sequence, region, size, false).await;
                 }
-            }
+                Origin::Bytes(bytes) => Arc::new(move |range| Ok(bytes.slice(range))),
+                Origin::Source(source) => source,
+            };
+            let parts =
+                stripes(size as usize).map(|range| (range.start, (range.len(), source.clone()))).collect();
+            carrier.side_by_side(&command, parts, Stripe::upload).await.map(drop)
         })
+    }
+
+    /// The future ends once the sink has had everything, which may be after the ticket.
+    pub fn download_to_sink(
+        &self,
+        handle: u64,
+        size: u64,
+        sink: Sink,
+    ) -> Result<(Ticket, impl Future<Output = Result<()>> + use<>)> {
+        let ((deliver, delivered), begin) =
+            (oneshot::channel(), Kind::BeginDownload(BeginDownload { handle }));
+        let ticket = self.enqueue(&self.downloads, begin, size, async move |carrier, command| {
+            let parts =
+                stripes(size as usize).map(|range| (range.start, (range.len(), sink.clone()))).collect();
+            let outcome = carrier.side_by_side(&command, parts, Stripe::download_to_sink).await.map(drop);
+            drop(deliver.send(outcome.clone()));
+            outcome
+        })?;
+        Ok((ticket, async { delivered.await.map_err(interrupted)? }))
     }
 
     /// The future gives the bytes once the ticket has succeeded. They go into `memory`, or into new memory.
@@ -148,11 +178,11 @@ impl Transfers {
     ) -> Result<(Ticket, impl Future<Output = Result<BytesMut>> + use<>)> {
         let ((deliver, delivered), begin) =
             (oneshot::channel(), Kind::BeginDownload(BeginDownload { handle }));
-        let ticket = self.enqueue(&self.downloads, begin, size, async move |carrier, sequence| {
+        let ticket = self.enqueue(&self.downloads, begin, size, async move |carrier, command| {
             let bytes = async {
                 carrier
                     .fill(
-                        sequence,
+                        &command,
                         memory.or_else(|| carrier.spare.take(size)).map_or_else(|| zeroed(size), Ok)?,
                     )
                     .await
@@ -176,7 +206,9 @@ impl Transfers {
             &self.downloads,
             Kind::BeginDownload(BeginDownload { handle }),
             size,
-            async move |carrier, sequence| carrier.copy_whole_region(sequence, region, size, true).await,
+            async move |carrier, command| {
+                carrier.copy_whole_region(command.sequence, region, size, true).await
+            },
         )
     }
 
@@ -185,7 +217,7 @@ impl Transfers {
         queue: &Queue,
         begin: Kind,
         size: u64,
-        carry: impl FnOnce(Arc<Carrier>, u64) -> F + Send + 'static,
+        carry: impl FnOnce(Arc<Carrier>, Ticket) -> F + Send + 'static,
     ) -> Result<Ticket>
     where
         F: Future<Output = Result<()>> + Send,
@@ -198,11 +230,10 @@ impl Transfers {
             tokio::select! {
                 biased;
                 Err(_) = command.wait() => {}
-                outcome = carry(carrier.clone(), command.sequence) => {
+                outcome = carry(carrier.clone(), command.clone()) => {
                     // The server knows of its own refusals, but not of a call that never reached it.
                     if let Err(cause) = outcome {
-                        command.settle(Err(cause));
-                        carrier.commands.cancel(command.sequence);
+                        carrier.give_up(&command, cause);
                     }
                 }
             }
@@ -221,6 +252,11 @@ fn interrupted(cause: impl std::fmt::Display) -> Error {
 }
 
 impl Carrier {
+    fn give_up(&self, command: &Ticket, cause: Error) {
+        command.settle(Err(cause));
+        self.commands.cancel(command.sequence);
+    }
+
     fn range(&self, sequence: u64, offset: u64, length: u64) -> TransferRange {
         TransferRange {
             lease_id: self.route.lease_id.clone(),
@@ -233,7 +269,7 @@ impl Carrier {
     /// Each part comes with its offset. The results are in their order, and the first failure stops the rest.
     async fn side_by_side<P, T, F>(
         self: &Arc<Self>,
-        sequence: u64,
+        command: &Ticket,
         parts: Vec<(usize, P)>,
         carry: fn(Stripe, P) -> F,
     ) -> Result<Vec<T>>
@@ -247,7 +283,8 @@ impl Carrier {
             let thread = THREADS[index].clone().unwrap_or_else(Handle::current);
             let _entered = thread.enter();
             let connection = self.connections[index].get_or_init(|| self.route.connection.sibling()).clone();
-            let carried = carry(Stripe { carrier: self.clone(), connection, sequence, offset }, part);
+            let carried =
+                carry(Stripe { carrier: self.clone(), connection, command: command.clone(), offset }, part);
             tasks.spawn(async move { carried.await.map(|result| (offset, result)) });
         }
         while let Some(result) = tasks.join_next().await {
@@ -257,11 +294,11 @@ impl Carrier {
         Ok(results.into_iter().map(|(_, result)| result).collect())
     }
 
-    async fn fill(self: &Arc<Self>, sequence: u64, mut memory: BytesMut) -> Result<BytesMut> {
+    async fn fill(self: &Arc<Self>, command: &Ticket, mut memory: BytesMut) -> Result<BytesMut> {
         let parts = stripes(memory.len()).map(|range| (range.start, memory.split_to(range.len()))).collect();
         drop(memory);
         let mut whole = BytesMut::new();
-        self.side_by_side(sequence, parts, Stripe::download)
+        self.side_by_side(command, parts, Stripe::download)
             .await?
             .into_iter()
             .for_each(|part| whole.unsplit(part));
@@ -270,22 +307,40 @@ impl Carrier {
 }
 
 impl Stripe {
-    async fn upload(self, bytes: Bytes) -> Result<()> {
+    async fn upload(self, (length, source): (usize, Source)) -> Result<()> {
+        let (carrier, command, offset) = (self.carrier.clone(), self.command.clone(), self.offset);
+        // At once, so that the caller hears this cause and not the server's word on a short upload.
+        let chunk = move |start: usize, most: usize| {
+            source(offset + start..offset + length.min(start + most))
+                .inspect_err(|cause| carrier.give_up(&command, cause.clone()))
+        };
         match self.carrier.staging_region().await {
-            Some(region) => self.upload_through(region, &bytes).await,
-            None => self.send(bytes).await,
+            Some(region) => self.upload_through(region, length, chunk).await,
+            None => self.send(length, chunk).await,
         }
     }
 
     async fn download(self, mut part: BytesMut) -> Result<BytesMut> {
-        match self.carrier.staging_region().await {
-            Some(region) => self.download_through(region, &mut part).await?,
-            None => self.receive(&mut part).await?,
-        }
+        self.deliver(part.len(), &mut |start, piece| {
+            part[start..][..piece.len()].copy_from_slice(piece);
+            Ok(())
+        })
+        .await?;
         Ok(part)
     }
 
+    async fn download_to_sink(self, (length, sink): (usize, Sink)) -> Result<()> {
+        self.deliver(length, &mut |start, piece| sink((self.offset + start) as u64, piece)).await
+    }
+
+    async fn deliver(&self, length: usize, sink: StripeSink<'_>) -> Result<()> {
+        match self.carrier.staging_region().await {
+            Some(region) => self.download_through(region, length, sink).await,
+            None => self.receive(length, sink).await,
+        }
+    }
+
     fn range(&self, start: usize, length: usize) -> TransferRange {
-        self.carrier.range(self.sequence, (self.offset + start) as u64, length as u64)
+        self.carrier.range(self.command.sequence, (self.offset + start) as u64, length as u64)
     }
 }

@@ -15,18 +15,25 @@ use tonic::codegen::http::header::{CONTENT_TYPE, TE};
 use tonic::codegen::http::{HeaderValue, Method, Request, Uri, Version};
 use tower::ServiceExt;
 
-use super::{Stripe, interrupted};
+use super::{Stripe, StripeSink, interrupted};
 
 pub(super) const CHUNK_BYTES: usize = 1 << 20;
 /// Whatever size a later server cuts its chunks to.
 const MAX_MESSAGE_BYTES: usize = 64 << 20;
 
 impl Stripe {
-    pub(super) async fn send(&self, bytes: Bytes) -> Result<()> {
-        let range = frame(&UploadRequest { part: Some(Part::Range(self.range(0, bytes.len()))) });
+    /// `chunk` gives the bytes from a start on, up to a count.
+    pub(super) async fn send(
+        &self,
+        length: usize,
+        chunk: impl Fn(usize, usize) -> Result<Bytes> + Send + 'static,
+    ) -> Result<()> {
+        let range = frame(&UploadRequest { part: Some(Part::Range(self.range(0, length))) });
         let (offset, carrier) = (self.offset, self.carrier.clone());
-        let chunks = (0..bytes.len()).step_by(CHUNK_BYTES).flat_map(move |start| {
-            let data = bytes.slice(start..bytes.len().min(start + CHUNK_BYTES));
+        let chunks = (0..length)
+            .step_by(CHUNK_BYTES)
+            .map_while(move |start| Some((start, chunk(start, CHUNK_BYTES).ok()?)));
+        let chunks = chunks.flat_map(move |(start, data)| {
             carrier.moved_bytes.fetch_add(data.len() as u64, Relaxed);
             frame_chunk::<UploadRequest>(Chunk { offset_bytes: (offset + start) as u64, data })
         });
@@ -35,27 +42,26 @@ impl Stripe {
         if answer.has_succeeded() { Ok(()) } else { Err(interrupted("a call ended without an answer")) }
     }
 
-    pub(super) async fn receive(&self, part: &mut [u8]) -> Result<()> {
-        let request = frame(&DownloadRequest { range: Some(self.range(0, part.len())) });
+    pub(super) async fn receive(&self, length: usize, sink: StripeSink<'_>) -> Result<()> {
+        let request = frame(&DownloadRequest { range: Some(self.range(0, length)) });
         let (mut answer, mut filled) = (self.call(DOWNLOAD_PATH, [request].into_iter()).await?, 0);
         while let Some(message) = self.next(&mut answer).await? {
             let data = match message {
                 Received::Chunk { offset_bytes, data }
-                    if offset_bytes == (self.offset + filled) as u64
-                        && data.size() <= part.len() - filled =>
+                    if offset_bytes == (self.offset + filled) as u64 && data.size() <= length - filled =>
                 {
                     data
                 }
                 _ => return Err(interrupted("a chunk is out of place")),
             };
             for piece in &data.0 {
-                part[filled..][..piece.len()].copy_from_slice(piece);
+                sink(filled, piece)?;
                 filled += piece.len();
             }
             self.carrier.moved_bytes.fetch_add(data.size() as u64, Relaxed);
         }
-        if filled < part.len() {
-            return Err(interrupted(format_args!("a call ended {} bytes short", part.len() - filled)));
+        if filled < length {
+            return Err(interrupted(format_args!("a call ended {} bytes short", length - filled)));
         }
         Ok(())
     }

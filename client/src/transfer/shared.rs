@@ -2,11 +2,12 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
+use bytes::Bytes;
 use telegpu_graph::Result;
 use telegpu_proto::v1::tensor_service_client::TensorServiceClient;
 use telegpu_proto::v1::{CopySharedRequest, TransferRange};
 
-use super::{CONNECTIONS, Carrier, Stripe};
+use super::{CONNECTIONS, Carrier, Stripe, StripeSink};
 use crate::connection::Channel;
 use crate::same_host::SharedRegion;
 
@@ -60,23 +61,31 @@ impl Carrier {
 }
 
 impl Stripe {
-    pub(super) async fn upload_through(&self, mut region: SharedRegion, bytes: &[u8]) -> Result<()> {
-        for (index, chunk) in bytes.chunks(STAGING_BYTES).enumerate() {
-            region.memory.as_mut()[..chunk.len()].copy_from_slice(chunk);
-            self.carrier
-                .copy(&self.connection, self.range(index * STAGING_BYTES, chunk.len()), region.number, false)
-                .await?;
+    pub(super) async fn upload_through(
+        &self,
+        mut region: SharedRegion,
+        length: usize,
+        chunk: impl Fn(usize, usize) -> Result<Bytes>,
+    ) -> Result<()> {
+        for start in (0..length).step_by(STAGING_BYTES) {
+            let chunk = chunk(start, STAGING_BYTES)?;
+            region.memory.as_mut()[..chunk.len()].copy_from_slice(&chunk);
+            self.carrier.copy(&self.connection, self.range(start, chunk.len()), region.number, false).await?;
         }
         self.carrier.put_back(region);
         Ok(())
     }
 
-    pub(super) async fn download_through(&self, region: SharedRegion, part: &mut [u8]) -> Result<()> {
-        for (index, chunk) in part.chunks_mut(STAGING_BYTES).enumerate() {
-            self.carrier
-                .copy(&self.connection, self.range(index * STAGING_BYTES, chunk.len()), region.number, true)
-                .await?;
-            chunk.copy_from_slice(&region.memory.as_ref()[..chunk.len()]);
+    pub(super) async fn download_through(
+        &self,
+        region: SharedRegion,
+        length: usize,
+        sink: StripeSink<'_>,
+    ) -> Result<()> {
+        for start in (0..length).step_by(STAGING_BYTES) {
+            let count = STAGING_BYTES.min(length - start);
+            self.carrier.copy(&self.connection, self.range(start, count), region.number, true).await?;
+            sink(start, &region.memory.as_ref()[..count])?;
         }
         self.carrier.put_back(region);
         Ok(())

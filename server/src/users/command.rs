@@ -16,14 +16,17 @@ use crate::config::{TomlFile, values, write_whole};
 #[derive(Subcommand)]
 pub enum Command {
     /// Add a user, and print their new token on stdout. A running server takes it at once
+    #[command(after_help = "Examples:\n  telegpud user add student --users users.toml --memory 8GiB")]
     Add(Add),
     /// Remove a user. A running server ends their leases and calls
+    #[command(after_help = "Examples:\n  telegpud user remove student --users users.toml")]
     Remove {
         name: String,
         #[command(flatten)]
         file: UsersFile,
     },
     /// List the users, with their roles and quotas
+    #[command(after_help = "Examples:\n  telegpud user list --users users.toml")]
     List(UsersFile),
 }
 

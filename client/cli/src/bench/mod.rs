@@ -14,7 +14,7 @@ mod search;
 mod stock;
 mod sweep;
 mod thresholds;
-mod values;
+pub mod values;
 mod workloads;
 
 use std::sync::Arc;

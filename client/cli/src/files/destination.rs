@@ -1,55 +1,144 @@
 //! Where tensors go.
 
-use std::io::{BufWriter, IsTerminal};
+use std::io::{BufWriter, Cursor, IsTerminal, Seek, SeekFrom, Write};
 use std::path::Path;
 
-use anyhow::{Result, bail};
-use telegpu_graph::HostTensor;
+use anyhow::{Result, ensure};
+use clap::{Args, ValueEnum};
+use parking_lot::Mutex;
+use telegpu_client::Tensor;
+use telegpu_graph::{HostTensor, Reason, TensorSpec};
 
-use super::{WholeFile, npy, safetensors, text};
+use super::stored::HELD_WHOLE_BYTES;
+use super::{WholeFile, matrix_market, npy, safetensors, text};
 use crate::WrongCall;
 
-pub enum Destination {
-    Stdout,
-    File(WholeFile, Format),
+#[derive(Args)]
+pub struct Output {
+    /// A .npy, .npz, .safetensors, .csv, .tsv, .txt or .mtx file, or - for stdout [default: a preview on stdout]
+    #[arg(short = 'o', long = "output", value_name = "OUT", value_hint = clap::ValueHint::FilePath)]
+    path: Option<String>,
+    /// OUT's format [default: its extension, or txt for -]
+    #[arg(long, requires = "path")]
+    format: Option<Format>,
 }
 
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Format {
     Npy,
     Npz,
     Safetensors,
+    Csv,
+    Tsv,
+    Txt,
+    Mtx,
+}
+
+pub enum Destination {
+    Preview,
+    Stdout(Format),
+    File(WholeFile, Format),
+}
+
+impl Output {
+    /// Finds out now, before the work is done, whether it can be written.
+    pub fn prepare(&self) -> Result<Destination> {
+        let Some(path) = self.path.as_deref() else { return Ok(Destination::Preview) };
+        if path == "-" {
+            let format = self.format.unwrap_or(Format::Txt);
+            let is_binary = matches!(format, Format::Npy | Format::Npz | Format::Safetensors);
+            ensure!(
+                !is_binary || !std::io::stdout().is_terminal(),
+                WrongCall("that format is not for a terminal; redirect stdout, or name a file".into())
+            );
+            return Ok(Destination::Stdout(format));
+        }
+        let extension = Path::new(path).extension().unwrap_or_default().to_string_lossy();
+        let format = self.format.or(Format::from_str(&extension, true).ok()).ok_or_else(|| {
+            WrongCall(format!(
+                "{path} must end in .npy, .npz, .safetensors, .csv, .tsv, .txt or .mtx, or have a --format"
+            ))
+        })?;
+        Ok(Destination::File(WholeFile::prepare(path)?, format))
+    }
 }
 
 impl Destination {
-    /// Finds out now, before the work is done, whether that many results can be written there.
-    pub fn prepare(output: Option<&str>, results: usize) -> Result<Self> {
-        let Some(output) = output.filter(|&output| output != "-") else { return Ok(Self::Stdout) };
-        let format = match Path::new(output).extension().unwrap_or_default().to_ascii_lowercase().to_str() {
-            Some("npy") if results > 1 => bail!(WrongCall(format!(
-                "{output} can hold one tensor, and there are {results}; use .npz or .safetensors"
-            ))),
-            Some("npy") => Format::Npy,
-            Some("npz") => Format::Npz,
-            Some("safetensors") => Format::Safetensors,
-            _ => bail!(WrongCall(format!(
-                "{output} must end in .npy, .npz or .safetensors; without -o, text goes to stdout"
-            ))),
-        };
-        Ok(Self::File(WholeFile::prepare(output)?, format))
+    pub fn check_fit(&self, results: &[TensorSpec]) -> Result<()> {
+        let (Self::Stdout(format) | Self::File(_, format)) = self else { return Ok(()) };
+        let holds_several = matches!(format, Format::Npz | Format::Safetensors | Format::Txt);
+        let count = results.len();
+        ensure!(
+            holds_several || count == 1,
+            WrongCall(format!(
+                "that format can hold one tensor, and there are {count}; use .npz or .safetensors"
+            ))
+        );
+        ensure!(
+            holds_several || *format == Format::Npy || results[0].shape().len() <= 2,
+            WrongCall(format!(
+                "that format holds a matrix, and the result is {}; use .npy or .safetensors",
+                results[0]
+            ))
+        );
+        Ok(())
     }
 
-    pub fn write(self, tensors: &[(&str, &HostTensor)]) -> Result<()> {
+    /// What goes before the bytes of a tensor that is too large to hold, if it can be written as it arrives.
+    pub fn header_for_streaming(&self, name: &str, spec: &TensorSpec) -> Option<Vec<u8>> {
         match self {
-            Self::Stdout => Ok(text::write(
-                BufWriter::new(std::io::stdout().lock()),
-                tensors,
-                std::io::stdout().is_terminal(),
-            )?),
-            Self::File(file, format) => file.write(|file| match format {
-                Format::Npy => npy::write(file, tensors[0].1),
-                Format::Npz => npy::write_archive(file, tensors),
-                Format::Safetensors => safetensors::write(file, tensors),
-            }),
+            _ if spec.bytes() <= HELD_WHOLE_BYTES => None,
+            Self::File(_, Format::Npy) => npy::header(spec),
+            Self::File(_, Format::Safetensors) => safetensors::header(&[(name, spec)]).ok(),
+            _ => None,
         }
+    }
+
+    pub async fn stream(&self, header: Vec<u8>, tensor: &Tensor) -> Result<()> {
+        let Self::File(whole, _) = self else { anyhow::bail!("only a file can be written out of order") };
+        whole
+            .write_later(async |mut file| {
+                file.write_all(&header)?;
+                let file = Mutex::new(file);
+                let write = move |offset, piece: &[u8]| {
+                    let mut file = file.lock();
+                    let written = file
+                        .seek(SeekFrom::Start(header.len() as u64 + offset))
+                        .and_then(|_| file.write_all(piece));
+                    written.map_err(|error| Reason::TransferIncomplete.error(error.to_string()))
+                };
+                Ok(tensor.download_with(write).await?)
+            })
+            .await
+    }
+
+    pub fn write(&self, tensors: &[(&str, &HostTensor)]) -> Result<()> {
+        let mut stdout = BufWriter::new(std::io::stdout().lock());
+        match self {
+            Self::Preview => text::preview(&mut stdout, tensors)?,
+            Self::Stdout(format) => format.write(&mut stdout, tensors)?,
+            Self::File(file, Format::Npz) => file.write(|file| npy::write_archive(file, tensors))?,
+            Self::File(file, format) => file.write(|file| format.write(file, tensors))?,
+        }
+        Ok(stdout.flush()?)
+    }
+}
+
+impl Format {
+    fn write(self, mut out: impl Write, tensors: &[(&str, &HostTensor)]) -> Result<()> {
+        match self {
+            Self::Npy => npy::write(out, tensors[0].1)?,
+            Self::Npz => {
+                let mut archive = Cursor::new(Vec::new());
+                npy::write_archive(&mut archive, tensors)?;
+                out.write_all(archive.get_ref())?;
+            }
+            Self::Safetensors => safetensors::write(out, tensors)?,
+            Self::Csv => text::write(out, tensors, ',')?,
+            Self::Tsv => text::write(out, tensors, '\t')?,
+            Self::Txt => text::write(out, tensors, ' ')?,
+            Self::Mtx => matrix_market::write(out, tensors[0].1)?,
+        }
+        Ok(())
     }
 }

@@ -1,25 +1,54 @@
 //! Tensors in files.
 
+mod archive;
 mod destination;
+mod foreign;
+mod hints;
+mod matrix_market;
 mod npy;
 mod safetensors;
+mod stored;
+mod table;
 mod text;
 mod whole;
 
 use std::fs::File;
-use std::io::{BufRead, BufReader, Read};
+use std::io::{Read, Seek};
 use std::path::Path;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Context, Result, bail, ensure};
-use telegpu_graph::{DType, HostTensor, Size};
+use telegpu_graph::{DType, HostTensor, Quoted, Size, decode_text, quoted_list};
 
-pub use destination::Destination;
+pub use destination::Output;
+pub use hints::Hints;
+pub use stored::Stored;
 pub use whole::{WRITING, WholeFile};
 
-/// Reads `FILE` or `FILE:NAME`. The format is told by the content. `wanted` names the type of raw bytes.
-pub fn read(source: &str, wanted: Option<DType>) -> Result<HostTensor> {
+use crate::{WrongCall, note};
+
+/// Enough to tell any format.
+const START_BYTES: u64 = 1024;
+
+/// One file, and what the caller wants of it.
+struct Request<'a> {
+    path: &'a str,
+    name: Option<&'a str>,
+    /// Names the type of raw bytes, and keeps integers in text exact.
+    wanted: Option<DType>,
+    hints: &'a Hints,
+}
+
+/// Finds the tensor in `FILE`, `FILE:NAME` or `-`. The format is told by the content.
+pub fn open(source: &str, wanted: Option<DType>, hints: &Hints) -> Result<Stored> {
     let (path, name) = split_name(source);
-    read_file(path, name, wanted).with_context(|| path.to_owned())
+    let request = Request { path, name, wanted, hints };
+    seekable(path).and_then(|file| request.unpack(file)).with_context(|| request.label().to_owned())
+}
+
+pub fn read(source: &str, wanted: Option<DType>, hints: &Hints) -> Result<HostTensor> {
+    open(source, wanted, hints)?.load().with_context(|| source.to_owned())
 }
 
 /// Paths and tensor names may both hold colons, so the longest prefix that is a file wins.
@@ -28,40 +57,109 @@ fn split_name(source: &str) -> (&str, Option<&str>) {
     [(source, None)]
         .into_iter()
         .chain(splits)
-        .find(|(path, _)| Path::new(path).exists())
+        .find(|(path, _)| *path == "-" || Path::new(path).exists())
         .unwrap_or((source, None))
 }
 
-fn read_file(path: &str, name: Option<&str>, wanted: Option<DType>) -> Result<HostTensor> {
-    let mut file = BufReader::new(File::open(path)?);
-    match file.fill_buf()? {
-        [] => bail!("the file is empty; save it again"),
-        start if start.starts_with(npy::MAGIC) => {
-            ensure!(
-                name.is_none(),
-                "a .npy file holds one tensor, with no name; leave out the colon and what follows"
-            );
-            npy::read(file, wanted)
+/// A pipe is copied to a temporary file, and so is then read like any other.
+fn seekable(path: &str) -> Result<File> {
+    static HAS_READ_STDIN: AtomicBool = AtomicBool::new(false);
+    if path == "-" {
+        ensure!(
+            !HAS_READ_STDIN.swap(true, Relaxed),
+            WrongCall("it can be read only once; name a file for the other".into())
+        );
+        return archive::spool(std::io::stdin().lock());
+    }
+    let file = File::open(path)?;
+    ensure!(!file.metadata()?.is_dir(), "this is a folder; name a file in it");
+    if file.metadata()?.is_file() { Ok(file) } else { archive::spool(file) }
+}
+
+fn start_of(mut file: &File) -> Result<Vec<u8>> {
+    let mut start = Vec::new();
+    file.rewind()?;
+    file.take(START_BYTES).read_to_end(&mut start)?;
+    file.rewind()?;
+    Ok(start)
+}
+
+impl Request<'_> {
+    fn unpack(&self, file: File) -> Result<Stored> {
+        let is_gzip =
+            start_of(&file)?.starts_with(archive::GZIP_MAGIC) && !safetensors::starts(&start_of(&file)?);
+        let mut file = if is_gzip { archive::gunzip(file, self.hints.max_unpacked)? } else { file };
+        let start = start_of(&file)?;
+        ensure!(!start.is_empty(), "the file is empty; save it again");
+        if safetensors::starts(&start) {
+            return safetensors::read(file, self.name);
         }
-        start if start.starts_with(b"version https://git-lfs") => {
-            bail!("this is a Git LFS pointer, not the data; run `git lfs pull`")
+        if archive::ZIP_MAGIC.iter().any(|magic| start.starts_with(magic)) {
+            return npy::read(archive::member(file, self)?, self);
         }
-        [_, _, _, _, 0, 0, 0, 0, b'{', ..] => safetensors::read(file, name),
-        _ => bail!(
-            "this is neither a .npy nor a .safetensors file; convert it with numpy.save or safetensors' save_file"
-        ),
+        foreign::refuse(&start)?;
+        ensure!(
+            self.name.is_none(),
+            "it holds one tensor, with no name; leave out the colon and what follows"
+        );
+        if start.starts_with(npy::MAGIC) {
+            return npy::read(file, self);
+        }
+
+        let mut bytes = Vec::new();
+        file.read_to_end(&mut bytes)?;
+        // Numbers are ASCII in every code page, so only labels can suffer.
+        let text = decode_text(&bytes).unwrap_or_else(|| String::from_utf8_lossy(&bytes).into_owned());
+        drop(bytes);
+        ensure!(!text.contains('\0'), "{}", foreign::UNKNOWN);
+        let text = if text.contains('\r') {
+            text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace('\r', "\n")
+        } else {
+            text
+        };
+        let values = if matrix_market::starts(&text) {
+            matrix_market::read(&text, self.hints.max_unpacked)
+        } else {
+            table::read(&text, self)
+        };
+        Ok(Stored::of_text(values?))
+    }
+
+    fn label(&self) -> &str {
+        if self.path == "-" { "standard input" } else { self.path }
+    }
+
+    fn note(&self, text: impl std::fmt::Display) {
+        note(format_args!("{}: {text}", self.label()));
     }
 }
 
-/// Memory grows only with the bytes that are there, whatever a header claims.
-fn read_exactly(file: impl Read, length: u64) -> Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    file.take(length).read_to_end(&mut bytes)?;
-    let found = bytes.len() as u64;
+fn check_length(found: u64, length: u64) -> Result<()> {
     ensure!(
-        found == length,
+        found >= length,
         "the file is cut short: it has {found} of {length} bytes ({}); copy or save it again",
         Size(length)
     );
-    Ok(bytes)
+    Ok(())
+}
+
+fn pick<'a>(mut names: Vec<&'a str>, wanted: Option<&'a str>) -> Result<&'a str> {
+    names.sort();
+    match (wanted, &names[..]) {
+        (Some(name), _) if names.contains(&name) => Ok(name),
+        (None, [only]) => Ok(only),
+        (_, []) => bail!("it holds no tensor; save it again"),
+        (None, _) => bail!(
+            "it holds {} tensors, so name one, as FILE:NAME. They are {}",
+            names.len(),
+            quoted_list(names)
+        ),
+        (Some(name), _) => {
+            let shared_prefix = |other: &str| {
+                name.bytes().zip(other.bytes()).take_while(|(left, right)| left == right).count()
+            };
+            names.sort_by_key(|other| std::cmp::Reverse((other.contains(name), shared_prefix(other))));
+            bail!("it has no tensor {}; it has {}", Quoted(name), quoted_list(names))
+        }
+    }
 }

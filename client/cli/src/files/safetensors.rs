@@ -5,90 +5,88 @@ use std::io::{BufReader, Read, Write};
 
 use anyhow::{Context, Result, bail, ensure};
 use safetensors::Dtype;
-use safetensors::tensor::{Metadata, TensorView};
-use telegpu_graph::{DType, HostTensor, Quoted, TensorSpec, quoted_list};
+use safetensors::tensor::{Metadata, TensorInfo};
+use telegpu_graph::{DType, HostTensor, Quoted, TensorSpec};
 
-use super::read_exactly;
+use super::stored::Element::{self, Native};
+use super::stored::Encoding;
+use super::{Stored, check_length, pick};
 
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
-const TYPES: [(Dtype, DType); 10] = [
-    (Dtype::F64, DType::F64),
-    (Dtype::F32, DType::F32),
-    (Dtype::F16, DType::F16),
-    (Dtype::BF16, DType::BF16),
-    (Dtype::F8_E4M3, DType::F8E4M3),
-    (Dtype::F8_E5M2, DType::F8E5M2),
-    (Dtype::I8, DType::I8),
-    (Dtype::I32, DType::I32),
-    (Dtype::I64, DType::I64),
-    (Dtype::BOOL, DType::Bool),
+const LENGTH_BYTES: usize = size_of::<u64>();
+const TYPES: [(Dtype, Element); 15] = [
+    (Dtype::F64, Native(DType::F64)),
+    (Dtype::F32, Native(DType::F32)),
+    (Dtype::F16, Native(DType::F16)),
+    (Dtype::BF16, Native(DType::BF16)),
+    (Dtype::F8_E4M3, Native(DType::F8E4M3)),
+    (Dtype::F8_E5M2, Native(DType::F8E5M2)),
+    (Dtype::I8, Native(DType::I8)),
+    (Dtype::I16, Element::I16),
+    (Dtype::I32, Native(DType::I32)),
+    (Dtype::I64, Native(DType::I64)),
+    (Dtype::U8, Element::Unsigned(1)),
+    (Dtype::U16, Element::Unsigned(2)),
+    (Dtype::U32, Element::Unsigned(4)),
+    (Dtype::U64, Element::Unsigned(8)),
+    (Dtype::BOOL, Native(DType::Bool)),
 ];
 
-pub fn read(mut file: BufReader<File>, name: Option<&str>) -> Result<HostTensor> {
-    let mut length = [0; 8];
+pub fn starts(start: &[u8]) -> bool {
+    matches!(start, [_, _, _, _, 0, 0, 0, 0, b'{', ..])
+}
+
+pub fn read(mut file: File, name: Option<&str>) -> Result<Stored> {
+    let mut length = [0; LENGTH_BYTES];
     file.read_exact(&mut length)?;
     let length = u64::from_le_bytes(length);
     ensure!(
         length <= MAX_HEADER_BYTES,
         "its header is damaged: it claims {length} bytes; copy or save it again"
     );
-    let header: Metadata = serde_json::from_slice(&read_exactly(&mut file, length)?)
+    let data_start = LENGTH_BYTES as u64 + length;
+    check_length(file.metadata()?.len(), data_start)?;
+    let header: Metadata = serde_json::from_reader(BufReader::new((&file).take(length)))
         .context("its header is damaged; copy or save it again")?;
+    check_length(file.metadata()?.len() - data_start, header.data_len() as u64)?;
 
     let tensors = header.tensors();
-    let mut names: Vec<_> = tensors.keys().map(String::as_str).collect();
-    names.sort();
-    let name = pick(&names, name)?;
+    let name = pick(tensors.keys().map(String::as_str).collect(), name)?;
     let info = tensors[name];
-    let Some(&(_, dtype)) = TYPES.iter().find(|(stored, _)| *stored == info.dtype) else {
-        bail!("{} is {}; save it as a float, I8, I32, I64 or BOOL", Quoted(name), info.dtype);
+    let Some(&(_, element)) = TYPES.iter().find(|(stored, _)| *stored == info.dtype) else {
+        bail!("{} is {}; save it as a float of 8 bits or more, an integer or BOOL", Quoted(name), info.dtype);
     };
-    let spec = TensorSpec::new(dtype, info.shape.iter().map(|&extent| extent as u64).collect::<Vec<_>>())?;
-    file.seek_relative(i64::try_from(info.data_offsets.0)?)?;
-    let bytes = read_exactly(file, spec.bytes())?;
-    Ok(HostTensor::from_bytes(spec, bytes)?)
+    let encoding = Encoding { element, is_big_endian: false, is_column_major: false };
+    let shape = info.shape.iter().map(|&extent| extent as u64).collect();
+    Ok(Stored::in_file(file, data_start + info.data_offsets.0 as u64, encoding, shape)?.0)
 }
 
-fn pick<'a>(names: &[&'a str], wanted: Option<&'a str>) -> Result<&'a str> {
-    match (wanted, names) {
-        (Some(name), _) if names.contains(&name) => Ok(name),
-        (None, [only]) => Ok(only),
-        (None, _) => bail!(
-            "it holds {} tensors, so name one, as FILE:NAME. They are {}",
-            names.len(),
-            quoted_list(names.iter().copied())
-        ),
-        (Some(name), _) => {
-            let shared_prefix = |other: &str| {
-                name.bytes().zip(other.bytes()).take_while(|(left, right)| left == right).count()
-            };
-            let mut nearest = names.to_vec();
-            nearest.sort_by_key(|other| std::cmp::Reverse((other.contains(name), shared_prefix(other))));
-            bail!("it has no tensor {}; it has {}", Quoted(name), quoted_list(nearest))
-        }
-    }
-}
-
-pub fn write(mut file: impl Write, tensors: &[(&str, &HostTensor)]) -> Result<()> {
-    let mut views = Vec::new();
-    for &(name, tensor) in tensors {
+/// For tensors whose bytes follow in this order.
+pub fn header(tensors: &[(&str, &TensorSpec)]) -> Result<Vec<u8>> {
+    let (mut entries, mut end) = (Vec::new(), 0);
+    for &(name, spec) in tensors {
         ensure!(
             name != "__metadata__",
             "the format keeps the name __metadata__ for itself; rename that output"
         );
-        let (stored, _) = TYPES
+        let (dtype, _) = TYPES
             .into_iter()
-            .find(|&(_, dtype)| dtype == tensor.dtype())
+            .find(|&(_, element)| element == Native(spec.dtype()))
             .context("the format lacks this type")?;
-        views.push((
-            name,
-            TensorView::new(
-                stored,
-                tensor.shape().iter().map(|&extent| extent as usize).collect(),
-                tensor.bytes(),
-            )?,
-        ));
+        let (shape, start) = (spec.shape().iter().map(|&extent| extent as usize).collect(), end);
+        end += spec.bytes() as usize;
+        entries.push((name.to_owned(), TensorInfo { dtype, shape, data_offsets: (start, end) }));
     }
-    Ok(file.write_all(&safetensors::serialize(views, None)?)?)
+    let mut json = serde_json::to_vec(&Metadata::new(None, entries)?)?;
+    json.resize(json.len().next_multiple_of(LENGTH_BYTES), b' ');
+    Ok([&(json.len() as u64).to_le_bytes()[..], &json].concat())
+}
+
+pub fn write(mut file: impl Write, tensors: &[(&str, &HostTensor)]) -> Result<()> {
+    // The widest first, so that each is aligned.
+    let mut tensors = tensors.to_vec();
+    tensors.sort_by_key(|(_, tensor)| std::cmp::Reverse(tensor.dtype().size()));
+    file.write_all(&header(&Vec::from_iter(tensors.iter().map(|&(name, tensor)| (name, tensor.spec()))))?)?;
+    Ok(tensors.iter().try_for_each(|(_, tensor)| file.write_all(tensor.bytes()))?)
 }

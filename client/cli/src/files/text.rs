@@ -1,44 +1,84 @@
-//! Tensors as text that `numpy.loadtxt` reads: a row to a line, and a blank line between matrices.
+//! Tensors as text: a row to a line, and a blank line between matrices.
 
+use std::fmt;
 use std::io::{self, Write};
 
-use telegpu_graph::{DType, HostTensor, Quoted, Scalar};
+use telegpu_graph::{DType, HostTensor, Quoted, Scalar, TensorSpec};
 
-/// More than this would only scroll past.
-const SHOWN_ON_A_TERMINAL: u64 = 2000;
+use crate::note;
 
-pub fn write(mut out: impl Write, tensors: &[(&str, &HostTensor)], is_terminal: bool) -> io::Result<()> {
+/// A preview shows all of a tensor up to this many values, and else this many rows and columns at each edge.
+const PREVIEWED_WHOLE: u64 = 1000;
+const EDGE: u64 = 3;
+
+/// Digits that give the very value back, also to a reader that parses them as f64.
+pub struct Exact(pub Scalar);
+
+impl fmt::Display for Exact {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.0 {
+            Scalar::Int(value) => write!(f, "{value}"),
+            Scalar::Float(value) => write!(f, "{value:?}"),
+        }
+    }
+}
+
+/// Rows and columns. A vector is a column, as `numpy.savetxt` has it.
+pub fn as_matrix(spec: &TensorSpec) -> [u64; 2] {
+    match spec.shape() {
+        [outer @ .., columns] if !outer.is_empty() => [outer.iter().product(), *columns],
+        _ => [spec.elements(), 1],
+    }
+}
+
+pub fn write(mut out: impl Write, tensors: &[(&str, &HostTensor)], delimiter: char) -> io::Result<()> {
     for (name, tensor) in tensors {
         if tensors.len() > 1 || tensor.shape().len() > 2 {
             writeln!(out, "# {}: {}", Quoted(name), tensor.spec())?;
         }
-        if is_terminal && tensor.spec().elements() > SHOWN_ON_A_TERMINAL {
-            writeln!(out, "# {} is too much to show; save it with -o, or redirect stdout", tensor.spec())?;
-        } else {
-            write_values(&mut out, tensor)?;
+        let ([_, columns], matrix) =
+            (as_matrix(tensor.spec()), tensor.shape().iter().rev().take(2).product::<u64>());
+        for (count, value) in (1..).zip(tensor.scalars()) {
+            write!(out, "{}{}", Exact(value), if count % columns == 0 { '\n' } else { delimiter })?;
+            if count % matrix == 0 && count < tensor.spec().elements() {
+                writeln!(out)?;
+            }
         }
     }
-    out.flush()
+    Ok(())
 }
 
-fn write_values(out: &mut impl Write, tensor: &HostTensor) -> io::Result<()> {
-    let extents = || tensor.shape().iter().rev();
-    let (row, matrix): (u64, u64) = (extents().take(1).product(), extents().take(2).product());
-    for (count, value) in (1..).zip(tensor.scalars()) {
-        // The fewest digits that give the same value back.
-        match value {
-            Scalar::Int(value) => write!(out, "{value}")?,
-            Scalar::Float(value) if tensor.dtype() == DType::F64 => write!(out, "{value:?}")?,
-            Scalar::Float(value) => write!(out, "{:?}", value as f32)?,
+pub fn preview(mut out: impl Write, tensors: &[(&str, &HostTensor)]) -> io::Result<()> {
+    for (name, tensor) in tensors {
+        let (spec, is_whole) = (tensor.spec(), tensor.spec().elements() <= PREVIEWED_WHOLE);
+        if tensors.len() > 1 || spec.shape().len() > 2 || !is_whole {
+            writeln!(out, "# {}: {spec}", Quoted(name))?;
         }
-        let ends_inner_matrix = count % matrix == 0 && count < tensor.spec().elements();
-        out.write_all(if ends_inner_matrix {
-            b"\n\n"
-        } else if count % row == 0 {
-            b"\n"
-        } else {
-            b" "
-        })?;
+        let columns = spec.shape().last().copied().unwrap_or(1).max(1);
+        let matrix_rows = spec.shape().iter().rev().nth(1).copied().unwrap_or(1);
+        // `None` stands for what is left out.
+        let shown = |count: u64| match is_whole || count <= 2 * EDGE {
+            true => Vec::from_iter((0..count).map(Some)),
+            false => (0..EDGE).map(Some).chain([None]).chain((count - EDGE..count).map(Some)).collect(),
+        };
+        for row in shown(spec.elements() / columns) {
+            let cell = |column: Option<u64>| match row
+                .zip(column)
+                .map(|(row, column)| tensor.at(row * columns + column))
+            {
+                None => "...".to_owned(),
+                // The fewest digits that tell it from its neighbours.
+                Some(Scalar::Float(value)) if spec.dtype() != DType::F64 => format!("{:?}", value as f32),
+                Some(value) => Exact(value).to_string(),
+            };
+            if is_whole && row.is_some_and(|row| row > 0 && row % matrix_rows == 0) {
+                writeln!(out)?;
+            }
+            writeln!(out, "{}", Vec::from_iter(shown(columns).into_iter().map(cell)).join(" "))?;
+        }
+        if !is_whole {
+            note("this is a preview; -o FILE saves all values, and -o - prints them");
+        }
     }
     Ok(())
 }

@@ -29,6 +29,16 @@ impl WholeFile {
     pub fn write(&self, fill: impl FnOnce(&mut BufWriter<&File>) -> Result<()>) -> Result<()> {
         replace(&self.0, fill).with_context(|| format!("cannot write {}", self.0.display()))
     }
+
+    /// Dropping the future leaves nothing behind.
+    pub async fn write_later(&self, fill: impl AsyncFnOnce(File) -> Result<()>) -> Result<()> {
+        let written = async {
+            let temporary = temporary_beside(&self.0)?;
+            fill(temporary.as_file().try_clone()?).await?;
+            put_in_place(temporary, &self.0)
+        };
+        written.await.with_context(|| format!("cannot write {}", self.0.display()))
+    }
 }
 
 fn replace(path: &Path, fill: impl FnOnce(&mut BufWriter<&File>) -> Result<()>) -> Result<()> {
@@ -38,6 +48,10 @@ fn replace(path: &Path, fill: impl FnOnce(&mut BufWriter<&File>) -> Result<()>) 
     fill(&mut file)?;
     file.flush()?;
     drop(file);
+    put_in_place(temporary, path)
+}
+
+fn put_in_place(temporary: NamedTempFile, path: &Path) -> Result<()> {
     if let Ok(replaced) = path.metadata() {
         temporary.as_file().set_permissions(replaced.permissions())?;
     }

@@ -15,6 +15,7 @@ use telegpu_graph::{Graph, GraphDef, HostTensor, InputDef, Model, Quoted};
 
 pub use preparation::{Preparation, precision};
 
+use crate::files::Hints;
 use crate::remote::Remote;
 use crate::{WrongCall, files, note};
 
@@ -37,7 +38,7 @@ pub async fn run(remote: &Remote, command: Command) -> Result<()> {
 struct Source {
     /// A graph file in JSON, or an .onnx file
     graph: PathBuf,
-    /// An input of the graph: a .npy or .safetensors file, or FILE:TENSOR for one of several
+    /// An input of the graph: a tensor file, - for stdin, or FILE:TENSOR for one of several
     #[arg(long = "in", value_name = "NAME=FILE", value_parser = named_file)]
     inputs: Vec<(String, String)>,
     /// Run every operation as a step of its own
@@ -45,6 +46,8 @@ struct Source {
     no_fuse: bool,
     #[command(flatten)]
     preparation: Preparation,
+    #[command(flatten)]
+    hints: Hints,
 }
 
 pub fn named_extent(text: &str) -> Result<(String, u64), &'static str> {
@@ -80,7 +83,7 @@ impl Source {
                 .collect()
         };
         let read = |(input, file): (&InputDef, Option<String>)| {
-            file.map(|file| read_input(input, &file)).transpose()
+            file.map(|file| read_input(input, &file, &self.hints)).transpose()
         };
         graph.inputs().iter().zip(files).map(read).collect()
     }
@@ -110,9 +113,22 @@ pub fn misnamed_input(error: telegpu_graph::Error) -> WrongCall {
     WrongCall(format!("{error}. Give each as --in NAME=FILE"))
 }
 
-pub fn read_input(input: &InputDef, source: &str) -> Result<HostTensor> {
-    let (name, values) = (format!("input {}", Quoted(&input.name)), files::read(source, Some(input.dtype))?);
-    if values.dtype() != input.dtype {
+pub fn read_input(input: &InputDef, source: &str, hints: &Hints) -> Result<HostTensor> {
+    let (name, stored) =
+        (format!("input {}", Quoted(&input.name)), files::open(source, Some(input.dtype), hints)?);
+    let (mut values, elements) = (stored.load().context(name.clone())?, stored.spec.elements());
+    // Text has only matrices, so one row or one column stands for a vector.
+    if stored.is_text()
+        && values.shape().contains(&1)
+        && input.shape.len() <= 1
+        && (input.shape.len() == 1 || elements == 1)
+    {
+        values = HostTensor::from_bytes(
+            values.spec().reshaped(vec![elements; input.shape.len()])?,
+            values.bytes().clone(),
+        )?;
+    }
+    if values.dtype() != input.dtype && !stored.is_text() {
         note(format_args!(
             "{name} is {}; converting it to {}, as the graph declares",
             values.dtype(),

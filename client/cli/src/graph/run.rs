@@ -6,34 +6,34 @@ use anyhow::Result;
 use clap::Args;
 
 use super::Source;
-use crate::files::Destination;
+use crate::files::Output;
 use crate::remote::{self, Remote};
 
 #[derive(Args)]
 pub struct Arguments {
-    #[command(flatten)]
-    source: Source,
     /// Run the graph this many times, and report the time of one run. State carries over
     #[arg(long, value_name = "N", default_value = "1")]
     repeat: NonZeroU32,
-    /// A .npz or .safetensors file, or .npy for a single result [default: text on stdout]
-    #[arg(short, value_name = "OUT")]
-    output: Option<String>,
+    #[command(flatten)]
+    output: Output,
+    #[command(flatten)]
+    source: Source,
 }
 
 pub async fn run(remote: &Remote, arguments: Arguments) -> Result<()> {
     let (model, graph) = arguments.source.read_graph()?;
     // State comes out too, as the last run left it.
     let states = graph.states().iter().filter(|state| !graph.outputs().contains(state));
-    let results = Vec::from_iter(graph.outputs().iter().chain(states).map(|&value| graph.name(value)));
-    let destination = Destination::prepare(arguments.output.as_deref(), results.len())?;
+    let results = Vec::from_iter(graph.outputs().iter().chain(states).copied());
+    let destination = arguments.output.prepare()?;
     let inputs = arguments.source.inputs(&model, &graph, true)?;
     let all = inputs
         .iter()
         .enumerate()
         .filter_map(|(input, given)| Some((input, given.as_ref().or(model.weights.get(graph.name(input)))?)));
     let known = all.map(|(input, values)| graph.known_input(input, values.spec(), Some(values)));
-    graph.concretize(&known.collect::<Result<Vec<_>, _>>()?)?;
+    let concrete = graph.concretize(&known.collect::<Result<Vec<_>, _>>()?)?;
+    destination.check_fit(&Vec::from_iter(results.iter().map(|&value| concrete.spec(value).clone())))?;
 
     let outputs = remote
         .with_lease(model.definition.has_own_kernels(), async |gpu| {
@@ -59,6 +59,11 @@ pub async fn run(remote: &Remote, arguments: Arguments) -> Result<()> {
         })
         .await?;
     remote::report(&outputs.run, arguments.repeat.get());
-    destination
-        .write(&results.into_iter().map(|name| Ok((name, outputs.get(name)?))).collect::<Result<Vec<_>>>()?)
+    destination.write(
+        &results
+            .into_iter()
+            .map(|value| graph.name(value))
+            .map(|name| Ok((name, outputs.get(name)?)))
+            .collect::<Result<Vec<_>>>()?,
+    )
 }

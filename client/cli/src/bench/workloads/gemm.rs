@@ -12,6 +12,7 @@ use super::{Answer, Case, Prepare, Workload, file_in};
 use crate::bench::check::{Evidence, Oracle};
 use crate::bench::stock::Stock;
 use crate::bench::values;
+use crate::files::Hints;
 use crate::{WrongCall, files};
 
 const USUAL_SHAPE: Shape = Shape([512; 3]);
@@ -30,12 +31,14 @@ pub struct Gemm {
     /// Send the operands with each request, and get the result back [default: all stay on the device]
     #[arg(long)]
     inline: bool,
-    /// The left operand, in place of a generated one: a .npy or .safetensors file, or FILE:NAME
+    /// The left operand, in place of a generated one: a tensor file, or FILE:NAME
     #[arg(short, value_name = "FILE")]
     a: Option<String>,
     /// The right operand, likewise
     #[arg(short, value_name = "FILE")]
     b: Option<String>,
+    #[command(flatten)]
+    hints: Hints,
 }
 
 #[derive(Clone, Copy)]
@@ -122,7 +125,7 @@ impl Gemm {
 
     fn read(&self, source: &str, stock: &mut Stock) -> Result<HostTensor> {
         stock.file(source, self.dtype, || {
-            let values = files::read(source, self.dtype)?;
+            let values = files::read(source, self.dtype, &self.hints)?;
             ensure!(
                 values.shape().len() == 2,
                 "{source} is {}, not a matrix; reshape it, or put the product in a graph for `bench launch`",

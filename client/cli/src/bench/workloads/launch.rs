@@ -14,6 +14,7 @@ use crate::WrongCall;
 use crate::bench::check::{Evidence, Oracle};
 use crate::bench::stock::Stock;
 use crate::bench::values;
+use crate::files::Hints;
 use crate::graph::{
     Preparation, misnamed_input, named_extent, named_file, precision, read_graph, read_input, unique,
 };
@@ -24,7 +25,7 @@ const BUILT_IN_SIDE: u64 = 512;
 pub struct Launch {
     /// A graph file or an .onnx file [default: the f32 product of a, which is m×k, and b, which is k×n]
     graph: Option<PathBuf>,
-    /// An input, in place of a generated one: a .npy or .safetensors file, or FILE:TENSOR
+    /// An input, in place of a generated one: a tensor file, or FILE:TENSOR
     #[arg(long = "in", value_name = "NAME=FILE", value_parser = named_file)]
     inputs: Vec<(String, String)>,
     /// A symbolic dimension. One that is not given is 1, or 512 in the built-in graph
@@ -35,6 +36,8 @@ pub struct Launch {
     inline: bool,
     #[command(flatten)]
     preparation: Preparation,
+    #[command(flatten)]
+    hints: Hints,
 }
 
 impl Workload for Launch {
@@ -130,7 +133,7 @@ impl Launch {
     fn inputs(&self, model: &Model, graph: &Graph, stock: &mut Stock) -> Result<Vec<HostTensor>> {
         let files = graph.arrange_some_inputs(unique(&self.inputs, "--in")?).map_err(misnamed_input)?;
         let given = graph.inputs().iter().zip(files).map(|(input, file)| {
-            file.map(|file| stock.file(&file, Some(input.dtype), || read_input(input, &file)))
+            file.map(|file| stock.file(&file, Some(input.dtype), || read_input(input, &file, &self.hints)))
                 .or_else(|| model.weights.get(&input.name).cloned().map(Ok))
                 .transpose()
         });

@@ -10,6 +10,7 @@ use super::{Answer, Case, Prepare, Workload, file_in};
 use crate::bench::check::{Evidence, Oracle};
 use crate::bench::stock::Stock;
 use crate::bench::values;
+use crate::files::Hints;
 use crate::{WrongCall, files};
 
 pub type Upload = Transfer<true>;
@@ -20,9 +21,11 @@ pub struct Transfer<const IS_UPLOAD: bool> {
     /// The size of a tensor of random bytes
     #[arg(long, value_parser = values::size, default_value = "16MiB")]
     size: u64,
-    /// Copy this tensor instead: a .npy or .safetensors file, or FILE:NAME
+    /// Copy this tensor instead: a tensor file, or FILE:NAME
     #[arg(long, conflicts_with = "size")]
     file: Option<String>,
+    #[command(flatten)]
+    hints: Hints,
 }
 
 impl<const IS_UPLOAD: bool> Workload for Transfer<IS_UPLOAD> {
@@ -40,7 +43,7 @@ impl<const IS_UPLOAD: bool> Workload for Transfer<IS_UPLOAD> {
 
     fn case(&self, stock: &mut Stock) -> Result<Case> {
         let values = match &self.file {
-            Some(file) => stock.file(file, None, || files::read(file, None))?,
+            Some(file) => stock.file(file, None, || files::read(file, None, &self.hints))?,
             None => {
                 let spec =
                     TensorSpec::new(DType::I8, [self.size]).map_err(|error| WrongCall(error.to_string()))?;
