@@ -57,11 +57,19 @@ def tokens(batch: int, length: int, device: str = "cuda") -> Any:
 
 def export(path: str) -> float:
     """Writes the f32 model as ONNX, and gives the file's size."""
-    inputs = {name: values.clone() for name, values in zip(INPUTS, tokens(2, 16, "cpu"), strict=True)}
+    class Hidden(torch.nn.Module):  # type: ignore[misc]
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = encoder(torch.float32, "cpu")
+
+        def forward(self, input_ids: Any, attention_mask: Any, token_type_ids: Any) -> Any:
+            return hidden(self.model, [input_ids, attention_mask, token_type_ids])
+
+    inputs = tuple(values.clone() for values in tokens(2, 16, "cpu"))
     shapes = {name: {0: "batch", 1: "sequence"} for name in INPUTS}
     with contextlib.redirect_stdout(sys.stderr):
-        model, outputs = encoder(torch.float32, "cpu"), ["last_hidden_state"]
-        torch.onnx.export(model, (), path, kwargs=inputs, dynamic_shapes=shapes, output_names=outputs, verbose=False)
+        options = {"output_names": ["last_hidden_state"], "external_data": False, "verbose": False}
+        torch.onnx.export(Hidden().eval(), inputs, path, dynamic_shapes=shapes, **options)
     return os.path.getsize(path)
 
 

@@ -16,9 +16,17 @@ impl Child {
         Ok(Self { answers: BufReader::new(process.stdout.take().context("no output")?), process })
     }
 
-    /// PyTorch, NumPy, grpcio and Arrow Flight, under `$PYTHON` or `python3`.
+    /// PyTorch, NumPy, grpcio and Arrow Flight.
     pub fn peers() -> Result<Self> {
-        Self::start(Command::new(std::env::var("PYTHON").unwrap_or("python3".into())).arg("scripts/peers.py"))
+        Self::python("peers.py")
+    }
+
+    /// One of `scripts/`, under `$PYTHON` or `python3`.
+    pub fn python(script: &str) -> Result<Self> {
+        Self::start(
+            Command::new(std::env::var("PYTHON").unwrap_or("python3".into()))
+                .arg(format!("scripts/{script}")),
+        )
     }
 
     pub fn ask(&mut self, question: &str) -> Result<f64> {

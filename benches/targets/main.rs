@@ -5,6 +5,7 @@
 
 mod child;
 mod clients;
+mod files;
 mod graphs;
 #[path = "../../tests/suite/support/lab.rs"]
 #[allow(dead_code, reason = "the tests use more of it")]
@@ -12,6 +13,7 @@ mod lab;
 mod latency;
 mod link;
 mod memory;
+mod models;
 mod pipeline;
 #[path = "../../tests/suite/support/process.rs"]
 mod process;
@@ -31,7 +33,7 @@ use telegpu_client::{Client, DType, GraphDef, HostTensor, NodeDef, Options, Tran
 
 use process::{Daemon, command};
 
-const PARTS: &str = "latency far idle pipeline clients cached throughput transfers steady upload graphs fusing shapes fairness recovery soak";
+const PARTS: &str = "latency far idle pipeline clients cached throughput transfers steady upload graphs fusing shapes models files fairness recovery soak";
 
 static HAS_MISSED: AtomicBool = AtomicBool::new(false);
 
@@ -43,9 +45,16 @@ struct Bench {
 
 impl Bench {
     async fn start(backend: &str) -> Result<Self> {
+        Self::with_flags(backend, &[]).await
+    }
+
+    async fn with_flags(backend: &str, own: &[&str]) -> Result<Self> {
         let flags = std::env::var("TELEGPUD_FLAGS").unwrap_or_default();
         let daemon = Daemon::start(
-            command("telegpud").args(["--backend", backend, "--devices", "0"]).args(flags.split_whitespace()),
+            command("telegpud")
+                .args(["--backend", backend, "--devices", "0"])
+                .args(own)
+                .args(flags.split_whitespace()),
         );
         Ok(Self { gpu: connect(&daemon.address, false).await?, daemon })
     }
@@ -100,6 +109,8 @@ async fn run(part: &str) -> Result<()> {
         "graphs" => graphs::launching(&bench().await?).await,
         "fusing" => graphs::fusing(&bench().await?).await,
         "shapes" => graphs::shapes(&bench().await?).await,
+        "models" => models::run().await,
+        "files" => files::run(&bench().await?),
         "fairness" => sharing::fairness().await,
         "recovery" => sharing::recovery().await,
         "soak" => tokio::task::spawn_blocking(soak::run).await?,

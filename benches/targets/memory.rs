@@ -20,15 +20,13 @@ pub async fn device(bench: &Bench) -> Result<Device> {
 
 /// The resident memory of these processes together. Pages that they share count for each.
 pub fn host_mib(processes: &[u32]) -> Result<f64> {
-    let kib = |process: &u32| -> Result<f64> {
-        let status = std::fs::read_to_string(format!("/proc/{process}/status"))?;
-        Ok(status
-            .lines()
-            .find_map(|line| line.strip_prefix("VmRSS:")?.split_whitespace().next())
-            .context("no VmRSS")?
-            .parse()?)
-    };
-    Ok(processes.iter().map(kib).sum::<Result<f64>>()? / 1024.0)
+    processes.iter().map(|&process| status_mib(process, "VmRSS:")).sum()
+}
+
+pub fn status_mib(process: u32, field: &str) -> Result<f64> {
+    let status = std::fs::read_to_string(format!("/proc/{process}/status"))?;
+    let kib = status.lines().find_map(|line| line.strip_prefix(field)?.split_whitespace().next());
+    Ok(kib.context("the process has ended")?.parse::<f64>()? / 1024.0)
 }
 
 /// MiB on the host and on the device. The latter is the driver's own count, so that graphs and events show too.
