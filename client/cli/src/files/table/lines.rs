@@ -29,7 +29,9 @@ impl Delimiter {
 
     /// The one that makes the most of the last lines into rows of values.
     pub fn of<'a>(lines: impl DoubleEndedIterator<Item = &'a str>, decimal: Option<Decimal>) -> Self {
-        let sample = Vec::from_iter(lines.rev().take(SAMPLE));
+        let mut sample = Vec::from_iter(lines.rev().take(SAMPLE));
+// Titles and headers, which may end in a number, get no say.
+sample.truncate(sample.len().div_ceil(2));
         let marks = decimal.map_or(vec![Decimal::Point, Decimal::Comma], |decimal| vec![decimal]);
         let is_number = |cell: &&str| {
             !cell.ends_with(',') && marks.iter().any(|&mark| cell::number(cell, mark).is_some())
@@ -50,7 +52,7 @@ impl Delimiter {
         let score = |&delimiter: &Self| {
             let parted = sample.iter().filter(|line| parts(delimiter, line));
             let rows = parted.clone().filter(|line| is_values(delimiter, line)).count();
-            // A title's comma must not part a lone column, but a bad last row should be named by its cells.
+            // Where no row is good, one that parts the last at least lets its bad cell be named.
             (rows, sample.first().is_some_and(|last| parts(delimiter, last)) || delimiter == Self::Space)
         };
         let may_be_comma = decimal != Some(Decimal::Comma)
