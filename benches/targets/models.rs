@@ -33,7 +33,7 @@ pub async fn run() -> Result<()> {
     export(&mut peers, &models)?;
     let bench =
         Bench::with_flags("cuda", &["--models", models.to_str().context("the path is not UTF-8")?]).await?;
-    let server = bench.gpu.connection();
+    let server = &bench.gpu.connection();
     agreement(server, &mut peers).await?;
     latency(server, &mut peers).await?;
     mixed_lengths(&bench).await?;

@@ -13,7 +13,7 @@ use crate::{demo, doctor, monitoring, tls, users};
 
 const SERVE_EXAMPLES: &str = "Examples:
   telegpud serve --models ./models
-  telegpud serve --listen 0.0.0.0:7171 --users users.toml --tls-cert cert.pem --tls-key key.pem";
+  telegpud serve --listen 0.0.0.0:7171 --users users.toml --tls-cert server.pem --tls-key server-key.pem";
 
 /// Lends this machine's GPUs over the network.
 #[derive(Parser)]

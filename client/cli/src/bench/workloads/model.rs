@@ -18,7 +18,7 @@ use crate::bench::check::{Evidence, Oracle};
 use crate::bench::load::Target;
 use crate::bench::stock::Stock;
 use crate::bench::values;
-use crate::files;
+use crate::files::{self, Hints};
 use crate::graph::{named_file, unique};
 
 const USUAL_LENGTHS: RangeInclusive<u64> = 8..=128;
@@ -35,13 +35,15 @@ pub struct Model {
     /// The extent of every other axis that varies: a number, or a range to spread over [default: 8-128]
     #[arg(long, value_name = "N|A-B", value_parser = lengths)]
     lengths: Option<RangeInclusive<u64>>,
-    /// An input, in place of a generated one: a .npy or .safetensors file, or FILE:TENSOR
+    /// An input, in place of a generated one: a tensor file, or FILE:TENSOR
     #[arg(long = "in", value_name = "NAME=FILE", value_parser = named_file)]
     inputs: Vec<(String, String)>,
     #[arg(skip)]
     found: Option<Arc<(Connection, ModelInfo)>>,
     #[arg(skip)]
     devices: BTreeSet<String>,
+    #[command(flatten)]
+    hints: Hints,
 }
 
 fn lengths(text: &str) -> Result<RangeInclusive<u64>, String> {
@@ -137,7 +139,9 @@ impl Model {
         for port in ports {
             let dtype = port.element_type()?;
             let read = |file: String| {
-                stock.file(&file, Some(dtype), || Ok(files::read(&file, Some(dtype))?.convert(dtype)?))
+                stock.file(&file, Some(dtype), || {
+                    Ok(files::read(&file, Some(dtype), &self.hints)?.convert(dtype)?)
+                })
             };
             given.push(sources.remove(&port.name).map(read).transpose()?);
         }

@@ -30,8 +30,8 @@ impl Delimiter {
     /// The one that makes the most of the last lines into rows of values.
     pub fn of<'a>(lines: impl DoubleEndedIterator<Item = &'a str>, decimal: Option<Decimal>) -> Self {
         let mut sample = Vec::from_iter(lines.rev().take(SAMPLE));
-// Titles and headers, which may end in a number, get no say.
-sample.truncate(sample.len().div_ceil(2));
+        // Titles and headers, which may end in a number, get no say.
+        sample.truncate(sample.len().div_ceil(2));
         let marks = decimal.map_or(vec![Decimal::Point, Decimal::Comma], |decimal| vec![decimal]);
         let is_number = |cell: &&str| {
             !cell.ends_with(',') && marks.iter().any(|&mark| cell::number(cell, mark).is_some())
