@@ -167,8 +167,10 @@ def triton_server(folder: str) -> float:
         return 0
     home, model = Path(package.origin).parent / "tritonserver", Path(folder, "triton", "minilm")
     (model / "1").mkdir(parents=True)
-    shutil.copy(HERE / "triton_model.py", model / "1" / "model.py")
-    shutil.copy(home / "python_backend_stubs/{}.{}/triton_python_backend_stub".format(*sys.version_info), model)
+    # The back end overwrites PYTHONPATH.
+    (model / "1/model.py").write_text(f"import sys\nsys.path += {sys.path}\nfrom triton_model import *\n")
+    backends = shutil.copytree(home / "backends", Path(folder, "backends"))
+    shutil.copytree(home / "python_backend_stubs/{}.{}".format(*sys.version_info), backends / "python", dirs_exist_ok=True)
     inputs = "".join(f'input {{ name: "{name}" data_type: TYPE_INT64 dims: -1 }}\n' for name in INPUTS)
     (model / "config.pbtxt").write_text(
         f'backend: "python"\nmax_batch_size: {CLIENTS}\ndynamic_batching {{}}\ninstance_group {{ kind: KIND_CPU }}\n'
@@ -178,11 +180,10 @@ def triton_server(folder: str) -> float:
         port = int(free.getsockname()[1])
     libraries = [home.parent.parent / "nvidia_pytriton.libs", Path(sys.base_prefix, "lib")]
     environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join(sys.path),
         "PYTHONHOME": sys.base_prefix,
         "LD_LIBRARY_PATH": os.pathsep.join([*map(str, libraries), os.environ.get("LD_LIBRARY_PATH", "")]),
     }
-    flags = [f"--model-repository={model.parent}", f"--backend-directory={home / 'backends'}", f"--grpc-port={port}"]
+    flags = [f"--model-repository={model.parent}", f"--backend-directory={backends}", f"--grpc-port={port}"]
     flags += ["--grpc-address=127.0.0.1", "--allow-http=0", "--allow-metrics=0", "--log-info=0"]
     flags += ["--disable-auto-complete-config"]
     server = subprocess.Popen([home / "bin/tritonserver", *flags], env=environment, stdout=sys.stderr)
