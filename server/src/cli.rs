@@ -37,8 +37,10 @@ enum Command {
     #[command(after_help = "Examples:\n  telegpud doctor --full")]
     Doctor(doctor::command::Arguments),
     /// Check the settings of `serve`, its users file and its certificates, without serving
+    #[command(after_help = "Examples:\n  telegpud check --config /etc/telegpu/telegpud.toml")]
     Check(Box<Serve>),
     /// Ask a running server whether it is ready, and exit 1 if it is not
+    #[command(after_help = "Examples:\n  telegpud health --http 127.0.0.1:9171")]
     Health(monitoring::command::Arguments),
     /// Make a certificate for a small lab
     #[command(after_help = "Examples:\n  telegpud cert gpu-box 192.168.1.20")]
