@@ -5,7 +5,7 @@ logs=$(realpath "${1:?name a folder for the logs}")
 shift
 mkdir -p "$logs"
 cd "$(dirname "$0")/.."
-export TELEGPU_BIN_DIR=$PWD/gpu-kit
+export TELEGPU_BIN_DIR=$PWD/gpu-kit PYTHONPATH=$PWD/gpu-kit/python${PYTHONPATH:+:$PYTHONPATH}
 suite=(gpu-kit/suite --ignored --test-threads "${TEST_THREADS:-8}")
 
 stage_demo() { nvidia-smi -L && gpu-kit/telegpud demo --backend cuda; }
@@ -63,10 +63,12 @@ stage_sanitizer() {
 
 stage_minilm() { python3 scripts/minilm.py check gpu-kit; }
 
+stage_python() { TELEGPU_TEST_BACKEND=cuda python3 -m pytest -q -p no:cacheprovider client/python; }
+
 stage_bench() { gpu-kit/hop && gpu-kit/planning && gpu-kit/targets ${BENCH_PARTS:-}; }
 
 status=0
-for stage in ${*:-demo doctor suite cublas examples masked sanitizer minilm bench}; do
+for stage in ${*:-demo doctor suite cublas examples masked sanitizer minilm python bench}; do
     start=$SECONDS
     if "stage_$stage" >"$logs/$stage.log" 2>&1; then verdict=passed; else verdict=FAILED status=1; fi
     echo "== $stage $verdict in $((SECONDS - start)) s"

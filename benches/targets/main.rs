@@ -17,6 +17,7 @@ mod models;
 mod pipeline;
 #[path = "../../tests/suite/support/process.rs"]
 mod process;
+mod python;
 mod sharing;
 mod soak;
 mod throughput;
@@ -33,7 +34,7 @@ use telegpu_client::{Client, DType, GraphDef, HostTensor, NodeDef, Options, Tran
 
 use process::{Daemon, command};
 
-const PARTS: &str = "latency far idle pipeline clients cached throughput transfers steady upload graphs fusing shapes models files fairness recovery soak";
+const PARTS: &str = "latency far idle pipeline clients cached throughput transfers steady upload graphs fusing shapes models files python fairness recovery soak";
 
 static HAS_MISSED: AtomicBool = AtomicBool::new(false);
 
@@ -111,6 +112,7 @@ async fn run(part: &str) -> Result<()> {
         "shapes" => graphs::shapes(&bench().await?).await,
         "models" => models::run().await,
         "files" => files::run(&bench().await?),
+        "python" => python::run(&bench().await?).await,
         "fairness" => sharing::fairness().await,
         "recovery" => sharing::recovery().await,
         "soak" => tokio::task::spawn_blocking(soak::run).await?,

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::RwLock;
-use telegpu_graph::{DType, GraphDef, HostTensor, Model, Result, TensorSpec};
+use telegpu_graph::{DType, GraphDef, HostTensor, Model, Reason, Result, TensorSpec};
 
 use telegpu_proto::v1::OpenLeaseRequest;
 
@@ -157,6 +157,15 @@ impl Client {
         Graph::create(self.lease(), definition.clone(), HashMap::new())
     }
 
+    /// The same, with some inputs bound to tensors, so that launches may leave them out.
+    pub fn create_bound_graph(
+        &self,
+        definition: &GraphDef,
+        bindings: HashMap<String, Tensor>,
+    ) -> Result<Graph> {
+        Graph::create(self.lease(), definition.clone(), bindings)
+    }
+
     /// The same for a graph that was written as expressions, with its bound tensors.
     pub fn build_graph(&self, builder: &GraphBuilder) -> Result<Graph> {
         Graph::create(self.lease(), builder.definition(), builder.bindings())
@@ -199,6 +208,24 @@ impl Client {
     /// How far this lease's chunked uploads and downloads have come, all together.
     pub fn progress(&self) -> Progress {
         self.lease().transfers.progress()
+    }
+
+    /// How many commands the server has not answered yet.
+    pub fn queued(&self) -> usize {
+        self.lease().commands.unanswered()
+    }
+
+    /// Waits for the commands queued so far, less the `newest`. It fails only if the server or the lease is
+    /// lost, since a command's own failure shows in what depends on it.
+    pub async fn drain(&self, newest: usize) -> Result<()> {
+        let lease = self.lease();
+        for ticket in lease.commands.older_tickets(newest) {
+            match ticket.wait().await {
+                Err(error) if error.reason() == Reason::Unreachable => return Err(error),
+                _ => {}
+            }
+        }
+        lease.commands.ending().map_or(Ok(()), Err)
     }
 
     /// Takes a new lease, as is needed after `WorkerLost` or `LeaseExpired`. Tensors and graphs do not carry over.

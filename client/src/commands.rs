@@ -121,6 +121,22 @@ impl Commands {
         }
     }
 
+    pub fn unanswered(&self) -> usize {
+        self.state.lock().unanswered.len()
+    }
+
+    /// Of the unanswered commands, less the `newest`.
+    pub fn older_tickets(&self, newest: usize) -> Vec<Ticket> {
+        self.state
+            .lock()
+            .unanswered
+            .values()
+            .rev()
+            .skip(newest)
+            .map(|command| command.ticket.clone())
+            .collect()
+    }
+
     pub fn ending(&self) -> Option<Error> {
         self.state.lock().ending.clone()
     }

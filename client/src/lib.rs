@@ -33,6 +33,8 @@ mod spin;
 mod stream;
 mod tensor;
 mod transfer;
+#[cfg(feature = "views")]
+pub mod views;
 
 pub use buffer::HostBuffer;
 pub use client::{Client, Options, Transport};

@@ -3,11 +3,12 @@
 mod network;
 mod shared;
 mod spare;
+mod threads;
 
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
-use std::sync::{Arc, LazyLock, OnceLock};
+use std::sync::{Arc, OnceLock};
 
 use bytes::{Bytes, BytesMut};
 use futures_util::StreamExt;
@@ -16,7 +17,7 @@ use parking_lot::Mutex;
 use telegpu_graph::{Error, Reason, Result, TensorSpec};
 use telegpu_proto::v1::command::Kind;
 use telegpu_proto::v1::{self, BeginDownload, BeginUpload, TransferRange};
-use tokio::runtime::{Builder, Handle, Runtime};
+use tokio::runtime::Handle;
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
 use tokio_stream::wrappers::UnboundedReceiverStream;
@@ -32,21 +33,6 @@ use spare::Spare;
 const CONNECTIONS: usize = 4;
 const SHORTEST_STRIPE_BYTES: usize = 4 << 20;
 const TRANSFERS_AT_ONCE: usize = 4;
-
-/// A thread for each stripe, whatever runtime the caller has, and none of the copying on the caller's.
-/// With a runtime each, a stripe stays with its connection and its bytes stay in one core's cache.
-static THREADS: LazyLock<[Option<Handle>; CONNECTIONS]> =
-    LazyLock::new(|| std::array::from_fn(|_| start_thread().ok()));
-
-fn start_thread() -> std::io::Result<Handle> {
-    let (started, handle) = std::sync::mpsc::channel();
-    std::thread::Builder::new().name("telegpu-copy".to_owned()).spawn(move || {
-        let runtime: Runtime = Builder::new_current_thread().enable_all().build().ok()?;
-        started.send(runtime.handle().clone()).ok()?;
-        runtime.block_on(std::future::pending::<Option<()>>())
-    })?;
-    handle.recv().map_err(std::io::Error::other)
-}
 
 /// Bytes of chunked transfers.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -280,7 +266,7 @@ impl Carrier {
         let (mut tasks, mut results) = (JoinSet::new(), Vec::new());
         for (offset, part) in parts {
             let index = self.stripes.fetch_add(1, Relaxed) % CONNECTIONS;
-            let thread = THREADS[index].clone().unwrap_or_else(Handle::current);
+            let thread = threads::get(index).cloned().unwrap_or_else(Handle::current);
             let _entered = thread.enter();
             let connection = self.connections[index].get_or_init(|| self.route.connection.sibling()).clone();
             let carried =

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use bytes::{Bytes, BytesMut};
 use parking_lot::Mutex;
 
-use super::THREADS;
+use super::threads;
 
 const KEPT_FOR: Duration = Duration::from_secs(1);
 
@@ -36,7 +36,7 @@ impl AsRef<[u8]> for Loan {
 
 impl Drop for Loan {
     fn drop(&mut self) {
-        let (Some(spare), Some(thread)) = (self.1.upgrade(), &THREADS[0]) else { return };
+        let (Some(spare), Some(thread)) = (self.1.upgrade(), threads::get(0)) else { return };
         let (end, home) = (Instant::now() + KEPT_FOR, self.1.clone());
         let _replaced = spare.0.lock().replace((std::mem::take(&mut self.0), end));
         thread.spawn(async move {

@@ -4,8 +4,9 @@ use std::io::Write;
 
 use anyhow::Result;
 use clap::{Args, ValueEnum};
+use telegpu_client::views;
 
-use super::{Source, drawing, misnamed_input, named_extent, report, unique};
+use super::{Source, misnamed_input, named_extent, unique};
 use crate::WrongCall;
 use crate::remote::Remote;
 
@@ -57,10 +58,10 @@ pub async fn run(remote: &Remote, arguments: Arguments) -> Result<()> {
         })
         .await?;
     let text = match arguments.format {
-        Format::Table => report::table(&inspection),
-        Format::Json => serde_json::to_string_pretty(&report::json(&inspection))?,
-        Format::Dot => drawing::dot(&inspection),
-        Format::Svg => drawing::svg(&inspection)?,
+        Format::Table => views::table(&inspection),
+        Format::Json => serde_json::to_string_pretty(&views::json(&inspection))?,
+        Format::Dot => views::dot(&inspection),
+        Format::Svg => views::svg(&inspection)?,
     };
     Ok(writeln!(std::io::stdout(), "{}", text.trim_end())?)
 }

@@ -1,9 +1,7 @@
 //! `telegpu graph`.
 
-mod drawing;
 mod inspect;
 mod preparation;
-mod report;
 mod run;
 
 use std::collections::HashMap;

@@ -2,11 +2,10 @@
 
 use std::collections::HashMap;
 
-use anyhow::{Result, anyhow, ensure};
 use layout::backends::svg::SVGWriter;
 use layout::gv::{DotParser, GraphBuilder};
 use telegpu_graph::inspection::Inspection;
-use telegpu_graph::printable;
+use telegpu_graph::{Reason, Result, printable, refuse};
 
 use super::report::{extents, time};
 
@@ -74,15 +73,17 @@ fn node(id: &str, colour: &str, lines: &[&str]) -> String {
 
 pub fn svg(inspection: &Inspection) -> Result<String> {
     let count = inspection.written.len() + inspection.running.nodes.len();
-    ensure!(
-        count <= MAX_DRAWN_NODES,
-        "{count} nodes are too many to draw, as the limit is {MAX_DRAWN_NODES}; use --format dot, and Graphviz"
-    );
+    if count > MAX_DRAWN_NODES {
+        refuse!(
+            LimitExceeded,
+            "{count} nodes are too many to draw, as the limit is {MAX_DRAWN_NODES}; use --format dot, and Graphviz"
+        );
+    }
     let (mut builder, mut picture) = (GraphBuilder::new(), SVGWriter::new());
     builder.visit_graph(
         &DotParser::new(&dot(inspection))
             .process()
-            .map_err(|error| anyhow!("cannot lay out the graph: {error}"))?,
+            .map_err(|error| Reason::Internal.error(format!("cannot lay out the graph: {error}")))?,
     );
     builder.get().do_it(false, false, false, &mut picture);
     Ok(picture.finalize())

@@ -1,0 +1,138 @@
+"""Use another machine's GPUs from NumPy and PyTorch.
+
+    gpu = telegpu.connect("host:7171")
+    c = gpu.gemm(a, b)                    # arrays in, an array out
+    w = gpu.tensor(b)                     # stays on the device
+    y = telegpu.relu(a @ w + 1).numpy()   # only this waits
+
+docs/python.md is the manual.
+"""
+
+import atexit
+import os
+
+from . import _native
+from .client import Client, connect, doctor, local
+from .diagnostics import Finding, Report
+from .errors import (
+    AccessError,
+    BusyError,
+    CancelledError,
+    DeviceError,
+    DTypeError,
+    Error,
+    ForkError,
+    GraphError,
+    KernelError,
+    LeaseLostError,
+    LimitError,
+    NotFoundError,
+    OutOfMemoryError,
+    OutOfRangeError,
+    RequestError,
+    ShapeError,
+    UnreachableError,
+    UnsupportedError,
+)
+from .function import Function, graph
+from .graphs import Graph, Outputs, Spec
+from .inspection import Inspection
+from .kernel import Kernel
+from .ops import (
+    attention,
+    broadcast_to,
+    ceil,
+    clip,
+    concatenate,
+    cos,
+    erf,
+    exp,
+    floor,
+    gelu,
+    layer_norm,
+    log,
+    maximum,
+    minimum,
+    op,
+    relu,
+    rms_norm,
+    sigmoid,
+    sin,
+    softmax,
+    split,
+    sqrt,
+    stack,
+    tanh,
+    where,
+)
+from .pytorch import Module
+from .server import Server
+from .tensor import Tensor, matmul
+
+__version__ = _native.VERSION
+__all__ = [
+    "AccessError",
+    "BusyError",
+    "CancelledError",
+    "Client",
+    "DTypeError",
+    "DeviceError",
+    "Error",
+    "Finding",
+    "ForkError",
+    "Function",
+    "Graph",
+    "GraphError",
+    "Inspection",
+    "Kernel",
+    "KernelError",
+    "LeaseLostError",
+    "LimitError",
+    "Module",
+    "NotFoundError",
+    "OutOfMemoryError",
+    "OutOfRangeError",
+    "Outputs",
+    "Report",
+    "RequestError",
+    "Server",
+    "ShapeError",
+    "Spec",
+    "Tensor",
+    "UnreachableError",
+    "UnsupportedError",
+    "attention",
+    "broadcast_to",
+    "ceil",
+    "clip",
+    "concatenate",
+    "connect",
+    "cos",
+    "doctor",
+    "erf",
+    "exp",
+    "floor",
+    "gelu",
+    "graph",
+    "layer_norm",
+    "local",
+    "log",
+    "matmul",
+    "maximum",
+    "minimum",
+    "op",
+    "relu",
+    "rms_norm",
+    "sigmoid",
+    "sin",
+    "softmax",
+    "split",
+    "sqrt",
+    "stack",
+    "tanh",
+    "where",
+]
+
+atexit.register(_native.shut_down)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_native.after_fork)

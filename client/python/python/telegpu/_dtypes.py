@@ -1,0 +1,63 @@
+"""Element types: the server's names for them, and NumPy's rules for mixing them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from .errors import DTypeError
+
+NUMPY: dict[str, np.dtype[Any]] = {
+    "f64": np.dtype(np.float64),
+    "f32": np.dtype(np.float32),
+    "f16": np.dtype(np.float16),
+    "bf16": np.dtype(ml_dtypes.bfloat16),
+    "f8e4m3": np.dtype(ml_dtypes.float8_e4m3fn),
+    "f8e5m2": np.dtype(ml_dtypes.float8_e5m2),
+    "i8": np.dtype(np.int8),
+    "i32": np.dtype(np.int32),
+    "i64": np.dtype(np.int64),
+    "bool": np.dtype(np.bool_),
+}
+NAMES = {dtype: name for name, dtype in NUMPY.items()}
+INTEGERS = ("bool", "i8", "i32", "i64")
+FP8 = ("f8e4m3", "f8e5m2")
+
+
+def name_of(dtype: Any) -> str:
+    """Takes the server's names, such as ``"f32"``, and NumPy's and PyTorch's types."""
+    # To NumPy, "f16" and "i8" count bytes.
+    if isinstance(dtype, str) and dtype in NUMPY:
+        return dtype
+    try:
+        is_torch = type(dtype).__module__ == "torch"
+        return NAMES[np.dtype(str(dtype).removeprefix("torch.") if is_torch else dtype).newbyteorder("=")]
+    except (TypeError, KeyError):
+        raise DTypeError(f"the device has no type {dtype!r}; use one of {', '.join(NUMPY)}") from None
+
+
+@functools.cache
+def promote(left: str, right: str) -> str:
+    """As NumPy does. Where it has no rule, as for bf16 with f16, both become f32 first."""
+    if left == right:
+        return left
+    if left in FP8 or right in FP8:
+        raise DTypeError(f"{left} and {right} have no common type; convert one with astype()")
+    if "bf16" in (left, right) and {left, right} & {"bool", "i8"}:
+        return "bf16"
+    return NAMES[np.promote_types(*(NUMPY["f32" if name == "bf16" else name] for name in (left, right)))]
+
+
+def common(names: Iterable[str], numbers: Iterable[object] = ()) -> str:
+    """Python's own numbers take the others' type, if it is of their kind."""
+    name = functools.reduce(lambda left, right: right if left == "bool" else promote(left, right), names, "bool")
+    for number in numbers:
+        if isinstance(number, float) and name in INTEGERS:
+            name = "f64"
+        elif name == "bool" and not isinstance(number, bool):
+            name = "i64"
+    return name

@@ -1,0 +1,139 @@
+//! Launching and inspecting a graph.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use futures_util::FutureExt;
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
+use telegpu_client::{Client, GraphDef, Launch, inspection, views};
+use telegpu_graph::InputDef;
+
+use crate::definition::{Extent, Input};
+use crate::engine::{Engine, Hosted};
+use crate::error::Result;
+use crate::host::{Received, received};
+use crate::lease::{Handle, finish, make_room, operand};
+
+#[pyclass(frozen, module = "telegpu._native")]
+pub struct Graph {
+    graph: Hosted<(telegpu_client::Graph, Client)>,
+    /// Those that are not weights.
+    inputs: Vec<InputDef>,
+    #[pyo3(get)]
+    outputs: Vec<String>,
+}
+
+/// The outputs that came back, in the graph's order, and the seconds on the device.
+type Finished<'a> = (Vec<(&'a str, Received)>, f64);
+
+#[pymethods]
+impl Graph {
+    #[getter]
+    fn inputs(&self) -> Vec<Input> {
+        let describe = |InputDef { name, dtype, shape, .. }: &InputDef| {
+            (name.clone(), dtype.name().to_owned(), shape.iter().cloned().map(Extent::from).collect())
+        };
+        self.inputs.iter().map(describe).collect()
+    }
+
+    /// As far as is known yet. The cause may pass, as a quota's does, so a cache must not keep such a graph.
+    #[getter]
+    fn was_refused(&self) -> Result<bool> {
+        let ((graph, _), _) = self.graph.get()?;
+        Ok(matches!(graph.ready().now_or_never(), Some(Err(_))))
+    }
+
+    /// Gives a new tensor for each output that `out` does not name, in the graph's order.
+    fn queue(
+        &self,
+        py: Python,
+        inputs: &Bound<PyDict>,
+        out: Option<&Bound<PyDict>>,
+        repeat: u32,
+    ) -> Result<Vec<Handle>> {
+        let ((_, client), engine) = self.graph.get()?;
+        make_room(py, client, engine)?;
+        let mut made = self.launch(inputs, out, repeat)?.resident()?;
+        Ok(self.outputs.iter().filter_map(|name| Some(Handle::new(made.remove(name)?, engine))).collect())
+    }
+
+    fn run(
+        &self,
+        py: Python,
+        inputs: &Bound<PyDict>,
+        out: Option<&Bound<PyDict>>,
+        repeat: u32,
+    ) -> Result<Finished<'_>> {
+        let finished = finish(py, self.graph.get()?.1, self.launch(inputs, out, repeat)?.submit()?)?;
+        let outputs =
+            self.outputs.iter().filter_map(|name| Some((name.as_str(), finished.tensors.get(name)?)));
+        let outputs =
+            outputs.map(|(name, values)| Ok((name, received(py, values)?))).collect::<PyResult<_>>()?;
+        Ok((outputs, finished.run.device_time.as_secs_f64()))
+    }
+
+    fn inspect(
+        &self,
+        py: Python,
+        inputs: &Bound<PyDict>,
+        dims: HashMap<String, u64>,
+        profile: bool,
+    ) -> Result<Inspection> {
+        let ((graph, _), engine) = self.graph.get()?;
+        let mut inspector =
+            dims.into_iter().fold(graph.inspect(), |inspector, (name, n)| inspector.dim(name, n));
+        for (name, value) in inputs {
+            inspector = inspector.input(name.extract::<String>()?, operand(&value)?);
+        }
+        engine.wait(py, inspector.profile(profile).into_future()).map(Inspection)
+    }
+}
+
+impl Graph {
+    pub fn new(
+        graph: telegpu_client::Graph,
+        client: &Client,
+        engine: &Arc<Engine>,
+        definition: GraphDef,
+        is_weight: impl Fn(&str) -> bool,
+    ) -> Self {
+        let inputs = definition.inputs.into_iter().filter(|input| !is_weight(&input.name)).collect();
+        Self { graph: Hosted::new((graph, client.clone()), engine), inputs, outputs: definition.outputs }
+    }
+
+    fn launch(&self, inputs: &Bound<PyDict>, out: Option<&Bound<PyDict>>, repeat: u32) -> Result<Launch> {
+        let ((graph, _), _) = self.graph.get()?;
+        let mut launch = graph.launch().repeat(repeat);
+        for (name, value) in inputs {
+            launch = launch.input(name.extract::<String>()?, operand(&value)?);
+        }
+        for (name, target) in out.into_iter().flatten() {
+            let target = target.cast_exact::<Handle>().map_err(PyErr::from)?;
+            launch = launch.output(name.extract::<String>()?, target.get().tensor()?);
+        }
+        Ok(launch)
+    }
+}
+
+#[pyclass(frozen, module = "telegpu._native")]
+pub struct Inspection(inspection::Inspection);
+
+#[pymethods]
+impl Inspection {
+    fn json(&self) -> String {
+        views::json(&self.0).to_string()
+    }
+
+    fn table(&self) -> String {
+        views::table(&self.0)
+    }
+
+    fn dot(&self) -> String {
+        views::dot(&self.0)
+    }
+
+    fn svg(&self, py: Python) -> Result<String> {
+        Ok(py.detach(|| views::svg(&self.0))?)
+    }
+}

@@ -1,0 +1,86 @@
+//! Arrays on their way to and from Python.
+
+use bytes::Bytes;
+use pyo3::buffer::PyBuffer;
+use pyo3::exceptions::PyBufferError;
+use pyo3::prelude::*;
+use pyo3::types::{PyByteArray, PyDict, PyMemoryView};
+use telegpu_client::{HostTensor, TensorSpec};
+
+use crate::error::Result;
+
+/// A result above this has memory to itself. A smaller one is part of a message.
+const LENT_ABOVE_BYTES: usize = 4 << 20;
+const ALIGNMENT: usize = 8;
+
+/// An array's values, read in place.
+#[pyclass(frozen, module = "telegpu._native")]
+pub struct Host(pub HostTensor);
+
+struct Borrowed {
+    bytes: &'static [u8],
+    /// It pins the memory. Unlike a `PyBuffer` it can be dropped without the GIL, which the client's threads
+    /// must never wait for.
+    _view: Py<PyMemoryView>,
+}
+
+impl AsRef<[u8]> for Borrowed {
+    fn as_ref(&self) -> &[u8] {
+        self.bytes
+    }
+}
+
+#[pymethods]
+impl Host {
+    /// `data` is flat, and has the format of bytes.
+    #[new]
+    fn new(dtype: &str, shape: Vec<u64>, data: &Bound<PyAny>) -> Result<Self> {
+        Ok(Self(HostTensor::from_bytes(TensorSpec::new(dtype.parse()?, shape)?, borrow(data)?)?))
+    }
+}
+
+#[allow(unsafe_code)]
+fn borrow(data: &Bound<PyAny>) -> PyResult<Bytes> {
+    let view = PyMemoryView::from(data)?;
+    let buffer = PyBuffer::<u8>::get(&view)?;
+    if buffer.len_bytes() == 0 {
+        return Ok(Bytes::new());
+    }
+    if !buffer.is_c_contiguous() {
+        return Err(PyBufferError::new_err("the array is not contiguous"));
+    }
+    // SAFETY: these are the contiguous bytes of `view`. Nobody else has that to release it, and the slice does not
+    // outlive it. The bytes are only ever copied, so a thread that writes them meanwhile garbles just its own values.
+    let bytes = unsafe { std::slice::from_raw_parts(buffer.buf_ptr().cast::<u8>(), buffer.len_bytes()) };
+    Ok(Bytes::from_owner(Borrowed { bytes, _view: view.unbind() }))
+}
+
+/// A large result, which NumPy takes over without a copy. Nothing in Rust reads it again.
+#[pyclass(frozen, module = "telegpu._native")]
+struct Lent(Bytes);
+
+#[pymethods]
+impl Lent {
+    #[getter]
+    fn __array_interface__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        let interface = PyDict::new(py);
+        interface.set_item("version", 3)?;
+        interface.set_item("typestr", "|u1")?;
+        interface.set_item("shape", (self.0.len(),))?;
+        interface.set_item("data", (self.0.as_ptr().expose_provenance(), false))?;
+        Ok(interface)
+    }
+}
+
+/// The type's name, the shape, and writable bytes.
+pub type Received = (&'static str, Vec<u64>, Py<PyAny>);
+
+pub fn received(py: Python, values: &HostTensor) -> PyResult<Received> {
+    let bytes = values.bytes();
+    let data = if bytes.len() > LENT_ABOVE_BYTES && bytes.as_ptr().addr().is_multiple_of(ALIGNMENT) {
+        Py::new(py, Lent(bytes.clone()))?.into_any()
+    } else {
+        PyByteArray::new(py, bytes).into_any().unbind()
+    };
+    Ok((values.dtype().name(), values.shape().to_vec(), data))
+}
