@@ -4,8 +4,9 @@ use std::io::Write;
 
 use anyhow::Result;
 use clap::Subcommand;
-use serde_json::{Value, json};
+use serde_json::Value;
 use telegpu_client::models::{ModelInfo, ModelTensor};
+use telegpu_client::views::{model_json, model_state};
 use telegpu_graph::{Dims, Quoted, Size, printable};
 
 use crate::note;
@@ -40,7 +41,7 @@ pub async fn run(remote: &Remote, command: Command) -> Result<()> {
                 note("the server has no models; it takes them from the folder of `telegpud --models DIR`");
             }
             let text = if json {
-                format!("{:#}", Value::from_iter(models.iter().map(as_json)))
+                format!("{:#}", Value::from_iter(models.iter().map(model_json)))
             } else {
                 as_text(&models)
             };
@@ -63,10 +64,6 @@ pub async fn run(remote: &Remote, command: Command) -> Result<()> {
     Ok(())
 }
 
-fn state(model: &ModelInfo) -> String {
-    model.state().as_str_name().trim_start_matches("MODEL_STATE_").to_lowercase()
-}
-
 fn as_text(models: &[ModelInfo]) -> String {
     let tensors = |tensors: &[ModelTensor]| Vec::from_iter(tensors.iter().map(signature)).join(", ");
     let row = |model: &ModelInfo| {
@@ -83,7 +80,7 @@ fn as_text(models: &[ModelInfo]) -> String {
             format!("{} -> {}", tensors(&model.inputs), tensors(&model.outputs)),
         ];
         let served = served.map(|cell| if model.version.is_some() { cell } else { "-".to_owned() });
-        [model.name.clone(), state(model)].into_iter().chain(served).collect()
+        [model.name.clone(), model_state(model)].into_iter().chain(served).collect()
     };
     let heads = ["model", "state", "version", "devices", "precision", "weights", "batches", "tensors"];
     let problems = models.iter().filter(|model| !model.problem.is_empty());
@@ -99,24 +96,4 @@ fn signature(tensor: &ModelTensor) -> String {
         Ok(dtype) => format!("{} {} {dtype}", tensor.name, Dims(&Vec::from_iter(dims))),
         Err(_) => tensor.name.clone(),
     }
-}
-
-fn as_json(model: &ModelInfo) -> Value {
-    let tensor = |tensor: &ModelTensor| {
-        let dtype = tensor.element_type().ok().map(|dtype| dtype.name());
-        json!({"name": tensor.name, "dtype": dtype, "shape": tensor.shape, "index_limit": tensor.index_limit})
-    };
-    json!({
-        "name": model.name,
-        "state": state(model),
-        "problem": Some(&model.problem).filter(|problem| !problem.is_empty()),
-        "version": model.version,
-        "devices": model.devices,
-        "precision": model.precision_type().map(|dtype| dtype.name()),
-        "weight_bytes": model.weight_bytes,
-        "max_batch_size": model.max_batch_size,
-        "padded_lengths": model.padded_lengths,
-        "inputs": Value::from_iter(model.inputs.iter().map(tensor)),
-        "outputs": Value::from_iter(model.outputs.iter().map(tensor)),
-    })
 }

@@ -10,6 +10,7 @@ use telegpu_client::{Credentials, Login, Options};
 use crate::engine::{Engine, Hosted};
 use crate::error::Result;
 use crate::lease::Lease;
+use crate::served::Models;
 
 #[pyclass(frozen, module = "telegpu._native")]
 pub struct Connection {
@@ -58,6 +59,11 @@ impl Connection {
             .wait(py, options.credentials(self.login.credentials.clone()).connect(&self.login.server))?;
         engine.look_after(&client);
         Ok(Lease(Hosted::new(client, engine)))
+    }
+
+    fn models(&self) -> Result<Models> {
+        let (way, engine) = self.way.get()?;
+        Ok(Models(Hosted::new(way.clone(), engine)))
     }
 
     fn ping(&self, py: Python) -> Result<()> {

@@ -7,6 +7,7 @@ mod error;
 mod graph;
 mod host;
 mod lease;
+mod served;
 
 use pyo3::prelude::*;
 
@@ -24,6 +25,8 @@ mod _native {
     use crate::host::Host;
     #[pymodule_export]
     use crate::lease::{Handle, Lease};
+    #[pymodule_export]
+    use crate::served::{Models, ServedModel};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

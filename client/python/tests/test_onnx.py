@@ -1,5 +1,7 @@
 """ONNX models, made with the onnx package."""
 
+import concurrent.futures
+
 import numpy as np
 import pytest
 import telegpu
@@ -54,3 +56,38 @@ def test_an_unknown_operator_is_named(gpu, encoder):
     encoder[0].graph.node[2].op_type = "Det"
     with pytest.raises(telegpu.UnsupportedError, match="Det"):
         gpu.load(encoder[0])
+
+
+def test_served_models(backend, encoder, tmp_path):
+    model, tokens = encoder
+    for version in ("1", "2"):
+        (tmp_path / "tiny" / version).mkdir(parents=True)
+        onnx.save(model, tmp_path / "tiny" / version / "model.onnx")
+    (tmp_path / "tiny" / "model.toml").write_text("[batching]\nmax_batch_size = 8\n")
+    with telegpu.local(backend, flags=["--models", tmp_path]) as gpu:
+        models = telegpu.models(gpu.address, token=gpu.server.token)
+        (info,) = models.list()
+        assert (info.name, info.state, info.version, info.max_batch_size) == ("tiny", "ready", 2, 8)
+        assert info.inputs["input_ids"] == (np.int64, (-1, -1))
+        tiny, second = gpu.models.get("tiny"), models.get("tiny", version=2)
+
+        def ask(shift):
+            ids = (IDS + shift) % 10
+            assert_allclose(tiny(ids.astype(np.int32), attention_mask=MASK)["tokens"], tokens(ids), atol=1e-5)
+
+        with concurrent.futures.ThreadPoolExecutor(6) as pool:
+            list(pool.map(ask, range(60)))
+        with pytest.raises(IndexError):
+            tiny(IDS + 5, MASK)
+        with pytest.raises(telegpu.RequestError, match="logits"):
+            tiny.run({"input_ids": IDS, "attention_mask": MASK}, outputs=["logits"])
+
+        assert models.load("tiny", 1).version == 1
+        ask(0)
+        with pytest.raises(telegpu.NotFoundError):
+            second(IDS, MASK)
+        models.unload("tiny")
+        for call in (lambda: tiny(IDS, MASK), lambda: models.get("tiny")):
+            with pytest.raises(telegpu.NotFoundError) as raised:
+                call()
+            assert raised.value.reason == "MODEL_NOT_FOUND"

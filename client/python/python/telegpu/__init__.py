@@ -12,7 +12,7 @@ import atexit
 import os
 
 from . import _native
-from .client import Client, connect, doctor, local
+from .client import Client, connect, doctor, local, models
 from .diagnostics import Finding, Report
 from .errors import (
     AccessError,
@@ -66,6 +66,7 @@ from .ops import (
     where,
 )
 from .pytorch import Module
+from .served import ModelInfo, Models, ServedModel
 from .server import Server
 from .tensor import Tensor, matmul
 
@@ -88,6 +89,8 @@ __all__ = [
     "KernelError",
     "LeaseLostError",
     "LimitError",
+    "ModelInfo",
+    "Models",
     "Module",
     "NotFoundError",
     "OutOfMemoryError",
@@ -95,6 +98,7 @@ __all__ = [
     "Outputs",
     "Report",
     "RequestError",
+    "ServedModel",
     "Server",
     "ShapeError",
     "Spec",
@@ -120,6 +124,7 @@ __all__ = [
     "matmul",
     "maximum",
     "minimum",
+    "models",
     "op",
     "relu",
     "rms_norm",

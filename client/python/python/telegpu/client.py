@@ -21,6 +21,7 @@ from .errors import ForkError, RequestError, UnreachableError
 from .function import Function
 from .graphs import Graph
 from .pytorch import Module
+from .served import Models
 from .server import Backend, Server
 from .tensor import Tensor, factors, operand_of
 
@@ -66,6 +67,11 @@ class Client:
     def transport(self) -> str:
         """``TCP``, ``TLS`` or ``shared memory``."""
         return self._session.lease.describe()[2]
+
+    @property
+    def models(self) -> Models:
+        """Those that the server serves to all of its users."""
+        return Models(self._connection)
 
     def tensor(self, values: ArrayLike, dtype: Any = None) -> Tensor:
         """Puts an array on the device: NumPy's or PyTorch's in any layout, or whatever ``numpy.asarray`` takes.
@@ -275,6 +281,18 @@ def local(
     if backend == "auto" and gpu.device.startswith("cpu"):
         warnings.warn("this machine has no NVIDIA GPU, so the CPU computes; local('cpu') asks for that", stacklevel=2)
     return gpu
+
+
+def models(
+    address: str | None = None,
+    *,
+    token: str | None = None,
+    ca: File | None = None,
+    cert: File | None = None,
+    key: File | None = None,
+) -> Models:
+    """The models that a server serves, without taking a lease. The arguments are those of `connect`."""
+    return Models(_native.Connection(address, token, [ca, cert, key]))
 
 
 def doctor(

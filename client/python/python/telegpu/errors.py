@@ -135,10 +135,11 @@ _CLASSES: dict[str, type[Error]] = {
     "TRANSFER_INCOMPLETE": UnreachableError,
 }
 
-# Remedies name the command line's flags.
+# Remedies name the command line's flags, and Python frees nothing that is still in use.
 _SPELLINGS = {
     "--trans-a": "trans_a",
     "--trans-b": "trans_b",
+    "it was freed, or never created": "the server refused to make it, as it does past its limit of tensors and graphs",
     "--ca ": "ca= ",
     "(--cert)": "(cert=)",
     "(--key)": "(key=)",

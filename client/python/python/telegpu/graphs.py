@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from . import _dtypes, _native
-from ._arrays import as_array, first_torch, in_kind, lend, receive
+from ._arrays import Array, as_array, first_torch, in_kind, lend, receive
 from ._session import Session
 from ._trace import refuse_while_tracing
 from .errors import RequestError
@@ -39,6 +39,22 @@ def by_name(names: Sequence[str], args: Sequence[Any], named: Mapping[str, Any])
     return {**given, **named}
 
 
+def input_array(name: str, value: Any, dtypes: Mapping[str, str]) -> Array:
+    try:
+        return as_array(value, dtypes.get(name))
+    except RequestError as error:
+        raise type(error)(f"input {name!r}: {error}") from None
+
+
+def outputs_of(reply: tuple[list[tuple[str, Any]], float], inputs: Mapping[str, Any]) -> Outputs:
+    outputs = Outputs()
+    received, outputs.device_time = reply
+    if received:
+        model = first_torch(inputs.values())
+        outputs.update({name: in_kind(receive(values), model) for name, values in received})
+    return outputs
+
+
 class Graph:
     """A graph with its weights, from `Client.load`. It is freed when nothing refers to it.
 
@@ -65,13 +81,7 @@ class Graph:
 
         The outputs that `out` names overwrite those tensors. The others come back, as PyTorch tensors if an input is one.
         """
-        received, seconds = self._native.run(self._lent(inputs), _targets(out), _count(repeat))
-        outputs = Outputs()
-        outputs.device_time = seconds
-        if received:
-            model = first_torch(inputs.values())
-            outputs.update({name: in_kind(receive(values), model) for name, values in received})
-        return outputs
+        return outputs_of(self._native.run(self._lent(inputs), _targets(out), _count(repeat)), inputs)
 
     def queue(
         self, inputs: Mapping[str, Any], *, out: Mapping[str, Tensor] | None = None, repeat: int = 1
@@ -80,7 +90,7 @@ class Graph:
         refuse_while_tracing("launch another graph")
         session = self._session
         operands = {
-            name: session.to_queue(value._held if isinstance(value, Tensor) else self._array(name, value))
+            name: session.to_queue(value._held if isinstance(value, Tensor) else input_array(name, value, self._dtypes))
             for name, value in inputs.items()
         }
         handles = self._native.queue(operands, _targets(out), _count(repeat))
@@ -102,15 +112,11 @@ class Graph:
     def _lent(self, inputs: Mapping[str, Any]) -> dict[str, _native.Handle | _native.Host]:
         refuse_while_tracing("launch another graph")
         return {
-            name: self._session.to_queue(value._held) if isinstance(value, Tensor) else lend(self._array(name, value))
+            name: self._session.to_queue(value._held)
+            if isinstance(value, Tensor)
+            else lend(input_array(name, value, self._dtypes))
             for name, value in inputs.items()
         }
-
-    def _array(self, name: str, value: Any) -> Any:
-        try:
-            return as_array(value, self._dtypes.get(name))
-        except RequestError as error:
-            raise type(error)(f"input {name!r}: {error}") from None
 
 
 def _targets(out: Mapping[str, Tensor] | None) -> dict[str, _native.Handle] | None:

@@ -1,0 +1,61 @@
+//! The models that a server serves from its folder.
+
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
+use telegpu_client::{Connection, views};
+
+use crate::engine::Hosted;
+use crate::error::Result;
+use crate::host::{Host, Received, received};
+
+/// Descriptions are JSON, as `telegpu model list --json` has them.
+#[pyclass(frozen, module = "telegpu._native")]
+pub struct Models(pub Hosted<Connection>);
+
+#[pyclass(frozen, module = "telegpu._native")]
+pub struct ServedModel(Hosted<telegpu_client::ServedModel>);
+
+#[pymethods]
+impl Models {
+    fn describe(&self, py: Python) -> Result<Vec<String>> {
+        let (way, engine) = self.0.get()?;
+        Ok(engine.wait(py, way.models())?.iter().map(|model| views::model_json(model).to_string()).collect())
+    }
+
+    fn load(&self, py: Python, name: &str, version: Option<u64>) -> Result<String> {
+        let (way, engine) = self.0.get()?;
+        Ok(views::model_json(&engine.wait(py, way.load_model(name, version))?).to_string())
+    }
+
+    fn unload(&self, py: Python, name: &str) -> Result<()> {
+        let (way, engine) = self.0.get()?;
+        engine.wait(py, way.unload_model(name))
+    }
+
+    fn model(&self, name: &str, version: Option<u64>) -> Result<ServedModel> {
+        let (way, engine) = self.0.get()?;
+        let model = version.into_iter().fold(way.model(name), telegpu_client::ServedModel::version);
+        Ok(ServedModel(Hosted::new(model, engine)))
+    }
+}
+
+#[pymethods]
+impl ServedModel {
+    /// The outputs, all of them if none is named, and the batch's seconds on the device.
+    fn infer(
+        &self,
+        py: Python,
+        inputs: &Bound<PyDict>,
+        outputs: Vec<String>,
+    ) -> Result<(Vec<(String, Received)>, f64)> {
+        let (model, engine) = self.0.get()?;
+        let mut call = outputs.into_iter().fold(model.infer(), |call, name| call.output(name));
+        for (name, values) in inputs {
+            let values = values.cast_exact::<Host>().map_err(PyErr::from)?;
+            call = call.input(name.extract::<String>()?, &values.get().0);
+        }
+        let reply = engine.wait(py, call.into_future())?;
+        let outputs = reply.outputs.into_iter().map(|(name, values)| Ok((name, received(py, &values)?)));
+        Ok((outputs.collect::<PyResult<_>>()?, reply.run.device_time.as_secs_f64()))
+    }
+}
