@@ -57,6 +57,7 @@ def tokens(batch: int, length: int, device: str = "cuda") -> Any:
 
 def export(path: str) -> float:
     """Writes the f32 model as ONNX, and gives the file's size."""
+
     class Hidden(torch.nn.Module):  # type: ignore[misc]
         def __init__(self) -> None:
             super().__init__()
@@ -170,7 +171,9 @@ def triton_server(folder: str) -> float:
     # The back end overwrites PYTHONPATH.
     (model / "1/model.py").write_text(f"import sys\nsys.path += {sys.path}\nfrom triton_model import *\n")
     backends = shutil.copytree(home / "backends", Path(folder, "backends"))
-    shutil.copytree(home / "python_backend_stubs/{}.{}".format(*sys.version_info), backends / "python", dirs_exist_ok=True)
+    shutil.copytree(
+        home / "python_backend_stubs/{}.{}".format(*sys.version_info), backends / "python", dirs_exist_ok=True
+    )
     inputs = "".join(f'input {{ name: "{name}" data_type: TYPE_INT64 dims: -1 }}\n' for name in INPUTS)
     (model / "config.pbtxt").write_text(
         f'backend: "python"\nmax_batch_size: {CLIENTS}\ndynamic_batching {{}}\ninstance_group {{ kind: KIND_CPU }}\n'

@@ -30,7 +30,7 @@ type Tokens = [HostTensor; 3];
 pub async fn run() -> Result<()> {
     let (folder, mut peers) = (tempfile::tempdir()?, Child::python("model_peers.py")?);
     let models = folder.path().join("models");
-    export(&mut peers, &models)?;
+    export(&models)?;
     let bench =
         Bench::with_flags("cuda", &["--models", models.to_str().context("the path is not UTF-8")?]).await?;
     let server = &bench.gpu.connection();
@@ -41,15 +41,17 @@ pub async fn run() -> Result<()> {
 }
 
 /// One export, under a name for each config.
-fn export(peers: &mut Child, models: &Path) -> Result<()> {
+fn export(models: &Path) -> Result<()> {
     let configs = [
         ("f32", String::new()),
         ("f16", "precision = 'f16'".into()),
         ("unbatched", POOLED.into()),
+        ("unbatched8", ["instances = 8\n", POOLED].concat()),
         ("minilm", [POOLED, BATCHED].concat()),
     ];
     std::fs::create_dir(models)?;
-    peers.ask(&format!("export {}", models.join("f32.onnx").display()))?;
+    // In a process of its own, so that nothing of the exporter stays to slow PyTorch down.
+    Child::python("model_peers.py")?.ask(&format!("export {}", models.join("f32.onnx").display()))?;
     for (name, config) in configs {
         std::fs::write(models.join(name).with_extension("toml"), config)?;
         if name != "f32" {
@@ -205,6 +207,8 @@ async fn many_clients(bench: &Bench, peers: &mut Child, folder: &Path) -> Result
         );
     };
     against("the same without batching", unbatched, 4.0);
+    let overlapping = sentences(&bench.daemon.address, "unbatched8")?;
+    println!("     with 8 instances in place of batching: {overlapping:.0} a second");
 
     let sentence = tokens(&mut SmallRng::seed_from_u64(3), &[SENTENCE_TOKENS])?;
     let own = infer(&bench.gpu.connection().model("minilm"), &sentence).await?.get("embedding")?.clone();

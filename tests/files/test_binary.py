@@ -45,7 +45,9 @@ def test_vectors_scalars_batches_and_empty_arrays(cli):
     assert_array_equal(cli.read("a.npy", 3, "-c", "c.npy"), array + 0.5)
 
 
-@pytest.mark.parametrize(("kind", "name"), [("bfloat16", "bf16"), ("float8_e4m3fn", "f8e4m3"), ("float8_e5m2", "f8e5m2")])
+@pytest.mark.parametrize(
+    ("kind", "name"), [("bfloat16", "bf16"), ("float8_e4m3fn", "f8e4m3"), ("float8_e5m2", "f8e5m2")]
+)
 def test_types_that_numpy_saves_as_bytes_need_their_name(cli, kind, name):
     np.save("a.npy", M.astype(getattr(ml_dtypes, kind)))
     assert "--dtype" in cli.refusal("a.npy")
@@ -99,7 +101,8 @@ SQUARE = np.array([[0.0, 2, 0], [3, 5, 0], [7, 1, 4]])
 @pytest.mark.parametrize("layout", [np.array, scipy.sparse.coo_array])
 @pytest.mark.parametrize("dtype", [float, int])
 @pytest.mark.parametrize(
-    ("matrix", "symmetry"), [(M / 1, "general"), (SQUARE + SQUARE.T, "symmetric"), (SQUARE - SQUARE.T, "skew-symmetric")]
+    ("matrix", "symmetry"),
+    [(M / 1, "general"), (SQUARE + SQUARE.T, "symmetric"), (SQUARE - SQUARE.T, "skew-symmetric")],
 )
 def test_matrix_market(cli, layout, dtype, matrix, symmetry):
     scipy.io.mmwrite("a.mtx", layout(matrix.astype(dtype)), comment="two\nlines", symmetry=symmetry)

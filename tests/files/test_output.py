@@ -54,7 +54,9 @@ def test_wrong_calls(cli):
 
 
 @pytest.mark.parametrize("way", [[], ["--no-same-host"]])
-@pytest.mark.parametrize(("dtype", "order", "extension"), [("f4", "C", "npy"), (">f8", "F", "safetensors"), ("i2", "C", "npy")])
+@pytest.mark.parametrize(
+    ("dtype", "order", "extension"), [("f4", "C", "npy"), (">f8", "F", "safetensors"), ("i2", "C", "npy")]
+)
 def test_large_operands_and_results_go_in_pieces(cli, way, dtype, order, extension):
     random = np.random.default_rng(1)
     a, b = np.array(random.integers(-9, 9, (700_001, 7)), dtype, order=order), random.integers(-9, 9, (7, 9))
