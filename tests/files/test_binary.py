@@ -45,9 +45,7 @@ def test_vectors_scalars_batches_and_empty_arrays(cli):
     assert_array_equal(cli.read("a.npy", 3, "-c", "c.npy"), array + 0.5)
 
 
-@pytest.mark.parametrize(
-    ("kind", "name"), [("bfloat16", "bf16"), ("float8_e4m3fn", "f8e4m3"), ("float8_e5m2", "f8e5m2")]
-)
+@pytest.mark.parametrize(("kind", "name"), [("bfloat16", "bf16"), ("float8_e4m3fn", "f8e4m3")])
 def test_types_that_numpy_saves_as_bytes_need_their_name(cli, kind, name):
     np.save("a.npy", M.astype(getattr(ml_dtypes, kind)))
     assert "--dtype" in cli.refusal("a.npy")
@@ -56,6 +54,11 @@ def test_types_that_numpy_saves_as_bytes_need_their_name(cli, kind, name):
     )
     cli.run("graph", "run", "graph.json", "--in", "x=a.npy", "-o", "x.npy")
     assert_array_equal(np.load("x.npy"), M)
+
+
+def test_e5m2_is_told_by_its_header(cli):
+    np.save("a.npy", M.astype(ml_dtypes.float8_e5m2))
+    assert_array_equal(cli.read("a.npy", 3, "--dtype", "f8e4m3"), M)
 
 
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])

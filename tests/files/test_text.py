@@ -37,6 +37,16 @@ WRITERS = {
     "Unicode text": (lambda: NAMED.to_csv("a", sep="\t", encoding="utf-16", lineterminator="\r\n"), [HEADER, INDEX]),
     "old Mac": (lambda: NAMED.add_prefix("é").to_csv("a", encoding="mac-roman", lineterminator="\r"), [HEADER, INDEX]),
     "write.csv": (lambda: r("write.csv(m, 'a')"), [HEADER, INDEX]),
+    "write.csv, numbers as names": (lambda: r("colnames(m) <- 1:3; write.csv(m, 'a', row.names=FALSE)"), [HEADER]),
+    "write.table, row names": (lambda: r("rownames(m) <- c(3, 7, 1); write.table(m, 'a', col.names=FALSE)"), [INDEX]),
+    "pandas, two numbered levels": (
+        lambda: NAMED.set_index([[0, 0, 1], [0, 1, 0]]).to_csv("a"),
+        [HEADER, INDEX, "column 2"],
+    ),
+    "pandas, a last row of NaN": (
+        lambda: NAMED.reindex([*NAMED.index, "d"]).to_csv("a", index=False),
+        [HEADER, "row 5"],
+    ),
     "write.csv2": (lambda: r("write.csv2(m, 'a', row.names=FALSE)"), [HEADER]),
     "write.table": (lambda: r("write.table(m, 'a')"), [HEADER, INDEX]),
     "write.table, tabs": (lambda: r("write.table(m, 'a', sep='\\t', quote=FALSE, dec=',')"), [HEADER, INDEX]),
@@ -63,11 +73,24 @@ def test_each_tool_gives_the_same_matrix_and_what_is_dropped_is_named(cli, form)
         '"Height\n(cm)",Weight\n1.5, 2e3\n-3, 4.25\n',
         "Run 3\t1.5\t2000\nRun 4\t-3\t4.25\n",
         "Results\n1.5 2000\n-3 4.25\n",
+        'name,x,y,kind\n"two\nlines",1.5,2000,a\nb,-3,4.25,c\nTotal,-1.5,2004.25,\n',
+        "1.5 2000;\n-3 4.25;\n",
         "1.5 | 2000\n-3 | 4.25\n",
     ],
 )
 def test_what_spreadsheets_and_people_add(cli, text):
     assert_array_equal(cli.read("-", 2, stdin=text.encode()), [[1.5, 2000], [-3, 4.25]])
+
+
+def test_spaces_between_groups_of_three_digits_part_columns(cli):
+    for text in ["\t120 255\n\t100 200\n", "120 255\t\n100 200\t\n", "120 255;\n100 200;\n"]:
+        assert_array_equal(cli.read("-", 2, stdin=text.encode()), [[120, 255], [100, 200]])
+
+
+def test_a_header_is_left_out_only_once(cli):
+    assert_array_equal(cli.read("-", 1, "--header=yes", stdin=b"x\n1.5\n2.5\n"), [[1.5], [2.5]])
+    for flags in [[], ["--header=yes"]]:
+        assert_array_equal(cli.read("-", 2, *flags, stdin=b"# a,b\n0,1\n.5,.7\n"), [[0, 1], [0.5, 0.7]])
 
 
 def through_a_graph(cli, text, dtype, shape):
@@ -90,10 +113,24 @@ def test_special_values_vectors_and_long_integers(cli):
         ("0,1,2\n3,4,5\n", {"--header=a=yes": [[3, 4, 5]], "--header=a=no": [[0, 1, 2], [3, 4, 5]]}),
         ("land,2019,2020\nfr,1.5,2\n", {"--header=a=yes": [[1.5, 2]], "--header=a=no": [[2019, 2020], [1.5, 2]]}),
         ("0,1.5\n1,2.5\n", {"--index=a=yes": [[1.5], [2.5]], "--index=a=no": [[0, 1.5], [1, 2.5]]}),
+        (
+            "1,234.5\n12,345.6\n",
+            {"--delimiter=a=none": [[1234.5], [12345.6]], "--delimiter=a=comma": [[1, 234.5], [12, 345.6]]},
+        ),
+        (
+            "1 234,5\n2 345,6\n",
+            {"--delimiter=a=none": [[1234.5], [2345.6]], "--delimiter=a=space": [[1, 234.5], [2, 345.6]]},
+        ),
+        (
+            " a b\n7 1.5 2\n3 3.5 4\n",
+            {"--index=a=yes": [[1.5, 2], [3.5, 4]], "--index=a=no": [[7, 1.5, 2], [3, 3.5, 4]]},
+        ),
+        ("0 1\n1.5 2\n", {"--header=a=yes": [[1.5, 2]], "--header=a=no": [[0, 1], [1.5, 2]]}),
+        ("x,y\n-,m\n1.5,2\n", {"--header=a=yes": [[1.5, 2]]}),
         ("1.234;5\n", {"--decimal=a=point": [[1.234, 5]], "--decimal=a=comma": [[1234, 5]]}),
         ("1,234\t5\n", {"--decimal=a=point": [[1234, 5]], "--decimal=a=comma": [[1.234, 5]]}),
-        ("3,05\n1,5\n", {"--decimal=a=comma": [[3.05], [1.5]], "--delimiter=a=comma": [[3, 5], [1, 5]]}),
-        ("price\n3,5\n1,5\n", {"--decimal=a=comma": [[3.5], [1.5]], "--delimiter=a=comma": [[3, 5], [1, 5]]}),
+        ("3,05\n1,5\n", {"--delimiter=a=none": [[3.05], [1.5]], "--delimiter=a=comma": [[3, 5], [1, 5]]}),
+        ("price\n3,5\n1,5\n", {"--delimiter=a=none": [[3.5], [1.5]], "--delimiter=a=comma": [[3, 5], [1, 5]]}),
     ],
 )
 def test_an_ambiguous_file_names_the_flags_that_settle_it(cli, text, readings):
@@ -120,7 +157,10 @@ def test_an_ambiguous_file_names_the_flags_that_settle_it(cli, text, readings):
         ("l.5,2,3\n4,5,6\n", 'row 1, column 1 is "l.5"'),
         ("$1.50,2\n$2.50,3\n", 'row 1, column 1 is "$1.50"'),
         ("5%,6%\n1,2\n", 'row 1, column 1 is "5%"'),
-        ("1.5,2\n3,4\nTotal,6\n", 'row 3, column 1 is "Total"'),
+        ("1.5,2\n3,4\nMean,6\n", 'row 3, column 1 is "Mean"'),
+        ("1kg,2kg\n3,4\n", 'row 1, column 1 is "1kg"'),
+        ("a,b\n1.5,\n2.5,\n", "row 2, column 2 is empty"),
+        ("a,b,c,d\n1.5,2,,\n3.5,4,,\n", "row 2, column 3 is empty"),
         ("1,2\n3\n", "row 2, column 2 is empty"),
         ("1e999,2\n", '"1e999"'),
         ("1.5;2,5\n", "decimal point"),

@@ -8,7 +8,7 @@ import pytest
 ROOT = Path(__file__).parents[3]
 PAGES = {
     page: re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL)
-    for page in ("README.md", "docs/python.md")
+    for page in ("docs/start-lab.md", "docs/python.md")
 }
 EXAMPLES = [
     pytest.param(blocks[0] * bool(at) + block, id=f"{page}-{at}", marks=[pytest.mark.cuda] * ("Kernel" in block))

@@ -13,7 +13,7 @@ pub struct Hints {
     /// Whether its first column is an index, likewise
     #[arg(long, value_name = "[FILE=]yes|no", value_parser = hint::<Answer>)]
     pub(super) index: Vec<Hint<Answer>>,
-    /// What parts its columns: comma, semicolon, tab, pipe or space
+    /// What parts its columns: comma, semicolon, tab, pipe, space, or none for one column
     #[arg(long, value_name = "[FILE=]NAME", value_parser = hint::<Delimiter>)]
     pub(super) delimiter: Vec<Hint<Delimiter>>,
     /// Its decimal mark
@@ -48,6 +48,7 @@ pub(super) enum Delimiter {
     Pipe,
     #[value(alias = " ")]
     Space,
+    None,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]

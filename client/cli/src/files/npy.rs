@@ -29,8 +29,9 @@ pub fn read(mut file: File, request: &Request) -> Result<Stored> {
     ensure!(header_bytes <= MAX_HEADER_BYTES, "its header is damaged, or describes records; {REMEDY}");
     let mut header = vec![0; offset as usize];
     file.read_exact(&mut header)?;
-    // ml_dtypes saves one of its fp8 types as a float of one byte, which NumPy itself cannot read back.
-    if let Some(at) = header.windows(3).position(|text| text == b"f1'") {
+    // ml_dtypes saves e5m2, and nothing else, as a float of one byte, which NumPy itself cannot read back.
+    let e5m2 = header.windows(3).position(|text| text == b"f1'");
+    if let Some(at) = e5m2 {
         header[at] = b'V';
     }
     let header = NpyHeader::from_reader(&header[..]).map_err(|error| {
@@ -47,14 +48,16 @@ pub fn read(mut file: File, request: &Request) -> Result<Stored> {
         (TypeChar::Float, 8, _) => Element::Native(DType::F64),
         (TypeChar::Float, 4, _) => Element::Native(DType::F32),
         (TypeChar::Float, 2, _) => Element::Native(DType::F16),
-        (TypeChar::RawData, 2, Some(dtype @ DType::BF16))
-        | (TypeChar::RawData, 1, Some(dtype @ (DType::F8E4M3 | DType::F8E5M2))) => Element::Native(dtype),
-        (TypeChar::RawData, 2, _) => {
-            bail!("its 2-byte values have no type, which is how NumPy saves bf16; if so, pass --dtype bf16")
+        (TypeChar::RawData, 1, _) if e5m2.is_some() => Element::Native(DType::F8E5M2),
+        (TypeChar::RawData, size, Some(dtype @ (DType::BF16 | DType::F8E4M3))) if size == dtype.size() => {
+            Element::Native(dtype)
         }
-        (TypeChar::RawData, 1, _) => bail!(
-            "its 1-byte values have no type, which is how NumPy saves fp8; if so, pass --dtype f8e4m3 or f8e5m2"
-        ),
+        (TypeChar::RawData, size @ (1 | 2), _) => {
+            let dtype = if size == 1 { DType::F8E4M3 } else { DType::BF16 };
+            bail!(
+                "its values have no type, which is how NumPy saves {dtype}; if they are that, pass --dtype {dtype} to gemm, declare a graph's input so, or save them as f32"
+            )
+        }
         _ => bail!("its type is {stored}; {REMEDY}"),
     };
     let encoding = Encoding {

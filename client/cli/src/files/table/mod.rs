@@ -2,6 +2,7 @@
 
 mod cell;
 mod frame;
+mod index;
 mod lines;
 
 use anyhow::{Result, anyhow, bail, ensure};
@@ -14,11 +15,15 @@ use super::hints::{Decimal, Delimiter, for_file};
 use frame::Frame;
 use lines::{Cells, is_comment};
 
+const TOTALS: [&str; 4] = ["total", "totals", "grand total", "sum"];
+
 /// Rows are cut into cells again at each look, so that memory stays near the size of the text.
 struct Table<'a> {
     /// Those that are neither blank nor comments.
     rows: Vec<Row<'a>>,
     delimiter: Delimiter,
+    /// How many columns the comment above the first row names, which is where `numpy.savetxt` puts a header.
+    commented_names: Option<usize>,
     request: &'a Request<'a>,
 }
 
@@ -30,7 +35,8 @@ struct Row<'a> {
 }
 
 pub fn read(text: &str, request: &Request) -> Result<HostTensor> {
-    let all = || (1..).zip(text.lines()).map(|(number, text)| Row { number, text });
+    let lines = lines::rows(text);
+    let all = || lines.iter().copied();
     let declared = text.lines().next().and_then(Delimiter::declared_in);
     let mut rows = Vec::from_iter(
         all().skip(declared.iter().len()).filter(|row| !row.text.trim().is_empty() && !is_comment(row.text)),
@@ -50,14 +56,31 @@ pub fn read(text: &str, request: &Request) -> Result<HostTensor> {
         bail!("row {}, column 1 is empty; write a number or NaN there", row.number);
     }
 
-    let table = Table { rows, delimiter, request };
-    let frame = table.frame()?;
-    if given.is_none() && decimal.is_none() && delimiter == Delimiter::Comma {
-        table.doubt_commas(&frame)?;
+    if let [_, .., Row { number, text }] = rows[..]
+        && delimiter.split(text).first().is_some_and(|label| TOTALS.contains(&label.to_lowercase().as_str()))
+    {
+        request.note(format_args!("left out row {number}, {}, as a row of totals", Quoted(text)));
+        rows.pop();
     }
+
+    let comment = lines[..rows[0].number - 1].last().filter(|row| is_comment(row.text));
+    let commented_names =
+        comment.map(|row| delimiter.split(row.text.trim_start_matches(['#', '%', ' '])).len());
+    let table = Table { rows, delimiter, commented_names, request };
+    let frame = table.frame()?;
+    if given.is_none() {
+        table.doubt_columns(&frame)?;
+    }
+    // pandas writes a row of missing values as bare separators.
     let body = &table.rows[frame.first_row..];
-    if let Some(gap) = body.windows(2).find(|pair| pair[1].number > pair[0].number + 1) {
-        request.note(format_args!("left out rows without values, from row {}", gap[0].number + 1));
+    let is_inside = |row: &Row| (body[0].number..body[body.len() - 1].number).contains(&row.number);
+    let below_header =
+        all().skip(frame.first_row.checked_sub(1).map_or(0, |header| table.rows[header].number));
+    if let Some(row) = below_header
+        .filter(|row| is_inside(row) || !row.text.is_empty())
+        .find(|row| delimiter.split(row.text).is_empty())
+    {
+        request.note(format_args!("left out rows without values, from row {}", row.number));
     }
     let decimal = decimal.map_or_else(|| table.decimal(&frame), Ok)?;
     // f64 would round integers past 2⁵³.
@@ -93,53 +116,52 @@ impl<'a> Table<'a> {
         format!("{} or {}", self.flag(name, one), self.flag(name, other))
     }
 
-    /// Commas between plain digits may be decimal marks, or part thousands.
-    fn doubt_commas(&self, frame: &Frame) -> Result<()> {
-        let has_leading_zero = |cell: &str| matches!(cell.as_bytes(), [b'0', b'0'..=b'9', ..]);
-        let mut later_cells = self
-            .body(frame)
-            .map_while(|(row, column, cell)| Some((row, column, cell?)))
-            .filter(|(_, column, _)| *column > frame.first_column + 1);
-        let remedy = || {
-            format!(
-                "{}, or {} if they part columns",
-                self.flag("decimal", "comma"),
-                self.flag("delimiter", "comma")
-            )
+    /// Commas and spaces between digits may lie inside numbers.
+    fn doubt_columns(&self, frame: &Frame) -> Result<()> {
+        let rows = &self.rows[frame.first_row..];
+        let name = match self.delimiter {
+            Delimiter::Comma => "comma",
+            Delimiter::Space if rows.iter().any(|row| row.text.contains(',')) => "space",
+            _ => return Ok(()),
         };
-        if let Some((row, column, cell)) = later_cells.find(|(.., cell)| has_leading_zero(cell)) {
+        let remedy = format!(
+            "pass {} for one column, or {}",
+            self.flag("delimiter", "none"),
+            self.flag("delimiter", name)
+        );
+        let has_leading_zero = |cell: &str| matches!(cell.as_bytes(), [b'0', b'0'..=b'9', ..]);
+        let cells = self.body(frame).map_while(|(row, column, cell)| Some((row, column, cell?)));
+        if let Some((row, column, cell)) = cells
+            .filter(|(_, column, _)| *column > frame.first_column + 1)
+            .find(|(.., cell)| has_leading_zero(cell))
+        {
             bail!(
-                "row {row}, column {column} is {}, so some commas may lie inside numbers; save it with semicolons, or pass {}",
-                Quoted(cell),
-                remedy()
+                "row {row}, column {column} is {}, so a {name} may lie inside a number; {remedy}",
+                Quoted(cell)
             );
         }
-        let is_split_number = |row: &Row| {
-            row.text.trim().split_once(',').is_some_and(|(whole, fraction)| {
-                whole.parse::<i64>().is_ok() && fraction.bytes().all(|digit| digit.is_ascii_digit())
-            })
-        };
-        let is_whole = |row: &Row| row.text.trim().parse::<i64>().is_ok();
-        let rows = &self.rows[frame.first_row..];
-        if rows.iter().all(|row| is_split_number(row) || is_whole(row)) && frame.end_column == 2 {
-            if let Some(Row { number, .. }) = rows.iter().find(|row| is_whole(row)) {
-                bail!(
-                    "row {number}, column 2 is empty; fill it, or for one column with decimal commas pass {}",
-                    self.flag("decimal", "comma")
-                );
-            }
-            let header_cells = frame.first_row.checked_sub(1).map(|row| self.cells(row).len());
-            ensure!(
-                header_cells != Some(1),
-                "its header names one column, so its commas may be decimal marks; pass {}",
-                remedy()
+        if frame.end_column == 1 || !rows.iter().all(|row| cell::is_number(row.text.trim())) {
+            return Ok(());
+        }
+        if let Some(row) = rows.iter().find(|row| self.delimiter.split(row.text).len() < frame.end_column) {
+            let column = self.delimiter.split(row.text).len() + 1;
+            bail!(
+                "row {}, column {column} is empty; fill it, or for one column pass {}",
+                row.number,
+                self.flag("delimiter", "none")
             );
-            if header_cells.is_none() {
-                self.request.note(format_args!(
-                    "read as two columns; for one with decimal commas, pass {}",
-                    self.flag("decimal", "comma")
-                ));
-            }
+        }
+        let names = frame.first_row.checked_sub(1).map(|row| self.cells(row).len());
+        let has_fractions = rows.iter().any(|row| row.text.contains(['.', 'e', 'E']));
+        // Two columns of integers are how most people type a first matrix.
+        let is_doubtful = names == Some(1) || (names.is_none() && (name == "space" || has_fractions));
+        ensure!(!is_doubtful, "each row could also be one number; {remedy}");
+        if names.is_none() {
+            self.request.note(format_args!(
+                "read as {} columns; if each row is one number, pass {}",
+                frame.end_column,
+                self.flag("delimiter", "none")
+            ));
         }
         Ok(())
     }
@@ -193,14 +215,26 @@ impl<'a> Table<'a> {
             ),
             Some("") => bail!("row {row}, column {column} is empty; write a number or NaN there"),
             Some(cell) => parse(cell).ok_or_else(|| {
-                let hint = if row == self.rows[frame.first_row].number {
+                let hint = if cell.contains(' ') && cell::is_number(cell) {
                     format!(
-                        ", or pass {} or {} to leave its row or the first column out",
-                        self.flag("header", "yes"),
-                        self.flag("index", "yes")
+                        ", or pass {} or {}",
+                        self.flag("delimiter", "space"),
+                        self.flag("decimal", "comma")
                     )
+                } else if column == frame.first_column + 1
+                    && frame.first_row > 0
+                    && self
+                        .cells_from(frame.first_row)
+                        .any(|cells| cells.get(column - 1).is_some_and(|cell| cell::is_label(cell)))
+                {
+                    format!(", or pass {} if that column is an index", self.flag("index", "yes"))
+                } else if row == self.rows[frame.first_row].number
+                    && (frame.first_row == 0
+                        || !self.cells(frame.first_row).iter().any(|cell| cell::is_number(cell)))
+                {
+                    format!(", or pass {} if that row is a header", self.flag("header", "yes"))
                 } else {
-                    ", or remove the row".to_owned()
+                    ", or remove its row or column".to_owned()
                 };
                 anyhow!(
                     "row {row}, column {column} is {}, which is no number; write a plain one or NaN{hint}",
