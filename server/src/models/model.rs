@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use telegpu_graph::{
-    DType, Error, Graph, HostTensor, Known, Quoted, Reason, Result, Scalar, quoted_list, refuse,
+    DType, Error, Graph, HostTensor, Known, PoolingMethod, Quoted, Reason, Result, Scalar, quoted_list,
+    refuse,
 };
 use telegpu_proto::v1::{DataType, ModelInfo};
 
@@ -28,6 +29,13 @@ impl Model {
         let config = config.map_or_else(|| Ok(ModelConfig::default()), |path| ModelConfig::read(&path))?;
         let mut model = telegpu_graph::Model::from_onnx(model, true)?;
         if let Some(pooling) = config.pooling() {
+            let has_one_input = model.definition.inputs.len() == model.weights.len() + 1;
+            if pooling.method == PoolingMethod::Mean && has_one_input && config.padding.is_some() {
+                refuse!(
+                    InvalidRequest,
+                    "the model has no mask beside its input, so a mean would count the padding; remove [padding]"
+                );
+            }
             model = model.with_pooling(&pooling)?;
         }
         if let Some(precision) = config.precision {

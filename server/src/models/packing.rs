@@ -22,7 +22,8 @@ pub fn pack(port: &Port, parts: &[&HostTensor], whole: &TensorSpec) -> Result<Ho
         });
         row += part.shape()[0] as usize;
     }
-    if port.has_rows() {
+    // An empty tensor may have any number of rows.
+    if port.has_rows() && row_bytes > 0 {
         (row..whole.shape()[0] as usize).for_each(|spare| bytes.copy_within(..row_bytes, spare * row_bytes));
     }
     HostTensor::from_bytes(whole.clone(), bytes)

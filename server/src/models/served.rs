@@ -107,7 +107,9 @@ impl Served {
             let Admitted { call, reply, apart } = self.admit(user, backlog, inputs, outputs, arrived)?;
             let mut leaving = Leaving { reply, waits_in: Some((&self.queue, user)) };
             if let Some(replica) = apart {
-                Box::pin(self.run_or_split(&replica, vec![call], false)).await;
+                // This future is not polled while its caller does not read, and must not hold a turn then.
+                let served = self.clone();
+                tokio::spawn(async move { served.run_or_split(&replica, vec![call], false).await });
             } else if self.queue.push(call) {
                 tokio::spawn(self.clone().drive());
             }

@@ -19,6 +19,7 @@ use crate::models::{Models, Port, Served};
 use crate::server::Front;
 use crate::users::User;
 
+const MAX_ID_BYTES: usize = 1024;
 const PLATFORM: &str = "onnx_onnxv1";
 const EXTENSIONS: [&str; 3] = ["model_configuration", "model_repository", "statistics"];
 
@@ -144,6 +145,15 @@ async fn infer(
     backlog: &Arc<Backlog>,
     mut request: ModelInferRequest,
 ) -> Result<(ModelInferResponse, Arc<Charge>)> {
+    if request.id.len() > MAX_ID_BYTES {
+        refuse!(
+            LimitExceeded,
+            "the request's id has {} bytes, and the limit is {MAX_ID_BYTES}; shorten it",
+            request.id.len()
+        );
+    }
+    // They are slices of the whole message, of which only the tensors count against the backlog.
+    request.raw_input_contents.iter_mut().for_each(|raw| *raw = raw.to_vec().into());
     let (served, id) =
         (models.find(&request.model_name, &request.model_version)?, std::mem::take(&mut request.id));
     let InferenceCall { model, inputs, outputs, .. } = request.try_into()?;
@@ -157,7 +167,7 @@ async fn infer_on_stream(
     backlog: &Arc<Backlog>,
     request: ModelInferRequest,
 ) -> (ModelStreamInferResponse, Option<Arc<Charge>>) {
-    let id = request.id.clone();
+    let id = if request.id.len() <= MAX_ID_BYTES { request.id.clone() } else { String::new() };
     let (response, error_message, charge) = match infer(models, user, backlog, request).await {
         Ok((response, charge)) => (response, String::new(), Some(charge)),
         Err(error) => {

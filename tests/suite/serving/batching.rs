@@ -1,5 +1,5 @@
 use futures_util::future::join_all;
-use telegpu_client::{DType, Reason};
+use telegpu_client::{DType, HostTensor, Reason};
 
 use super::onnx::{Onnx, embedder, indirect_embedder, linear};
 use super::{BATCHED, Jam, Shop, Text};
@@ -110,6 +110,11 @@ async fn what_is_empty_or_larger_than_any_bucket_runs_as_it_is(backend: Backend)
     let none = filled(DType::I64, &[0, 3], 0.0);
     let reply = model.infer().input("input_ids", &none).input("attention_mask", &none).await.unwrap();
     assert_eq!(reply.get("tokens").unwrap().shape(), [0, 3, 4]);
+
+    let any_width = Onnx::default().input("x", DType::F32, "batch length width").node("y Relu x").output("y");
+    let (_shop, model) = Shop::of(backend, "", &any_width.file(), BATCHED);
+    let endless = HostTensor::new::<f32>([1 << 40, 3, 0], []).unwrap();
+    assert_eq!(*model.infer().input("x", &endless).await.unwrap().get("y").unwrap(), endless);
 }
 
 async fn every_axis_of_the_length_is_padded_with_its_value_and_trimmed(backend: Backend) {

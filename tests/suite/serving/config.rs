@@ -80,7 +80,10 @@ async fn a_wrong_config_is_refused_with_its_cause() {
     let doubled = rows().node("y Concat x x axis=1").output("y").file();
     let fixed = Onnx::default().input("x", DType::F32, "1 4").node("y Relu x").output("y").file();
     let short = rows().weight("w", tensor(DType::F32, &[4], &[1.0; 4])).node("y Add x w").output("y").file();
+    let unmasked =
+        Onnx::default().input("x", DType::F32, "batch length 2").node("y Relu x").output("y").file();
     for (file, config, words) in [
+        (&unmasked, "[pooling]\nmethod = 'mean'\n[padding]\nlengths = [4]", "would count the padding"),
         (&embedder, "\nprecison = 'f16'", "line 2: unknown field `precison`, expected one of"),
         (&embedder, "precision = 'int8'", r#"line 1: write the precision as "f32""#),
         (&embedder, "version = 2", "folder's name"),

@@ -65,6 +65,17 @@ async fn typed_contents_of_every_type_arrive(backend: Backend) {
     assert!(service.model_infer(request).await.unwrap_err().message().contains("i8 cannot hold"));
 }
 
+#[tokio::test]
+async fn a_long_id_is_refused_and_not_kept_for_the_reply() {
+    let (shop, _) = Shop::of(Backend::Cpu, "", &embedder(1.0), "");
+    let long = ModelInferRequest { id: "x".repeat(1025), ..request(&Text::new(0, 1, 1)) };
+    let replies =
+        GrpcInferenceServiceClient::new(shop.server.channel()).model_stream_infer(stream::iter([long])).await;
+    let reply = replies.unwrap().into_inner().message().await.unwrap().unwrap();
+    assert!(reply.error_message.contains("id has 1025 bytes"), "{}", reply.error_message);
+    assert_eq!(reply.infer_response.unwrap().id, "");
+}
+
 async fn a_stream_answers_in_order_and_outlives_an_error(backend: Backend) {
     let (shop, _) = Shop::of(backend, "", &embedder(1.0), BATCHED);
     let mut texts = Vec::from_iter((0..30).map(|seed| Text::new(seed, 1, 1 + seed % 16)));
