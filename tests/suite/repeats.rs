@@ -10,7 +10,29 @@ use crate::support::{Backend, Server, adder, filled, on_both_backends, scalar};
 /// Enough that the device is slower than the stream of commands, so that they do queue up.
 const CELLS: u64 = 1 << 14;
 
-on_both_backends!(merged_launches_each_run_once_and_keep_their_order, interleaved_series_keep_their_order);
+on_both_backends!(
+    merged_launches_each_run_once_and_keep_their_order,
+    interleaved_series_keep_their_order,
+    draining_waits_for_all_but_the_newest
+);
+
+async fn draining_waits_for_all_but_the_newest(backend: Backend) {
+    let server = Server::start(backend, "");
+    let gpu = server.client().await;
+    let (counter, builder) =
+        (gpu.upload(&filled(DType::F32, &[CELLS], 0.0)).unwrap(), GraphBuilder::default());
+    let count = builder.input("count", DType::F32, [CELLS]);
+    count.assign(count + builder.scalar(DType::F32, 1.0));
+    let graph =
+        gpu.create_bound_graph(&builder.definition(), [("count".to_owned(), counter)].into()).unwrap();
+    let _short = graph.launch().repeat(100).submit().unwrap();
+    let endless = graph.launch().repeat(u32::MAX).submit().unwrap();
+    gpu.drain(1).await.unwrap();
+    assert_eq!(gpu.queued(), 1);
+    endless.cancel();
+    gpu.drain(0).await.unwrap();
+    assert_eq!(gpu.queued(), 0);
+}
 
 async fn merged_launches_each_run_once_and_keep_their_order(backend: Backend) {
     let server = Server::start(backend, "");

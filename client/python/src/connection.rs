@@ -39,6 +39,12 @@ impl Connection {
         Self::to(py, self.login.clone())
     }
 
+    /// Behind a proxy, its calls go to the lease's own server.
+    fn beside(&self, lease: &Lease) -> Result<Self> {
+        let (client, engine) = lease.0.get()?;
+        Ok(Self { way: Hosted::new(client.connection(), engine), login: self.login.clone() })
+    }
+
     #[getter]
     fn address(&self) -> Result<&str> {
         Ok(self.way.get()?.0.address())

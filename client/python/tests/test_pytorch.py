@@ -108,10 +108,10 @@ def test_a_transformer_at_several_sizes(gpu, exports):
     assert len(exports) == 1
 
 
-@pytest.mark.cuda
+@pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize(("precision", "tolerance"), [(None, 5e-5), ("f16", 2e-2)])
-def test_a_transformer_agrees_with_itself_on_the_local_gpu(gpu, exports, precision, tolerance):
-    model, (ids, padding) = Transformer().eval().cuda(), (each.cuda() for each in texts(8, 24))
+def test_a_transformer_agrees_with_itself_run_locally(gpu, exports, place, precision, tolerance):
+    model, (ids, padding) = Transformer().eval().to(place), (each.to(place) for each in texts(8, 24))
     assert_close(gpu.module(model, precision=precision)(ids, padding), model(ids, padding), atol=tolerance, rtol=0)
 
 

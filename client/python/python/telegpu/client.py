@@ -45,8 +45,12 @@ class Client:
         terms: tuple[int | None, bool, bool | None],
         server: Server | None = None,
     ) -> None:
-        self._connection, self._terms, self.server = connection, terms, server
-        self._session = Session(connection.lease(*terms), server)
+        self._terms, self.server = terms, server
+        self._open(connection)
+
+    def _open(self, connection: _native.Connection) -> None:
+        self._session = Session(connection.lease(*self._terms), self.server)
+        self._connection = connection.beside(self._session.lease)
 
     @property
     def address(self) -> str:
@@ -199,8 +203,7 @@ class Client:
     def reopen(self) -> None:
         """Takes a new lease, as is needed after a `LeaseLostError`. Tensors and loaded models do not carry over."""
         self._end_lease()
-        self._connection = self._connection.again()
-        self._session = Session(self._connection.lease(*self._terms), self.server)
+        self._open(self._connection.again())
 
     def close(self) -> None:
         """Ends the lease, with its tensors and its queued work, and stops a private server."""

@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import inspect
 import types
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -31,6 +31,12 @@ class _Traced(NamedTuple):
     inputs: list[str]
     result: _trees.Tree
 
+    def queue(self, session: Session, operands: Sequence[_native.Handle | _native.Host]) -> Any:
+        handles = self.graph.queue(dict(zip(self.inputs, operands, strict=True)), None, 1)
+        if self.result is None:
+            return Tensor(session, handles[0])
+        return _trees.unflatten(self.result, (Tensor(session, handle) for handle in handles))
+
 
 class Function(Generic[R]):
     """A function of tensors that runs as one graph. `telegpu.graph` and `Client.graph` make one."""
@@ -47,17 +53,19 @@ class Function(Generic[R]):
         """
         if current.trace is not None:
             return self._inline(current.trace, args, kwargs)
+        # The usual call, of tensors alone that have been seen before, skips the general way's microseconds.
+        held = [value._held for value in args if type(value) is Tensor and type(value._held) is _native.Handle]
+        if held and len(held) == len(args) and not kwargs:
+            session = args[0]._session
+            known = self._graphs.get((session, None, *[(each.dtype, each.shape) for each in held]))
+            if known is not None and not known.graph.was_refused:
+                return cast("R", known.queue(session, held))
         session, traced, leaves, operands, stays = self._prepare(args, kwargs)
         if stays:
-            handles = traced.graph.queue(
-                dict(zip(traced.inputs, map(session.to_queue, operands), strict=True)), None, 1
-            )
-            results: list[Any] = [Tensor(session, handle) for handle in handles]
-        else:
-            received, _ = traced.graph.run(_lent(session, traced, operands), None, 1)
-            results = [in_kind(receive(values), first_torch(leaves)) for _, values in received]
-        result: R = results[0] if traced.result is None else _trees.unflatten(traced.result, iter(results))
-        return result
+            return cast("R", traced.queue(session, [session.to_queue(operand) for operand in operands]))
+        received, _ = traced.graph.run(_lent(session, traced, operands), None, 1)
+        arrays = (in_kind(receive(values), first_torch(leaves)) for _, values in received)
+        return cast("R", _trees.unflatten(traced.result, arrays))
 
     def inspect(self, /, *args: Any, **kwargs: Any) -> Inspection:
         """Describes the graph for these arguments, without running it."""

@@ -62,7 +62,10 @@ class Kernel:
         }
 
     def __call__(self, *operands: Any) -> Tensor:
-        """Queues the kernel. The first call compiles it, and the compiler's errors show in what depends on it."""
+        """Queues the kernel. The first call compiles it, and the compiler's errors show in what depends on it.
+
+        Without ``$out`` among the arguments, the result is empty.
+        """
         return op("Kernel", *operands, **self._attributes)
 
     def __repr__(self) -> str:
