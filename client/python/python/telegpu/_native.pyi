@@ -8,6 +8,9 @@ _Received: TypeAlias = tuple[str, list[int], Any]
 _Input: TypeAlias = tuple[str, str, Sequence[int | str]]
 _Node: TypeAlias = tuple[str, str, Sequence[str], Sequence[str], dict[str, Any]]
 
+__all__ = ["VERSION", "Connection", "Graph", "Handle", "Host", "Inspection", "Lease", "Models", "ServedModel"]
+__all__ += ["after_fork", "result_of", "shut_down"]
+
 VERSION: str
 
 def after_fork() -> None: ...
