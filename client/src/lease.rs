@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use parking_lot::Mutex;
-use telegpu_graph::{Reason, Result, TensorSpec};
+use telegpu_graph::{Error, Reason, Result, TensorSpec};
 use telegpu_proto::http2;
 use telegpu_proto::v1::lease_service_client::LeaseServiceClient;
 use telegpu_proto::v1::{
@@ -122,6 +122,21 @@ impl Route {
         self.connection.promptly(self.service().renew_lease(request)).await.map(drop)
     }
 
+    /// Returns once a renewal gets no answer. A server that stands still closes no socket, and a proxy answers its pings.
+    pub async fn silence(&self) -> Error {
+        let watch = async {
+            loop {
+                tokio::time::sleep(http2::KEEP_ALIVE).await;
+                match self.renew().await {
+                    Err(error) if error.reason() == Reason::Unreachable => return error,
+                    _ => {}
+                }
+            }
+        };
+        // In a set it has a waker of its own, and is not polled along with every reply.
+        FuturesUnordered::from_iter([watch]).select_next_some().await
+    }
+
     pub fn service(&self) -> LeaseServiceClient<Channel> {
         LeaseServiceClient::new(self.connection.channel.clone()).max_decoding_message_size(usize::MAX)
     }
@@ -152,12 +167,10 @@ async fn carry(
     spin: Duration,
 ) {
     if let Some(shortcut) = shortcut {
-        // In a set it has a waker of its own, and is not polled along with the channel.
-        let mut silence = FuturesUnordered::from_iter([notice_silence(&route)]);
         tokio::select! {
             biased;
             () = shortcut.carry(&commands) => {}
-            _ = silence.next() => {}
+            _ = route.silence() => {}
         }
         // Whatever ended it, gRPC either goes on or gives the cause.
         *route.door.lock() = None;
@@ -168,16 +181,6 @@ async fn carry(
             spinner.spawn(crate::spin::run(commands.clone(), spin));
         }
         commands.end(stream::carry(&route, &commands, time_to_live).await);
-    }
-}
-
-/// A server that stands still closes no socket.
-async fn notice_silence(route: &Route) {
-    loop {
-        tokio::time::sleep(http2::KEEP_ALIVE).await;
-        if route.renew().await.is_err_and(|error| error.reason() == Reason::Unreachable) {
-            return;
-        }
     }
 }
 

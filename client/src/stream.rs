@@ -22,7 +22,11 @@ pub async fn carry(route: &Route, commands: &Arc<Commands>, time_to_live: Durati
     loop {
         let cause = match attach(route, commands).await {
             Ok(replies) => {
-                let cause = read_replies(route, commands, replies).await;
+                let cause = tokio::select! {
+                    biased;
+                    cause = read_replies(route, commands, replies) => cause,
+                    cause = route.silence() => cause,
+                };
                 (last_contact, pause) = (Instant::now(), SHORTEST_PAUSE);
                 cause
             }

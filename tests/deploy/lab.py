@@ -15,10 +15,6 @@ twice (float[batch, 4] x) => (float[batch, 4] y) { y = Add(x, x) }
 """
 
 
-def floats(encoded):
-    return list(np.frombuffer(base64.b64decode(encoded), "<f4"))
-
-
 class Server:
     def __init__(self, lab, name, address, http):
         config = lab.folder / f"{name}.toml"
@@ -103,14 +99,6 @@ class Lab:
             *(address, method),
         )
 
-    def assert_infers(self, address):
-        x = {"name": "x", "datatype": "FP32", "shape": [1, 4], "contents": {"fp32_contents": [1, 2, 3, 4]}}
-        done = self.grpcurl(
-            address, "inference.GRPCInferenceService/ModelInfer", {"model_name": "twice", "inputs": [x]}
-        )
-        assert done.returncode == 0, done.stderr
-        assert floats(*json.loads(done.stdout)["rawOutputContents"]) == [2, 4, 6, 8]
-
     def assert_multiplies_without_a_lease(self, address):
         def matrix(shape, *values):
             data = base64.b64encode(np.float32(values).tobytes()).decode()
@@ -120,4 +108,4 @@ class Lab:
             address, "telegpu.v1.GemmService/Gemm", {"a": matrix([1, 2], 2, 3), "b": matrix([2, 1], 5, 7)}
         )
         assert done.returncode == 0, done.stderr
-        assert floats(json.loads(done.stdout)["result"]["data"]) == [31]
+        assert base64.b64decode(json.loads(done.stdout)["result"]["data"]) == np.float32(31).tobytes()

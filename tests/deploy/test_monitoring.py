@@ -4,7 +4,6 @@ import json
 import math
 import re
 import shutil
-from functools import partial
 from pathlib import Path
 from urllib.parse import urlencode
 
@@ -42,7 +41,7 @@ def test_every_query_returns_data(lab, programs):
     config.write_text(substituted((DEPLOY / "prometheus/prometheus.yml").read_text(), {"telegpud:7172": server.http}))
     shutil.copy(DEPLOY / "prometheus/alerts.yml", lab.folder)
     programs.start("prometheus", f"--config.file={config}", f"--web.listen-address={address}", cwd=lab.folder)
-    for workload in [("gemm", "--shape=32"), ("upload", "--size=5MiB")]:
+    for workload in [("gemm", "--shape=32"), ("upload", "--size=5MiB"), ("model", "twice")]:
         lab.bench(server.address, *workload, "--rate=5")
     assert lab.telegpu(server.address, "lease", "end", "99").returncode == 1
     eventually("Prometheus is ready", lambda: get(address, "/-/ready"))
@@ -55,12 +54,8 @@ def test_every_query_returns_data(lab, programs):
         found = [float(series["value"][1]) for series in json.loads(answer)["data"]["result"]]
         return [value for value in found if math.isfinite(value)]
 
-    def has_data(query):
-        lab.assert_infers(server.address)
-        return values(query) or TELEMETRY in query
-
     for query in [*QUERIES, *metrics_in(str(RULES))]:
-        eventually(f"{query} has data", partial(has_data, query))
+        eventually(f"{query} has data", lambda query=query: values(query) or TELEMETRY in query)
     (group,) = json.loads(get(address, "/api/v1/rules"))["data"]["groups"]
     assert [rule["name"] for rule in group["rules"] if rule["health"] != "err"] == [rule["alert"] for rule in RULES]
     assert not values("ALERTS")

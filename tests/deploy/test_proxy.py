@@ -1,15 +1,19 @@
 """Servers drain, come and die behind HAProxy, under load."""
 
 import json
+import signal
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+import numpy as np
 import pytest
 from pool import STRIPED_UPLOADS, Pool, wait_for_calls, wait_for_more
-from programs import DEADLINE, eventually
+from programs import DEADLINE, ROOT, eventually
 
 PINGS = ("ping", "--rate=100")
+INFERENCES = ("model", "twice", "--rate=50")
 LAUNCHES = ("launch", "--dim=m=8", "--dim=n=8", "--dim=k=8", "--rate=20")
 COMMANDS = 'commands_total{outcome="OK"}'
 
@@ -46,15 +50,14 @@ def assert_a_new_lease_computes(lab, pool, **variables):
 def test_draining_one_loses_no_call_and_its_lease_stays(lab, pool):
     uploads = pool.occupy(*STRIPED_UPLOADS)
     leaving, *staying = pool.servers
-    pings = lab.bench(pool.address, *PINGS)
+    pings, inferences = lab.bench(pool.address, *PINGS), lab.bench(pool.address, *INFERENCES)
     with again_and_again(
         lambda: lab.assert_multiplies_without_a_lease(pool.address),
-        lambda: lab.assert_infers(pool.address),
         lambda: assert_a_new_lease_computes(lab, pool),
     ):
         wait_for_calls("GetServerInfo", pool.servers)
         wait_for_calls("Gemm", pool.servers, 1)
-        wait_for_calls("ModelInfer", pool.servers, 1)
+        wait_for_calls("ModelInfer", pool.servers)
         leaving.process.terminate()
         pool.wait_until(leaving, "DOWN")
         wait_for_calls("Upload", [leaving])
@@ -65,7 +68,7 @@ def test_draining_one_loses_no_call_and_its_lease_stays(lab, pool):
         assert leaving.process.wait(DEADLINE) == 0
         wait_for_calls("Gemm", staying, 1)
     assert "by TLS" in json.dumps(report)
-    for bench in [pings, *uploads.values()]:
+    for bench in [pings, inferences, *uploads.values()]:
         bench.assert_undisturbed()
 
 
@@ -125,12 +128,34 @@ def test_killing_one_ends_only_its_own_leases(lab, pool):
             bench.assert_undisturbed()
 
 
+def test_a_server_that_stands_still_hangs_no_caller(lab, pool):
+    endless = ("graph", "run", ROOT / "examples/power_iteration.json", "--repeat=4000000000", "-o", "out.npz")
+    np.save(lab.folder / "v.npy", np.float32([1, 1]))
+    caller = lab.programs.start(
+        *("telegpu", *endless, "--in=matrix=a.npy", "--in=vector=v.npy"),
+        env=lab.login(pool.address),
+        cwd=lab.folder,
+        stderr=subprocess.PIPE,
+    )
+    (frozen,) = eventually("it has begun", lambda: [one for one in pool.servers if one.metric(COMMANDS)])
+    frozen.process.send_signal(signal.SIGSTOP)
+    try:
+        pool.wait_until(frozen, "DOWN")
+        for _ in pool.servers:
+            assert_a_new_lease_computes(lab, pool)
+        complaint = caller.communicate(timeout=DEADLINE)[1]
+        assert caller.returncode == 1 and "no answer" in complaint, complaint
+    finally:
+        frozen.process.send_signal(signal.SIGCONT)
+
+
 def test_leases_outlive_the_proxy(lab, pool):
-    leases = [json.loads(lab.grpcurl(pool.address, "telegpu.v1.LeaseService/OpenLease", {}).stdout) for _ in range(4)]
+    leases = [json.loads(lab.grpcurl(pool.address, "telegpu.v1.LeaseService/OpenLease", {}).stdout) for _ in range(3)]
     pool.proxy.terminate()
     pool.proxy.wait(DEADLINE)
     pool.start_proxy()
-    for lease in leases:
+    # Backwards, so that taking the servers in turn cannot be right by chance.
+    for lease in reversed(leases):
         request, header = {"lease_id": lease["leaseId"]}, f"telegpu-server: {lease['serverId']}"
         renewed = lab.grpcurl(pool.address, "telegpu.v1.LeaseService/RenewLease", request, header)
         assert renewed.returncode == 0, renewed.stderr
