@@ -122,6 +122,8 @@ def main() -> None:
         workspace = json.loads(run("cargo", "metadata", "--no-deps", "--format-version=1"))
         versions = {package["name"]: package["version"] for package in workspace["packages"]}
         target = Path(workspace["target_directory"])
+        # The wheel is a workspace of its own, and can share what is compiled.
+        os.environ["CARGO_TARGET_DIR"] = str(target)
         build = Build(arguments.profile, arguments.out.resolve(), target, versions["telegpu"], sorted(versions))
         for kind in arguments.only or makers:
             makers[kind](build)
