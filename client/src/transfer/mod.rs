@@ -3,6 +3,7 @@
 mod network;
 mod shared;
 mod spare;
+mod stripe;
 mod threads;
 
 use std::ops::Range;
@@ -28,6 +29,7 @@ use crate::connection::Channel;
 use crate::lease::Route;
 use crate::same_host::SharedRegion;
 use spare::Spare;
+use stripe::{Stripe, StripeSink};
 
 /// One connection is limited by one core on each side.
 const CONNECTIONS: usize = 4;
@@ -46,8 +48,6 @@ pub struct Progress {
 pub(crate) type Source = Arc<dyn Fn(Range<usize>) -> Result<Bytes> + Send + Sync>;
 /// Takes some of a tensor's bytes, with their offset.
 pub(crate) type Sink = Arc<dyn Fn(u64, &[u8]) -> Result<()> + Send + Sync>;
-/// The same, with offsets in one stripe.
-type StripeSink<'a> = &'a mut (dyn FnMut(usize, &[u8]) -> Result<()> + Send);
 
 pub(crate) enum Origin {
     Bytes(Bytes),
@@ -75,14 +75,6 @@ struct Carrier {
     stripes: AtomicUsize,
     moved_bytes: AtomicU64,
     total_bytes: AtomicU64,
-}
-
-/// One thread's part of a transfer.
-struct Stripe {
-    carrier: Arc<Carrier>,
-    connection: Channel,
-    command: Ticket,
-    offset: usize,
 }
 
 impl Transfers {
@@ -289,44 +281,5 @@ impl Carrier {
             .into_iter()
             .for_each(|part| whole.unsplit(part));
         Ok(whole)
-    }
-}
-
-impl Stripe {
-    async fn upload(self, (length, source): (usize, Source)) -> Result<()> {
-        let (carrier, command, offset) = (self.carrier.clone(), self.command.clone(), self.offset);
-        // At once, so that the caller hears this cause and not the server's word on a short upload.
-        let chunk = move |start: usize, most: usize| {
-            source(offset + start..offset + length.min(start + most))
-                .inspect_err(|cause| carrier.give_up(&command, cause.clone()))
-        };
-        match self.carrier.staging_region().await {
-            Some(region) => self.upload_through(region, length, chunk).await,
-            None => self.send(length, chunk).await,
-        }
-    }
-
-    async fn download(self, mut part: BytesMut) -> Result<BytesMut> {
-        self.deliver(part.len(), &mut |start, piece| {
-            part[start..][..piece.len()].copy_from_slice(piece);
-            Ok(())
-        })
-        .await?;
-        Ok(part)
-    }
-
-    async fn download_to_sink(self, (length, sink): (usize, Sink)) -> Result<()> {
-        self.deliver(length, &mut |start, piece| sink((self.offset + start) as u64, piece)).await
-    }
-
-    async fn deliver(&self, length: usize, sink: StripeSink<'_>) -> Result<()> {
-        match self.carrier.staging_region().await {
-            Some(region) => self.download_through(region, length, sink).await,
-            None => self.receive(length, sink).await,
-        }
-    }
-
-    fn range(&self, start: usize, length: usize) -> TransferRange {
-        self.carrier.range(self.command.sequence, (self.offset + start) as u64, length as u64)
     }
 }
