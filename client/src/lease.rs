@@ -26,8 +26,6 @@ use crate::{Connection, stream};
 
 /// Above this, tensors travel in chunks on other connections, where they hold up no small command.
 const INLINE_BYTES: u64 = 4 << 20;
-/// Room for a tensor's name, type and shape.
-const ENVELOPE_BYTES: u64 = 512;
 const WORKER_START: Duration = Duration::from_secs(120);
 /// Whether to wait longer, as for a new worker, is for the caller to say.
 const SHORT_PAUSE: Duration = Duration::from_millis(250);
@@ -58,7 +56,10 @@ pub struct InlineRoom(u64);
 impl InlineRoom {
     /// Takes room for the tensor, if there is enough.
     pub fn take(&mut self, spec: &TensorSpec) -> bool {
-        self.0.checked_sub(spec.bytes() + ENVELOPE_BYTES).map(|left| self.0 = left).is_some()
+        self.0
+            .checked_sub(spec.bytes() + telegpu_proto::TENSOR_ENVELOPE_BYTES)
+            .map(|left| self.0 = left)
+            .is_some()
     }
 }
 

@@ -18,7 +18,7 @@ pub fn default_limit() -> Duration {
     if cores < 4 { Duration::ZERO } else { USUAL_LIMIT }
 }
 
-/// The same for a call of its own. `was_quick` carries over from one call to the next.
+/// Polls while one call is due, for up to `limit`. `was_quick` carries over from one call to the next.
 pub async fn during<T>(call: impl Future<Output = T>, limit: Duration, was_quick: &AtomicBool) -> T {
     let start = Instant::now();
     let polling = async {

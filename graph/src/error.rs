@@ -128,6 +128,11 @@ impl Error {
     /// What the message of an inherited error is shown behind.
     pub const INHERITED_PREFIX: &str = "a command that this one depends on failed: ";
 
+    /// For a failure that is telegpu's own, and that the caller can do nothing about.
+    pub fn internal(cause: impl std::fmt::Display) -> Self {
+        Reason::Internal.error(cause.to_string())
+    }
+
     pub fn reason(&self) -> Reason {
         self.reason
     }

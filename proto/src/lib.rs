@@ -8,7 +8,7 @@ mod findings;
 #[cfg(target_os = "linux")]
 pub mod same_host;
 
-pub use convert::error::{describe_foreign, error_from_status, grpc_code, status_from_error};
+pub use convert::error::{error_from_status, grpc_code, refusal_in, status_from_error};
 
 /// The Open Inference Protocol.
 pub mod inference {
@@ -65,3 +65,6 @@ pub mod http2 {
     /// Short enough to keep a NAT's or a proxy's entry alive.
     pub const KEEP_ALIVE: Duration = Duration::from_secs(20);
 }
+
+/// The room in a message that both sides count for an inline tensor's name, type and shape.
+pub const TENSOR_ENVELOPE_BYTES: u64 = 512;

@@ -13,7 +13,7 @@ use crate::doctor::{self, Diagnosis, Examiner};
 use crate::leases::Leases;
 use crate::listen::Door;
 use crate::models::Models;
-use crate::supervisor::{Supervisor, health};
+use crate::supervisor::Supervisor;
 use crate::tls::Tls;
 use crate::users::Users;
 use crate::{listen, middleware, rpc};
@@ -42,6 +42,10 @@ pub struct Front {
 }
 
 impl Front {
+    pub fn reload_problems(&self) -> impl Iterator<Item = String> {
+        self.users.problem().into_iter().chain(self.tls.as_ref().and_then(|tls| tls.problem()))
+    }
+
     /// Whether the server should get traffic.
     pub fn check_ready(&self) -> telegpu_graph::Result<()> {
         self.supervisor.check_not_draining()?;
@@ -85,7 +89,7 @@ impl Server {
         });
         let address = listener.local_addr()?;
         let health = HealthReporter::new();
-        health::publish(front.clone(), health.clone()).await;
+        crate::rpc::health::publish(front.clone(), health.clone()).await;
         let routes = middleware::around(rpc::routes(&front, health).await?, &front);
         listen::serve(listener, local, routes, &front, &config)?;
         tokio::spawn(keep_reloading(front.clone()));

@@ -12,6 +12,7 @@ mod progress;
 mod remote;
 mod table;
 mod top;
+mod values;
 
 use std::io::ErrorKind;
 use std::process::ExitCode;

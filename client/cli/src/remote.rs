@@ -66,6 +66,7 @@ impl Remote {
         own_kernels: bool,
         work: impl AsyncFnOnce(&Client) -> Result<T>,
     ) -> Result<T> {
+        // Makes a bad address or certificate a wrong call.
         self.connection()?;
         let login = self.login()?;
         let gpu = self

@@ -17,7 +17,7 @@ x < y; x <= 0; i > 0.5; h >= x; i == 2; i != 2; (x > 0) & (y > 0); (x > 0) | ~(y
 x.sum(); x.sum(1); x.sum((0, -1), keepdims=True); x.sum(()); i.sum(0); (x > 0).sum(); x.mean(-1); i.mean(); x.sum().sum()
 x.max(); i.max(0); x.min(1, keepdims=True); i.min(); x.argmax(); x.argmax(1); i.argmin(0); x.argmin(keepdims=True)
 x.cumsum(); i.cumsum(1); np.sum(x, axis=0); np.mean(x); np.max(x, 1); np.reshape(x, (3, 8)); np.transpose(x)
-x.T; x.reshape(2, -1, 3); x.reshape((2, 2, 6)).transpose(1, -1, 0); x.reshape(2, 3, 4).mT; x.swapaxes(0, 1); x[:0].reshape(3, 0)
+x.T; x.reshape(2, -1, 3); x.reshape((2, 2, 6)).transpose(1, -1, 0); x.reshape(2, 3, 4).mT; x.swapaxes(0, 1); x.transpose(np.array([1, 0])); x[:0].reshape(3, 0)
 x.astype(np.float16); x.astype(np.int32); i.astype(bool); x.astype(ml_dtypes.bfloat16) * 2; x.copy()
 x[1]; x[-1, 2]; x[:, 1:5:2]; x[::-1]; x[..., None]; x[None, 2, ::-2]; x[3:1]; x[[3, 0, -1]]; x[1:, [[0], [5]]]; x[:, i[0]]; x[...]
 np.exp(x); np.log(abs(x)); np.sqrt(abs(i)); np.sin(x); np.cos(x); np.tanh(x); np.floor(x); np.ceil(x); np.square(i)
@@ -114,6 +114,7 @@ def test_numbers_and_rows(gpu):
         ("x + x.T", telegpu.ShapeError, "do not broadcast"),
         ("x.reshape(4)", telegpu.ShapeError, "4"),
         ("x.assign(np.ones((4, 2, 3)))", telegpu.ShapeError, "do not fit"),
+        ("x[:, :2].__imatmul__(np.ones(2, 'f4'))", telegpu.ShapeError, "in place of @="),
         ("bool(x)", ValueError, "not one number"),
         ("x[2]", IndexError, "index 2 is outside axis 0"),
         ("x[0, 0, 0]", IndexError, "too many"),

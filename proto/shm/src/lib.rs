@@ -1,7 +1,7 @@
 //! Memory that two processes share, and a message channel through it.
 //!
 //! Neither side trusts the other: regions cannot be resized, every access is checked against the
-//! region's length, and bytes are copied out before anyone looks at them.
+//! region's length, and bytes are copied out before anyone looks at them, except through `Exclusive`.
 
 #![cfg(target_os = "linux")]
 

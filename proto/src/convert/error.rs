@@ -59,8 +59,12 @@ pub fn error_from_status(status: &Status) -> Option<Error> {
     )
 }
 
-/// The error for a request that the gRPC library refused before telegpu saw it, if that is the case.
-pub fn describe_foreign(status: &Status) -> Option<Error> {
+/// telegpu's own error, or the one for a request that the gRPC library refused before telegpu saw it.
+pub fn refusal_in(status: &Status) -> Option<Error> {
+    error_from_status(status).or_else(|| describe_foreign(status))
+}
+
+fn describe_foreign(status: &Status) -> Option<Error> {
     let detail = printable(status.message());
     match status.code() {
         Code::OutOfRange => Some(

@@ -43,7 +43,7 @@ pub struct InferenceCall {
     /// Empty for the one that is served.
     pub version: String,
     pub inputs: Vec<(String, HostTensor)>,
-    /// None means all.
+    /// Empty means all.
     pub outputs: Vec<String>,
 }
 

@@ -32,13 +32,9 @@ impl<B: Backend> Job<B> {
     }
 }
 
-fn internal(error: std::io::Error) -> Error {
-    Reason::Internal.error(error.to_string())
-}
-
 impl<B: Backend> Rig<B> {
     pub fn new(backend: B) -> Result<Self> {
-        let arena = Arc::new(Region::create("telegpu-rig", ARENA_BYTES).map_err(internal)?);
+        let arena = Arc::new(Region::create("telegpu-rig", ARENA_BYTES).map_err(Error::internal)?);
         Ok(Self {
             stream: backend.stream()?,
             pinned: backend.pin(arena.clone(), 0..ARENA_BYTES)?,
@@ -66,7 +62,7 @@ impl<B: Backend> Rig<B> {
 
     pub fn write(&self, buffer: &B::Buffer, bytes: &[u8]) -> Result<()> {
         bytes.chunks(ARENA_BYTES).zip((0..).step_by(ARENA_BYTES)).try_for_each(|(chunk, offset)| {
-            self.arena.write(0, chunk).map_err(internal)?;
+            self.arena.write(0, chunk).map_err(Error::internal)?;
             self.finish(Work::Write { buffer, offset, host: &self.pinned, range: 0..chunk.len() }).map(drop)
         })
     }
@@ -75,9 +71,9 @@ impl<B: Backend> Rig<B> {
         let mut bytes = vec![0; spec.bytes() as usize];
         for (chunk, offset) in bytes.chunks_mut(ARENA_BYTES).zip((0..).step_by(ARENA_BYTES)) {
             // What an earlier write left here must not pass for an answer.
-            self.arena.write(0, chunk).map_err(internal)?;
+            self.arena.write(0, chunk).map_err(Error::internal)?;
             self.finish(Work::Read { buffer, offset, host: &self.pinned, range: 0..chunk.len() })?;
-            self.arena.read(0, chunk).map_err(internal)?;
+            self.arena.read(0, chunk).map_err(Error::internal)?;
         }
         HostTensor::from_bytes(spec.clone(), bytes)
     }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use telegpu_graph::{Attribute, Edit, Graph, GraphDef, Reason, Result, refuse};
+use telegpu_graph::{Attribute, Edit, Error, Graph, GraphDef, Result, refuse};
 use telegpu_proto::command::Command;
 
 use super::Lease;
@@ -65,7 +65,7 @@ impl Lease {
 pub(super) async fn off_thread<T: Send + 'static>(
     work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {
-    tokio::task::spawn_blocking(work).await.map_err(|error| Reason::Internal.error(error.to_string()))?
+    tokio::task::spawn_blocking(work).await.map_err(Error::internal)?
 }
 
 fn check(base: Arc<GraphDef>, edits: &[Edit], max_nodes: usize) -> Result<(Arc<GraphDef>, Graph)> {

@@ -7,7 +7,7 @@ use std::time::Instant;
 use axum::extract::Request;
 use axum::middleware::Next;
 use axum::response::Response;
-use telegpu_proto::{Method, describe_foreign, error_from_status, status_from_error};
+use telegpu_proto::{Method, refusal_in, status_from_error};
 use tonic::{Code, Status};
 
 use crate::logging;
@@ -30,7 +30,7 @@ pub async fn observe(request: Request, next: Next) -> Response {
         (response.extensions_mut().remove::<User>(), Status::from_header_map(response.headers()));
     let mut code = status.as_ref().map_or(Code::Ok, Status::code);
     // The gRPC library refuses some calls before telegpu sees them.
-    if let Some(error) = status.and_then(|status| error_from_status(&status).or(describe_foreign(&status))) {
+    if let Some(error) = status.and_then(|status| refusal_in(&status)) {
         let status = status_from_error(logging::noted(error, id.clone(), user.as_ref(), method));
         (code, response) = (status.code(), status.into_http());
     }

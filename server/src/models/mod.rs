@@ -114,7 +114,7 @@ impl Models {
             let _alone = models.changing.lock().await;
             models.serve(models.folder.find(&name, version)?).await
         });
-        loading.await.map_err(|error| Reason::Internal.error(error.to_string()))?
+        loading.await.map_err(Error::internal)?
     }
 
     async fn serve(&self, source: Source) -> Result<ModelInfo> {
@@ -122,8 +122,7 @@ impl Models {
         self.entries.write().entry(name.clone()).or_default().is_loading = true;
         let loading = async {
             let model = tokio::task::spawn_blocking(move || Model::read(source, &limits)).await;
-            Served::start(model.map_err(|error| Reason::Internal.error(error.to_string()))??, &self.host)
-                .await
+            Served::start(model.map_err(Error::internal)??, &self.host).await
         };
         let loaded = loading
             .await

@@ -47,10 +47,6 @@ impl DiagnosticsService for Front {
 }
 
 impl Front {
-    pub fn reload_problems(&self) -> impl Iterator<Item = String> {
-        self.users.problem().into_iter().chain(self.tls.as_ref().and_then(|tls| tls.problem()))
-    }
-
     fn findings(&self) -> Vec<Finding> {
         let broken =
             self.supervisor.devices().iter().filter_map(|device| device.scheduler().err()).map(|error| {

@@ -5,7 +5,7 @@ use telegpu_graph::{Result, refuse};
 use telegpu_proto::v1::execute_request::Action;
 use telegpu_proto::v1::lease_service_server::LeaseService;
 use telegpu_proto::v1::*;
-use telegpu_proto::{describe_foreign, error_from_status, status_from_error};
+use telegpu_proto::{refusal_in, status_from_error};
 use tonic::codegen::BoxStream;
 use tonic::{Request, Streaming};
 
@@ -106,7 +106,7 @@ async fn read_commands(attachment: &Attachment, mut messages: Streaming<ExecuteR
             Ok(Some(message)) => message,
             Ok(None) => break,
             Err(status) => {
-                return error_from_status(&status).or(describe_foreign(&status)).map_or(Ok(()), Err);
+                return refusal_in(&status).map_or(Ok(()), Err);
             }
         };
         spin::stay_awake(None);

@@ -3,6 +3,7 @@
 mod diagnostics;
 mod gemm;
 mod graph;
+pub mod health;
 mod inference;
 mod lease;
 mod model;
@@ -37,7 +38,7 @@ use crate::server::Front;
 use crate::users::User;
 
 /// The services that need a working device.
-pub const COMPUTE_SERVICES: [&str; 4] = [
+const COMPUTE_SERVICES: [&str; 4] = [
     gemm_service_server::SERVICE_NAME,
     graph_service_server::SERVICE_NAME,
     lease_service_server::SERVICE_NAME,
@@ -45,7 +46,7 @@ pub const COMPUTE_SERVICES: [&str; 4] = [
 ];
 
 /// The server as a whole, and the service that also needs every model on a device.
-pub const MODEL_SERVICES: [&str; 2] = ["", grpc_inference_service_server::SERVICE_NAME];
+const MODEL_SERVICES: [&str; 2] = ["", grpc_inference_service_server::SERVICE_NAME];
 
 /// Anyone may ask about health, and has only a service's name to send.
 const HEALTH_MESSAGE_BYTES: usize = 1024;

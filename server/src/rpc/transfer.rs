@@ -2,10 +2,10 @@
 
 use std::collections::VecDeque;
 
-use telegpu_graph::{Result, refuse};
+use telegpu_graph::{Error, Result, refuse};
 use telegpu_proto::chunks::{Pieces, Reader, Received, download_body};
 use telegpu_proto::v1::{Chunk, CopySharedRequest, DownloadRequest, UploadRequest};
-use telegpu_proto::{describe_foreign, error_from_status, status_from_error};
+use telegpu_proto::{refusal_in, status_from_error};
 use tokio::sync::{mpsc, oneshot};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Streaming};
@@ -82,7 +82,7 @@ async fn next_chunk(claim: &Claim, messages: &mut Reader) -> Result<Option<(u64,
         Ok(Some(Received::Chunk { offset_bytes, data })) => Ok(Some((offset_bytes, data))),
         Ok(Some(_)) => refuse!(InvalidRequest, "after its range, an upload call carries only chunks"),
         Ok(None) => Ok(None),
-        Err(status) => error_from_status(&status).or(describe_foreign(&status)).map_or(Ok(None), Err),
+        Err(status) => refusal_in(&status).map_or(Ok(None), Err),
     }
 }
 
@@ -97,7 +97,12 @@ pub async fn download(front: &Front, request: Request<DownloadRequest>) -> Resul
         let outcome = send_chunks(&claim, connection).await;
         drop(conclude.send(claim.finish(outcome)));
     });
-    let outcome = async { outcome.await.unwrap_or(Ok(())).map_err(status_from_error) };
+    let outcome = async {
+        outcome
+            .await
+            .unwrap_or_else(|_| Err(Error::internal("the download was dropped unanswered")))
+            .map_err(status_from_error)
+    };
     Ok(download_body(ReceiverStream::new(chunks), outcome))
 }
 

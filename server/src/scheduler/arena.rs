@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
-use telegpu_graph::{Error, Reason, Result};
+use telegpu_graph::{Error, Result};
 use telegpu_shm::Region;
 use telegpu_worker::messages::Outcome;
 
@@ -73,12 +73,15 @@ impl Arena {
 impl Slot {
     pub(super) fn write(&self, pieces: &[impl AsRef<[u8]>]) -> Result<()> {
         let write = |start, piece: &[u8]| self.arena.region.write(start, piece).map(|()| start + piece.len());
-        pieces.iter().map(AsRef::as_ref).try_fold(self.range.start, write).map(drop).map_err(internal)
+        pieces.iter().map(AsRef::as_ref).try_fold(self.range.start, write).map(drop).map_err(Error::internal)
     }
 
     pub(super) fn read(&self) -> Result<Bytes> {
         let mut bytes = Vec::new();
-        self.arena.region.append_to(self.range.start, self.range.len(), &mut bytes).map_err(internal)?;
+        self.arena
+            .region
+            .append_to(self.range.start, self.range.len(), &mut bytes)
+            .map_err(Error::internal)?;
         Ok(bytes.into())
     }
 }
@@ -105,8 +108,4 @@ impl Drop for Slot {
     fn drop(&mut self) {
         self.arena.free.lock().push(self.range.start);
     }
-}
-
-fn internal(error: std::io::Error) -> Error {
-    Reason::Internal.error(error.to_string())
 }

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
-use telegpu_graph::{Error, HostTensor, Reason, Result, Size, TensorSpec, refuse};
+use telegpu_graph::{Error, HostTensor, Result, Size, TensorSpec, refuse};
 use telegpu_worker::messages::{Request, TensorId, ToWorker, Transfer};
-use tokio::task::{JoinError, spawn_blocking};
+use tokio::task::spawn_blocking;
 
 use super::arena::CopyTurn;
 use super::{Scheduler, SharedRegion, Slot};
@@ -129,17 +129,16 @@ impl DeviceTensor {
     pub fn read_chunk(&self, offset: u64, slot: Slot) -> impl Future<Output = Result<Bytes>> + use<> {
         let completion =
             self.scheduler.link.request(self.user.payer(), Request::Read(self.transfer(offset, &slot)), ());
-        let gone = |error: JoinError| Reason::Internal.error(error.to_string());
         let copy = tokio::spawn(async move {
             completion.wait().await.inspect(super::arena::note_copy)?;
             // The connection's thread has enough to do with sending.
             if slot.range.len() as u64 == CHUNK_BYTES {
-                spawn_blocking(move || slot.read()).await.map_err(gone)?
+                spawn_blocking(move || slot.read()).await.map_err(Error::internal)?
             } else {
                 slot.read()
             }
         });
-        async move { copy.await.map_err(gone)? }
+        async move { copy.await.map_err(Error::internal)? }
     }
 
     /// Asks for all of the bytes. The future that this returns waits for them.

@@ -115,7 +115,7 @@ impl Device {
         self.restarts.load(Relaxed)
     }
 
-    pub(super) fn changes(&self) -> watch::Receiver<Result<Arc<Scheduler>>> {
+    pub fn changes(&self) -> watch::Receiver<Result<Arc<Scheduler>>> {
         self.current.subscribe()
     }
 

@@ -1,7 +1,6 @@
 //! Starts a worker for each device, watches it, and replaces it.
 
 mod device;
-pub mod health;
 mod link;
 mod process;
 mod self_check;

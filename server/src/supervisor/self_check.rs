@@ -43,9 +43,7 @@ async fn multiply(scheduler: &Arc<Scheduler>, user: &User, dtype: DType) -> Resu
         Launch { program, inputs, outputs: vec![output.clone()], times: 1, estimate: Default::default() };
     receipts.extend(scheduler.launch(&caller, &launch).await?.last_slices);
     let reading = output.read().await;
-    for receipt in receipts {
-        receipt.wait().await?;
-    }
+    super::wait_for_all(receipts).await?;
     let result = reading.await?.to_f64_vec();
     if result != expected {
         refuse!(

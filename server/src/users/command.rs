@@ -49,7 +49,7 @@ pub struct Add {
     /// Their share of a busy device's time, beside users of weight 1
     #[arg(long, value_name = "N", value_parser = values::weight)]
     weight: Option<f64>,
-    /// They see every lease, and may end any
+    /// They see every lease, may end any, and may load and unload models
     #[arg(long)]
     admin: bool,
     /// They may run their own kernels, whose time is not shared out fairly

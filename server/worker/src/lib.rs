@@ -1,5 +1,5 @@
 //! The process that owns one device. It is synchronous: one thread takes requests from the front,
-//! puts them on streams, and reports each as it finishes.
+//! puts them on streams, and reports each as it finishes. The compiler's and the doctor's processes start here too.
 
 mod cache;
 mod compile;
@@ -23,7 +23,7 @@ mod worker;
 pub use compile::compile_main;
 pub use mailbox::Mailbox;
 pub use process::main;
-pub use telegpu_compute::{DeviceInfo, KernelImage, MemoryReport, Rates};
+pub use telegpu_compute::{DeviceInfo, KernelImage, MemoryReport};
 pub use telegpu_cuda::compiler::{CompileRequest, CompiledKernel};
 pub use telegpu_cuda::libraries;
 

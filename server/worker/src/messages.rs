@@ -181,8 +181,6 @@ pub struct Outcome {
     pub bill: Duration,
     /// Whether a run found its plan in the cache.
     pub is_cache_hit: bool,
-    /// Device memory that tensors, instances and running work hold.
-    pub bytes_in_use: u64,
     pub detail: Detail,
 }
 

@@ -273,11 +273,10 @@ impl<B: Backend + 'static> Worker<B> {
 
     fn reply(&mut self, id: u64, outcome: Result<Outcome>) -> Result<()> {
         let followers = self.repeats.followers_of(id);
-        let (count, bytes_in_use) = (followers.len() as u32 + 1, self.ledger.used());
+        let count = followers.len() as u32 + 1;
         let outcome = outcome.map(|outcome| Outcome {
             device_time: outcome.device_time / count,
             bill: outcome.bill / count,
-            bytes_in_use,
             ..outcome
         });
         let mut send = |id, outcome| self.front.send(&FromWorker::Done(id, outcome));
@@ -285,6 +284,6 @@ impl<B: Backend + 'static> Worker<B> {
             .into_iter()
             .try_for_each(|follower| send(follower, outcome.clone()))
             .and_then(|()| send(id, outcome))
-            .map_err(|error| Reason::Internal.error(error.to_string()))
+            .map_err(Error::internal)
     }
 }

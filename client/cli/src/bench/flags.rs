@@ -8,7 +8,7 @@ use clap::{Args, ValueEnum};
 use super::report::OutputFlags;
 use super::sweep::Sweep;
 use super::thresholds::Thresholds;
-use super::values;
+use crate::values;
 
 #[derive(Args)]
 pub struct Flags {

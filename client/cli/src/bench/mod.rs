@@ -14,7 +14,6 @@ mod search;
 mod stock;
 mod sweep;
 mod thresholds;
-pub mod values;
 mod workloads;
 
 use std::sync::Arc;

@@ -10,9 +10,9 @@ use telegpu_graph::Quoted;
 
 use super::lines;
 use super::stock::Stock;
-use super::values::LONGEST_TIME;
 use super::workloads::{Case, Workload};
 use crate::WrongCall;
+use crate::values::LONGEST_TIME;
 
 /// Each is prepared for every client.
 const MAX_CASES: usize = 1024;

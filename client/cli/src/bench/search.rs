@@ -11,7 +11,7 @@ use super::halt::Halt;
 use super::load::{self, Target};
 use super::report::{Run, micros};
 use super::script::Script;
-use super::values::{MAX_RATE, MIN_RATE};
+use crate::values::{MAX_RATE, MIN_RATE};
 
 const MAX_TRIES: usize = 16;
 /// It ends when the lowest rate that failed is within this factor of the highest that passed.

@@ -9,9 +9,9 @@ use telegpu_graph::Quoted;
 use super::flags::{Arrivals, Flags, LoadFlags};
 use super::load::Target;
 use super::script::Replay;
-use super::values;
 use super::workloads::{Workload, wrong_value};
 use crate::WrongCall;
+use crate::values;
 
 const MAX_RUNS: usize = 1000;
 const LOAD_SETTINGS: &[&str] =

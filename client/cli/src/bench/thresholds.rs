@@ -7,7 +7,7 @@ use std::time::Duration;
 use clap::Args;
 
 use super::report::{Run, micros, units};
-use super::values;
+use crate::values;
 
 #[derive(Args)]
 #[command(next_help_heading = "Thresholds, past which the exit status is 1")]

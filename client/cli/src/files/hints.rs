@@ -2,7 +2,7 @@
 
 use clap::{Args, ValueEnum};
 
-use crate::bench::values::size;
+use crate::values::size;
 
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Reading files")]

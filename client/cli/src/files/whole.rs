@@ -8,7 +8,7 @@ use std::sync::Mutex;
 use anyhow::{Context, Result, ensure};
 use tempfile::NamedTempFile;
 
-/// Held while a temporary file exists, so that an interrupt can wait and leave none behind.
+/// Held while `write` has a temporary file, so that an interrupt can wait and leave none behind.
 pub static WRITING: Mutex<()> = Mutex::new(());
 
 pub struct WholeFile(PathBuf);

@@ -32,7 +32,7 @@ File = str | os.PathLike[str]
 class Client:
     """A lease on one device of a server, from `connect` or `local`. Threads may share it.
 
-    The lease ends on `close`, at the end of a ``with`` block, when neither it nor any of its tensors is in use,
+    The lease ends on `close`, at the end of a ``with`` block, when neither it nor any of its tensors or graphs is in use,
     and when the program exits.
 
     Attributes:

@@ -137,8 +137,7 @@ _CLASSES: dict[str, type[Error]] = {
 
 # Remedies name the command line's flags, and Python frees nothing that is still in use.
 _SPELLINGS = {
-    "--trans-a": "trans_a",
-    "--trans-b": "trans_b",
+    "with --no-fuse": "with fuse=False",
     "it was freed, or never created": "the server refused to make it, as it does past its limit of tensors and graphs",
     "--ca ": "ca= ",
     "(--cert)": "(cert=)",

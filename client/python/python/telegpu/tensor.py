@@ -118,7 +118,11 @@ class Tensor:
 
     def transpose(self, *axes: int | Sequence[int] | None) -> Tensor:
         """With its axes in this order, or reversed."""
-        order = range(self.ndim)[::-1] if axes in ((), (None,)) else _indexing.whole_numbers(axes)
+        order = (
+            range(self.ndim)[::-1]
+            if not axes or (len(axes) == 1 and axes[0] is None)
+            else _indexing.whole_numbers(axes)
+        )
         return self._apply("Transpose", perm=tuple(_indexing.axis_in(axis, self.ndim) for axis in order))
 
     def swapaxes(self, first: int, second: int) -> Tensor:
@@ -190,11 +194,18 @@ class Tensor:
     __mul__, __rmul__, __imul__ = _operator("Mul")
     __truediv__, __rtruediv__, __itruediv__ = _operator("Div")
     __pow__, __rpow__, __ipow__ = _operator("Pow")
-    __matmul__, __rmatmul__, __imatmul__ = _operator("MatMul")
+    __matmul__, __rmatmul__ = _operator("MatMul")[:2]
     __and__, __rand__, __iand__ = _operator("And")
     __or__, __ror__, __ior__ = _operator("Or")
     __lt__, __gt__ = _operator("Less")[:2]
     __le__, __ge__ = _operator("LessOrEqual")[:2]
+
+    def __imatmul__(self, other: Tensor | ArrayLike) -> Tensor:
+        product = self @ other
+        if product.shape != self.shape:
+            raise ShapeError(f"the product has the shape {product.shape}, not {self.shape}; use @ in place of @=")
+        self.assign(product)
+        return self
 
     def __eq__(self, other: object) -> Tensor:  # type: ignore[override]
         return NotImplemented if other is None else combine("Equal", self, other)

@@ -13,7 +13,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use telegpu_graph::inspection::RunningNode;
-use telegpu_graph::{Reason, Result, refuse};
+use telegpu_graph::{Error, Reason, Result, refuse};
 use telegpu_shm::Region;
 
 use crate::plan::{Plan, Step};
@@ -113,7 +113,6 @@ impl Backend for Cpu {
     }
 
     fn enqueue(&self, stream: &Stream, after: &[&Fence], work: Work<'_, Self>) -> Result<Fence> {
-        let outside = |error: std::io::Error| Reason::Internal.error(error.to_string());
         Ok(match work {
             Work::Write { buffer, offset, host, range } => {
                 let (memory, region) = (buffer.memory(), host.clone());
@@ -121,7 +120,7 @@ impl Backend for Cpu {
                     region
                         .read(range.start, &mut memory.write::<u8>()[offset as usize..][..range.len()])
                         .map(|()| None)
-                        .map_err(outside)
+                        .map_err(Error::internal)
                 })
             }
             Work::Read { buffer, offset, host, range } => {
@@ -130,7 +129,7 @@ impl Backend for Cpu {
                     region
                         .write(range.start, &memory.read::<u8>()[offset as usize..][..range.len()])
                         .map(|()| None)
-                        .map_err(outside)
+                        .map_err(Error::internal)
                 })
             }
             Work::Run { program, bindings, tasks } => {

@@ -4,7 +4,7 @@ use std::rc::Rc;
 use cudarc::driver::sys::CUfunction_attribute::*;
 use cudarc::driver::sys::CUjit_option::*;
 use cudarc::driver::sys::{CUfunction, CUmodule};
-use telegpu_graph::{Reason, Result};
+use telegpu_graph::{Error, Result};
 
 use super::card::DEFAULT_STACK_BYTES;
 use super::{Device, Stream};
@@ -50,7 +50,7 @@ impl Module {
     }
 
     pub fn kernel(self: &Rc<Self>, name: &str) -> Result<Kernel> {
-        let symbol = CString::new(name).map_err(|error| Reason::Internal.error(error.to_string()))?;
+        let symbol = CString::new(name).map_err(Error::internal)?;
         // SAFETY: the module is live, the name ends in a NUL, and the call writes the handle.
         let raw = unsafe {
             fetch("find a kernel", |kernel| cu::cuModuleGetFunction(kernel, self.0, symbol.as_ptr()))

@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::ops::Range;
 use std::sync::Arc;
 
-use telegpu_graph::{Reason, Result, refuse};
+use telegpu_graph::{Error, Result, refuse};
 use telegpu_shm::Region;
 
 use super::{Device, DeviceBuffer, Stream};
@@ -100,5 +100,5 @@ impl Drop for PinnedStatus {
 
 fn address(region: &Region, range: &Range<usize>) -> Result<*mut c_void> {
     let address = region.address(range.start, range.len());
-    address.map(|address| address.cast()).map_err(|error| Reason::Internal.error(error.to_string()))
+    address.map(|address| address.cast()).map_err(Error::internal)
 }

@@ -23,10 +23,14 @@ pub fn blocker(facts: &Facts) -> Option<Finding> {
         return Some(finding);
     }
     let install = format!("Remove that copy, or take its folder off the search path. {install}");
-    let version = facts.version(facts.used(facts.blas()).unwrap_or(cublaslt));
+    let used = facts.used(facts.blas()).unwrap_or(cublaslt);
+    let version = facts.version(used);
     if version.major().is_some_and(|major| (1..12).contains(&major)) {
-        let message =
-            format!("cuBLASLt {} is older than 12.0, which telegpu needs", facts.identify(cublaslt));
+        let message = format!(
+            "{} {} is older than 12.0, which telegpu needs",
+            used.library.name(),
+            facts.identify(used)
+        );
         return Some(Code::CUBLAS_UNUSABLE.error(message, install));
     }
     let defect = facts.defect(facts.blas())?;

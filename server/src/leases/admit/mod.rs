@@ -21,9 +21,6 @@ use crate::config::Limits;
 use crate::scheduler::{DeviceTensor, Forecast, Launch, Program, Scheduler};
 use crate::users::User;
 
-/// Room in a reply for each tensor's name, type and shape.
-const ENVELOPE_BYTES: u64 = 512;
-
 pub struct Admission<'a> {
     handles: &'a mut Handles,
     scheduler: &'a Arc<Scheduler>,
@@ -56,7 +53,7 @@ pub fn check_reply_size<'s>(
 ) -> Result<u64> {
     let mut bytes = 0_u64;
     for spec in tensors {
-        bytes = bytes.saturating_add(spec.bytes() + ENVELOPE_BYTES);
+        bytes = bytes.saturating_add(spec.bytes() + telegpu_proto::TENSOR_ENVELOPE_BYTES);
         if bytes > limits.max_message {
             let (size, limit) = (Size(spec.bytes()), Size(limits.max_message));
             refuse!(

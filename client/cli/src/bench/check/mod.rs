@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use futures_util::future::{BoxFuture, try_join_all};
 use serde::Serialize;
-use telegpu_client::{HostTensor, Reason, Result, Tensor};
+use telegpu_client::{HostTensor, Result, Tensor};
 
 pub use oracle::Oracle;
 pub use sampler::{Outputs, Sampler};
@@ -35,9 +35,7 @@ pub fn start(evidence: Evidence, oracle: &Oracle, sampler: &Sampler) -> Result<O
         Evidence::Here(results) => {
             // Comparing a large download would hold up the thread's other requests.
             let verdict = tokio::task::spawn_blocking(move || known.judge_whole(&results));
-            return Ok(Some(Box::pin(async {
-                verdict.await.map_err(|error| Reason::Internal.error(error.to_string()))
-            })));
+            return Ok(Some(Box::pin(async { verdict.await.map_err(telegpu_graph::Error::internal) })));
         }
         Evidence::Made(tensor) => sampler.sample(&[tensor], known.positions())?,
         Evidence::Written(outputs) => match sampler.sample_and_blank(&outputs, known.positions())? {

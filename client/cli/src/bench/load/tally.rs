@@ -6,7 +6,7 @@ use hdrhistogram::Histogram;
 use serde::Serialize;
 
 use crate::bench::report::micros;
-use crate::bench::values::LONGEST_TIME;
+use crate::values::LONGEST_TIME;
 
 pub struct Tally {
     pub succeeded: u64,

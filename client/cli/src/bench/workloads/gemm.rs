@@ -11,8 +11,8 @@ use telegpu_graph::{DType, HostTensor, TensorSpec, ops};
 use super::{Answer, Case, Prepare, Workload, file_in};
 use crate::bench::check::{Evidence, Oracle};
 use crate::bench::stock::Stock;
-use crate::bench::values;
 use crate::files::Hints;
+use crate::values;
 use crate::{WrongCall, files};
 
 const USUAL_SHAPE: Shape = Shape([512; 3]);

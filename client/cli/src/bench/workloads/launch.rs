@@ -9,15 +9,15 @@ use telegpu_client::{DType, GraphDef, HostTensor, Model, NodeDef, Operand, Tenso
 use telegpu_graph::ops::Form;
 use telegpu_graph::{Concrete, Graph, Quoted};
 
-use super::{Answer, Case, Link, Sender, Workload, file_in};
+use super::{Answer, Case, Link, Sender, Workload, file_in, replace};
 use crate::WrongCall;
 use crate::bench::check::{Evidence, Oracle};
 use crate::bench::stock::Stock;
-use crate::bench::values;
 use crate::files::Hints;
 use crate::graph::{
     Preparation, misnamed_input, named_extent, named_file, precision, read_graph, read_input, unique,
 };
+use crate::values;
 
 const BUILT_IN_SIDE: u64 = 512;
 
@@ -46,10 +46,6 @@ impl Workload for Launch {
         &["graph", "in.NAME", "dim.NAME", "inline", "precision", "pooling", "normalize"];
 
     fn set(&mut self, name: &str, value: &str, folder: &Path) -> Result<bool, String> {
-        fn replace<T>(pairs: &mut Vec<(String, T)>, name: &str, value: T) {
-            pairs.retain(|(other, _)| other != name);
-            pairs.push((name.to_owned(), value));
-        }
         match (name, name.split_once('.')) {
             ("graph", _) => self.graph = Some(folder.join(value)),
             ("inline", _) => self.inline = values::switch(value)?,

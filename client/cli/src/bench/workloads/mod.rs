@@ -101,3 +101,8 @@ impl Answer {
         Self { device_time: Duration::ZERO, evidence }
     }
 }
+
+fn replace<T>(pairs: &mut Vec<(String, T)>, name: &str, value: T) {
+    pairs.retain(|(other, _)| other != name);
+    pairs.push((name.to_owned(), value));
+}

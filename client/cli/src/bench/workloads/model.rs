@@ -12,14 +12,14 @@ use telegpu_client::{Connection, HostTensor, Inference, ServedModel, TensorSpec}
 use telegpu_graph::{Quoted, quoted_list};
 use tokio::runtime::Handle;
 
-use super::{Answer, Case, Workload, file_in};
+use super::{Answer, Case, Workload, file_in, replace};
 use crate::WrongCall;
 use crate::bench::check::{Evidence, Oracle};
 use crate::bench::load::Target;
 use crate::bench::stock::Stock;
-use crate::bench::values;
 use crate::files::{self, Hints};
 use crate::graph::{named_file, unique};
+use crate::values;
 
 const USUAL_LENGTHS: RangeInclusive<u64> = 8..=128;
 /// Each is prepared for every client.
@@ -86,10 +86,7 @@ impl Workload for Model {
         match (name, name.strip_prefix("in.")) {
             ("batch", _) => self.batch = values::count(value)?,
             ("lengths", _) => self.lengths = Some(lengths(value)?),
-            (_, Some(input)) => {
-                self.inputs.retain(|(other, _)| other != input);
-                self.inputs.push((input.to_owned(), file_in(folder, value)));
-            }
+            (_, Some(input)) => replace(&mut self.inputs, input, file_in(folder, value)),
             _ => return Ok(false),
         }
         Ok(true)

@@ -9,8 +9,8 @@ use telegpu_graph::{DType, HostTensor, Size, TensorSpec};
 use super::{Answer, Case, Prepare, Workload, file_in};
 use crate::bench::check::{Evidence, Oracle};
 use crate::bench::stock::Stock;
-use crate::bench::values;
 use crate::files::Hints;
+use crate::values;
 use crate::{WrongCall, files};
 
 pub type Upload = Transfer<true>;

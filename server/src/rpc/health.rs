@@ -6,7 +6,7 @@ use futures_util::future::select_all;
 use tonic_health::ServingStatus;
 use tonic_health::server::HealthReporter;
 
-use crate::rpc::{COMPUTE_SERVICES, MODEL_SERVICES};
+use super::{COMPUTE_SERVICES, MODEL_SERVICES};
 use crate::server::Front;
 
 /// Each device is reported under its label. The services serve while any device does, until the server drains.
