@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -200,7 +200,7 @@ class Tensor:
     __lt__, __gt__ = _operator("Less")[:2]
     __le__, __ge__ = _operator("LessOrEqual")[:2]
 
-    def __imatmul__(self, other: Tensor | ArrayLike) -> Tensor:
+    def __imatmul__(self, other: Tensor | ArrayLike) -> Self:
         product = self @ other
         if product.shape != self.shape:
             raise ShapeError(f"the product has the shape {product.shape}, not {self.shape}; use @ in place of @=")
