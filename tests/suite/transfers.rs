@@ -214,3 +214,33 @@ async fn a_fenced_streams_unread_replies_do_not_block_the_new_one(backend: Backe
         assert_eq!(raw::values(reply).unwrap().len() as u64, 3 * MIB_OF_FLOATS);
     }
 }
+
+#[tokio::test]
+async fn a_streamed_upload_lets_go_of_the_pieces_that_it_has_sent() {
+    use std::sync::Arc;
+    use std::sync::atomic::AtomicUsize;
+    use std::sync::atomic::Ordering::Relaxed;
+
+    struct Piece(Vec<u8>, #[expect(dead_code, reason = "only counted")] Arc<()>);
+    impl AsRef<[u8]> for Piece {
+        fn as_ref(&self) -> &[u8] {
+            &self.0
+        }
+    }
+    const MEBIBYTES: usize = 512;
+    let server = Server::start(Backend::Cpu, "");
+    let gpu = telegpu_client::Options::default().same_host(false).connect(server.address()).await.unwrap();
+    let (alive, most) = (Arc::new(()), Arc::new(AtomicUsize::new(0)));
+    let (bytes, seen) =
+        (|count| telegpu_client::TensorSpec::new(telegpu_client::DType::I8, [count]), most.clone());
+    let read = move |range: std::ops::Range<u64>| {
+        seen.fetch_max(Arc::strong_count(&alive), Relaxed);
+        let piece = Piece(vec![0; (range.end - range.start) as usize], alive.clone());
+        telegpu_client::HostTensor::from_bytes(
+            bytes(range.end - range.start)?,
+            prost::bytes::Bytes::from_owner(piece),
+        )
+    };
+    gpu.upload_with(bytes((MEBIBYTES << 20) as u64).unwrap(), read).unwrap().ready().await.unwrap();
+    assert!((1..MEBIBYTES / 4).contains(&most.load(Relaxed)), "{most:?} pieces of 1 MiB at once");
+}

@@ -15,6 +15,8 @@ use tonic::transport::{Channel, Error};
 use tower::{Service, ServiceExt};
 
 const ATTEMPTS: u32 = 4;
+/// A peer that lets this much through has begun on the call. Keeping more would hold a whole streamed upload in memory.
+const MAX_KEPT_BYTES: usize = 16 << 20;
 
 #[derive(Clone, Debug)]
 pub struct Resending(pub Channel);
@@ -22,8 +24,9 @@ pub struct Resending(pub Channel);
 /// A call's body, which its attempts share.
 struct Source {
     rest: Body,
-    /// Until the answer begins. The frames share their memory with the call's message.
+    /// Until the answer begins, or they are too many.
     taken: Option<Vec<Bytes>>,
+    taken_bytes: usize,
     attempt: u32,
 }
 
@@ -44,16 +47,19 @@ impl Service<Request<Body>> for Resending {
 
     fn call(&mut self, request: Request<Body>) -> Self::Future {
         let (mut channel, (head, rest)) = (self.0.clone(), request.into_parts());
-        let source = Arc::new(Mutex::new(Source { rest, taken: Some(Vec::new()), attempt: 0 }));
+        let source =
+            Arc::new(Mutex::new(Source { rest, taken: Some(Vec::new()), taken_bytes: 0, attempt: 1 }));
         Box::pin(async move {
+            let mut attempt = Attempt { number: 1, again: Vec::new().into_iter(), source: source.clone() };
             loop {
-                let attempt = Attempt::next(&source);
-                let is_last = attempt.number == ATTEMPTS;
                 let request = Request::from_parts(head.clone(), Body::new(attempt));
                 let answer = channel.ready().await?.call(request).await;
-                if is_last || !answer.as_ref().is_err_and(never_began) {
-                    source.lock().taken = None;
-                    return answer;
+                match answer.as_ref().is_err_and(never_began).then(|| Attempt::next(&source)).flatten() {
+                    Some(next) => attempt = next,
+                    None => {
+                        source.lock().taken = None;
+                        return answer;
+                    }
                 }
             }
         })
@@ -73,14 +79,11 @@ fn never_began(error: &Error) -> bool {
 }
 
 impl Attempt {
-    fn next(source: &Arc<Mutex<Source>>) -> Self {
+    fn next(source: &Arc<Mutex<Source>>) -> Option<Self> {
         let Source { taken, attempt, .. } = &mut *source.lock();
+        let again = taken.clone().filter(|_| *attempt < ATTEMPTS)?.into_iter();
         *attempt += 1;
-        Self {
-            number: *attempt,
-            again: taken.clone().unwrap_or_default().into_iter(),
-            source: source.clone(),
-        }
+        Some(Self { number: *attempt, again, source: source.clone() })
     }
 }
 
@@ -95,7 +98,7 @@ impl http_body::Body for Attempt {
         if let Some(data) = self.again.next() {
             return Poll::Ready(Some(Ok(Frame::data(data))));
         }
-        let Source { rest, taken, attempt } = &mut *self.source.lock();
+        let Source { rest, taken, taken_bytes, attempt } = &mut *self.source.lock();
         if *attempt != self.number {
             return Poll::Ready(Some(Err(Status::cancelled("the call was sent again"))));
         }
@@ -103,7 +106,11 @@ impl http_body::Body for Attempt {
         let frame = ready!(Pin::new(&mut *rest).poll_frame(context));
         match (&frame, taken) {
             (None, _) => *rest = Body::empty(),
-            (Some(Ok(frame)), Some(taken)) => taken.extend(frame.data_ref().cloned()),
+            (Some(Ok(_)), taken) if *taken_bytes > MAX_KEPT_BYTES => *taken = None,
+            (Some(Ok(frame)), Some(taken)) => {
+                *taken_bytes += frame.data_ref().map_or(0, Bytes::len);
+                taken.extend(frame.data_ref().cloned());
+            }
             _ => {}
         }
         Poll::Ready(frame)
