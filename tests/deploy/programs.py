@@ -7,6 +7,7 @@ import socket
 import subprocess
 import time
 import urllib.request
+from contextlib import suppress
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -14,6 +15,9 @@ DEPLOY = ROOT / "deploy"
 BINARIES = Path(os.environ.get("TELEGPU_BIN_DIR", ROOT / "target" / "debug"))
 # Only a test that has already failed waits this long.
 DEADLINE = 180
+FIRST_EPHEMERAL_PORT = int(Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split()[0])
+# Each run starts elsewhere, so that two can go side by side.
+UNUSED_PORTS = iter(range(FIRST_EPHEMERAL_PORT - 1 - os.getpid() % 50 * 200, 1024, -1))
 ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.startswith("TELEGPU_")} | {
     "PATH": f"{BINARIES}:{os.environ['PATH']}",
     "XDG_CONFIG_HOME": str(BINARIES / "none"),
@@ -42,8 +46,11 @@ def eventually(what, find):
 
 
 def free_address():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return f"127.0.0.1:{listener.getsockname()[1]}"
+    """The system could give a port of its own choice to someone else before the program binds it."""
+    for port in UNUSED_PORTS:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return f"127.0.0.1:{port}"
+    raise AssertionError("no port is free")
 
 
 def port_of(address):
