@@ -4,6 +4,7 @@ export CARGO_TARGET_DIR PIP_DISABLE_PIP_VERSION_CHECK=1
 CARGO_TARGET_DIR=$(realpath -m "${CARGO_TARGET_DIR:-target}")
 tools=$CARGO_TARGET_DIR/ci-python
 torch_tools=$CARGO_TARGET_DIR/ci-python-exports
+newest_nvrtc=$CARGO_TARGET_DIR/ci-python-nvrtc
 
 # need_rust_tool SUBCOMMAND COMPONENT
 need_rust_tool() {

@@ -35,7 +35,7 @@ impl End {
             Side::Child => receive_regions(&socket)?,
         };
         let channel = Channel::open(region, std::sync::Arc::new(socket), side, size_of::<Message>())?;
-        channel.start_polling();
+        channel.watcher().start_polling();
         Ok(End::Ring { channel, spins })
     }
 
@@ -92,9 +92,14 @@ fn main() -> Result<()> {
     if let Ok(way) = std::env::var("HOP_ECHO") {
         return echo(&way);
     }
+    println!("# hop");
     for way in WAYS {
         let times = measure(way)?;
-        println!("{way}: median {:.1?}, p99 {:.1?}", times[ROUND_TRIPS / 2], times[ROUND_TRIPS * 99 / 100]);
+        println!(
+            "     {way}: median {:.1?}, p99 {:.1?}",
+            times[ROUND_TRIPS / 2],
+            times[ROUND_TRIPS * 99 / 100]
+        );
     }
     Ok(())
 }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use telegpu_client::{DType, GraphBuilder, GraphDef};
-use telegpu_compute::plan::Plan;
+use telegpu_compiler::ir::Plan;
 use telegpu_graph::{Graph, Known, TensorSpec};
 
 /// As in telegpud, where planning happens.
@@ -23,7 +23,7 @@ fn chain(nodes: usize) -> GraphDef {
 
 fn plan(definition: &GraphDef) -> Result<Duration> {
     let (input, start) = (Known::from(TensorSpec::new(DType::F32, [8, 8])?), Instant::now());
-    Plan::new(&Graph::check(definition)?, &[input.clone(), input], &[false])?;
+    Plan::new(&Graph::check(definition)?, &[input.clone(), input], &[false], &|_, _| false)?;
     Ok(start.elapsed())
 }
 
@@ -38,6 +38,7 @@ fn main() -> Result<ExitCode> {
     let first = times[1][0].div_duration_f64(times[0][0]);
     let [small, large] = times.map(|mut times| *times.select_nth_unstable(ROUNDS / 2).1);
     let ratio = large.div_duration_f64(small);
+    println!("# planning");
     println!(
         "{} checking and planning 100,000 nodes against 10,000: {ratio:.1}× ({large:.0?} against {small:.1?}; {first:.1}× in the first round) (target: ≤ 15×)",
         if ratio <= 15.0 { "met " } else { "MISS" }

@@ -16,8 +16,8 @@ async fn main() -> Result<()> {
     let weight =
         |name: &str, shape: &[u64]| Result::<_>::Ok(builder.bound(name, &gpu.upload(&noise(shape, 0.05)?)?));
     let linear = |name: &str, x, from, to| -> Result<_> {
-        let (matrix, bias) =
-            (weight(&format!("{name}.weight"), &[from, to])?, weight(&format!("{name}.bias"), &[to])?);
+        let matrix = weight(&format!("{name}.weight"), &[from, to])?;
+        let bias = weight(&format!("{name}.bias"), &[to])?;
         Ok(builder.op("Gemm", [x, matrix, bias]).named(name))
     };
 

@@ -8,3 +8,6 @@ lint:
   use: [STANDARD, COMMENTS]
 breaking:
   use: [FILE]
+  # What follows the same-host offer is internal, so the messages that once described it are gone.
+  ignore_only:
+    MESSAGE_NO_DELETE: [telegpu/v1/same_host.proto]

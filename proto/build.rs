@@ -21,7 +21,9 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         if let Some(launch) =
             file.message_type.iter_mut().find(|message| message.name() == "LaunchGraphRequest")
         {
-            launch.nested_type.iter_mut().for_each(|entry| entry.options = None);
+            for entry in &mut launch.nested_type {
+                entry.options = None;
+            }
             // The generator would look for the entries' comments.
             file.source_code_info = None;
         }
@@ -29,9 +31,16 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     // Diagnostics are printed as JSON, with their enums as words. Findings are listed apart.
     let reported = "GetServerInfoResponse Library Device MemoryCounters CacheCounters StreamCounters Finding \
                     MachineReport LibraryReport LibraryCopy Variable DeviceReport Telemetry Stage";
-    let mut generator = tonic_prost_build::configure().bytes(".").codec_path("crate::codec::CheckedCodec");
+    let mut generator = tonic_prost_build::configure()
+        .build_transport(false)
+        .bytes(".")
+        .codec_path("crate::codec::CheckedCodec");
     for name in reported.split_whitespace() {
         generator = generator.type_attribute(format!(".telegpu.v1.{name}"), "#[derive(serde::Serialize)]");
+    }
+    // The client's public API shows these enums, and a later version may add to them.
+    for name in ["ModelState", "Severity", "TrialKind", "TrialVerdict", "Verdict"] {
+        generator = generator.type_attribute(format!(".telegpu.v1.{name}"), "#[non_exhaustive]");
     }
     let mut messages = tonic_prost_build::Config::new();
     messages.enable_type_names();

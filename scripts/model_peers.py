@@ -103,18 +103,24 @@ def capture(work: Callable[[], Any]) -> tuple[Any, Any]:
         return graph, work()
 
 
+def replay_seconds(work: Callable[[], Any], samples: int, repeats: int = 1) -> float:
+    """Returns the median seconds for one replay of the work as a CUDA graph. Each sample times `repeats` in a row."""
+    graph, _ = capture(work)
+    pairs = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(samples + 1)]
+    for start, end in pairs:
+        start.record()
+        for _ in range(repeats):
+            graph.replay()
+        end.record()
+    torch.cuda.synchronize()
+    return float(statistics.median(start.elapsed_time(end) for start, end in pairs[1:])) / 1e3 / repeats
+
+
 def graphed(style: str, batch: str, length: str) -> float:
     """Median seconds between two events around a CUDA graph in f16, `plain` or `compiled`."""
     model, inputs = encoder(torch.float16), tokens(int(batch), int(length))
     forward = torch.compile(hidden, dynamic=False) if style == "compiled" else hidden
-    graph, _ = capture(lambda: forward(model, inputs))
-    pairs = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(300)]
-    for start, end in pairs:
-        start.record()
-        graph.replay()
-        end.record()
-    torch.cuda.synchronize()
-    return float(statistics.median(start.elapsed_time(end) for start, end in pairs)) / 1e3
+    return replay_seconds(lambda: forward(model, inputs), samples=300)
 
 
 @cache

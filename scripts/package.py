@@ -138,7 +138,7 @@ def main() -> None:
         for kind in arguments.only or makers:
             makers[kind](build)
     except (OSError, subprocess.CalledProcessError) as error:
-        sys.exit(f"error: {error}\ndocs/install.md lists what the build needs, and --only builds one kind.")
+        sys.exit(f"error: {error}\ndocs/start/install.md lists what the build needs, and --only builds one kind.")
     print(*sorted(build.out.iterdir()), sep="\n")
 
 

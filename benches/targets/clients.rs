@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 use crate::child::Child;
-use crate::latency::{in_process, resident_launch};
+use crate::latency::{SIZE, in_process, resident_launch};
+use crate::pipeline::local_rate;
 use crate::{Bench, connect, report};
 
 /// Makes this program one of the processes: `direct`, `tcp ADDRESS` or `shared ADDRESS`.
@@ -15,12 +16,19 @@ const PERIOD: Duration = Duration::from_millis(1500);
 
 pub async fn run(bench: &Bench) -> Result<()> {
     let [tcp, shared] = ["tcp", "shared"].map(|way| format!("{way} {}", bench.daemon.address));
-    let (remote, many, shared, direct) =
-        (total(&tcp, 8)?, total(&tcp, 80)?, total(&shared, 8)?, total("direct", 8)?);
+    let local = local_rate(&in_process(SIZE, 1)?)?;
+    let remote = total(&tcp, 8)?;
+    let shared = total(&shared, 8)?;
+    let many = total(&tcp, 80)?;
+    let direct = total("direct", 8)?;
+    let slower = remote.min(shared);
     let measured = format!(
-        "{:.1}× ({remote:.0} against {direct:.0} a second; {shared:.0} through shared memory)",
-        remote / direct
+        "{:.2}× ({remote:.0} a second over TCP and {shared:.0} on the same host, against {local:.0})",
+        slower / local
     );
+    let what = "8 clients that each await their launches, against a local loop on one stream";
+    report(what, measured, "≥ 1.3×", slower >= 1.3 * local);
+    let measured = format!("{:.1}× (they make {direct:.0} a second)", remote / direct);
     report("8 clients against 8 processes on the card", measured, "≥ 5×", remote >= 5.0 * direct);
     report(
         "80 clients against 8",
@@ -32,7 +40,7 @@ pub async fn run(bench: &Bench) -> Result<()> {
     let mut peers = Child::peers()?;
     let [calls, streams] =
         ["calls", "stream"].map(|style| peers.ask(&format!("grpc_rate {style} {}", PERIOD.as_secs_f64())));
-    let (calls, streams) = (calls?, streams?);
+    let [calls, streams] = [calls?, streams?];
     let ratio = remote / calls.max(streams);
     let measured =
         format!("{ratio:.1}× (it makes {calls:.0} a second as calls, and {streams:.0} on streams)");
@@ -50,7 +58,7 @@ fn total(role: &str, processes: usize) -> Result<f64> {
 
 pub async fn play(role: &str) -> Result<()> {
     let Some((way, address)) = role.split_once(' ') else {
-        let in_process = in_process()?;
+        let in_process = in_process(SIZE, 1)?;
         return count(async || Ok(in_process.launch(1)?)).await;
     };
     let gpu = connect(address, way == "shared").await?;
@@ -63,7 +71,8 @@ async fn count(mut launch: impl AsyncFnMut() -> Result<()>) -> Result<()> {
     launch().await?;
     println!("0");
     std::io::stdin().read_line(&mut String::new())?;
-    let (start, mut launches) = (Instant::now(), 0_u32);
+    let start = Instant::now();
+    let mut launches = 0_u32;
     while start.elapsed() < PERIOD {
         launch().await?;
         launches += 1;

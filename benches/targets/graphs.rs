@@ -8,7 +8,7 @@ use telegpu_client::{Client, DType, GraphBuilder, GraphDef, HostTensor, NodeDef,
 use telegpu_cuda::baseline::InProcess;
 use telegpu_graph::Graph;
 
-use crate::latency::{sample, tcp_round_trip};
+use crate::latency::{sample, tcp_round_trips};
 use crate::{Bench, median, operands, report};
 
 const NODES: usize = 100;
@@ -17,17 +17,18 @@ const SAMPLES: usize = 300;
 
 /// Small GEMMs, which no fusing can merge.
 fn chain() -> GraphDef {
-    let start = GraphDef::default().input("0", DType::F32, [SIZE, SIZE]).input("w", DType::F32, [SIZE, SIZE]);
-    let link = |graph: GraphDef, node: usize| {
-        graph.node(
-            NodeDef::new(node.to_string(), "Gemm", [(node - 1).to_string(), "w".into()]).with("alpha", 0.2),
-        )
-    };
-    (1..=NODES).fold(start, link).output(NODES.to_string())
+    let graph = GraphBuilder::default();
+    let mut latest = graph.input("0", DType::F32, [SIZE, SIZE]);
+    let weight = graph.input("w", DType::F32, [SIZE, SIZE]);
+    for node in 1..=NODES {
+        latest = graph.op("Gemm", [latest, weight]).with("alpha", 0.2).named(&node.to_string());
+    }
+    latest.output(&NODES.to_string());
+    graph.definition()
 }
 
 async fn launch_time(gpu: &Client) -> Result<f64> {
-    let ([x, w], graph) = (operands(DType::F32, SIZE)?, gpu.create_graph(&chain())?);
+    let ([x, w], graph) = (operands(DType::F32, SIZE)?, gpu.build_graph(&chain())?);
     let (y, x, w) = (gpu.upload(&x)?, gpu.upload(&x)?, gpu.upload(&w)?);
     let launch = || graph.launch().input("0", &x).input("w", &w).output(NODES.to_string(), &y);
     Ok(median(sample(SAMPLES, async || Ok(launch().await.map(drop)?)).await?))
@@ -35,11 +36,12 @@ async fn launch_time(gpu: &Client) -> Result<f64> {
 
 pub async fn launching(bench: &Bench) -> Result<()> {
     let inputs = operands(DType::F32, SIZE)?;
-    let in_process = InProcess::new(&Graph::check(&chain())?, &inputs)?;
+    let in_process = InProcess::new(&Graph::check(&chain())?, &inputs, 1)?;
     let local = median(sample(SAMPLES, async || Ok(in_process.launch(1)?)).await?);
-    let (gpu, network) = (bench.gpu.clone(), tcp_round_trip().await?);
+    let gpu = bench.gpu.clone();
+    let network = median(tcp_round_trips(SAMPLES).await?);
     let (x, w, y) = (gpu.upload(&inputs[0])?, gpu.upload(&inputs[1])?, gpu.upload(&inputs[1])?);
-    let graph = gpu.create_graph(&chain())?;
+    let graph = gpu.build_graph(&chain())?;
     let launch = || graph.launch().input("0", &x).input("w", &w).output(NODES.to_string(), &y);
     let over_tcp = launch_time(&gpu).await?;
     let [whole, sleeping] = [
@@ -60,7 +62,7 @@ pub async fn launching(bench: &Bench) -> Result<()> {
     };
     let calls = median(sample(SAMPLES / 3, one_by_one).await?);
     report(
-        "100 nodes against 100 awaited calls",
+        "100 GEMMs of 64³ as one graph, against 100 awaited calls",
         format!("{:.1}× faster ({over_tcp:.0} against {calls:.0} µs, both over TCP)", calls / over_tcp),
         "≥ 10×",
         calls / over_tcp >= 10.0,
@@ -69,7 +71,12 @@ pub async fn launching(bench: &Bench) -> Result<()> {
     let measured = format!(
         "{whole:.0} µs with a default client ({over_tcp:.0} over TCP, and {sleeping:.0} if that client sleeps), against 1.1 × {local:.0} in process + {network:.0} for TCP = {allowed:.0}; an empty call takes {empty_call:.0}"
     );
-    report("100 nodes against the same graph in process", measured, "no more", whole <= allowed);
+    report(
+        "100 GEMMs of 64³ as one graph, against that graph in process",
+        measured,
+        "no more",
+        whole <= allowed,
+    );
 
     // The same nodes either way: an edge that data does not imply changes the topology.
     graph
@@ -100,28 +107,11 @@ pub async fn launching(bench: &Bench) -> Result<()> {
         "{:.2}× ({update:.0} against {anew:.0} µs in the worker; {seen_update:.0} against {seen_anew:.0} at the client)",
         update / anew
     );
-    report("an update against a new instantiation", measured, "≤ 1/3", update <= anew / 3.0);
-    Ok(())
-}
-
-/// Has no target. It shows what interpreting a chain costs beside a plain copy.
-pub async fn fusing(bench: &Bench) -> Result<()> {
-    let [values, _] = operands(DType::F32, 8192)?;
-    let (x, y) = (bench.gpu.upload(&values)?, bench.gpu.upload(&values)?);
-    let mut times = Vec::new();
-    for (links, no_fuse) in [(0, false), (2, false), (2, true)] {
-        let builder = GraphBuilder::default();
-        builder.no_fuse(no_fuse);
-        let scalar = |value| builder.scalar(DType::F32, value);
-        (0..links).fold(builder.bound("x", &x), |x, _| (x * scalar(0.5) + scalar(0.1)).relu()).output("y");
-        let graph = bench.gpu.build_graph(&builder)?;
-        graph.launch().output("y", &y).await?;
-        times.push(graph.launch().output("y", &y).repeat(100).await?.run.device_time / 100);
-    }
-    let terabytes = 2.0 * values.bytes().len() as f64 / times[0].as_secs_f64() / 1e12;
-    println!(
-        "     6 elementwise nodes on 256 MiB: {:.0?} fused, {:.0?} unfused; a copy takes {:.0?} ({terabytes:.2} TB/s)",
-        times[1], times[2], times[0]
+    report(
+        "changing one scalar of that graph, against instantiating it again",
+        measured,
+        "≤ 1/3",
+        update <= anew / 3.0,
     );
     Ok(())
 }

@@ -4,8 +4,10 @@
 //! Arguments pick parts by name, and `--list` names them. `TELEGPUD_FLAGS` adds flags to the server.
 //! It exits 1 on a miss.
 
+mod arrays;
 mod child;
 mod clients;
+mod encoders;
 mod files;
 mod graphs;
 #[path = "../../tests/suite/support/lab.rs"]
@@ -13,6 +15,7 @@ mod graphs;
 mod lab;
 mod latency;
 mod link;
+mod long_graphs;
 mod memory;
 mod models;
 mod pipeline;
@@ -31,11 +34,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use anyhow::{Result, ensure};
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
-use telegpu_client::{Client, DType, GraphDef, HostTensor, NodeDef, Options, Transport};
+use telegpu_client::{Client, DType, GraphBuilder, GraphDef, HostTensor, Options, Transport};
 
 use process::{Daemon, command};
 
-const PARTS: &str = "latency far idle pipeline clients cached throughput transfers steady upload graphs fusing shapes models files python fairness recovery soak";
+const PARTS: &str = "latency far idle pipeline clients cached throughput transfers steady upload graphs arrays bert qwen3 shapes models files python fairness bystander beside scratch recovery soak";
 
 static HAS_MISSED: AtomicBool = AtomicBool::new(false);
 
@@ -91,6 +94,7 @@ async fn main() -> Result<ExitCode> {
         parts.extend(PARTS.split(' ').map(str::to_owned));
     }
     for part in parts {
+        println!("# {part}");
         if let Err(error) = run(&part).await {
             report(&part, format!("{error:#}"), "no error", false);
         }
@@ -108,17 +112,26 @@ async fn run(part: &str) -> Result<()> {
         "clients" => clients::run(&bench().await?).await,
         "cached" => latency::cached(&bench().await?).await,
         "throughput" => throughput::run(&bench().await?).await,
-        "cpu" => throughput::on_cpu(&Bench::start("cpu").await?).await,
+        "cpu" => {
+            let bench = Bench::start("cpu").await?;
+            throughput::on_cpu(&bench).await?;
+            encoders::on_cpu(&bench).await
+        }
         "transfers" => transfers::run(&bench().await?).await,
         "steady" => memory::steady(&bench().await?).await,
         "upload" => memory::upload(&bench().await?).await,
         "graphs" => graphs::launching(&bench().await?).await,
-        "fusing" => graphs::fusing(&bench().await?).await,
+        "arrays" => arrays::run(&bench().await?).await,
+        "bert" => encoders::run(part, &[[1, 128], [8, 512], [32, 512]]).await,
+        "qwen3" => encoders::run(part, &[[1, 128], [8, 512], [8, 2048]]).await,
         "shapes" => graphs::shapes(&bench().await?).await,
         "models" => models::run().await,
         "files" => files::run(&bench().await?),
         "python" => python::run(&bench().await?).await,
         "fairness" => sharing::fairness().await,
+        "bystander" => sharing::bystander().await,
+        "beside" => long_graphs::beside().await,
+        "scratch" => long_graphs::scratch(&bench().await?).await,
         "recovery" => sharing::recovery().await,
         "soak" => tokio::task::spawn_blocking(soak::run).await?,
         _ => anyhow::bail!("the parts are {PARTS} and cpu"),
@@ -143,14 +156,17 @@ fn operands(dtype: DType, size: u64) -> Result<[HostTensor; 2]> {
 }
 
 fn square_gemm(dtype: DType, size: u64) -> GraphDef {
-    GraphDef::default()
-        .input("a", dtype, [size, size])
-        .input("b", dtype, [size, size])
-        .node(NodeDef::new("c", "Gemm", ["a", "b"]))
-        .output("c")
+    let graph = GraphBuilder::default();
+    let operands = ["a", "b"].map(|name| graph.input(name, dtype, [size, size]));
+    graph.op("Gemm", operands).output("c");
+    graph.definition()
 }
 
-fn median(mut values: Vec<f64>) -> f64 {
+fn median(values: Vec<f64>) -> f64 {
+    quantile(values, 0.5)
+}
+
+fn quantile(mut values: Vec<f64>, share: f64) -> f64 {
     values.sort_by(f64::total_cmp);
-    values[values.len() / 2]
+    values[(values.len() as f64 * share) as usize]
 }

@@ -83,9 +83,9 @@ pub async fn upload(bench: &Bench) -> Result<()> {
         anyhow::Ok((peak, uploader.join().expect("the upload does not panic")?))
     })?;
 
-    report("256 MiB upload", format!("{uploaded:.2} GB/s"), "≥ 1.5 GB/s", uploaded >= 1.5);
+    report("a 256 MiB upload", format!("{uploaded:.2} GB/s"), "≥ 1.5 GB/s", uploaded >= 1.5);
     report(
-        "peak growth of client, front and worker",
+        "growth of client, front and worker during that upload",
         format!("{:.0} MiB", peak - before),
         "< 128 MiB",
         peak - before < 128.0,

@@ -92,7 +92,7 @@ async fn agreement(server: &Connection, peers: &mut Child) -> Result<()> {
         let error =
             peers.ask(&format!("largest_error {dtype} {inputs} {}", serde_json::to_string(&result)?))?;
         report(
-            &format!("MiniLM in {name} against PyTorch in {dtype}"),
+            &format!("the error of MiniLM in {name}, against PyTorch in {dtype}"),
             format!("{error:.1e} at most"),
             &format!("≤ {limit:.0e}"),
             error <= limit,
@@ -206,9 +206,9 @@ async fn many_clients(bench: &Bench, peers: &mut Child, folder: &Path) -> Result
             batched >= target * other,
         );
     };
-    against("the same without batching", unbatched, 4.0);
+    against("a server that does not batch", unbatched, 4.0);
     let overlapping = sentences(&bench.daemon.address, "unbatched8")?;
-    println!("     with 8 instances in place of batching: {overlapping:.0} a second");
+    println!("     32 clients, with 8 instances in place of batching: {overlapping:.0} a second");
 
     let sentence = tokens(&mut SmallRng::seed_from_u64(3), &[SENTENCE_TOKENS])?;
     let own = infer(&bench.gpu.connection().model("minilm"), &sentence).await?.get("embedding")?.clone();

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use futures_util::future::try_join_all;
-use telegpu_client::{Client, DType, HostTensor, Tensor};
+use telegpu_client::{Client, DType, GraphBuilder, HostTensor, Tensor};
 
 use crate::lab::Lab;
 use crate::{backend, operands, process, report};
@@ -73,14 +73,19 @@ pub async fn fairness() -> Result<()> {
         alone[1],
         billed().await? - before
     );
-    report("two users of equal weight", measured, "≥ 45% each", shares.iter().all(|&share| share >= 0.45));
+    report(
+        "the rates of two users of equal weight, against each alone",
+        measured,
+        "≥ 45% each",
+        shares.iter().all(|&share| share >= 0.45),
+    );
 
     let same_type = [Job::new(&lab, "other", &operands(DType::BF16, large * 3 / 4)?).await?];
     let alone = [alone[0], rate(&same_type, 8).await?];
     let together = tokio::try_join!(rate(&flood, 80), rate(&same_type, 8))?;
     let shares = [together.0 / alone[0], together.1 / alone[1]];
     let measured = format!("{:.1}% and {:.1}%", 100.0 * shares[0], 100.0 * shares[1]);
-    let what = format!("the same, with {}³ bf16 for the second", large * 3 / 4);
+    let what = format!("those rates, with {}³ bf16 for the second user", large * 3 / 4);
     report(&what, measured, "≥ 45% each", shares.iter().all(|&share| share >= 0.45));
 
     let caller = Job::new(&lab, "other", &operands(DType::F32, small)?).await?;
@@ -97,10 +102,41 @@ pub async fn fairness() -> Result<()> {
         100.0 * beside / alone
     );
     report(
-        &format!("a {small}³ f32 call beside that flood"),
+        &format!("a {small}³ f32 call beside the first user's flood"),
         measured,
         "≤ 5; ≥ 90%",
         p99 <= 5.0 * gemm && beside >= 0.9 * alone,
+    );
+    Ok(())
+}
+
+/// One user calls without a pause, while another builds a large graph and launches it for the first time.
+pub async fn bystander() -> Result<()> {
+    const NODES: usize = 20_000;
+    let lab = Lab::start(backend(), "", &["builder", "caller"]);
+    let values = operands(DType::F32, 64)?;
+    let caller = Job::new(&lab, "caller", &values).await?;
+    let gpu = lab.options("builder").same_host(false).connect(&lab.daemon.address).await?;
+    let builder = GraphBuilder::default();
+    let weight = builder.bound("weight", &gpu.upload(&values[0])?);
+    // The products keep the chain from fusing into a few kernels.
+    (0..NODES / 2).fold(weight, |x, _| builder.op("Gemm", [x, weight]).tanh()).output("y");
+    let graph = gpu.build_graph(&builder)?;
+
+    let start = Instant::now();
+    let first_launch = tokio::spawn(graph.launch().into_future());
+    let mut worst = Duration::ZERO;
+    while !first_launch.is_finished() {
+        let sent = Instant::now();
+        caller.submit()?.await?;
+        worst = worst.max(sent.elapsed());
+    }
+    first_launch.await??;
+    report(
+        "a bystander's worst call while another user first launches 20,000 nodes",
+        format!("{worst:.1?} (that launch takes {:.0?})", start.elapsed()),
+        "≤ 10 ms",
+        worst <= Duration::from_millis(10),
     );
     Ok(())
 }
@@ -126,7 +162,7 @@ pub async fn recovery() -> Result<()> {
     );
     let [taken, charged] =
         [before.0 - free().await?, held().await? - before.1].map(|bytes| bytes / f64::from(1 << 20));
-    println!("     a private worker takes {taken:.0} MiB of the device, and counts as {charged:.0}");
+    println!("     a private worker: it takes {taken:.0} MiB of the device, and counts as {charged:.0}");
     report(
         "a killed worker serves again",
         format!("{times:.2?}"),

@@ -19,6 +19,14 @@ const ROUNDS: usize = 5;
 pub async fn run(bench: &Bench) -> Result<()> {
     let (values, mut peers) = (random(GIB)?, Child::peers()?);
     let raw = speed(GIB, async || raw_tcp(values.bytes())).await?;
+    let first = first_download_speed(bench, &values).await?;
+    let measured = format!("{:.2}× ({first:.1} against {raw:.1} GB/s)", first / raw);
+    report(
+        "a first 1 GiB download, into new pages, against bare TCP",
+        measured,
+        "≥ 0.7×",
+        first >= 0.7 * raw,
+    );
     let [up, down, up_from_buffer, down_to_buffer] = speeds(&bench.gpu, &values).await?;
     for (way, ours, with_buffer) in [("up", up, up_from_buffer), ("down", down, down_to_buffer)] {
         let mut flight: f64 = 0.0;
@@ -59,6 +67,20 @@ pub async fn run(bench: &Bench) -> Result<()> {
     Ok(())
 }
 
+/// Each round has a new client, which has no memory from an earlier download.
+async fn first_download_speed(bench: &Bench, values: &HostTensor) -> Result<f64> {
+    let round = async || {
+        let gpu = connect(&bench.daemon.address, false).await?;
+        let tensor = gpu.upload(values)?;
+        tensor.ready().await?;
+        let (time, returned) = seconds(tensor.download()).await?;
+        ensure!(returned == *values, "the tensor came back changed");
+        gpu.close().await?;
+        Ok(time)
+    };
+    speed(values.bytes().len(), round).await
+}
+
 pub async fn upload_speed(gpu: &Client) -> Result<f64> {
     let values = random(GIB / 4)?;
     speed(GIB / 4, async || {
@@ -83,12 +105,6 @@ async fn speeds(gpu: &Client, values: &HostTensor) -> Result<[f64; 4]> {
         ensure!(returned == *values, "the tensor came back changed");
         Ok(time)
     };
-    println!(
-        "     the first download of {} MiB by {}: {:.1} GB/s",
-        size >> 20,
-        gpu.transport(),
-        size as f64 / download().await? / 1e9
-    );
     let down = speed(size, download).await?;
 
     let (mut buffer, mut times) = (gpu.buffer(DType::I8, values.shape()).await?, Vec::new());

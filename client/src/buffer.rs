@@ -4,10 +4,11 @@ use std::fmt;
 use std::sync::{Arc, Weak};
 
 use bytes::{Bytes, BytesMut};
-use telegpu_graph::{Element, Reason, Result, Size, TensorSpec, refuse};
+use telegpu_graph::{Element, Reason, Result, TensorSpec, refuse};
 
+use crate::host_memory::zeroed;
 use crate::lease::Lease;
-use crate::same_host::{SharedRegion, prefer_huge_pages};
+use crate::same_host::SharedRegion;
 
 /// A tensor's values, in memory from [`Client::buffer`](crate::Client::buffer).
 pub struct HostBuffer {
@@ -16,15 +17,16 @@ pub struct HostBuffer {
 }
 
 pub(crate) enum Memory {
-    /// With the lease whose worker has it.
+    /// The memory is shared with the worker of this lease.
     Shared(SharedRegion, Weak<Lease>),
-    /// An upload that was given up may still be reading it. Then it is copied before it is written.
+    /// The memory is this process's own. An abandoned upload may still be reading it, and then it is copied before a
+    /// write.
     Private(Arc<BytesMut>),
 }
 
-struct Lent(Arc<BytesMut>);
+struct SharedBytes(Arc<BytesMut>);
 
-impl AsRef<[u8]> for Lent {
+impl AsRef<[u8]> for SharedBytes {
     fn as_ref(&self) -> &[u8] {
         &self.0
     }
@@ -32,8 +34,8 @@ impl AsRef<[u8]> for Lent {
 
 impl HostBuffer {
     pub(crate) async fn new(lease: &Arc<Lease>, spec: TensorSpec) -> Result<Self> {
-        let memory = match lease.route.door().filter(|_| spec.bytes() > 0) {
-            Some(door) => Memory::Shared(door.region(spec.bytes()).await?, Arc::downgrade(lease)),
+        let memory = match lease.route.local_socket().filter(|_| spec.bytes() > 0) {
+            Some(socket) => Memory::Shared(socket.region(spec.bytes()).await?, Arc::downgrade(lease)),
             None => Memory::Private(zeroed(spec.bytes())?.into()),
         };
         Ok(Self { spec, memory })
@@ -43,12 +45,12 @@ impl HostBuffer {
         &self.spec
     }
 
-    /// Whether the device reaches it directly.
+    /// Says whether the device reaches this memory directly.
     pub fn is_shared(&self) -> bool {
         matches!(self.memory, Memory::Shared(..))
     }
 
-    /// Row-major and little-endian.
+    /// Returns the values' bytes, in row-major order and little-endian.
     pub fn bytes(&self) -> &[u8] {
         match &self.memory {
             Memory::Shared(region, _) => region.memory.as_ref(),
@@ -63,7 +65,7 @@ impl HostBuffer {
         }
     }
 
-    /// `T` must be the buffer's own type.
+    /// Returns the values. `T` must be the buffer's own type.
     pub fn values<T: Element>(&self) -> Result<&[T]> {
         self.check_type::<T>()?;
         if self.bytes().is_empty() {
@@ -113,19 +115,7 @@ impl fmt::Debug for HostBuffer {
 }
 
 pub(crate) fn lend(bytes: &Arc<BytesMut>) -> Bytes {
-    Bytes::from_owner(Lent(bytes.clone()))
-}
-
-pub(crate) fn zeroed(size: u64) -> Result<BytesMut> {
-    let Some(Ok(mut bytes)) = usize::try_from(size).ok().map(bytemuck::try_zeroed_vec::<u8>) else {
-        refuse!(
-            OutOfMemory,
-            "this machine has no room for a result of {}; keep it on the device",
-            Size(size)
-        );
-    };
-    prefer_huge_pages(&mut bytes);
-    Ok(Bytes::from(bytes).into())
+    Bytes::from_owner(SharedBytes(bytes.clone()))
 }
 
 fn misaligned(_: bytemuck::PodCastError) -> telegpu_graph::Error {

@@ -1,22 +1,21 @@
-//! The object that a program holds.
+//! [`Client`], which holds a lease on a device, and the options for getting one.
 
-use std::collections::HashMap;
-use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::RwLock;
-use telegpu_graph::{DType, GraphDef, HostTensor, Model, Result, TensorSpec};
-
+use telegpu_graph::{DType, HostTensor, Result, TensorSpec};
+#[cfg(feature = "onnx")]
+use telegpu_onnx::Model;
 use telegpu_proto::v1::OpenLeaseRequest;
 
 use crate::lease::Lease;
 use crate::{
-    Connection, Credentials, DownloadedBytes, Gemm, Graph, GraphBuilder, HostBuffer, Operand, Progress,
-    ServedModel, Tensor,
+    BoundGraph, Connection, Credentials, DownloadedBytes, Gemm, Graph, HostBuffer, Operand, Progress, Tensor,
+    Transport,
 };
 
-/// How to connect.
+/// The settings for connecting to a server.
 #[derive(Clone, Debug, Default)]
 pub struct Options {
     device: Option<u32>,
@@ -26,27 +25,8 @@ pub struct Options {
     same_host: Option<bool>,
 }
 
-/// How a lease's commands and tensors travel.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Transport {
-    Tcp,
-    Tls,
-    SharedMemory,
-}
-
-impl fmt::Display for Transport {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Transport::Tcp => "TCP",
-            Transport::Tls => "TLS",
-            Transport::SharedMemory => "shared memory",
-        })
-    }
-}
-
 impl Options {
-    /// The device to hold. By default, or with `None`, the one with the most room.
+    /// Picks the device to hold. By default, or with `None`, the server picks the one with the most room.
     pub fn device(mut self, index: impl Into<Option<u32>>) -> Self {
         self.device = index.into();
         self
@@ -59,20 +39,20 @@ impl Options {
         self
     }
 
-    /// In place of those of the environment and the saved login.
+    /// Uses these credentials in place of those of the environment and the saved login.
     pub fn credentials(mut self, credentials: Credentials) -> Self {
         self.credentials = Some(credentials);
         self
     }
 
-    /// How long to poll for a reply before sleeping, as long as replies come that quickly. By default 1 ms,
-    /// and none with fewer than 4 cores.
+    /// Sets how long to poll for a reply before sleeping, as long as replies come that quickly. The default
+    /// is 1 ms, and no polling with fewer than 4 cores.
     pub fn spin(mut self, limit: Duration) -> Self {
         self.spin = Some(limit);
         self
     }
 
-    /// Whether to go through shared memory when the server is on this machine. By default it does,
+    /// Sets whether to go through shared memory when the server is on this machine. By default it does,
     /// unless `TELEGPU_NO_SAME_HOST` is 1.
     pub fn same_host(mut self, is_used: bool) -> Self {
         self.same_host = Some(is_used);
@@ -82,20 +62,20 @@ impl Options {
     async fn lease(&self, connection: Connection) -> Result<Arc<Lease>> {
         let connection = if self.own_kernels { connection.as_owner()? } else { connection };
         let request = OpenLeaseRequest { device_index: self.device, own_kernels: self.own_kernels };
-        let is_off =
+        let is_true =
             |value: String| ["1", "true", "yes", "on", "y", "t"].contains(&value.to_lowercase().as_str());
         let same_host =
-            self.same_host.unwrap_or_else(|| !std::env::var("TELEGPU_NO_SAME_HOST").is_ok_and(is_off));
+            self.same_host.unwrap_or_else(|| !std::env::var("TELEGPU_NO_SAME_HOST").is_ok_and(is_true));
         Lease::open(connection, request, self.spin.unwrap_or_else(crate::spin::default_limit), same_host)
             .await
     }
 
     pub async fn connect(self, address: impl AsRef<str>) -> Result<Client> {
         let address = address.as_ref();
-        let connection = self
-            .credentials
-            .as_ref()
-            .map_or_else(|| Connection::new(address), |given| Connection::with(address, given))?;
+        let connection = match &self.credentials {
+            Some(given) => Connection::with(address, given)?,
+            None => Connection::new(address)?,
+        };
         let lease = self.lease(connection).await?;
         Ok(Client { lease: Arc::new(RwLock::new(lease)), options: self })
     }
@@ -117,12 +97,12 @@ impl Client {
         Options::default().connect(address).await
     }
 
-    /// To the server of `TELEGPU_SERVER`, else the one that `telegpu login` saved.
+    /// Connects to the server of `TELEGPU_SERVER`, else the one that `telegpu login` saved.
     pub async fn connect_default() -> Result<Self> {
-        Self::connect(crate::Login::default_server()?).await
+        Self::connect(crate::login::default_server()?).await
     }
 
-    /// `alpha · A · B + beta · C`, for operands here or on the device.
+    /// Starts to put together `alpha · A · B + beta · C`, for operands here or on the device.
     pub fn gemm(&self, a: impl Into<Operand>, b: impl Into<Operand>) -> Gemm {
         Gemm::new(self.lease(), a.into(), b.into())
     }
@@ -142,8 +122,8 @@ impl Client {
         Tensor::upload_with(&self.lease(), spec, read)
     }
 
-    /// Zeroed memory to build a tensor in, or to download one into. On the server's own machine the device
-    /// reaches it directly. Making one takes far longer than filling it, so keep it.
+    /// Makes zeroed memory to build a tensor in, or to download one into. On the server's own machine the device
+    /// reaches it directly. Making a buffer takes far longer than filling it, so keep it.
     pub async fn buffer(&self, dtype: DType, shape: impl Into<Vec<u64>>) -> Result<HostBuffer> {
         HostBuffer::new(&self.lease(), TensorSpec::new(dtype, shape)?).await
     }
@@ -151,7 +131,8 @@ impl Client {
     /// Copies a buffer's values to the device. The buffer can be filled again when this returns.
     pub async fn upload_from(&self, buffer: &HostBuffer) -> Result<Tensor> {
         let tensor = Tensor::upload_from(&self.lease(), buffer)?;
-        tensor.ready().await.map(|()| tensor)
+        tensor.ready().await?;
+        Ok(tensor)
     }
 
     /// Takes over the memory that a large result was downloaded into, so that it can be written without a copy.
@@ -163,65 +144,49 @@ impl Client {
         self.lease().transfers.reclaim(bytes)
     }
 
-    /// Checks a graph, and sends it to the server. It can be launched at once.
-    pub fn create_graph(&self, definition: &GraphDef) -> Result<Graph> {
-        Graph::create(self.lease(), definition.clone(), HashMap::new())
+    /// Checks a graph, and sends it to the server. The graph can be launched at once.
+    pub fn build_graph(&self, graph: impl Into<BoundGraph>) -> Result<Graph> {
+        let BoundGraph { definition, bindings } = graph.into();
+        Graph::create(self.lease(), definition, bindings)
     }
 
-    /// The same, with some inputs bound to tensors, so that launches may leave them out.
-    pub fn create_bound_graph(
-        &self,
-        definition: &GraphDef,
-        bindings: HashMap<String, Tensor>,
-    ) -> Result<Graph> {
-        Graph::create(self.lease(), definition.clone(), bindings)
-    }
-
-    /// The same for a graph that was written as expressions, with its bound tensors.
-    pub fn build_graph(&self, builder: &GraphBuilder) -> Result<Graph> {
-        Graph::create(self.lease(), builder.definition(), builder.bindings())
-    }
-
-    /// The same for a model, such as [`Model::from_onnx`] reads. Its weights are uploaded and bound.
+    /// Uploads a model's weights, and builds its graph with them bound. [`Model::from_onnx`] reads a model.
+    #[cfg(feature = "onnx")]
     pub fn load_model(&self, model: &Model) -> Result<Graph> {
         let weights = model.weights.iter().map(|(name, values)| Ok((name.clone(), self.upload(values)?)));
-        Graph::create(self.lease(), model.definition.clone(), weights.collect::<Result<_>>()?)
+        self.build_graph(BoundGraph::new(model.definition.clone(), weights.collect::<Result<_>>()?))
     }
 
-    /// A model of the server's own folder. It runs where the server has put it, whatever this lease's device.
-    pub fn served_model(&self, name: impl Into<String>) -> ServedModel {
-        self.options.spin.into_iter().fold(self.connection().model(name), ServedModel::spin)
-    }
-
-    /// Such as `cuda:0` or `cpu:0`.
+    /// Returns the device's label, such as `cuda:0` or `cpu:0`.
     pub fn device(&self) -> String {
         self.lease().terms.device.clone()
     }
 
-    /// What the device calls itself.
+    /// Returns the name that the device reports for itself.
     pub fn device_name(&self) -> String {
         self.lease().terms.device_name.clone()
     }
 
     pub fn transport(&self) -> Transport {
         let route = &self.lease().route;
-        match route.door() {
+        match route.local_socket() {
             Some(_) => Transport::SharedMemory,
             None => route.connection.transport(),
         }
     }
 
-    /// For the server's diagnostics. Behind a proxy, they are those of the lease's server.
+    /// Returns the connection, for diagnostics and served models. Behind a proxy, its calls go to the lease's
+    /// own server.
     pub fn connection(&self) -> Connection {
         self.lease().route.connection.clone()
     }
 
-    /// How far this lease's chunked uploads and downloads have come, all together.
+    /// Says how far this lease's chunked uploads and downloads have come, all together.
     pub fn progress(&self) -> Progress {
         self.lease().transfers.progress()
     }
 
-    /// How many commands the server has not answered yet.
+    /// Counts the commands that the server has not answered yet.
     pub fn queued(&self) -> usize {
         self.lease().commands.unanswered()
     }

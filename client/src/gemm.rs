@@ -1,4 +1,4 @@
-//! A matrix product, being put together.
+//! Builds and submits a GEMM.
 
 use std::sync::Arc;
 
@@ -36,13 +36,13 @@ impl Gemm {
         self
     }
 
-    /// Scales the product; 1 by default.
+    /// Sets the factor of the product, which is 1 by default.
     pub fn alpha(mut self, alpha: f64) -> Self {
         self.settings.alpha = alpha;
         self
     }
 
-    /// Scales C; 1 by default. With 0, C is not read.
+    /// Sets the factor of C, which is 1 by default. With 0, C is not read.
     pub fn beta(mut self, beta: f64) -> Self {
         self.settings.beta = beta;
         self
@@ -58,13 +58,14 @@ impl Gemm {
         self
     }
 
-    /// What fp8 operands were divided by. They multiply the product.
+    /// Sets the scales that fp8 operands were divided by. The product is multiplied by both.
     pub fn scales(mut self, a: f64, b: f64) -> Self {
-        (self.settings.scale_a, self.settings.scale_b) = (a, b);
+        self.settings.scale_a = a;
+        self.settings.scale_b = b;
         self
     }
 
-    /// The type of an fp8 product, and of its C: f32 by default, f16 or bf16.
+    /// Sets the type of an fp8 product and of its C, which is f32 by default, and may be f16 or bf16.
     pub fn output_dtype(mut self, dtype: DType) -> Self {
         self.settings.output_dtype = Some(dtype);
         self
@@ -97,7 +98,7 @@ impl Gemm {
         Ok(self.send_to_new(self.result()?)?.1)
     }
 
-    /// Like [`resident`](Self::resident), but the tensor comes once it is computed, with how the run went.
+    /// Works like [`resident`](Self::resident), but yields the tensor once it is computed, with a report of the run.
     pub fn submit_resident(mut self) -> Result<Pending<(Tensor, RunReport)>> {
         let (ticket, result) = self.send_to_new(self.result()?)?;
         Ok(Pending::new(self.lease, ticket, async |reply| match reply {

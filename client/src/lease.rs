@@ -5,29 +5,25 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use futures_util::StreamExt;
-use futures_util::stream::FuturesUnordered;
-use parking_lot::Mutex;
-use telegpu_graph::{Error, Reason, Result, TensorSpec};
-use telegpu_proto::http2;
+use telegpu_graph::{Reason, Result, TensorSpec};
 use telegpu_proto::v1::lease_service_client::LeaseServiceClient;
-use telegpu_proto::v1::{
-    CancelCommandRequest, CloseLeaseRequest, OpenLeaseRequest, OpenLeaseResponse, RenewLeaseRequest,
-};
+use telegpu_proto::v1::{CancelCommandRequest, CloseLeaseRequest, OpenLeaseRequest, OpenLeaseResponse};
 use tokio::sync::{mpsc, oneshot};
-use tokio::task::{JoinHandle, JoinSet};
-use tonic::Request;
+use tokio::task::JoinHandle;
 
 use crate::commands::Commands;
-use crate::connection::{Channel, PATIENCE};
-use crate::same_host::{Door, Shortcut};
+use crate::connection::PATIENCE;
+use crate::route::Route;
+use crate::same_host::LocalSocket;
+use crate::spin::Waits;
 use crate::transfer::Transfers;
 use crate::{Connection, stream};
 
-/// Above this, tensors travel in chunks on other connections, where they hold up no small command.
+/// Tensors above this size travel in chunks on other connections, where they hold up no small command.
 const INLINE_BYTES: u64 = 4 << 20;
 const WORKER_START: Duration = Duration::from_secs(120);
-/// Whether to wait longer, as for a new worker, is for the caller to say.
+/// Opening a lease is retried only if the server asks for a pause up to this. Whether to wait longer, as for
+/// a new worker, is for the caller to say.
 const SHORT_PAUSE: Duration = Duration::from_millis(250);
 const RENEWALS_PER_LIFETIME: u32 = 5;
 
@@ -37,17 +33,8 @@ pub struct Lease {
     pub commands: Arc<Commands>,
     pub transfers: Transfers,
     next_handle: AtomicU64,
-    /// Its drop tells the background task to close the lease.
+    /// Dropping this sender tells the background task to close the lease.
     _in_use: oneshot::Sender<()>,
-}
-
-/// What every call for one lease needs.
-#[derive(Clone)]
-pub struct Route {
-    pub connection: Connection,
-    pub lease_id: String,
-    /// For as long as the lease goes through shared memory.
-    door: Arc<Mutex<Option<Door>>>,
 }
 
 /// What is left of one message for inline tensors.
@@ -56,10 +43,12 @@ pub struct InlineRoom(u64);
 impl InlineRoom {
     /// Takes room for the tensor, if there is enough.
     pub fn take(&mut self, spec: &TensorSpec) -> bool {
-        self.0
-            .checked_sub(spec.bytes() + telegpu_proto::TENSOR_ENVELOPE_BYTES)
-            .map(|left| self.0 = left)
-            .is_some()
+        let needed = spec.bytes() + telegpu_proto::TENSOR_ENVELOPE_BYTES;
+        let fits = needed <= self.0;
+        if fits {
+            self.0 -= needed;
+        }
+        fits
     }
 }
 
@@ -72,18 +61,22 @@ impl Lease {
     ) -> Result<Arc<Self>> {
         let mut terms = ask_for_lease(&connection, request).await?;
         let connection = connection.for_server(&terms.server_id)?;
-        let door = terms.same_host.take().filter(|_| same_host).and_then(Door::accept);
-        let shortcut = match &door {
-            Some(door) => tokio::time::timeout(PATIENCE, door.shortcut(spin)).await.ok().and_then(Result::ok),
+        let local_socket = terms.same_host.take().filter(|_| same_host).and_then(LocalSocket::accept);
+        let ring = match &local_socket {
+            Some(socket) => {
+                tokio::time::timeout(PATIENCE, socket.open_ring()).await.ok().and_then(Result::ok)
+            }
             None => None,
         };
-        let door = Arc::new(Mutex::new(door.filter(|_| shortcut.is_some())));
-        let route = Route { connection, lease_id: terms.lease_id.clone(), door };
+        let route = Route::new(connection, terms.lease_id.clone(), local_socket.filter(|_| ring.is_some()));
         let (cancel, cancellations) = mpsc::unbounded_channel();
-        let commands = Commands::new(terms.max_message_bytes, cancel);
+        let commands = Commands::new(terms.max_message_bytes, cancel, Waits::new(spin));
+        if let Some(ring) = ring {
+            commands.use_ring(Arc::new(ring));
+        }
         let (in_use, unused) = oneshot::channel();
         let time_to_live = Duration::from_millis(terms.time_to_live_ms);
-        let carrying = carry(route.clone(), commands.clone(), shortcut, spin);
+        let carrying = stream::carry(route.clone(), commands.clone());
         tokio::spawn(maintain(
             route.clone(),
             commands.clone(),
@@ -109,49 +102,11 @@ impl Lease {
     }
 }
 
-impl Route {
-    pub fn request<T>(&self, message: T) -> Request<T> {
-        self.connection.request(message)
-    }
-
-    pub fn door(&self) -> Option<Door> {
-        self.door.lock().clone()
-    }
-
-    async fn renew(&self) -> Result<()> {
-        let request = self.request(RenewLeaseRequest { lease_id: self.lease_id.clone() });
-        self.connection.promptly(self.service().renew_lease(request)).await.map(drop)
-    }
-
-    /// Returns once a renewal gets no answer. A server that stands still closes no socket, and a proxy answers its pings.
-    pub async fn silence(&self) -> Error {
-        let watch = async {
-            loop {
-                tokio::time::sleep(http2::KEEP_ALIVE).await;
-                let start = Instant::now();
-                let mut renewal = self.renew().await;
-                // A connection that was closed while this program slept fails at once, and says nothing of the server.
-                if renewal.is_err() && start.elapsed() < PATIENCE {
-                    renewal = self.renew().await;
-                }
-                match renewal {
-                    Err(error) if error.reason() == Reason::Unreachable => return error,
-                    _ => {}
-                }
-            }
-        };
-        // In a set it has a waker of its own, and is not polled along with every reply.
-        FuturesUnordered::from_iter([watch]).select_next_some().await
-    }
-
-    pub fn service(&self) -> LeaseServiceClient<Channel> {
-        LeaseServiceClient::new(self.connection.channel.clone()).max_decoding_message_size(usize::MAX)
-    }
-}
-
-/// A server that drains behind a proxy says when to ask again, and the proxy then picks another.
+/// Opens a lease, and retries after a short pause if the server asks for one. A server that drains behind a
+/// proxy does so, and the proxy then picks another.
 async fn ask_for_lease(connection: &Connection, request: OpenLeaseRequest) -> Result<OpenLeaseResponse> {
-    let (mut service, start) = (LeaseServiceClient::new(connection.channel.clone()), Instant::now());
+    let mut service = LeaseServiceClient::new(connection.channel.clone());
+    let start = Instant::now();
     let patience = if request.own_kernels { WORKER_START } else { PATIENCE };
     loop {
         let answer = connection.within(patience, service.open_lease(request)).await;
@@ -162,26 +117,6 @@ async fn ask_for_lease(connection: &Connection, request: OpenLeaseRequest) -> Re
             }
             _ => return answer,
         }
-    }
-}
-
-/// A task of its own, since it is polled over and over while a reply is due. Returns when the lease is over.
-async fn carry(route: Route, commands: Arc<Commands>, shortcut: Option<Shortcut>, spin: Duration) {
-    if let Some(shortcut) = shortcut {
-        tokio::select! {
-            biased;
-            () = shortcut.carry(&commands) => {}
-            _ = route.silence() => {}
-        }
-        // Whatever ended it, gRPC either goes on or gives the cause.
-        *route.door.lock() = None;
-    }
-    if commands.ending().is_none() {
-        let mut spinner = JoinSet::new();
-        if !spin.is_zero() {
-            spinner.spawn(crate::spin::run(commands.clone(), spin));
-        }
-        commands.end(stream::carry(&route, &commands).await);
     }
 }
 
@@ -196,14 +131,19 @@ async fn maintain(
     tokio::select! {
         biased;
         _ = &mut carrying => {}
-        _ = unused => drop(close(&route, &commands).await),
+        _ = unused => {
+            // Closing a lease that has ended would only make the server log a failure.
+            if commands.ending().is_none_or(|cause| cause.reason() != Reason::LeaseNotFound) {
+                drop(close(&route, &commands).await);
+            }
+        }
         () = keep_renewing(&route, time_to_live) => {}
         () = send_cancellations(&route, cancellations) => {}
     }
     carrying.abort();
 }
 
-/// Failures are left to the command stream, which hears of the same causes.
+/// Renews the lease for ever. Failures are ignored, since the command stream hears of the same causes.
 async fn keep_renewing(route: &Route, time_to_live: Duration) {
     loop {
         tokio::time::sleep(time_to_live / RENEWALS_PER_LIFETIME).await;
@@ -219,7 +159,10 @@ async fn send_cancellations(route: &Route, mut sequences: mpsc::UnboundedReceive
 }
 
 async fn close(route: &Route, commands: &Commands) -> Result<()> {
-    commands.end(Reason::LeaseNotFound.error("the lease was closed; connect again"));
+    commands.end(
+        Reason::LeaseNotFound
+            .error("the lease was closed; connect again, and make its tensors and graphs anew"),
+    );
     let request = route.request(CloseLeaseRequest { lease_id: route.lease_id.clone() });
     match route.connection.promptly(route.service().close_lease(request)).await {
         Err(error) if error.reason() == Reason::Unreachable => Err(error),

@@ -14,20 +14,33 @@
 //! Moving operands takes far longer than multiplying them, so [`Client::upload`] what you reuse.
 //! Methods that are not `async` only queue a command. Commands take effect in the order in which
 //! they were queued, and one that fails passes its error to those that depend on it.
+//!
+//! | feature | default | what it adds |
+//! |---|---|---|
+//! | `onnx` | on | `Model`, which reads ONNX files, and `Client::load_model` |
+//! | `tls` | on | connections over TLS, which every address outside loopback uses unless it says `http://` |
+//! | `ndarray` | off | `HostTensor::from_array` and `HostTensor::to_array` |
 
+mod address;
+mod bound_graph;
 mod buffer;
+mod certificate;
 mod client;
 mod commands;
 mod connection;
+mod credentials;
 pub mod diagnostics;
 mod gemm;
 mod graph;
+mod host_memory;
 mod lease;
-mod login;
+#[doc(hidden)]
+pub mod login;
 pub mod models;
 #[doc(hidden)]
 pub mod owner_token;
 mod pending;
+mod route;
 #[cfg_attr(target_os = "linux", path = "same_host/linux.rs")]
 #[cfg_attr(not(target_os = "linux"), path = "same_host/elsewhere.rs")]
 mod same_host;
@@ -35,21 +48,22 @@ mod spin;
 mod stream;
 mod tensor;
 mod transfer;
-#[cfg(feature = "views")]
-pub mod views;
 
+pub use bound_graph::BoundGraph;
 pub use buffer::HostBuffer;
-pub use client::{Client, Options, Transport};
-pub use connection::{Connection, Credentials};
+pub use client::{Client, Options};
+pub use connection::{Connection, Transport};
+pub use credentials::Credentials;
 pub use gemm::Gemm;
-pub use graph::{Editor, Graph, GraphBuilder, Inspector, Launch, Outputs, Value};
-pub use login::{Login, SavedLogins, read_certificate};
+pub use graph::{Editor, Graph, GraphBuilder, Inspector, Launch, Outputs};
 pub use models::{Inference, ServedModel};
 pub use pending::Pending;
 pub use telegpu_graph::{
-    Attribute, Bool, DType, Dim, Element, Error, F8E4M3, F8E5M2, GraphDef, HostTensor, Model, NodeDef,
-    Pooling, PoolingMethod, Reason, Result, TensorSpec, bf16, f16, inspection,
+    Attribute, Bool, DType, Dim, Element, Error, F8E4M3, F8E5M2, GraphDef, HostTensor, NodeDef, Reason,
+    Result, TensorSpec, Value, bf16, f16, inspection,
 };
+#[cfg(feature = "onnx")]
+pub use telegpu_onnx::{Model, Pooling, PoolingMethod};
 pub use telegpu_proto::command::RunReport;
 pub use tensor::{Operand, Tensor};
 pub use transfer::{DownloadedBytes, Progress};

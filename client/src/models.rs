@@ -25,15 +25,15 @@ pub use telegpu_proto::v1::{ModelInfo, ModelState, ModelTensor, ModelTrial, Tria
 use crate::{Connection, spin};
 
 impl Connection {
-    /// Those that are served, and those that only lie in the folder.
+    /// Lists the models that are served, and those that only lie in the server's folder.
     pub async fn models(&self) -> Result<Vec<ModelInfo>> {
-        // A list is as long as its models have inputs and outputs.
+        // The reply's size is not limited, since it grows with the models' inputs and outputs.
         let mut service = ModelServiceClient::new(self.channel.clone()).max_decoding_message_size(usize::MAX);
         Ok(self.promptly(service.list_models(self.request(ListModelsRequest {}))).await?.models)
     }
 
-    /// Serves that version from the server's folder, else the highest, and returns once it is warm.
-    /// If it fails, what was served stays. Only an admin may.
+    /// Serves the given version from the server's folder, or else the highest, and returns once it is warm.
+    /// If that fails, the old version goes on serving. Only an admin may call this.
     pub async fn load_model(&self, name: impl Into<String>, version: Option<u64>) -> Result<ModelInfo> {
         let request = self.request(LoadModelRequest { name: name.into(), version });
         let loaded = ModelServiceClient::new(self.as_owner()?.channel)
@@ -43,51 +43,54 @@ impl Connection {
         Ok(loaded.map_err(|status| self.explain(&status))?.into_inner().model.unwrap_or_default())
     }
 
-    /// Only an admin may.
+    /// Stops serving a model, and frees its memory. Only an admin may call this.
     pub async fn unload_model(&self, name: impl Into<String>) -> Result<()> {
         let request = self.request(UnloadModelRequest { name: name.into() });
         let unloaded = ModelServiceClient::new(self.as_owner()?.channel).unload_model(request).await;
         unloaded.map(drop).map_err(|status| self.explain(&status))
     }
 
-    /// The server is not asked until the model is used.
+    /// Names a served model. The server is not asked about it until it is called.
     pub fn model(&self, name: impl Into<String>) -> ServedModel {
-        let way = Arc::new(Way { connection: self.clone(), was_quick: true.into() });
-        ServedModel { way, name: name.into(), version: None, spin: spin::default_limit() }
+        let shared = Arc::new(Shared { connection: self.clone(), was_quick: true.into() });
+        ServedModel { shared, name: name.into(), version: None, spin: spin::default_limit() }
     }
 }
 
 /// A model on a server. Any number of tasks may call it at once, and the server batches them if it may.
 #[derive(Clone, Debug)]
 pub struct ServedModel {
-    way: Arc<Way>,
+    shared: Arc<Shared>,
     name: String,
     version: Option<u64>,
     spin: Duration,
 }
 
+/// What the clones of a model and their requests have in common.
 #[derive(Debug)]
-struct Way {
+struct Shared {
     connection: Connection,
+    /// Whether the last reply came within the spin limit, so that polling for the next is worth it.
     was_quick: AtomicBool,
 }
 
 impl ServedModel {
-    /// Fails rather than run any other. By default, whichever is served runs.
+    /// Makes calls fail rather than run any other version. By default, whichever version is served runs.
     pub fn version(self, version: u64) -> Self {
         Self { version: Some(version), ..self }
     }
 
-    /// As [`Options::spin`](crate::Options::spin).
+    /// Sets how long to poll for a reply, as [`Options::spin`](crate::Options::spin) does for a lease.
     pub fn spin(self, limit: Duration) -> Self {
         Self { spin: limit, ..self }
     }
 
-    /// Give it every input, and await it. If the future is dropped, the server drops the request unless it has reached the device.
+    /// Starts a request. Give it every input, and await it. If the future is dropped, the server drops the request
+    /// unless it has reached the device.
     pub fn infer(&self) -> Infer {
         let version = self.version.map(|version| version.to_string()).unwrap_or_default();
         let call = InferenceCall { model: self.name.clone(), version, ..Default::default() };
-        Infer { way: self.way.clone(), spin: self.spin, call }
+        Infer { shared: self.shared.clone(), spin: self.spin, call }
     }
 }
 
@@ -95,7 +98,7 @@ impl ServedModel {
 #[derive(Clone, Debug)]
 #[must_use = "it is only sent when awaited"]
 pub struct Infer {
-    way: Arc<Way>,
+    shared: Arc<Shared>,
     spin: Duration,
     call: InferenceCall,
 }
@@ -119,8 +122,8 @@ impl IntoFuture for Infer {
 
     fn into_future(self) -> Self::IntoFuture {
         Box::pin(async move {
-            let Way { connection, was_quick } = &*self.way;
-            // The server holds replies to its own limit.
+            let Shared { connection, was_quick } = &*self.shared;
+            // The client sets no limit on a reply's size, since the server has its own.
             let mut service = GrpcInferenceServiceClient::new(connection.channel.clone())
                 .max_decoding_message_size(usize::MAX);
             let call = service.model_infer(ModelInferRequest::from(self.call));

@@ -8,7 +8,7 @@ use std::io::{self, Read};
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
-/// The `RuntimeDirectory` of the systemd unit. Only root can make a folder there.
+/// The `RuntimeDirectory` of the systemd unit. It is trusted, since only root can make a folder in `/run`.
 const SERVICE_FOLDER: &str = "/run/telegpu";
 const MAX_TOKEN_BYTES: u64 = 256;
 
@@ -17,7 +17,7 @@ const MAX_TOKEN_BYTES: u64 = 256;
 pub(crate) struct TokenFile(File);
 
 impl TokenFile {
-    /// The token of the server that runs at exactly this address, if this account can read it.
+    /// Finds the token of the server that runs at exactly this address, if this account can read it.
     pub fn find(address: SocketAddr) -> Option<(String, Self)> {
         let mut folders = server_folders();
         // A job that cron or sudo starts lacks the variables of a login session.
@@ -37,7 +37,7 @@ impl TokenFile {
     }
 }
 
-/// A server takes the first of these that it can write to.
+/// Lists the folders for a token. A server takes the first that it can write to.
 pub fn server_folders() -> Vec<PathBuf> {
     let first_path = |name| {
         let path = std::env::split_paths(&std::env::var_os(name)?).next()?;
@@ -51,7 +51,8 @@ pub fn server_folders() -> Vec<PathBuf> {
     folders.into_iter().flatten().collect()
 }
 
-/// It holds the host too, since another account may listen on the same port of another loopback address.
+/// Returns the name of a token's file. It holds the host too, since another account may listen on the same
+/// port of another loopback address.
 pub fn file_name(address: SocketAddr) -> String {
     format!("{}-{}.token", address.ip().to_canonical(), address.port())
 }

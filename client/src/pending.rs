@@ -31,8 +31,9 @@ impl<T> Pending<T> {
         F: Future<Output = Result<T>> + Send,
     {
         let sequence = ticket.sequence;
+        let commands = lease.commands.clone();
         Self {
-            outcome: Box::pin(async move { finish(ticket.wait().await?).await }),
+            outcome: Box::pin(async move { finish(commands.wait(&ticket).await?).await }),
             lease,
             sequence,
             cancels_on_drop: true,
@@ -56,7 +57,10 @@ impl<T> Future for Pending<T> {
     type Output = Result<T>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<Result<T>> {
-        self.outcome.as_mut().poll(context)
+        let outcome = self.outcome.as_mut().poll(context);
+        // A command that has succeeded leaves nothing to cancel.
+        self.cancels_on_drop &= !matches!(outcome, Poll::Ready(Ok(_)));
+        outcome
     }
 }
 

@@ -1,21 +1,32 @@
 //! Keeps the runtime looking at its sockets while a quick reply is due. Waking a sleeping thread can
 //! take longer than the server does.
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 use tokio::sync::Notify;
 
-use crate::commands::Commands;
-
 const USUAL_LIMIT: Duration = Duration::from_millis(1);
+/// A waiter lets the runtime's other tasks run this often first, so that a loop of quick calls cannot starve them.
+const YIELDS_BEFORE_WATCHING: u32 = 2;
+/// After that, it holds its thread for at most this long at a time.
+const WATCH_SLICE: Duration = Duration::from_micros(30);
+
+/// A wait that has lasted this long lets other threads have its core at each round.
+const GIVE_WAY_AFTER: Duration = Duration::from_micros(50);
+
+/// Each caller that is watching for a reply holds a clone, so the count of references says how many there are.
+static WATCHERS: LazyLock<Arc<()>> = LazyLock::new(Arc::default);
 
 /// With few cores, a polling thread takes one from the work that it waits for.
 pub fn default_limit() -> Duration {
-    let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    if cores < 4 { Duration::ZERO } else { USUAL_LIMIT }
+    if cores() < 4 { Duration::ZERO } else { USUAL_LIMIT }
+}
+
+pub fn cores() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
 }
 
 /// Polls while one call is due, for up to `limit`. `was_quick` carries over from one call to the next.
@@ -36,17 +47,29 @@ pub async fn during<T>(call: impl Future<Output = T>, limit: Duration, was_quick
     outcome
 }
 
-/// The times at which some command is unanswered.
-#[derive(Default)]
+/// The times at which some command of a lease is unanswered.
 pub struct Waits {
-    /// Odd during one. So its end shows even if the next has already begun.
+    limit: Duration,
+    /// It is odd during a wait. So the end of one shows even if the next has already begun.
     edges: AtomicU64,
     changed: Notify,
+    /// After a wait that outlasted the limit, nothing polls during the next. So a far server or long work costs no
+    /// processor time.
+    was_quick: AtomicBool,
 }
 
 impl Waits {
+    pub fn new(limit: Duration) -> Self {
+        Self { limit, edges: 0.into(), changed: Notify::new(), was_quick: (!limit.is_zero()).into() }
+    }
+
     pub fn begin_or_end(&self) {
         self.edges.fetch_add(1, Relaxed);
+        self.changed.notify_one();
+    }
+
+    pub fn end_and_begin(&self) {
+        self.edges.fetch_add(2, Relaxed);
         self.changed.notify_one();
     }
 
@@ -58,17 +81,72 @@ impl Waits {
             }
         }
     }
-}
 
-/// After a wait that outlasted `limit` it sleeps through the next, so a far server or long work costs no processor time.
-pub async fn run(commands: Arc<Commands>, limit: Duration) {
-    let (waits, mut was_quick) = (&commands.waits, true);
-    loop {
-        let (wait, start) = (waits.until(|edges| edges % 2 == 1).await, Instant::now());
-        while was_quick && start.elapsed() < limit && waits.edges.load(Relaxed) == wait {
+    /// Polls during quick waits, and never returns.
+    ///
+    /// `start` is called whenever polling starts. What it gives is called at each round, and dropped before a sleep.
+    pub async fn poll<Round: FnMut()>(&self, start: impl Fn() -> Round) {
+        if self.limit.is_zero() {
+            return std::future::pending().await;
+        }
+        loop {
+            let mut wait = self.until(is_waiting).await;
+            let mut since = Instant::now();
+            if self.was_quick.load(Relaxed) {
+                let mut round = start();
+                while is_waiting(wait) && since.elapsed() < self.limit {
+                    tokio::task::yield_now().await;
+                    round();
+                    give_way_if_long(since);
+                    let edges = self.edges.load(Relaxed);
+                    if std::mem::replace(&mut wait, edges) != edges {
+                        since = Instant::now();
+                    }
+                }
+            }
+            if is_waiting(wait) {
+                self.until(|edges| edges != wait).await;
+                self.was_quick.store(since.elapsed() < self.limit, Relaxed);
+            }
+        }
+    }
+
+    /// Calls `exchange` whenever there is news, until that says true or the limit has passed.
+    ///
+    /// This saves the hand-over from the task that polls to the one that waits, which may be on another thread.
+    pub async fn watch(&self, has_news: impl Fn() -> bool, exchange: impl Fn() -> bool) {
+        if !self.was_quick.load(Relaxed) {
+            return;
+        }
+        let watcher = WATCHERS.clone();
+        let start = Instant::now();
+        for round in 0.. {
+            // Holding the thread would delay another waiter that runs on it, so only a sole waiter does that.
+            let is_alone = Arc::strong_count(&watcher) == 2;
+            if round >= YIELDS_BEFORE_WATCHING && !is_alone {
+                return;
+            }
+            let end =
+                Instant::now() + if round < YIELDS_BEFORE_WATCHING { Duration::ZERO } else { WATCH_SLICE };
+            while !has_news() && Instant::now() < end {
+                std::hint::spin_loop();
+            }
+            if exchange() || start.elapsed() >= self.limit {
+                return;
+            }
+            give_way_if_long(start);
             tokio::task::yield_now().await;
         }
-        waits.until(|edges| edges != wait).await;
-        was_quick = start.elapsed() < limit;
     }
+}
+
+/// With more threads than cores, polling must not keep the server or other callers from running.
+fn give_way_if_long(since: Instant) {
+    if since.elapsed() > GIVE_WAY_AFTER {
+        std::thread::yield_now();
+    }
+}
+
+fn is_waiting(edges: u64) -> bool {
+    edges % 2 == 1
 }

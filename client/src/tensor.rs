@@ -27,9 +27,9 @@ struct Resident {
     lease: Arc<Lease>,
     handle: u64,
     spec: TensorSpec,
-    /// The command that makes it.
+    /// The command that creates the tensor.
     origin: Ticket,
-    /// The latest command that overwrites it.
+    /// The latest command that overwrites the tensor, if there has been one.
     last_write: Mutex<Option<Ticket>>,
 }
 
@@ -63,12 +63,13 @@ impl Tensor {
                 &HostTensor::from_bytes(spec.clone(), checked(spec.dtype(), &read, 0..spec.elements())?)?,
             );
         }
-        // Chunks start at multiples of every element's size.
-        let (handle, dtype) = (lease.new_handle(), spec.dtype());
-        let source = move |bytes: Range<usize>| {
+        // Chunks start at multiples of every element's size, so ranges of bytes divide evenly into elements.
+        let handle = lease.new_handle();
+        let dtype = spec.dtype();
+        let reader = move |bytes: Range<usize>| {
             checked(dtype, &read, (bytes.start / dtype.size()) as u64..(bytes.end / dtype.size()) as u64)
         };
-        let origin = lease.transfers.upload(handle, &spec, Origin::Source(Arc::new(source)))?;
+        let origin = lease.transfers.upload(handle, &spec, Origin::Reader(Arc::new(reader)))?;
         Ok(Self::new(lease, handle, spec, origin))
     }
 
@@ -97,15 +98,16 @@ impl Tensor {
         self.0.spec.shape()
     }
 
-    /// Waits for the command that made the tensor, and gives its error, if any.
+    /// Waits for the command that made the tensor, and returns its error, if any.
     pub async fn ready(&self) -> Result<()> {
-        self.0.origin.wait().await.map(drop)
+        self.0.lease.commands.wait(&self.0.origin).await.map(drop)
     }
 
-    /// Waits for the latest command that writes the tensor, which may update it in place, and gives its error, if any.
+    /// Waits for the latest command that writes the tensor, which may update it in place, and returns its
+    /// error, if any.
     pub async fn written(&self) -> Result<()> {
         let last_write = self.0.last_write.lock().clone();
-        last_write.as_ref().unwrap_or(&self.0.origin).wait().await.map(drop)
+        self.0.lease.commands.wait(last_write.as_ref().unwrap_or(&self.0.origin)).await.map(drop)
     }
 
     pub(crate) fn note_write(&self, command: &Ticket) {
@@ -116,7 +118,7 @@ impl Tensor {
         }
     }
 
-    /// The values as the commands queued so far leave them.
+    /// Downloads the values, as the commands queued so far leave them.
     pub async fn download(&self) -> Result<HostTensor> {
         self.start_download()?.await
     }
@@ -125,8 +127,8 @@ impl Tensor {
     pub fn start_download(&self) -> Result<Pending<HostTensor>> {
         let Resident { lease, handle, spec, .. } = &*self.0;
         if !lease.inline_room().take(spec) {
-            let ((ticket, bytes), spec) =
-                (lease.transfers.download(*handle, spec.bytes(), None)?, spec.clone());
+            let (ticket, bytes) = lease.transfers.download(*handle, spec.bytes(), None)?;
+            let spec = spec.clone();
             let lend = lease.transfers.recycling();
             return Ok(Pending::new(lease.clone(), ticket, async |_| {
                 HostTensor::from_bytes(spec, lend(bytes.await?))
@@ -167,7 +169,8 @@ impl Tensor {
                 buffer.spec
             );
         }
-        let (handle, size) = (self.0.handle, buffer.spec.bytes());
+        let handle = self.0.handle;
+        let size = buffer.spec.bytes();
         Ok(match buffer.memory {
             Memory::Shared(ref region, _) => {
                 let ticket = lease.transfers.download_to_region(handle, size, region.number)?;
@@ -195,7 +198,8 @@ impl Tensor {
         Ok(self.0.handle)
     }
 
-    /// The handle of a tensor that is to be overwritten with a result.
+    /// Returns the handle of a tensor that is to be overwritten, after checking that it has the result's type
+    /// and shape.
     pub(crate) fn handle_for(&self, lease: &Arc<Lease>, result: &TensorSpec) -> Result<u64> {
         if result != self.spec() {
             refuse!(
@@ -213,7 +217,8 @@ fn checked(
     read: impl Fn(Range<u64>) -> Result<HostTensor>,
     elements: Range<u64>,
 ) -> Result<bytes::Bytes> {
-    let (count, piece) = (elements.end - elements.start, read(elements)?);
+    let count = elements.end - elements.start;
+    let piece = read(elements)?;
     if (piece.dtype(), piece.spec().elements()) != (dtype, count) {
         refuse!(
             InvalidTensor,
@@ -222,6 +227,12 @@ fn checked(
         );
     }
     Ok(piece.bytes().clone())
+}
+
+impl AsRef<TensorSpec> for Tensor {
+    fn as_ref(&self) -> &TensorSpec {
+        self.spec()
+    }
 }
 
 impl fmt::Debug for Tensor {
@@ -243,10 +254,10 @@ impl Drop for Resident {
 
 /// A [`HostTensor`] or a [`Tensor`], as the input of an operation.
 #[derive(Clone, Debug)]
-pub struct Operand(Whereabouts);
+pub struct Operand(Location);
 
 #[derive(Clone, Debug)]
-enum Whereabouts {
+enum Location {
     Host(HostTensor),
     Device(Tensor),
 }
@@ -254,49 +265,53 @@ enum Whereabouts {
 impl Operand {
     pub(crate) fn spec(&self) -> &TensorSpec {
         match &self.0 {
-            Whereabouts::Host(values) => values.spec(),
-            Whereabouts::Device(tensor) => tensor.spec(),
+            Location::Host(values) => values.spec(),
+            Location::Device(tensor) => tensor.spec(),
         }
     }
 
     pub(crate) fn on_device(&self) -> Option<&Tensor> {
-        if let Whereabouts::Device(tensor) = &self.0 { Some(tensor) } else { None }
+        if let Location::Device(tensor) = &self.0 { Some(tensor) } else { None }
     }
 
     pub(crate) fn on_host(&self) -> Option<&HostTensor> {
-        if let Whereabouts::Host(values) = &self.0 { Some(values) } else { None }
+        if let Location::Host(values) = &self.0 { Some(values) } else { None }
     }
 
-    /// Uploads the operands that are too large to ride inline. They must outlive the command's submission.
-    pub(crate) fn encode_all(operands: &mut [Self], lease: &Arc<Lease>) -> Result<Vec<v1::Operand>> {
+    /// Encodes operands, and first uploads those that are too large to go inline. The operands must outlive
+    /// the command's submission.
+    pub(crate) fn encode_all<'a>(
+        operands: impl IntoIterator<Item = &'a mut Self>,
+        lease: &Arc<Lease>,
+    ) -> Result<Vec<v1::Operand>> {
         let mut room = lease.inline_room();
         let encode = |operand: &mut Self| {
-            if let Whereabouts::Host(values) = &operand.0
+            if let Location::Host(values) = &operand.0
                 && !room.take(values.spec())
-                // One so small may decide a shape, and then it must ride inline.
+                // A smaller tensor may decide a shape, so it must go inline even if there is no room.
                 && values.spec().elements() > MAX_FOLDED_ELEMENTS
             {
-                operand.0 = Whereabouts::Device(Tensor::upload(lease, values)?);
+                operand.0 = Location::Device(Tensor::upload(lease, values)?);
             }
             let source = match &operand.0 {
-                Whereabouts::Host(values) => Source::InlineTensor(values.into()),
-                Whereabouts::Device(tensor) => Source::Handle(tensor.handle_in(lease)?),
+                Location::Host(values) => Source::InlineTensor(values.into()),
+                Location::Device(tensor) => Source::Handle(tensor.handle_in(lease)?),
             };
             Ok(v1::Operand { source: Some(source) })
         };
-        operands.iter_mut().map(encode).collect()
+        operands.into_iter().map(encode).collect()
     }
 }
 
 impl From<HostTensor> for Operand {
     fn from(values: HostTensor) -> Self {
-        Self(Whereabouts::Host(values))
+        Self(Location::Host(values))
     }
 }
 
 impl From<Tensor> for Operand {
     fn from(tensor: Tensor) -> Self {
-        Self(Whereabouts::Device(tensor))
+        Self(Location::Device(tensor))
     }
 }
 

@@ -30,6 +30,7 @@ ENV TELEGPU_LISTEN=0.0.0.0:7171 \
     TELEGPU_HTTP=0.0.0.0:7172 \
     TELEGPU_MODELS=/models \
     CUDA_CACHE_PATH=/tmp/cuda-cache \
+    XDG_CACHE_HOME=/tmp/cache \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
 EXPOSE 7171 7172
 HEALTHCHECK --interval=10s --timeout=6s --start-period=10m CMD ["telegpud", "health"]

@@ -1,4 +1,4 @@
-# One server, with Prometheus and Grafana. docs/deploy.md has the first steps.
+# One server, with Prometheus and Grafana. docs/guides/deploy.md has the first steps.
 name: telegpu
 
 services:

@@ -9,18 +9,7 @@ use crate::{DType, HostTensor, printable};
 
 /// Named inputs, named nodes in any order, and the names whose values come out.
 ///
-/// ```
-/// use telegpu_graph::{DType, Dim, Graph, GraphDef, NodeDef};
-///
-/// let layer = GraphDef::default()
-///     .input("x", DType::F32, [Dim::from("batch"), Dim::from(384)])
-///     .input("w", DType::F32, [1536, 384])
-///     .node(NodeDef::new("h", "Gemm", ["x", "w"]).with("trans_b", true))
-///     .node(NodeDef::new("y", "Relu", ["h"]))
-///     .output("y");
-/// assert_eq!(Graph::check(&layer)?.nodes().len(), 2);
-/// # Ok::<(), telegpu_graph::Error>(())
-/// ```
+/// It is plain data, as a file or a message holds it. Code writes one with a [`GraphBuilder`](crate::GraphBuilder).
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct GraphDef {
@@ -32,26 +21,8 @@ pub struct GraphDef {
 }
 
 impl GraphDef {
-    pub fn input(
-        mut self,
-        name: impl Into<String>,
-        dtype: DType,
-        shape: impl IntoIterator<Item = impl Into<Dim>>,
-    ) -> Self {
-        self.inputs.push(InputDef {
-            name: name.into(),
-            dtype,
-            shape: shape.into_iter().map(Into::into).collect(),
-        });
-        self
-    }
-
-    pub fn node(mut self, node: NodeDef) -> Self {
-        self.nodes.push(node);
-        self
-    }
-
-    /// As limits count them: each part of a `Split`, and each link of a long `Min` or `Max`, is a node.
+    /// Counts the nodes as the limits do: each result of a node that has several, and each link of a long `Min` or `Max`, is a
+    /// node.
     pub fn node_count(&self) -> usize {
         let is_chain = |node: &NodeDef| ["Min", "Max"].iter().any(|op| op.eq_ignore_ascii_case(&node.op));
         self.nodes
@@ -65,11 +36,6 @@ impl GraphDef {
     pub fn has_own_kernels(&self) -> bool {
         self.nodes.iter().any(|node| node.op.eq_ignore_ascii_case("Kernel"))
     }
-
-    pub fn output(mut self, name: impl Into<String>) -> Self {
-        self.outputs.push(name.into());
-        self
-    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -78,6 +44,16 @@ pub struct InputDef {
     pub name: String,
     pub dtype: DType,
     pub shape: Vec<Dim>,
+}
+
+impl InputDef {
+    pub fn new(
+        name: impl Into<String>,
+        dtype: DType,
+        shape: impl IntoIterator<Item = impl Into<Dim>>,
+    ) -> Self {
+        Self { name: name.into(), dtype, shape: shape.into_iter().map(Into::into).collect() }
+    }
 }
 
 /// One extent of an input. A symbol takes its value from the tensors of each launch.
@@ -116,7 +92,7 @@ pub struct NodeDef {
     pub op: String,
     /// An empty name leaves an optional input out.
     pub inputs: Vec<String>,
-    /// For `Split` alone: the names of its parts.
+    /// The names of the results, for an operation that has several, such as `Split`.
     pub outputs: Vec<String>,
     /// Nodes that must finish first, although this one does not read them.
     pub after: Vec<String>,
@@ -140,6 +116,17 @@ impl NodeDef {
         }
     }
 
+    pub fn named(mut self, name: impl Into<String>) -> Self {
+        self.name = name.into();
+        self
+    }
+
+    /// Replaces all of the node's attributes.
+    pub fn with_attributes(mut self, attributes: BTreeMap<String, Attribute>) -> Self {
+        self.attributes = attributes;
+        self
+    }
+
     pub fn after(mut self, node: impl Into<String>) -> Self {
         self.after.push(node.into());
         self
@@ -158,6 +145,7 @@ impl NodeDef {
 
 /// A setting of a node. As in ONNX, a flag is the integer 0 or 1.
 #[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
 pub enum Attribute {
     Int(i64),
     Float(f64),

@@ -9,12 +9,13 @@ use serde::{Deserialize, Serialize};
 use crate::{Error, Quoted, refuse};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
 pub enum DType {
     F64,
     F32,
     F16,
     BF16,
-    /// 4 bits of exponent and no infinity: ONNX's FLOAT8E4M3FN.
+    /// This is ONNX's FLOAT8E4M3FN, which has 4 bits of exponent and no infinity.
     F8E4M3,
     F8E5M2,
     I8,
@@ -31,55 +32,6 @@ pub enum Domain {
     Int,
 }
 
-/// Evaluates `$body` with `$T` standing for the [`Element`] of a [`DType`].
-#[macro_export]
-macro_rules! with_element {
-    ($dtype:expr, $T:ident => $body:expr) => {
-        match $dtype {
-            $crate::DType::F64 => {
-                type $T = f64;
-                $body
-            }
-            $crate::DType::F32 => {
-                type $T = f32;
-                $body
-            }
-            $crate::DType::F16 => {
-                type $T = $crate::f16;
-                $body
-            }
-            $crate::DType::BF16 => {
-                type $T = $crate::bf16;
-                $body
-            }
-            $crate::DType::F8E4M3 => {
-                type $T = $crate::F8E4M3;
-                $body
-            }
-            $crate::DType::F8E5M2 => {
-                type $T = $crate::F8E5M2;
-                $body
-            }
-            $crate::DType::I8 => {
-                type $T = i8;
-                $body
-            }
-            $crate::DType::I32 => {
-                type $T = i32;
-                $body
-            }
-            $crate::DType::I64 => {
-                type $T = i64;
-                $body
-            }
-            $crate::DType::Bool => {
-                type $T = $crate::Bool;
-                $body
-            }
-        }
-    };
-}
-
 impl DType {
     /// The types that every operation on floats takes. fp8 is only for GEMM, casts and moving data.
     pub const FLOATS: [DType; 4] = [DType::F64, DType::F32, DType::F16, DType::BF16];
@@ -89,8 +41,8 @@ impl DType {
         [F64, F32, F16, BF16, F8E4M3, F8E5M2, I8, I32, I64, Bool]
     };
 
-    /// By its number in ONNX's `TensorProto.DataType`.
-    pub(crate) fn from_onnx(number: i64) -> Option<Self> {
+    /// Finds a type by its number in ONNX's `TensorProto.DataType`.
+    pub fn from_onnx(number: i64) -> Option<Self> {
         const NUMBERS: [i64; DType::ALL.len()] = [11, 1, 10, 16, 17, 19, 3, 6, 7, 9];
         NUMBERS.iter().position(|&known| known == number).map(|index| Self::ALL[index])
     }
@@ -119,10 +71,15 @@ impl DType {
         }
     }
 
-    /// Bytes in one element.
+    /// Returns the size of one element in bytes.
     #[inline]
     pub fn size(self) -> usize {
-        with_element!(self, T => size_of::<T>())
+        match self {
+            DType::F64 | DType::I64 => 8,
+            DType::F32 | DType::I32 => 4,
+            DType::F16 | DType::BF16 => 2,
+            DType::F8E4M3 | DType::F8E5M2 | DType::I8 | DType::Bool => 1,
+        }
     }
 
     pub fn name(self) -> &'static str {

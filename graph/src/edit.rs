@@ -37,7 +37,7 @@ pub enum Edit {
 }
 
 impl GraphDef {
-    /// The definition after all of the edits. It has yet to be checked.
+    /// Returns the definition after all of the edits. The result has yet to be checked.
     pub fn edited(&self, edits: &[Edit]) -> Result<Self> {
         let graph = Self {
             inputs: self.inputs.clone(),
@@ -47,8 +47,12 @@ impl GraphDef {
         };
         let mut editor =
             Editor { graph, nodes: Vec::new(), positions: HashMap::new(), composed_name_bytes: 0 };
-        self.nodes.iter().try_for_each(|node| editor.add(node.clone()))?;
-        edits.iter().try_for_each(|edit| editor.apply(edit))?;
+        for node in &self.nodes {
+            editor.add(node.clone())?;
+        }
+        for edit in edits {
+            editor.apply(edit)?;
+        }
         let nodes = editor.nodes.into_iter().flatten().map(EditedNode::finish).collect();
         Ok(Self { nodes, ..editor.graph })
     }
@@ -112,7 +116,9 @@ impl Editor {
             }
             Edit::RemoveNode(name) => {
                 self.node(name)?;
-                self.positions.remove(name).into_iter().for_each(|position| self.nodes[position] = None);
+                if let Some(position) = self.positions.remove(name) {
+                    self.nodes[position] = None;
+                }
             }
             Edit::SetAttribute { node, name, value } => {
                 let letters = attribute_letters(name).collect();
@@ -216,8 +222,10 @@ mod tests {
 
     #[test]
     fn the_last_setting_of_an_attribute_counts_in_any_spelling() {
-        let graph =
-            GraphDef::default().node(NodeDef::new("y", "Gemm", ["a", "b"]).with("transA", 0).with("beta", 2));
+        let graph = GraphDef {
+            nodes: vec![NodeDef::new("y", "Gemm", ["a", "b"]).with("transA", 0).with("beta", 2)],
+            ..GraphDef::default()
+        };
         let set = |name: &str, value| Edit::SetAttribute {
             node: "y".into(),
             name: name.into(),
@@ -234,7 +242,8 @@ mod tests {
     #[test]
     fn a_composition_whose_names_would_be_huge_is_refused() {
         let mentions = MAX_COMPOSED_NAME_BYTES / MAX_NAME_BYTES;
-        let graph = GraphDef::default().node(NodeDef::new("y", "Concat", vec!["x"; mentions]));
+        let graph =
+            GraphDef { nodes: vec![NodeDef::new("y", "Concat", vec!["x"; mentions])], ..GraphDef::default() };
         let compose =
             Edit::Compose { prefix: "p".repeat(MAX_NAME_BYTES - 2), graph, connections: BTreeMap::new() };
         let outcome = GraphDef::default().edited(&[compose]).map(drop);

@@ -26,6 +26,57 @@ pub trait Element: Pod + Send + Sync {
     }
 }
 
+/// Evaluates `$body` with `$T` standing for the [`Element`] of a [`DType`].
+#[macro_export]
+macro_rules! with_element {
+    ($dtype:expr, $T:ident => $body:expr) => {
+        match $dtype {
+            $crate::DType::F64 => {
+                type $T = f64;
+                $body
+            }
+            $crate::DType::F32 => {
+                type $T = f32;
+                $body
+            }
+            $crate::DType::F16 => {
+                type $T = $crate::f16;
+                $body
+            }
+            $crate::DType::BF16 => {
+                type $T = $crate::bf16;
+                $body
+            }
+            $crate::DType::F8E4M3 => {
+                type $T = $crate::F8E4M3;
+                $body
+            }
+            $crate::DType::F8E5M2 => {
+                type $T = $crate::F8E5M2;
+                $body
+            }
+            $crate::DType::I8 => {
+                type $T = i8;
+                $body
+            }
+            $crate::DType::I32 => {
+                type $T = i32;
+                $body
+            }
+            $crate::DType::I64 => {
+                type $T = i64;
+                $body
+            }
+            $crate::DType::Bool => {
+                type $T = $crate::Bool;
+                $body
+            }
+            #[allow(unreachable_patterns, reason = "other crates see the enum as open")]
+            _ => unreachable!("this macro lists every type"),
+        }
+    };
+}
+
 /// A boolean in a byte. Any byte but 0 is true.
 #[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
 #[repr(transparent)]
@@ -70,7 +121,7 @@ element!(f32, F32, f64::from, |value| value as f32);
 element!(f16, F16, f64::from, |value| f16::from_f32(round_to_odd(value)));
 element!(bf16, BF16, f64::from, |value| bf16::from_f32(round_to_odd(value)));
 element!(F8E4M3, F8E4M3, |value| F8E4M3::to_f64(&value), F8E4M3::from_f64);
-// It is the upper byte of an f16. float8's own widening turns infinity into a number.
+// An f8e5m2 is widened as the upper byte of an f16, because float8's own widening turns infinity into a number.
 element!(
     F8E5M2,
     F8E5M2,
@@ -120,6 +171,13 @@ mod tests {
 
     fn bits<T: Element>(value: f64) -> u16 {
         bytemuck::cast(T::from_f64(value))
+    }
+
+    #[test]
+    fn each_type_has_the_size_of_its_element() {
+        for dtype in DType::ALL {
+            assert_eq!(dtype.size(), with_element!(dtype, T => size_of::<T>()), "{dtype}");
+        }
     }
 
     #[test]

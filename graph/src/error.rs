@@ -35,7 +35,7 @@ macro_rules! reasons {
 reasons! {
     /// A field is missing or makes no sense.
     InvalidRequest = "INVALID_REQUEST",
-    /// An unknown type, or bytes that do not match the type and shape.
+    /// A tensor has an unknown type, or bytes that do not match its type and shape.
     InvalidTensor = "INVALID_TENSOR",
     /// A shape has too many dimensions, or a size that cannot be counted.
     ShapeOverflow = "SHAPE_OVERFLOW",
@@ -99,9 +99,9 @@ reasons! {
     PermissionDenied = "PERMISSION_DENIED",
     /// The client could not reach the server.
     Unreachable = "UNREACHABLE",
-    /// A fault in telegpu itself.
+    /// telegpu itself has a bug.
     Internal = "INTERNAL",
-    /// A failure that this version has no name for.
+    /// This version has no name for the failure.
     Unknown = "UNKNOWN",
     /// The server does not serve that model, or not that version.
     ModelNotFound = "MODEL_NOT_FOUND",
@@ -133,11 +133,12 @@ fn shortened(message: String) -> Arc<str> {
     [start, GAP, end].concat().into()
 }
 
-/// Two are equal if they tell of the same failure, whichever requests heard of it.
+/// A failure with its reason. Two errors are equal if they describe the same failure, even if their request ids
+/// differ.
 #[derive(Clone, Debug, Eq, Serialize, Deserialize)]
 pub struct Error {
     reason: Reason,
-    /// Shared, because every tensor that a failed launch would have written holds the error.
+    /// The message is shared, because every tensor that a failed launch would have written holds the error.
     message: Arc<str>,
     inherited: bool,
     retry_after: Option<Duration>,
@@ -145,10 +146,10 @@ pub struct Error {
 }
 
 impl Error {
-    /// What the message of an inherited error is shown behind.
+    /// An inherited error shows this text before its message.
     pub const INHERITED_PREFIX: &str = "a command that this one depends on failed: ";
 
-    /// For a failure that is telegpu's own, and that the caller can do nothing about.
+    /// Reports a failure that is telegpu's own, and that the caller can do nothing about.
     pub fn internal(cause: impl std::fmt::Display) -> Self {
         Reason::Internal.error(cause.to_string())
     }
@@ -167,7 +168,7 @@ impl Error {
         self.inherited
     }
 
-    /// This error as a dependent command reports it.
+    /// Returns this error as a dependent command reports it.
     pub fn inherited(&self) -> Self {
         Self { inherited: true, ..self.clone() }
     }
@@ -181,7 +182,7 @@ impl Error {
         Self { retry_after: wait.into(), ..self }
     }
 
-    /// Under which the server logged it.
+    /// Returns the id under which the server logged the request.
     pub fn request_id(&self) -> Option<&str> {
         self.request_id.as_deref()
     }
@@ -190,7 +191,7 @@ impl Error {
         Self { request_id: id.into(), ..self }
     }
 
-    /// Says where the error arose.
+    /// Puts the place where the error arose before its message.
     pub fn within(self, place: impl fmt::Display) -> Self {
         Self { message: shortened(format!("{place}: {}", self.message)), ..self }
     }
@@ -209,7 +210,10 @@ impl fmt::Display for Error {
             f.write_str(Self::INHERITED_PREFIX)?;
         }
         f.write_str(&self.message)?;
-        self.request_id.iter().try_for_each(|id| write!(f, " (request {id})"))
+        if let Some(id) = &self.request_id {
+            write!(f, " (request {id})")?;
+        }
+        Ok(())
     }
 }
 

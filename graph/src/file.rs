@@ -5,20 +5,21 @@ use std::fmt;
 use std::io::Read;
 use std::path::Path;
 
-use serde::Deserialize;
-use serde::de::{self, Deserializer, MapAccess, Visitor};
+use serde::de::{Deserializer, MapAccess, Visitor};
+use serde::{Deserialize, de};
 use serde_json::Value;
 
 use crate::limits::MAX_KERNEL_BYTES;
 use crate::{
-    Attribute, DType, Dim, GraphDef, NodeDef, Quoted, Reason, Result, Size, file_inside, printable, refuse,
+    Attribute, DType, Dim, GraphDef, InputDef, NodeDef, Quoted, Reason, Result, Size, file_inside, printable,
+    refuse,
 };
 
 const FORMAT_VERSION: u64 = 1;
-/// Far more than the largest graph that a server takes.
+/// This is far more than the largest graph that a server takes.
 const MAX_FILE_BYTES: u64 = 256 << 20;
 
-/// Read first and alone, so that a newer file is reported as newer, not as malformed.
+/// The version is read first and alone, so that a newer file is reported as newer, and not as malformed.
 #[derive(Deserialize)]
 #[serde(expecting = "a JSON object with version, inputs, nodes and outputs")]
 struct Versioned {
@@ -123,7 +124,7 @@ impl GraphDef {
                 FileDim::Fixed(extent) => Dim::Fixed(extent),
                 FileDim::Symbol(symbol) => Dim::Symbol(symbol),
             });
-            graph = graph.input(input.name, input.dtype, dims);
+            graph.inputs.push(InputDef::new(input.name, input.dtype, dims));
         }
         for FileNode { name, op, inputs, outputs, after, attributes, .. } in file.nodes {
             graph.nodes.push(NodeDef { name, op, inputs, outputs, after, attributes });
@@ -187,7 +188,7 @@ fn attribute(value: Value) -> Option<Attribute> {
     }
 }
 
-/// A node's remaining keys. A plain map would let a repeated key win in silence.
+/// Reads a node's remaining keys as its attributes. A plain map would silently let a repeated key win.
 fn attributes<'de, D: Deserializer<'de>>(deserializer: D) -> Result<BTreeMap<String, Attribute>, D::Error> {
     struct Keys;
 
@@ -219,6 +220,9 @@ fn attributes<'de, D: Deserializer<'de>>(deserializer: D) -> Result<BTreeMap<Str
 }
 
 fn decode(file: &[u8]) -> Result<String> {
-    crate::decode_text(file)
-        .ok_or_else(|| Reason::InvalidGraph.error("the file is not UTF-8 text; save it as UTF-8"))
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(file);
+    if is_malformed {
+        refuse!(InvalidGraph, "the file is not UTF-8 text; save it as UTF-8");
+    }
+    Ok(text.into_owned())
 }

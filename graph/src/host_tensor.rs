@@ -27,7 +27,8 @@ impl<T: Element> AsRef<[u8]> for Values<T> {
 impl HostTensor {
     /// Takes a `Vec` without copying it, or copies a slice.
     pub fn new<T: Element>(shape: impl Into<Vec<u64>>, values: impl Into<Vec<T>>) -> Result<Self> {
-        let (spec, values) = (TensorSpec::new(T::DTYPE, shape)?, values.into());
+        let spec = TensorSpec::new(T::DTYPE, shape)?;
+        let values = values.into();
         if values.len() as u64 != spec.elements() {
             refuse!(
                 InvalidTensor,
@@ -76,12 +77,12 @@ impl HostTensor {
         Ok(bytemuck::pod_collect_to_vec(&self.bytes))
     }
 
-    /// Every value, widened. That is exact, except for an i64 past 2⁵³.
+    /// Converts every value to f64. That is exact, except for an i64 past 2⁵³.
     pub fn to_f64_vec(&self) -> Vec<f64> {
         with_element!(self.dtype(), T => self.values::<T>().map(Element::to_f64).collect())
     }
 
-    /// The same, one at a time.
+    /// Like [`to_f64_vec`](Self::to_f64_vec), but it converts one value at a time.
     pub fn iter_f64(&self) -> Box<dyn Iterator<Item = f64> + '_> {
         with_element!(self.dtype(), T => Box::new(self.values::<T>().map(Element::to_f64)))
     }
@@ -119,9 +120,11 @@ impl HostTensor {
             (Scalar::Float(before), Scalar::Int(after)) => {
                 before.fract() == 0.0 && before as i128 == after.into()
             }
-            // Rounding takes off less than this. fp8 saturates where the others overflow.
+            // Rounding shrinks a value by less than an eighth. A larger loss means that fp8 has saturated, where
+            // other types overflow.
             (before, Scalar::Float(after)) => {
-                let (before, after) = (before.to::<f64>().abs(), after.abs());
+                let before = before.to::<f64>().abs();
+                let after = after.abs();
                 before.is_nan()
                     || (before.is_finite() == after.is_finite() && before <= 1.125 * after.max(1.0))
             }

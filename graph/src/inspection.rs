@@ -9,9 +9,9 @@ use crate::{Concrete, Graph, GraphDef, TensorSpec};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Inspection {
-    /// Such as `cuda:0`.
+    /// The device that the graph runs on, such as `cuda:0`.
     pub device: String,
-    /// The inputs, then the nodes.
+    /// The inputs come first, and the nodes follow.
     pub written: Vec<WrittenNode>,
     pub outputs: Vec<String>,
     pub running: RunningGraph,
@@ -27,7 +27,7 @@ pub struct WrittenNode {
     pub result: TensorSpec,
 }
 
-/// A split is listed as its parts, of which the first has its `after` list.
+/// Lists a graph as it was written. A node with several results is listed as those, of which the first has its `after` list.
 pub fn written_nodes(definition: &GraphDef, graph: &Graph, concrete: &Concrete) -> Vec<WrittenNode> {
     let specs: HashMap<_, _> =
         concrete.values.iter().enumerate().map(|(value, known)| (graph.name(value), &known.spec)).collect();
@@ -51,12 +51,12 @@ pub fn written_nodes(definition: &GraphDef, graph: &Graph, concrete: &Concrete) 
     inputs.chain(nodes).collect()
 }
 
-/// About how large the reply to an inspection is, found without making it. It can be far larger than the
+/// Estimates the size of the reply to an inspection, without making it. The reply can be far larger than the
 /// definition, since every step repeats the name of the node that it comes from.
 pub fn reply_bytes(definition: &GraphDef, graph: &Graph) -> u64 {
-    /// What a row takes beside its names.
+    /// A row takes this many bytes beside its names.
     const ROW_BYTES: usize = 32;
-    /// What a name takes beside its text.
+    /// A name takes this many bytes beside its text.
     const NAME_BYTES: usize = 3;
     let names = |names: &[String]| names.iter().map(|name| NAME_BYTES + name.len()).sum::<usize>();
     let inputs = definition.inputs.iter().map(|input| ROW_BYTES + input.name.len());
@@ -71,32 +71,45 @@ pub fn reply_bytes(definition: &GraphDef, graph: &Graph) -> u64 {
 /// The CUDA graph. On the CPU back end, each step of the plan stands as a node.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct RunningGraph {
-    /// Each comes after those that it waits for.
+    /// Each node comes after those that it waits for.
     pub nodes: Vec<RunningNode>,
-    /// Intermediate values, folded constants and library workspace.
+    /// The memory for intermediate values, folded constants and library workspace.
     pub scratch_bytes: u64,
+    /// The source of telegpu's own kernels among the nodes. A graph with very many has only the first ones here.
+    pub sources: Vec<KernelSource>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct KernelSource {
+    pub kernel: String,
+    /// CUDA C++, without the headers that all kernels share.
+    pub text: String,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct RunningNode {
-    /// Such as `kernel` or `memset`.
+    /// CUDA's type of node, such as `kernel` or `memset`.
     pub kind: String,
-    /// Demangled. Empty if it is no kernel, or if the driver is too old to name a library's kernel.
+    /// The kernel's demangled name. It is empty for other nodes, and if the driver is too old to name a library's
+    /// kernel.
     pub kernel: String,
     pub grid: [u32; 3],
     pub block: [u32; 3],
-    /// Static and dynamic together.
+    /// The kernel's static and dynamic shared memory together.
     pub shared_bytes: u32,
-    /// The positions of the nodes that it waits for.
+    /// The positions of the nodes that this one waits for.
     pub after: Vec<u32>,
-    /// The written nodes that it does the work of.
+    /// The names of the written nodes whose work this one does.
     pub origins: Vec<String>,
-    /// From a profile. Where one library call makes several nodes, the last has the time of all.
+    /// Only a profile measures this. Where one library call makes several nodes, the last has the time of all.
     pub time: Option<Duration>,
+    /// The bytes that the work must move in that time, as a share of what the card's memory can.
+    pub bandwidth_share: Option<f64>,
 }
 
 /// What an edit did to the graph's instance on the device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub enum EditEffect {
     UpdatedInPlace,
     InstantiatedAgain,
@@ -107,6 +120,6 @@ pub enum EditEffect {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Edited {
     pub effect: EditEffect,
-    /// How long the device's worker took over it, planning included.
+    /// How long the device's worker took for the edit, including planning.
     pub time: Duration,
 }

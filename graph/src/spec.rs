@@ -40,7 +40,7 @@ impl TensorSpec {
         &self.shape
     }
 
-    /// The same type in another shape.
+    /// Returns a spec of the same type with another shape.
     pub fn reshaped(&self, shape: impl Into<Vec<u64>>) -> Result<Self> {
         Self::new(self.dtype, shape)
     }
@@ -60,7 +60,7 @@ impl fmt::Display for TensorSpec {
     }
 }
 
-pub(crate) fn check_rank(rank: usize) -> Result<()> {
+pub fn check_rank(rank: usize) -> Result<()> {
     if rank > MAX_RANK {
         refuse!(
             ShapeOverflow,
@@ -100,7 +100,7 @@ pub fn broadcast(left: &[u64], right: &[u64]) -> Option<Vec<u64>> {
     Some(shape)
 }
 
-/// The elements between neighbours along each axis of a dense tensor.
+/// Returns the distance in elements between neighbours along each axis of a dense tensor.
 pub fn dense_strides(shape: &[u64]) -> Vec<i64> {
     (1..=shape.len()).map(|axis| shape[axis..].iter().product::<u64>() as i64).collect()
 }

@@ -1,4 +1,4 @@
-//! Putting values, and text that somebody else wrote, into messages.
+//! Formats values, and text that somebody else wrote, for use in messages.
 
 use std::fmt;
 
@@ -37,19 +37,6 @@ pub fn printable(text: &str) -> String {
         }
     }
     safe
-}
-
-/// UTF-8, or UTF-16 with its byte order mark, as Windows tools save it.
-pub fn decode_text(bytes: &[u8]) -> Option<String> {
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        let units: Vec<u16> = bytes.as_chunks().0.iter().copied().map(unit).collect();
-        String::from_utf16(&units).ok()
-    };
-    match bytes {
-        [0xFF, 0xFE, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xFE, 0xFF, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xEF, 0xBB, 0xBF, rest @ ..] | rest => String::from_utf8(rest.to_vec()).ok(),
-    }
 }
 
 /// A count of bytes, shown as `1.5 GiB`.

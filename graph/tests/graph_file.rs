@@ -1,6 +1,6 @@
 //! Graph files, as people write them.
 
-use telegpu_graph::{DType, Dim, Graph, GraphDef, NodeDef, Reason, Result};
+use telegpu_graph::{DType, Dim, Graph, GraphBuilder, GraphDef, Reason, Result};
 
 /// Format 1, with every field that it has. It must open in every later release.
 const FORMAT_1: &str = r#"{
@@ -22,14 +22,11 @@ fn open(file: impl AsRef<[u8]>) -> Result<Graph> {
 }
 
 fn expected() -> Result<Graph> {
-    Graph::check(
-        &GraphDef::default()
-            .input("x", DType::F32, [Dim::from("batch"), Dim::from(4)])
-            .input("w", DType::F32, [2, 4])
-            .node(NodeDef::new("h", "Gemm", ["x", "w"]).with("trans_b", true).with("alpha", 0.1))
-            .node(NodeDef::new("y", "Relu", ["h"]))
-            .output("y"),
-    )
+    let graph: GraphBuilder = GraphBuilder::default();
+    let x = graph.input("x", DType::F32, [Dim::from("batch"), Dim::from(4)]);
+    let w = graph.input("w", DType::F32, [2, 4]);
+    graph.op("Gemm", [x, w]).with("trans_b", true).with("alpha", 0.1).named("h").relu().output("y");
+    Graph::check(&graph.definition())
 }
 
 #[test]

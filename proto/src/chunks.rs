@@ -22,21 +22,21 @@ pub const DOWNLOAD_PATH: &str = "/telegpu.v1.TensorService/Download";
 pub const EXECUTE_PATH: &str = "/telegpu.v1.LeaseService/Execute";
 
 const PREFIX_BYTES: usize = 5;
-/// Three keys, two lengths and an offset.
+/// The longest header that can precede a chunk's bytes: three keys, two lengths and an offset.
 const LONGEST_HEAD: usize = 3 + 2 * 5 + 10;
-/// Shorter pieces are copied together, since each keeps a larger buffer alive.
+/// Pieces shorter than this are copied together, since each would keep a larger buffer alive.
 const SHORTEST_PIECE: usize = 64 << 10;
 const OFFSET_FIELD: u32 = 1;
 const DATA_FIELD: u32 = 2;
 
 /// A message whose only field is a chunk or, in an upload, a range.
-pub trait Carrier: Message + Name + Default {
+pub trait ChunkMessage: Message + Name + Default {
     const CHUNK_FIELD: u32;
 
     fn into_part(self) -> Option<Part>;
 }
 
-impl Carrier for UploadRequest {
+impl ChunkMessage for UploadRequest {
     const CHUNK_FIELD: u32 = 2;
 
     fn into_part(self) -> Option<Part> {
@@ -44,7 +44,7 @@ impl Carrier for UploadRequest {
     }
 }
 
-impl Carrier for DownloadResponse {
+impl ChunkMessage for DownloadResponse {
     const CHUNK_FIELD: u32 = 1;
 
     fn into_part(self) -> Option<Part> {
@@ -59,7 +59,7 @@ pub enum Received {
     Empty,
 }
 
-/// Bytes as the connection delivered them.
+/// A message's bytes, in the pieces in which the connection delivered them.
 #[derive(Debug, Default)]
 pub struct Pieces(pub Vec<Bytes>);
 
@@ -74,7 +74,9 @@ impl Pieces {
         self.0.retain_mut(|piece| {
             let taken = piece.split_to(count.min(piece.len()));
             count -= taken.len();
-            front.extend(Some(taken).filter(|taken| !taken.is_empty()));
+            if !taken.is_empty() {
+                front.push(taken);
+            }
             !piece.is_empty()
         });
         Self(front)
@@ -82,19 +84,29 @@ impl Pieces {
 }
 
 pub fn frame(message: &impl Message) -> Bytes {
-    let mut bytes = prefix(message.encoded_len());
-    bytes.extend(message.encode_to_vec());
+    let mut bytes = Vec::new();
+    append_frame(&mut bytes, |bytes| message.encode_raw(bytes));
     bytes.into()
 }
 
-/// What goes before a message of this length.
+/// Appends one message with its prefix. `write` appends the message itself.
+pub fn append_frame(frames: &mut Vec<u8>, write: impl FnOnce(&mut Vec<u8>)) {
+    frames.extend_from_slice(&[0; PREFIX_BYTES]);
+    let start = frames.len();
+    write(frames);
+    let length = ((frames.len() - start) as u32).to_be_bytes();
+    frames[start - length.len()..start].copy_from_slice(&length);
+}
+
+/// Returns gRPC's prefix for an uncompressed message of this length.
 pub fn prefix(length: usize) -> Vec<u8> {
     [0].into_iter().chain((length as u32).to_be_bytes()).collect()
 }
 
-/// What goes before the chunk's bytes, and those.
-pub fn frame_chunk<M: Carrier>(Chunk { offset_bytes, data }: Chunk) -> [Bytes; 2] {
-    let (mut inner, mut outer) = (Chunk { offset_bytes, data: Bytes::new() }.encode_to_vec(), Vec::new());
+/// Frames a chunk as two pieces, its head and its bytes, so that the bytes are not copied.
+pub fn frame_chunk<M: ChunkMessage>(Chunk { offset_bytes, data }: Chunk) -> [Bytes; 2] {
+    let mut inner = Chunk { offset_bytes, data: Bytes::new() }.encode_to_vec();
+    let mut outer = Vec::new();
     encode_key(DATA_FIELD, WireType::LengthDelimited, &mut inner);
     encode_varint(data.len() as u64, &mut inner);
     encode_key(M::CHUNK_FIELD, WireType::LengthDelimited, &mut outer);
@@ -106,7 +118,7 @@ pub fn request_body(frames: impl Stream<Item = Bytes> + Send + 'static) -> tonic
     tonic::body::Body::new(StreamBody::new(frames.map(|bytes| Ok::<_, Status>(Frame::data(bytes)))))
 }
 
-/// The chunks, and then the outcome as the call's status.
+/// Makes a response that sends the chunks, and then the outcome as the call's status.
 pub fn download_body(
     chunks: impl Stream<Item = Chunk> + Send + 'static,
     outcome: impl Future<Output = Result<(), Status>> + Send + 'static,
@@ -124,7 +136,7 @@ pub fn download_body(
     tonic::body::Body::new(StreamBody::new(data.map(|bytes| Ok(Frame::data(bytes))).chain(trailers)))
 }
 
-/// The status in headers or trailers, if they have one.
+/// Returns the status in headers or trailers, if they have one.
 pub fn status_in(headers: &HeaderMap) -> Option<Result<(), Status>> {
     Status::from_header_map(headers)
         .map(|status| if status.code() == Code::Ok { Ok(()) } else { Err(status) })
@@ -142,13 +154,14 @@ impl Reader {
         Self { body: Box::pin(body), max_message_bytes, unread: Bytes::new(), has_succeeded: false }
     }
 
-    /// Whether a response has ended with the status OK.
+    /// Returns whether a response has ended with the status OK.
     pub fn has_succeeded(&self) -> bool {
         self.has_succeeded
     }
 
-    /// `None` when the body ends, even in the midst of a message. Its errors are those of tonic's own decoder.
-    pub async fn next<M: Carrier>(&mut self) -> Result<Option<Received>, Status> {
+    /// Reads the next message, or returns `None` when the body ends, even in the midst of a message. The errors are
+    /// those of tonic's own decoder.
+    pub async fn next<M: ChunkMessage>(&mut self) -> Result<Option<Received>, Status> {
         let Some(length) = self.next_length().await? else { return Ok(None) };
         let Some(mut message) = self.take(length).await? else { return Ok(None) };
         let head = Vec::from_iter(message.0.iter().flatten().copied().take(LONGEST_HEAD));
@@ -170,7 +183,7 @@ impl Reader {
         }))
     }
 
-    /// The next message of any type, still encoded.
+    /// Reads the next message of any type, without decoding it.
     pub async fn next_encoded(&mut self) -> Result<Option<Bytes>, Status> {
         let Some(length) = self.next_length().await? else { return Ok(None) };
         self.take_contiguous(length).await
@@ -191,7 +204,7 @@ impl Reader {
         Ok(Some(length))
     }
 
-    /// Says whether there are unread bytes, which is so unless the body has ended.
+    /// Waits for unread bytes, and returns `false` if the body has ended instead.
     async fn fill(&mut self) -> Result<bool, Status> {
         while self.unread.is_empty() {
             let Some(frame) = self.body.frame().await.transpose()? else { return Ok(false) };
@@ -201,7 +214,7 @@ impl Reader {
         Ok(true)
     }
 
-    /// The bytes are copied only if they come in several frames.
+    /// Takes the next `count` bytes as one buffer. They are copied only if they come in several frames.
     async fn take_contiguous(&mut self, count: usize) -> Result<Option<Bytes>, Status> {
         if count > 0 && !self.fill().await? {
             return Ok(None);
@@ -220,7 +233,8 @@ impl Reader {
     }
 
     async fn take(&mut self, mut count: usize) -> Result<Option<Pieces>, Status> {
-        let (mut pieces, mut short) = (Vec::new(), BytesMut::new());
+        let mut pieces = Vec::new();
+        let mut short = BytesMut::new();
         while count > 0 {
             if !self.fill().await? {
                 return Ok(None);
@@ -238,9 +252,11 @@ impl Reader {
     }
 }
 
-/// The offset and the head's size, if the message is one chunk that ends with its bytes, as every encoder writes it.
-fn usual_head<M: Carrier>(head: &[u8], length: usize) -> Option<(u64, usize)> {
-    let (mut rest, mut offset_bytes) = (head, 0);
+/// Returns the chunk's offset and the size of its head, if the message is one chunk that ends with its bytes, as
+/// every encoder writes it.
+fn usual_head<M: ChunkMessage>(head: &[u8], length: usize) -> Option<(u64, usize)> {
+    let mut rest = head;
+    let mut offset_bytes = 0;
     let runs_to_the_end = |rest: &mut &[u8], field| {
         (decode_key(rest).ok()? == (field, WireType::LengthDelimited)
             && decode_varint(rest).ok()? == (length - (head.len() - rest.len())) as u64)
@@ -267,8 +283,8 @@ mod tests {
 
     async fn read(wire: &[u8], frame_bytes: usize) -> Result<Vec<Chunk>, Status> {
         let frames = Vec::from_iter(wire.chunks(frame_bytes).map(Bytes::copy_from_slice));
-        let (mut reader, mut chunks) =
-            (Reader::new(request_body(futures_util::stream::iter(frames)), 1 << 20), Vec::new());
+        let mut reader = Reader::new(request_body(futures_util::stream::iter(frames)), 1 << 20);
+        let mut chunks = Vec::new();
         while let Some(Received::Chunk { offset_bytes, data }) = reader.next::<UploadRequest>().await? {
             chunks.push(Chunk { offset_bytes, data: data.0.concat().into() });
         }

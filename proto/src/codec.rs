@@ -1,4 +1,4 @@
-//! prost's codec, with a look at each large message before it is decoded.
+//! Wraps prost's codec, and estimates the memory that each large message will take before it is decoded.
 //!
 //! Two bytes on the wire can become a whole struct in memory, so the message limit alone bounds little.
 
@@ -16,11 +16,11 @@ use tonic::Status;
 use tonic::codec::{BufferSettings, Codec, DecodeBuf, Decoder};
 use tonic_prost::{ProstDecoder, ProstEncoder};
 
-/// What a message may take in memory beyond its own bytes.
+/// A decoded message may take this much memory beyond its own bytes.
 const MAX_OVERHEAD_BYTES: usize = 256 << 20;
 /// A message up to this size is quick to decode, whatever it holds.
 const SHORT_MESSAGE_BYTES: usize = 16 << 10;
-/// A longer one is quick too, if its parts take no more memory than this.
+/// A message of any length is quick to decode, if its parts take no more memory than this.
 const PLAIN_OVERHEAD_BYTES: usize = 256 << 10;
 const BYTES_PER_MESSAGE: usize = 160;
 const BYTES_PER_STRING: usize = 32;
@@ -63,8 +63,8 @@ impl<In: Message + Name + Default> Decoder for CheckedDecoder<In> {
     }
 }
 
-/// Whether the message has so many parts that decoding it would hold up a connection's thread.
-/// This looks at a bounded number of them. `type_name` is the type's full name, as [`Name::full_name`] gives it.
+/// Returns whether the message has so many parts that decoding it would hold up a connection's thread. This
+/// looks at a bounded number of them. `type_name` is the type's full name, as [`Name::full_name`] gives it.
 pub fn has_many_parts(type_name: &str, bytes: &[u8]) -> bool {
     bytes.len() > SHORT_MESSAGE_BYTES && overhead_exceeds(type_name, bytes, PLAIN_OVERHEAD_BYTES)
 }
@@ -82,7 +82,8 @@ pub fn decode_shared<M: Message + Name + Default>(bytes: Bytes) -> Result<M> {
     }
     check_overhead::<M>(&bytes)?;
     let message = M::decode(bytes.clone()).map_err(malformed)?;
-    // Limits count what a message holds. Fields that were skipped must not stay in memory behind its tensors.
+    // The limits count only what a message holds, so its tensors are copied if sharing would keep large
+    // skipped fields in memory.
     if message.encoded_len() < bytes.len() / 2 {
         return M::decode(&bytes[..]).map_err(malformed);
     }
@@ -108,7 +109,7 @@ fn check_overhead<M: Name>(bytes: &[u8]) -> Result<()> {
 
 fn overhead_exceeds(type_name: &str, bytes: &[u8], limit: usize) -> bool {
     let mut overhead = 0;
-    // What is malformed is left for prost to report.
+    // A malformed message is left for prost to report.
     weigh(&format!(".{type_name}"), bytes, &mut overhead, limit);
     overhead > limit
 }
@@ -129,7 +130,7 @@ static TYPES: LazyLock<HashMap<String, DescriptorProto>> = LazyLock::new(|| {
     types
 });
 
-/// Adds to `overhead`, and stops once that is past the limit.
+/// Adds the memory that the message's parts will take to `overhead`, and stops once that is past the limit.
 fn weigh(type_name: &str, mut bytes: &[u8], overhead: &mut usize, limit: usize) -> Option<()> {
     let fields = &TYPES.get(type_name)?.field;
     while !bytes.is_empty() && *overhead <= limit {
@@ -165,7 +166,7 @@ mod tests {
     use super::*;
     use crate::v1::{Graph, Node, Tensor};
 
-    /// A field of that size, with a number that no message uses.
+    /// Returns a field of this size, with a number that no message uses.
     fn unknown_field(size: usize) -> Vec<u8> {
         let mut bytes = Vec::new();
         prost::encoding::bytes::encode(1000, &vec![0_u8; size], &mut bytes);

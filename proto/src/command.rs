@@ -41,7 +41,7 @@ pub enum Command {
         definition: Arc<GraphDef>,
         bindings: HashMap<String, Handle>,
     },
-    /// A binding of `None` unbinds.
+    /// Edits a graph and its bindings. A binding of `None` unbinds that input.
     EditGraph {
         graph: Handle,
         edits: Arc<[Edit]>,
@@ -69,7 +69,13 @@ pub enum Targets {
     None,
     NewTensor(Handle),
     NewGraph(Handle),
-    Outputs(Vec<Handle>),
+    Output(Handle),
+    /// Only the graph can say which of the resident inputs the launch overwrites.
+    Launch {
+        graph: Option<Handle>,
+        inputs: Vec<(String, Handle)>,
+        outputs: Vec<Handle>,
+    },
 }
 
 #[derive(Clone, Debug)]
@@ -86,9 +92,9 @@ pub enum Reply {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct RunReport {
-    /// Such as `cuda:0` or `cpu:0`.
+    /// The device's label, such as `cuda:0` or `cpu:0`.
     pub device: String,
-    /// Between events recorded on the device before and after the work, over all repeats.
+    /// The time from the start of the work to its end, over all repeats, as events on the device measure it.
     pub device_time: Duration,
 }
 

@@ -1,4 +1,4 @@
-//! Findings and verdicts in words.
+//! Puts the doctor's findings and verdicts into words.
 
 use std::fmt;
 
@@ -7,7 +7,7 @@ use serde::Serializer;
 use crate::v1::{Finding, Severity, Verdict};
 
 impl Finding {
-    /// The message and the remedy have no full stop at their end.
+    /// Makes a finding. The message and the remedy must have no full stop at their end.
     pub fn new(
         code: &str,
         severity: Severity,

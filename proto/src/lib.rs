@@ -4,6 +4,7 @@ pub mod chunks;
 pub mod codec;
 pub mod command;
 mod convert;
+pub mod envelope;
 mod findings;
 #[cfg(target_os = "linux")]
 pub mod same_host;
@@ -27,7 +28,7 @@ pub const FILE_DESCRIPTOR_SET: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "
 
 /// One RPC.
 pub struct Method {
-    /// Such as `/telegpu.v1.GemmService/Gemm`.
+    /// The method's HTTP path, such as `/telegpu.v1.GemmService/Gemm`.
     pub path: String,
     pub name: String,
     /// The full name of its request's type.
@@ -35,7 +36,7 @@ pub struct Method {
     pub takes_a_stream: bool,
 }
 
-/// Every RPC in an encoded set of file descriptors.
+/// Lists every RPC in an encoded set of file descriptors.
 pub fn methods(descriptors: &[u8]) -> Vec<Method> {
     let mut methods = Vec::new();
     for file in
@@ -62,10 +63,10 @@ pub mod http2 {
 
     pub const STREAM_WINDOW: u32 = 4 << 20;
     pub const MAX_STREAMS: u32 = 256;
-    /// Room for every stream's window, so that stalled streams never block the others.
+    /// The connection's window has room for every stream's, so that stalled streams never block the others.
     pub const CONNECTION_WINDOW: u32 = STREAM_WINDOW * MAX_STREAMS;
     pub const MAX_FRAME: u32 = 1 << 20;
-    /// Short enough to keep a NAT's or a proxy's entry alive.
+    /// The interval between pings, which is short enough to keep a NAT's or a proxy's entry alive.
     pub const KEEP_ALIVE: Duration = Duration::from_secs(20);
 }
 

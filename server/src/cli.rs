@@ -5,11 +5,12 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 use clap::error::ErrorKind;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use telegpu_cpu::Cpu;
 use telegpu_graph::printable;
 
 use crate::config::{Config, layers};
 use crate::serve::Serve;
-use crate::{demo, doctor, monitoring, tls, users};
+use crate::{cert, compile, demo, doctor, health, user};
 
 const SERVE_EXAMPLES: &str = "Examples:
   telegpud serve --models ./models
@@ -41,13 +42,13 @@ enum Command {
     Check(Box<Serve>),
     /// Ask a running server whether it is ready, and exit 1 if it is not
     #[command(after_help = "Examples:\n  telegpud health --http 127.0.0.1:9171")]
-    Health(monitoring::command::Arguments),
+    Health(health::Arguments),
     /// Make a certificate for a small lab
     #[command(after_help = "Examples:\n  telegpud cert gpu-box 192.168.1.20")]
-    Cert(tls::command::Arguments),
+    Cert(cert::Arguments),
     /// Add, change, remove and list users
     #[command(subcommand, after_help = "Examples:\n  telegpud user list --users users.toml")]
-    User(users::command::Command),
+    User(user::Command),
     /// Print the script that makes a shell complete this command
     #[command(
         after_help = "Examples:\n  telegpud completions fish > ~/.config/fish/completions/telegpud.fish"
@@ -69,7 +70,9 @@ enum Command {
 
 pub fn main() -> ExitCode {
     let Err(error) = run() else { return ExitCode::SUCCESS };
-    format!("error: {error:#}").lines().for_each(|line| eprintln!("{}", printable(line)));
+    for line in format!("error: {error:#}").lines() {
+        eprintln!("{}", printable(line));
+    }
     ExitCode::FAILURE
 }
 
@@ -87,29 +90,30 @@ fn run() -> Result<()> {
         }
         Command::Doctor(arguments) => block_on(doctor::command::run(arguments)),
         Command::Check(serve) => with_config_file(serve).check(),
-        Command::Health(arguments) => block_on(monitoring::command::run(arguments)),
-        Command::Cert(arguments) => tls::command::run(arguments),
-        Command::User(command) => users::command::run(command),
+        Command::Health(arguments) => block_on(health::run(arguments)),
+        Command::Cert(arguments) => cert::run(arguments),
+        Command::User(command) => user::run(command),
         Command::Completions { shell } => {
-            // The generator would panic on a closed pipe.
+            // The script is buffered, since the generator would panic on a closed pipe.
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "telegpud", &mut script);
             Ok(std::io::Write::write_all(&mut std::io::stdout(), &script)?)
         }
-        Command::Probe => telegpu_worker::probe::probe_main().context("the probe failed"),
-        Command::Compile => telegpu_worker::compile_main().context("the compiler failed"),
+        Command::Probe => telegpu_doctor::probe::main(|| Cpu::new(1)).context("the probe failed"),
+        Command::Compile => compile::main().context("the compiler failed"),
         Command::Worker => telegpu_worker::main().context("the worker failed"),
     }
 }
 
-/// `defaults` are values for the flags of `serve`, by their ids.
+/// Parses the command line. `defaults` has values for the flags of `serve`, by their ids.
 fn parse(defaults: &[(String, String)]) -> Command {
     let layered = |command: clap::Command| {
         command.mut_args(|flag| {
             let default = defaults.iter().find(|(id, _)| flag.get_id() == id);
-            layers::with_variable(
-                default.into_iter().fold(flag, |flag, (_, value)| flag.default_value(value)),
-            )
+            layers::with_variable(match default {
+                Some((_, value)) => flag.default_value(value),
+                None => flag,
+            })
         })
     };
     let matches = layered(Cli::command())

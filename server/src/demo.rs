@@ -1,4 +1,4 @@
-//! `telegpud demo`: the main job, end to end, checked.
+//! `telegpud demo` starts a server, runs a GEMM graph through the client, and checks the result.
 
 use std::io::Write;
 use std::net::{Ipv4Addr, SocketAddr};
@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
-use telegpu_client::{Credentials, DType, GraphDef, HostTensor, NodeDef, Options};
+use telegpu_client::{Credentials, DType, GraphBuilder, HostTensor, Options};
 
 use crate::config::Config;
 use crate::server::Server;
@@ -31,27 +31,29 @@ async fn multiply(address: SocketAddr) -> Result<()> {
             Vec::from_iter((0..SIZE * SIZE).map(|_| random.random_range(-1.0..1.0_f32))),
         )
     };
-    let (a, b) = (matrix()?, matrix()?);
+    let a = matrix()?;
+    let b = matrix()?;
 
     let gpu = Options::default().credentials(Credentials::default()).connect(address.to_string()).await?;
-    let definition = GraphDef::default()
-        .input("a", DType::F32, [SIZE, SIZE])
-        .input("b", DType::F32, [SIZE, SIZE])
-        .node(NodeDef::new("c", "Gemm", ["a", "b"]))
-        .output("c");
-    let graph = gpu.create_graph(&definition)?;
-    let (resident_a, resident_b) = (gpu.upload(&a)?, gpu.upload(&b)?);
-    // Zeros, so that a launch that wrote nothing could not pass.
+    let builder = GraphBuilder::default();
+    let operands = ["a", "b"].map(|name| builder.input(name, DType::F32, [SIZE, SIZE]));
+    builder.op("Gemm", operands).output("c");
+    let graph = gpu.build_graph(&builder)?;
+    let resident_a = gpu.upload(&a)?;
+    let resident_b = gpu.upload(&b)?;
+    // The output starts as zeros, so that a launch that wrote nothing could not pass.
     let c = gpu.upload(&HostTensor::new([SIZE, SIZE], vec![0_f32; (SIZE * SIZE) as usize])?)?;
     let launch = || graph.launch().input("a", &resident_a).input("b", &resident_b).output("c", &c);
 
-    // The first launch captures the graph.
+    // The first launch captures the graph, so it is left out of the timing.
     launch().await?;
-    let (start, mut device_time) = (Instant::now(), Duration::ZERO);
+    let start = Instant::now();
+    let mut device_time = Duration::ZERO;
     for _ in 0..LAUNCHES {
         device_time += launch().await?.run.device_time;
     }
-    let (at_client, on_device) = (start.elapsed() / LAUNCHES, device_time / LAUNCHES);
+    let at_client = start.elapsed() / LAUNCHES;
+    let on_device = device_time / LAUNCHES;
 
     let error =
         relative_error(&c.download().await?.to_f64_vec(), &exact_product(&a.to_f64_vec(), &b.to_f64_vec()));
@@ -74,7 +76,7 @@ async fn multiply(address: SocketAddr) -> Result<()> {
     judge(error)
 }
 
-fn judge(error: f64) -> Result<()> {
+pub fn judge(error: f64) -> Result<()> {
     ensure!(error <= ERROR_LIMIT, "the result is wrong: its error is {error:e}, above {ERROR_LIMIT:e}");
     Ok(())
 }
@@ -90,20 +92,7 @@ fn exact_product(a: &[f64], b: &[f64]) -> Vec<f64> {
     product
 }
 
-fn relative_error(result: &[f64], exact: &[f64]) -> f64 {
+pub fn relative_error(result: &[f64], exact: &[f64]) -> f64 {
     let squared_error: f64 = result.iter().zip(exact).map(|(result, exact)| (result - exact).powi(2)).sum();
     (squared_error / exact.iter().map(|exact| exact * exact).sum::<f64>()).sqrt()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_wrong_or_missing_result_fails_the_demo() {
-        let passes = |result: [f64; 2]| judge(relative_error(&result, &[3.0, 4.0])).is_ok();
-        assert!(passes([3.0, 4.000_004]));
-        assert!(!passes([3.0, 4.000_006]));
-        assert!(!passes([3.0, f64::NAN]));
-    }
 }

@@ -1,26 +1,18 @@
-//! The front process: it holds the sockets, and never touches CUDA.
-//!
-//! A request passes through `listen`, `middleware`, `rpc`, `leases` or `models`, `scheduler` and
-//! `supervisor`, in that order, and from there to a worker process.
+//! The `telegpud` command. It reads the settings, and puts the front, the runtime and the doctor together.
 
+mod cert;
 mod cli;
+mod compile;
 mod config;
-mod demo;
+pub mod demo;
+mod devices;
 mod doctor;
-mod kernels;
-mod leases;
-mod listen;
+mod health;
 mod logging;
-mod middleware;
-mod models;
-mod monitoring;
-mod rpc;
-mod scheduler;
+mod owner_token;
 mod serve;
 mod server;
 mod service_manager;
-mod supervisor;
-mod tls;
-mod users;
+mod user;
 
 pub use cli::main;

@@ -1,4 +1,4 @@
-//! `telegpud serve`.
+//! `telegpud serve` runs the server, and handles its signals.
 
 use std::io::Write;
 use std::net::SocketAddr;
@@ -7,15 +7,15 @@ use std::time::Duration;
 
 use anyhow::Result;
 use clap::Args;
+use telegpu_front::auth::Users;
+use telegpu_front::{Monitor, Watched, tls::Tls};
 use telegpu_graph::printable;
+use telegpu_runtime::settings::values;
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::config::{Access, Config, Reload, Watched, layers, values};
-use crate::monitoring::Monitor;
-use crate::server::{self, Server};
+use crate::config::{Access, Config, layers};
+use crate::server::Server;
 use crate::service_manager;
-use crate::tls::Tls;
-use crate::users::Users;
 
 #[derive(Args)]
 pub struct Serve {
@@ -41,12 +41,12 @@ pub struct Serve {
 }
 
 impl Serve {
-    /// The values in a config file, by their flags' ids.
+    /// Returns the values in a config file, by their flags' ids.
     pub fn defaults_in(path: &Path) -> Result<Vec<(String, String)>> {
         layers::read_defaults(path, &Self::augment_args(clap::Command::new("serve")))
     }
 
-    /// What is wrong with the settings taken together.
+    /// Returns what is wrong with the combination of settings, if anything is.
     pub fn conflict(&self) -> Option<String> {
         let access = &self.access;
         if access.tls_cert.is_some() != access.tls_key.is_some()
@@ -84,14 +84,14 @@ impl Serve {
         let mut config_file = Watched::new("settings", Vec::from_iter(self.config));
         let monitor = self.http.map(Monitor::bind).transpose()?;
         let server = Server::start(self.listen, self.access, self.settings).await?;
-        let (mut interrupt, mut terminate) =
-            (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+        let mut interrupt = signal(SignalKind::interrupt())?;
+        let mut terminate = signal(SignalKind::terminate())?;
         let mut hang_up = signal(SignalKind::hangup())?;
         let mut ready = format!("listening on {}\n", server.address);
         if let Some(monitor) = monitor {
             ready += &format!("monitoring on {}\n", monitor.serve(server.front.clone(), self.user_metrics)?);
         }
-        // A server whose output nobody reads still serves.
+        // A failed write is ignored, since a server whose output nobody reads should still serve.
         let _ = std::io::stdout().write_all(ready.as_bytes());
         service_manager::ready(&server);
 
@@ -99,7 +99,7 @@ impl Serve {
             loop {
                 tokio::select! {
                     _ = terminate.recv() => break,
-                    _ = hang_up.recv() => reload(&server, &mut config_file),
+                    _ = hang_up.recv() => reload(&server, &mut config_file).await,
                 }
             }
             service_manager::stopping("draining");
@@ -120,10 +120,11 @@ impl Serve {
     }
 }
 
-/// Files are reloaded unasked too. This does it now, and reports on it.
-fn reload(server: &Server, config_file: &mut Watched) {
+/// Handles SIGHUP. The users and the certificates are also reloaded unasked, but this does it now, and tells
+/// the service manager.
+async fn reload(server: &Server, config_file: &mut Watched) {
     service_manager::reloading();
-    server::reload(&server.front, Reload::Now);
+    server.front.reload_now().await;
     if config_file.notice_change() {
         let path = printable(&config_file.paths()[0].to_string_lossy());
         tracing::error!(

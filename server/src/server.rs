@@ -1,58 +1,25 @@
-//! Putting the parts together, and taking them down in order.
+//! Puts the server's parts together, and takes them down in order.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use tokio::net::{TcpListener, TcpSocket};
-use tonic_health::server::HealthReporter;
+use telegpu_front::auth::Users;
+use telegpu_front::{Front, Listeners, LocalSocket, Reload, bind, tls::Tls};
+use telegpu_runtime::leases::Leases;
+use telegpu_serving::Models;
 
-use crate::config::{Access, Config, Limits, Reload};
-use crate::doctor::{self, Diagnosis, Examiner};
-use crate::leases::Leases;
-use crate::listen::Door;
-use crate::models::Models;
-use crate::supervisor::Supervisor;
-use crate::tls::Tls;
-use crate::users::{OwnerToken, Users};
-use crate::{listen, middleware, rpc};
+use crate::compile::ChildCompiler;
+use crate::config::{Access, Config};
+use crate::devices;
+use crate::doctor::{self, Examiner, ServerDoctor};
+use crate::owner_token::OwnerToken;
 
 const RELOAD_PERIOD: Duration = Duration::from_millis(100);
-/// A caller who has sent nothing for this long has their replies, and is not in the middle of something.
+/// A caller who has sent nothing for this long is taken to have finished, so a draining server need not wait for them.
 const QUIET: Duration = Duration::from_secs(1);
 const DRAIN_PERIOD: Duration = Duration::from_millis(25);
-/// Room for a whole class that connects at once.
-const LISTEN_BACKLOG: u32 = 4096;
-
-/// What every request can reach.
-pub struct Front {
-    /// The server's name, a slash, and what differs for each start.
-    pub id: String,
-    pub drain_notice: Duration,
-    pub limits: Limits,
-    pub users: Arc<Users>,
-    pub tls: Option<Arc<Tls>>,
-    pub same_host: Option<Door>,
-    pub diagnosis: Diagnosis,
-    pub examiner: Examiner,
-    pub leases: Arc<Leases>,
-    pub models: Arc<Models>,
-    pub supervisor: Arc<Supervisor>,
-}
-
-impl Front {
-    pub fn reload_problems(&self) -> impl Iterator<Item = String> {
-        self.users.problem().into_iter().chain(self.tls.as_ref().and_then(|tls| tls.problem()))
-    }
-
-    /// Whether the server should get traffic.
-    pub fn check_ready(&self) -> telegpu_graph::Result<()> {
-        self.supervisor.check_not_draining()?;
-        self.supervisor.place(None)?;
-        self.models.check_ready()
-    }
-}
 
 pub struct Server {
     pub address: SocketAddr,
@@ -69,39 +36,42 @@ impl Server {
         let listener = bind(address, "--listen")?;
         let address = listener.local_addr()?;
         let owner_token = (listed_users.is_none() && !access.insecure).then(|| OwnerToken::create(address));
-        let users = listed_users.map_or_else(|| Users::anyone(owner_token.as_ref(), config.limits), Ok)?;
-        let door = (!config.tuning.no_same_host).then(Door::open).transpose();
-        let (same_host, local) = door
+        let owner = owner_token.as_ref().map(|token| (token.digest(), token.remedy()));
+        let users = listed_users.map_or_else(|| Users::anyone(owner, config.limits), Ok)?;
+        let local_socket = (!config.tuning.no_same_host).then(LocalSocket::open).transpose();
+        let (same_host, local) = local_socket
             .context("cannot open a socket for clients on this machine (--no-same-host does without)")?
             .unzip();
         let mut diagnosis = doctor::choose_backend(&config).await?;
-        let supervisor = Arc::new(Supervisor::start(&config, &mut diagnosis, &users.server).await?);
-        let models = Models::start(&config, &supervisor, &users.server).await?;
+        let supervisor = Arc::new(devices::start(&config, &mut diagnosis, &users.server).await?);
+        let models = Models::start(config.models.clone(), config.limits, &supervisor, &users.server).await?;
+        let compiler = ChildCompiler { limits: config.limits, libraries: diagnosis.selection() };
+        let examiner = Examiner::new(config.libraries.survey_options());
         let front = Arc::new(Front {
             id: format!("{}/{:016x}", config.proxy.server_name(), rand::random::<u64>()),
             drain_notice: config.proxy.drain_notice,
             limits: config.limits,
-            leases: Leases::new(config.limits, diagnosis.selection()),
-            examiner: Examiner::new(config.libraries.clone()),
+            leases: Leases::new(config.limits, Box::new(compiler)),
+            doctor: Box::new(ServerDoctor { diagnosis, examiner, supervisor: supervisor.clone() }),
             models,
             supervisor,
             users,
             tls,
             same_host,
-            diagnosis,
         });
-        let health = HealthReporter::new();
-        crate::rpc::health::publish(front.clone(), health.clone()).await;
-        let routes = middleware::around(rpc::routes(&front, health).await?, &front);
-        listen::serve(listener, local, routes, &front, &config)?;
+        let listeners =
+            Listeners { tcp: listener, local, threads: config.tuning.threads(), spin: config.tuning.spin() };
+        telegpu_front::serve(&front, listeners).await?;
         tokio::spawn(keep_reloading(front.clone()));
         Ok(Self { address, front, _owner_token: owner_token })
     }
 
-    /// Reports "not ready" and opens no more leases, and returns once notice is given and the work has died down.
+    /// Reports "not ready", and opens no more leases. Returns once `--drain-notice` has passed and the work
+    /// has died down.
     pub async fn drain(&self) {
         self.front.supervisor.draining.cancel();
-        let (start, mut latest_work) = (Instant::now(), None);
+        let start = Instant::now();
+        let mut latest_work = None;
         loop {
             tokio::time::sleep(DRAIN_PERIOD).await;
             if self.front.users.all().iter().any(|user| {
@@ -130,7 +100,7 @@ impl Server {
         {
             tokio::time::sleep(DRAIN_PERIOD).await;
         }
-        // A call's last bytes are still to be written when it counts as closed.
+        // A call counts as closed before its last bytes are written, so they get a moment more.
         tokio::time::sleep(DRAIN_PERIOD).await;
     }
 }
@@ -138,23 +108,6 @@ impl Server {
 async fn keep_reloading(front: Arc<Front>) {
     loop {
         tokio::time::sleep(RELOAD_PERIOD).await;
-        reload(&front, Reload::WhenDue);
+        front.reload(Reload::WhenDue);
     }
-}
-
-/// Takes the users file and the certificates.
-pub fn reload(front: &Front, when: Reload) {
-    front.users.reload(when);
-    if let Some(tls) = &front.tls {
-        tls.reload(when);
-    }
-}
-
-pub fn bind(address: SocketAddr, flag: &str) -> Result<TcpListener> {
-    let listen = || {
-        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-        socket.set_reuseaddr(true).and_then(|()| socket.bind(address))?;
-        socket.listen(LISTEN_BACKLOG)
-    };
-    listen().with_context(|| format!("cannot listen on {address} (choose another address with {flag})"))
 }

@@ -1,4 +1,4 @@
-//! What systemd hears of the server. Without `NOTIFY_SOCKET`, nothing is sent.
+//! Tells systemd the server's state. Without `NOTIFY_SOCKET`, nothing is sent.
 
 use std::ffi::OsStr;
 use std::io;
@@ -30,7 +30,8 @@ fn send(states: &[NotifyState]) {
     }
 }
 
-/// A leading `@` marks a name in the abstract namespace, which the library's own `notify` takes for a path.
+/// Sends states to the service manager's socket. A leading `@` marks a name in the abstract namespace, which
+/// the library's own `notify` would take for a path.
 fn send_to(socket: &OsStr, states: &[NotifyState]) -> io::Result<()> {
     let address = match socket.as_bytes().strip_prefix(b"@") {
         Some(name) => SocketAddr::from_abstract_name(name)?,

@@ -38,7 +38,7 @@ class Pool:
     def add(self, name):
         """With the manual's commands for the proxy's socket."""
         server = self.lab.server(name)
-        commands = re.search(r'"(add server .*?)"', (ROOT / "docs/deploy.md").read_text(), re.DOTALL)[1]
+        commands = re.search(r'"(add server .*?)"', (ROOT / "docs/guides/deploy.md").read_text(), re.DOTALL)[1]
         places = {"telegpu-3": name, "10.0.0.8:7171": server.address, "port 7172": f"port {port_of(server.http)}"}
         commands = substituted(commands.replace("\\\n", ""), places | {"/etc/haproxy/telegpu": self.lab.folder})
         with socket.socket(socket.AF_UNIX) as admin:

@@ -1,11 +1,12 @@
-"""The commands of docs/deploy.md. A folder stands in for the machine's root, and for the container's volume."""
+"""The manual's commands for deploying. A folder stands in for the machine's root, and for the container's volume."""
 
 import re
 import shutil
 
 from programs import DEPLOY, ROOT, run, substituted
 
-EXAMPLES = re.findall(r"^```sh\n(.*?)^```", (ROOT / "docs/deploy.md").read_text(), re.MULTILINE | re.DOTALL)
+PAGES = "".join((ROOT / page).read_text() for page in ["docs/guides/deploy.md", "docs/internals/contributing.md"])
+EXAMPLES = re.findall(r"^```sh\n(.*?)^```", PAGES, re.MULTILINE | re.DOTALL)
 
 
 def example(words):

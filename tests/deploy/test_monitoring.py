@@ -30,7 +30,7 @@ def test_promtool_fires_each_alert():
 
 
 def test_the_telemetry_is_named_as_the_server_names_it():
-    source = "".join(path.read_text() for path in (ROOT / "server/src/monitoring").glob("*.rs"))
+    source = (ROOT / "server/src/doctor/service.rs").read_text()
     used = {name for name in metrics_in(str([QUERIES, RULES])) if name.startswith(TELEMETRY)}
     assert used and used <= metrics_in(source)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from programs import ROOT, attempt, run, substituted
 
 PROTO = ROOT / "proto"
-# What was released. docs/deploy.md says how to move it on.
+# What was released. docs/internals/contributing.md says how to move it on.
 BASELINE = Path(__file__).with_name("telegpu.v1.binpb")
 
 
@@ -17,7 +17,7 @@ def test_the_manuals_grpcurl_line_multiplies_through_reflection(programs):
     server = programs.start("telegpud", "--backend=cpu", "--listen=127.0.0.1:0", stdout=subprocess.PIPE)
     address = server.stdout.readline().split()[-1]
     line = re.search(
-        r"^grpcurl .*?GemmService/Gemm$", (ROOT / "docs/protocol.md").read_text(), re.MULTILINE | re.DOTALL
+        r"^grpcurl .*?GemmService/Gemm$", (ROOT / "docs/reference/protocol.md").read_text(), re.MULTILINE | re.DOTALL
     )[0]
     reply = json.loads(run("sh", "-c", substituted(line, {"127.0.0.1:7171": address})))
     assert reply["result"]["data"] == "AADAQA=="  # 6.0

@@ -150,6 +150,8 @@ def test_special_values_vectors_and_long_integers(cli):
         ("1,2\n####,4\n6,7\n", {"--comments=a=yes": [[1, 2], [6, 7]]}),
         ("5kg,1.5\n6kg,2\n", {"--index=a=yes": [[1.5], [2]]}),
         ("price,x\nUSD 5,1.5\nUSD 6,2\n", {"--index=a=yes": [[1.5], [2]]}),
+        ("price,x\nUSD500,1.5\nUSD600,2\n", {"--index=a=yes": [[1.5], [2]]}),
+        ("price,x\nRs 500,1.5\nRs. 600,2\n", {"--index=a=yes": [[1.5], [2]]}),
         (",x,y\nsales,1,2\n% change,3,4\n", {"--comments=a=yes": [[1, 2]], "--comments=a=no": [[1, 2], [3, 4]]}),
         ("# of items,1,2\nsales,3,4\n", {"--comments=a=yes": [[3, 4]], "--comments=a=no": [[1, 2], [3, 4]]}),
         ("2019,5,6\n% change,3,4\n", {"--comments=a=yes": [[2019, 5, 6]]}),

@@ -8,6 +8,7 @@ use rand::{Rng, SeedableRng};
 use telegpu_graph::DType::F32;
 use telegpu_graph::limits::{MAX_FOLDED_ELEMENTS, MAX_NAME_BYTES, MAX_RANK, MAX_STATE_WRITERS};
 use telegpu_graph::{Attribute, Dim, Edit, GraphDef, NodeDef};
+use telegpu_reference::RawDefinition;
 
 /// Adds about that many parts to a graph.
 pub type Family = fn(&mut Builder, usize);

@@ -4,6 +4,7 @@ use std::process::Stdio;
 
 use telegpu_client::DType::F32;
 use telegpu_client::{Client, Connection, Graph, GraphDef, HostTensor, NodeDef, Tensor};
+use telegpu_reference::RawDefinition;
 use tokio::runtime::{Builder, Runtime};
 
 use crate::counters::{CountedProcesses, instructions_of_spans, span};
@@ -29,7 +30,7 @@ impl Wide {
             definition = definition.input(name, F32, [1]).output(name);
         }
         let one = gpu.upload(&HostTensor::new([1], [1.0_f32]).unwrap()).unwrap();
-        let copier = gpu.create_graph(&definition).unwrap();
+        let copier = gpu.build_graph(&definition).unwrap();
         let copies = || {
             names.iter().fold(copier.launch(), |launch, name| launch.input(name, &one)).resident().unwrap()
         };
@@ -41,7 +42,7 @@ impl Wide {
             definition =
                 definition.node(NodeDef::new(format!("{name} stored"), "Assign", [name, &names[size - 1]]));
         }
-        let graph = gpu.create_graph(&definition).unwrap();
+        let graph = gpu.build_graph(&definition).unwrap();
         let wide =
             Self { graph, inputs: inputs.into_iter().collect(), outputs: copies().into_iter().collect() };
         wide.launch().await;

@@ -2,16 +2,15 @@
 
 use std::collections::HashMap;
 use std::rc::Rc;
-use std::sync::Arc;
 
 use prost::Message;
-use telegpu_client::views;
-use telegpu_compute::cpu::Cpu;
-use telegpu_compute::plan::Plan;
-use telegpu_compute::{Backend, Bindings, Ledger, Work};
+use telegpu_compiler::ir::Plan;
+use telegpu_compiler::{Backend, Bindings, Ledger, Work};
+use telegpu_cpu::Cpu;
 use telegpu_graph::inspection::{Inspection, RunningGraph, written_nodes};
 use telegpu_graph::{Graph, GraphDef, Known};
 use telegpu_proto::v1;
+use telegpu_reference::RawDefinition;
 
 use crate::counters::{instructions_of_spans, live_bytes, peak_bytes, span};
 use crate::graphs::{Builder, FAMILIES};
@@ -36,35 +35,40 @@ fn run_passes(builder: &Builder, mut measure: impl FnMut(&mut dyn FnMut())) -> u
     let mut graph = Graph::default();
     measure(&mut || graph = Graph::check(&definition).unwrap());
 
+    let cpu = Cpu::new(1);
+    let rates = cpu.describe().rates;
     let mut inputs = Vec::new();
-    let mut plan = Arc::default();
+    let mut plan = Plan::default();
     measure(&mut || {
         inputs = inputs_of(&graph);
-        plan = Arc::new(Plan::new(&graph, &inputs, &vec![false; graph.outputs().len()]).unwrap());
+        plan = Plan::new(&graph, &inputs, &vec![false; graph.outputs().len()], &|_, _| false)
+            .unwrap()
+            .cut(&rates);
     });
 
-    let cpu = Cpu::new(1);
     let bindings = empty_bindings(&cpu, &plan, inputs.len());
     let stream = cpu.stream().unwrap();
     // The stream waits for this for ever, so that only the work of the worker's own thread is counted.
     let never = <Cpu as Backend>::Fence::default();
     measure(&mut || {
-        for task in plan.body() {
-            let work = Work::Run { program: &plan, bindings: &bindings, tasks: task..task + 1 };
+        for (program, task) in
+            plan.segments.iter().flat_map(|segment| segment.body().map(move |task| (segment, task)))
+        {
+            let work = Work::Run { program, bindings: &bindings, tasks: task..task + 1 };
             cpu.enqueue(&stream, &[&never], work).unwrap();
         }
     });
 
     measure(&mut || {
-        let nodes = cpu.nodes(&cpu.instantiate(&plan, &bindings).unwrap()).unwrap();
+        let nodes = plan
+            .segments
+            .iter()
+            .flat_map(|segment| cpu.nodes(&cpu.instantiate(segment, &bindings).unwrap()).unwrap());
         let inspection = Inspection {
             device: "cpu:0".to_owned(),
             written: written_nodes(&definition, &graph, &graph.concretize(&inputs).unwrap()),
             outputs: definition.outputs.clone(),
-            running: RunningGraph {
-                nodes: nodes.into_iter().map(|(_, node)| node).collect(),
-                scratch_bytes: 0,
-            },
+            running: RunningGraph { nodes: nodes.map(|(_, node)| node).collect(), ..RunningGraph::default() },
         };
         v1::InspectGraphResponse::from(inspection).encode_to_vec();
     });
@@ -170,8 +174,8 @@ fn tables_and_dot_are_written_in_linear_work() {
                 outputs: names,
                 running: RunningGraph::default(),
             };
-            span(|| drop(views::table(&inspection)));
-            span(|| drop(views::dot(&inspection)));
+            span(|| drop(telegpu_reports::inspection::table(&inspection)));
+            span(|| drop(telegpu_reports::inspection::dot(&inspection)));
         }
     };
     let Some(counts) = instructions_of_spans(write_views) else { return };
@@ -185,7 +189,8 @@ fn a_plan_knows_how_much_memory_it_holds() {
         let graph = Graph::check(&builder.graph.edited(&builder.edits).unwrap()).unwrap();
         let inputs = inputs_of(&graph);
         let before = live_bytes();
-        let plan = Box::new(Plan::new(&graph, &inputs, &vec![false; graph.outputs().len()]).unwrap());
+        let plan =
+            Box::new(Plan::new(&graph, &inputs, &vec![false; graph.outputs().len()], &|_, _| false).unwrap());
         let held = (live_bytes() - before) as u64;
         assert!((held..2 * held).contains(&plan.host_bytes()), "{name}: {held}, not {}", plan.host_bytes());
     }

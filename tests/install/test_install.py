@@ -18,7 +18,7 @@ ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.sta
 ENVIRONMENT["CARGO_INCREMENTAL"] = "0"
 # The dev profile and the checkout's target folder spare compiling the dependencies again.
 QUICKLY = ["--debug", "--target-dir", str(TARGET)]
-QUICKLY += [f"--config=profile.dev.package.telegpu-{name}.opt-level=0" for name in ["compute", "graph"]]
+QUICKLY += [f"--config=profile.dev.package.telegpu-{name}.opt-level=0" for name in ["compiler", "cpu", "graph", "onnx"]]
 
 
 def run(*command, **options):
@@ -68,7 +68,8 @@ def test_cargo_install_from_git(tmp_path):
     run(*git, f"--work-tree={ROOT}", "commit", "--message", "The working tree", cwd=ROOT)
     url = (tmp_path / "telegpu.git").as_uri()
     command = [
-        url if word.startswith("file:") else word for word in example("docs/install.md", "cargo install --locked --git")
+        url if word.startswith("file:") else word
+        for word in example("docs/start/install.md", "cargo install --locked --git")
     ]
     run(*command, "--root", tmp_path, *QUICKLY, cwd=tmp_path)
     assert_does_the_main_job(tmp_path / "bin", tmp_path)
@@ -77,7 +78,7 @@ def test_cargo_install_from_git(tmp_path):
 def test_cargo_install_from_the_crates(tmp_path):
     shutil.copytree(DIST / "crates", tmp_path / "dist/crates")
     steps = re.search(
-        r"^cd dist/crates\n.*?(?=\n```)", (ROOT / "docs/install.md").read_text(), re.MULTILINE | re.DOTALL
+        r"^cd dist/crates\n.*?(?=\n```)", (ROOT / "docs/start/install.md").read_text(), re.MULTILINE | re.DOTALL
     )[0]
     run("sh", "-ec", f'{steps} "$@"', "sh", "--root", tmp_path, *QUICKLY, cwd=tmp_path)
     shutil.rmtree(tmp_path / "dist")

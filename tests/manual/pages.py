@@ -32,32 +32,35 @@ def examples_of(path):
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
 EXAMPLES = [example for page in PAGES for example in examples_of(page)]
 
-# These examples need programs that another stage of .ci/run installs. Each entry gives the page, words of the
-# example, and the file that runs it.
+# These examples have tests of their own, most of them in another stage of .ci/run. Each entry gives the page, words
+# of the example, and the file that runs it.
 RUN_ELSEWHERE = [
     ("README.md", "cargo test --workspace", "tests/install/test_install.py"),
-    ("docs/install.md", "cargo install", "tests/install/test_install.py"),
-    ("docs/install.md", "scripts/package.py", "tests/install/test_install.py"),
-    ("docs/install.md", "apt install", "tests/install/test_install.py"),
-    ("docs/install.md", "pip install dist", "tests/install/test_install.py"),
-    ("docs/deploy.md", "add server", "tests/deploy/pool.py"),
-    ("docs/deploy.md", "sudo ", "tests/deploy/test_manual.py"),
-    ("docs/deploy.md", "docker compose", "tests/deploy/test_manual.py"),
-    ("docs/deploy.md", "kubectl", "tests/deploy/test_manual.py"),
-    ("docs/deploy.md", "buf build", "tests/deploy/test_manual.py"),
-    ("docs/protocol.md", "grpcurl", "tests/deploy/test_protocol.py"),
-    ("docs/serving.md", "perf_analyzer", "tests/onnx/test_serving.py"),
-    ("docs/start-inference.md", "hf download", "tests/onnx/test_quick_start.py"),
-    ("docs/start-inference.md", "[pooling]", "tests/onnx/test_quick_start.py"),
-    ("docs/start-inference.md", "tritonclient", "tests/onnx/test_quick_start.py"),
-    ("docs/start-inference.md", "Tokenizer", "tests/onnx/test_quick_start.py"),
-    ("docs/models.md", "torch.onnx.export", "tests/onnx/test_exports.py"),
-    ("docs/start-lab.md", "import telegpu", "client/python/tests/test_docs.py"),
+    ("README.md", "import telegpu", "client/python/tests/test_docs.py"),
+    ("README.md", "telegpud --models", "tests/manual/test_readme.py"),
+    ("README.md", "tritonclient", "tests/manual/test_readme.py"),
+    ("docs/start/install.md", "cargo install", "tests/install/test_install.py"),
+    ("docs/start/install.md", "scripts/package.py", "tests/install/test_install.py"),
+    ("docs/start/install.md", "apt install", "tests/install/test_install.py"),
+    ("docs/start/install.md", "pip install dist", "tests/install/test_install.py"),
+    ("docs/guides/deploy.md", "add server", "tests/deploy/pool.py"),
+    ("docs/guides/deploy.md", "sudo ", "tests/deploy/test_manual.py"),
+    ("docs/guides/deploy.md", "docker compose", "tests/deploy/test_manual.py"),
+    ("docs/guides/deploy.md", "kubectl", "tests/deploy/test_manual.py"),
+    ("docs/internals/contributing.md", "buf build", "tests/deploy/test_manual.py"),
+    ("docs/reference/protocol.md", "grpcurl", "tests/deploy/test_protocol.py"),
+    ("docs/guides/serving.md", "perf_analyzer", "tests/onnx/test_serving.py"),
+    ("docs/start/inference.md", "hf download", "tests/onnx/test_quick_start.py"),
+    ("docs/start/inference.md", "[pooling]", "tests/onnx/test_quick_start.py"),
+    ("docs/start/inference.md", "tritonclient", "tests/onnx/test_quick_start.py"),
+    ("docs/start/inference.md", "Tokenizer", "tests/onnx/test_quick_start.py"),
+    ("docs/guides/models.md", "torch.onnx.export", "tests/onnx/test_exports.py"),
+    ("docs/start/lab.md", "import telegpu", "client/python/tests/test_docs.py"),
 ]
 
 
 def runs_elsewhere(example):
-    if (example.page, example.language) == ("docs/python.md", "python"):
+    if (example.page, example.language) == ("docs/guides/python.md", "python"):
         return True
     return any(example.page == page and words in example.text for page, words, _ in RUN_ELSEWHERE)
 

@@ -9,8 +9,8 @@ import pytest
 from pages import DEFAULT_ADDRESS, EXAMPLES, ROOT, RUN_ELSEWHERE, examples_in, runs_elsewhere
 
 # These are sized for a GPU, or drive one.
-GPU_PAGES = ["docs/load-testing.md", "docs/contributing.md"]
-LAB = "docs/start-lab.md"
+GPU_PAGES = ["docs/guides/load-testing.md", "docs/internals/contributing.md", "docs/performance.md"]
+LAB = "docs/start/lab.md"
 # It shows the line that `user add` prints, which the lab's quick start runs.
 (LOGIN,) = [example for example in examples_in("sh") if example.text.startswith("telegpu login")]
 PLAIN = [example for example in examples_in("sh") if example.page not in [*GPU_PAGES, LAB] and example != LOGIN]
@@ -62,6 +62,9 @@ def test_a_command_for_a_gpu_is_well_formed(example, unused_port, run):
         if words[0] == "telegpu":
             done = run(*words, codes=(1,), TELEGPU_SERVER=f"127.0.0.1:{unused_port}")
             assert "cannot reach" in done.stderr
+        elif words[:2] == ["cargo", "bench"]:
+            names = re.findall(r"--bench (\w+)", command)
+            assert names and set(names) <= {path.stem for path in (ROOT / "benches").iterdir()}
         else:
             (file,) = [word for word in words if "/" in word]
             assert (ROOT / file).is_file()

@@ -20,7 +20,22 @@ def test_settings_and_users_load(example, folder, run):
     run("telegpud", "check", "--config=telegpud.toml", *access)
 
 
-@pytest.mark.parametrize("example", examples_in("json"), ids=str)
+GRAPHS = [example for example in examples_in("json") if '"nodes"' in example.text]
+(KERNEL_NODE,) = [example for example in examples_in("json") if '"Kernel"' in example.text]
+REPLAYS = [example for example in examples_in("json") if example not in [*GRAPHS, KERNEL_NODE]]
+
+
+@pytest.mark.parametrize("example", GRAPHS, ids=str)
+def test_a_graph_file_is_planned(example, folder, run):
+    (folder / "graph.json").write_text(example.text)
+    run("telegpu", "graph", "inspect", "graph.json")
+
+
+def test_the_kernel_node_is_from_the_examples_folder():
+    assert json.loads(KERNEL_NODE.text) in json.loads((ROOT / "examples/kernel_and_gemm.json").read_text())["nodes"]
+
+
+@pytest.mark.parametrize("example", REPLAYS, ids=str)
 def test_a_replay_file_plays(example, folder, run):
     inputs = [{"name": "x", "dtype": "f32", "shape": ["batch", 4]}]
     nodes = [{"name": "y", "op": "Relu", "inputs": ["x"]}]

@@ -25,10 +25,11 @@ async fn main() -> Result<()> {
 """
 # The values that a page's examples take for granted.
 GIVEN = {
-    "docs/client.md": "let rows = 2; let x = ones(rows, 1024)?; let weight = ones(1024, 1024)?;",
-    "docs/graphs.md": """
+    "docs/guides/rust.md": "let rows = 2; let x = ones(rows, 1024)?; let weight = ones(1024, 1024)?;",
+    "docs/guides/graphs.md": """
         let batch = ones(2, 384)?;
         let resident_weight = gpu.upload(&ones(384, 8)?)?;
+        let resident_total = gpu.upload(&ones(8, 8)?)?;
         let other = gpu.upload(&ones(384, 8)?)?;
     """,
 }

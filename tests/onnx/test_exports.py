@@ -121,7 +121,7 @@ def test_pooled_embeddings_are_those_of_sentence_transformers(desk, name):
 
 
 def test_the_manuals_export(desk, monkeypatch):
-    page = (Path(__file__).parents[2] / "docs" / "models.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/guides/models.md").read_text()
     (code,) = re.findall(r"^```python\n(.*?)^```", page, re.MULTILINE | re.DOTALL)
     torch.manual_seed(0)
     module = torch.nn.Embedding(8, 4)

@@ -300,3 +300,18 @@ def test_a_weight_that_disagrees_with_its_shape_is_named(desk):
     model.graph.initializer[0].dims[0] = 1 << 40
     with pytest.raises(Refused, match='weight "w".*bytes'):
         desk.operations(model)
+
+
+@pytest.mark.parametrize("flags", [(), ("--precision", "f16")])
+def test_a_router_picks_its_experts_by_top_k(desk, flags):
+    model = model_of(
+        """(float[n, 8] x) => (float[n, k] gates, int64[n, k] experts, float[n, 1] least) {
+        scores = MatMul(x, w)
+        most = Constant<value_ints = [3]>() count = Shape<start = 1>(scores) both = Concat<axis = 0>(most, count)
+        k = ReduceMin(both) top, experts = TopK(scores, k) picked = GatherElements<axis = 1>(scores, experts)
+        gates = Add(top, picked) last = ArgMin<axis = 1>(scores) least = GatherElements<axis = 1>(scores, last) }""",
+        opset=17,
+        w=np.eye(8, 6),
+    )
+    x = np.stack([RANDOM.permutation(8) for _ in range(5)]).astype(np.float32)
+    assert_as_onnx_runtime(desk, model, {"x": x}, *flags)

@@ -208,3 +208,30 @@ def test_the_callers_nan_passes_and_excuses_no_other_row(desk):
     x[1, 0] = 70
     with pytest.raises(Refused, match=OVERFLOW):
         desk.run(model, {"x": x}, "--precision=f16")
+
+
+@pytest.mark.parametrize("body", ["y = MatMul(x, eye)", "r = Identity(x) y = MatMul(r, eye)"])
+def test_a_row_that_f16_would_round_away_fails_its_launch(desk, body):
+    model = model_of(f"(float[n, 4] x) => (float[n, 4] y) {{ {body} }}", eye=EYE)
+    x = np.array([[1, 1e-8, 0, 2], [0, 0, 0, 0]], "f4")
+    assert_as_f32(desk, model, {"x": x}, "f16")
+    assert desk.run(model, {"x": x[:0]}, "--precision=f16")["y"].shape == (0, 4)
+    x[1] = 1e-8
+    with pytest.raises(Refused, match="x.underflow.*loses inputs below"):
+        desk.run(model, {"x": x}, "--precision=f16")
+
+
+@NARROW
+@pytest.mark.parametrize(
+    "distances",
+    [
+        "p = MatMul(x, centres) d = Mul(p, two) a = Sub(own, d) y = Add(a, theirs)",
+        "both = Add(own, theirs) y = Gemm<alpha = -2.0>(x, centres, both)",
+    ],
+)
+def test_the_cross_term_of_a_squared_distance_keeps_its_digits(desk, distances, precision):
+    text = f"""(float[n, 4] x) => (float[n, 3] y) {{ last = Constant<value_ints = [1]>()
+        squares = Mul(x, x) own = ReduceSum(squares, last) {distances} }}"""
+    centres = 10 + floats(4, 3) / 4
+    model = model_of(text, centres=centres, two=2.0, theirs=(centres**2).sum(0))
+    assert_as_f32(desk, model, {"x": 10 + floats(2, 4) / 4}, precision)

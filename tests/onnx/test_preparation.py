@@ -213,3 +213,11 @@ def test_an_output_may_not_replace_a_models_weights(desk):
     done = subprocess.run([*command, "-o", "m.data", "--format=npy"], cwd=desk.folder, capture_output=True, check=False)
     assert b"is also the input" in done.stderr
     assert (desk.folder / "m.data").read_bytes() == weights
+
+
+def test_pooling_refuses_a_mask_that_the_model_adds_to_its_scores(desk):
+    text = """(float[b, t, 4] x, float[b, t] attention_mask) => (float[b, t, 4] y) { one = Constant<value_ints = [1]>()
+        k = Transpose<perm = [0, 2, 1]>(x) s = MatMul(x, k) m = Unsqueeze(attention_mask, one) a = Add(s, m)
+        shares = Softmax(a) y = MatMul(shares, x) }"""
+    with pytest.raises(Refused, match='adds the mask "attention_mask" to its scores'):
+        desk.operations(model_of(text), "--pooling=mean")

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from conftest import BINARIES
 
-PAGE = (Path(__file__).parents[2] / "docs" / "start-inference.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs/start/inference.md").read_text()
 SENTENCE = "A remote GPU that feels local."
 # The ids of these words and marks in the vocabulary of BERT.
 CLS, SEP, THE, OF = 101, 102, 1996, 1997

@@ -150,7 +150,7 @@ def test_typed_contents_and_a_stream(client):
 
 def manuals_shapes():
     """The flags that the manual gives perf_analyzer for the inputs, at a length that is quick on a CPU."""
-    page = (Path(__file__).parents[2] / "docs" / "serving.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/guides/serving.md").read_text()
     command = re.search(r"^perf_analyzer .*?```", page, re.MULTILINE | re.DOTALL)[0]
     return " ".join(re.findall(r"--shape \S+", command)).replace(":128", ":8")
 

@@ -12,7 +12,7 @@ from conftest import Refused
 from onnx.backend.test.case.node import collect_testcases
 from onnx.reference import ReferenceEvaluator
 
-PINNED = {"passed": 859, "rounded apart": 8, "as its steps give": 18, "refused": 1343}
+PINNED = {"passed": 897, "rounded apart": 8, "as its steps give": 12, "refused": 1311}
 # Each names what it is that telegpu lacks.
 REFUSALS = (
     "not supported|only its first output|has no attribute|always saturates|takes 3 to 4 inputs|known rank|cast the base"
@@ -74,7 +74,7 @@ def test_every_case_passes_or_is_refused_and_the_manual_lists_what_passes(desk):
     verdicts = [verdict(desk, case) for case in cases]
     assert collections.Counter(verdicts) == PINNED
 
-    manual = (Path(__file__).parents[2] / "docs" / "models.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/guides/models.md").read_text()
     listed = set(re.findall("`(\\w+)`", manual.split("## Operators")[1].split("\n\n")[1]))
     passed = [case.model.graph for case, verdict in zip(cases, verdicts, strict=True) if verdict == "passed"]
     assert listed == {node.op_type for graph in passed for node in graph.node}

@@ -9,10 +9,13 @@ use telegpu_proto::inference::grpc_inference_service_client::GrpcInferenceServic
 use telegpu_proto::v1::command::Kind;
 use telegpu_proto::v1::graph_service_client::GraphServiceClient;
 use telegpu_proto::v1::{CreateGraphRequest, InspectGraphRequest, LaunchGraphRequest};
+use telegpu_reference::RawDefinition;
 
 use crate::support::lab::Lab;
-use crate::support::raw::{self, RawLease, checked};
-use crate::support::{Backend, Server, adder, assert_refused, counting, eventually, filled, scalar, tensor};
+use crate::support::raw::{RawLease, checked};
+use crate::support::{
+    Backend, Server, adder, assert_refused, counting, eventually, filled, raw, scalar, tensor,
+};
 
 /// `y = x` for an even count of nodes, each of which negates the one before.
 fn chain(nodes: usize) -> GraphDef {
@@ -189,7 +192,7 @@ async fn past_the_limit_on_handles_a_dependent_command_hears_the_first_cause() {
     let server = Server::start(Backend::Cpu, "--max-handles 2");
     let gpu = server.client().await;
     let tensors = Vec::from_iter((0..1100).map(|_| gpu.upload(&counting(1, 3)).unwrap()));
-    let graph = gpu.create_graph(&adder()).unwrap();
+    let graph = gpu.build_graph(&adder()).unwrap();
     let product = gpu.gemm(&tensors[0], &tensors[1]).resident().unwrap();
     for refused in [&tensors[2], &tensors[1099], &product] {
         assert!(

@@ -3,6 +3,7 @@
 use futures_util::future::join_all;
 use telegpu_client::DType::F32;
 use telegpu_client::{Dim, GraphDef, NodeDef, Reason};
+use telegpu_reference::RawDefinition;
 
 use crate::support::{Backend, Server, adder, assert_refused, counting, filled, on_both_backends, scalar};
 
@@ -56,7 +57,7 @@ async fn new_scalars_and_addresses_update_an_instance_in_place(backend: Backend)
 async fn a_freed_tensor_is_never_read_or_written_again(backend: Backend) {
     let server = Server::start(backend, "");
     let gpu = server.client().await;
-    let (graph, step) = (gpu.create_graph(&adder()).unwrap(), gpu.upload(&scalar(1.0)).unwrap());
+    let (graph, step) = (gpu.build_graph(&adder()).unwrap(), gpu.upload(&scalar(1.0)).unwrap());
     let mut bystanders = Vec::new();
     for round in 0..60 {
         let sum = graph
@@ -82,10 +83,10 @@ async fn many_callers_each_get_their_own_answer(backend: Backend) {
         .node(NodeDef::new("positive", "Relu", ["x"]))
         .node(NodeDef::new("y", "Gemm", ["positive", "positive"]))
         .output("y");
-    let shared = server.client().await.create_graph(&squared).unwrap();
+    let shared = server.client().await.build_graph(&squared).unwrap();
     let callers = (0..12).map(async |caller| {
         let gpu = server.client().await;
-        let own = gpu.create_graph(&squared).unwrap();
+        let own = gpu.build_graph(&squared).unwrap();
         for round in 0..25 {
             let value = f64::from(caller * 25 + round);
             let (x, expected) = (filled(F32, &[32, 32], value), filled(F32, &[32, 32], 32.0 * value * value));
@@ -115,7 +116,7 @@ async fn ever_new_shapes_stay_within_the_cache(backend: Backend) {
         [("--cache-plans 8", 8, u64::MAX), ("--cache-memory 200KiB", u64::MAX, 200 << 10)]
     {
         let server = Server::start(backend, flags);
-        let graph = server.client().await.create_graph(&with_scratch()).unwrap();
+        let graph = server.client().await.build_graph(&with_scratch()).unwrap();
         for length in 4000..4100 {
             let outputs =
                 graph.launch().input("x", counting(length, 0)).input("step", scalar(1.0)).await.unwrap();
@@ -134,7 +135,7 @@ async fn idle_plans_are_evicted_before_memory_runs_out(backend: Backend) {
     const FOUR_MIB: u64 = 1 << 20;
     let server = Server::start(backend, "--device-memory 14MiB");
     let gpu = server.client().await;
-    let graph = gpu.create_graph(&with_scratch()).unwrap();
+    let graph = gpu.build_graph(&with_scratch()).unwrap();
     graph.launch().input("x", counting(FOUR_MIB, 0)).input("step", scalar(1.0)).await.unwrap();
     assert!(server.cache().await.size_bytes >= 4 << 20);
     gpu.upload(&counting(3 * FOUR_MIB, 0)).unwrap().ready().await.unwrap();
@@ -159,13 +160,14 @@ async fn refused_launches_leave_no_plan_behind(backend: Backend) {
     let server = Server::start(backend, "--max-user-memory 1MiB");
     let gpu = server.client().await;
     // The input and the output are small, so only the worker finds that the scratch is past the quota.
-    let outer_sum = GraphDef::default()
+    let mut outer_sum = GraphDef::default()
         .input("column", F32, [Dim::from("n"), Dim::from(1)])
         .node(NodeDef::new("row", "Transpose", ["column"]))
         .node(NodeDef::new("square", "Add", ["column", "row"]))
         .node(NodeDef::new("sum", "ReduceSum", ["square"]))
         .output("sum");
-    let graph = gpu.create_graph(&outer_sum).unwrap();
+    outer_sum.no_fuse = true;
+    let graph = gpu.build_graph(&outer_sum).unwrap();
     let before = server.cache().await;
     for rows in 1000..1020 {
         let launch = graph.launch().input("column", filled(F32, &[rows, 1], 1.0));
@@ -182,7 +184,7 @@ async fn a_plans_host_memory_counts_against_the_cache(backend: Backend) {
     // These plans have one step and no scratch, but each remembers the shapes of all the inputs.
     let names = Vec::from_iter((0..INPUTS).map(|number| number.to_string()));
     let inputs = names.iter().fold(GraphDef::default(), |graph, name| graph.input(name, F32, ["n"]));
-    let graph = gpu.create_graph(&inputs.output("0")).unwrap();
+    let graph = gpu.build_graph(&inputs.output("0")).unwrap();
     for length in 1..=20 {
         let tensor = gpu.upload(&counting(length, 0)).unwrap();
         names.iter().fold(graph.launch(), |launch, name| launch.input(name, &tensor)).await.unwrap();

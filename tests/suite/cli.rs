@@ -105,9 +105,11 @@ fn every_command_has_an_example_in_its_help_and_is_completed() {
         let output = command(&words[0]).args(&words[1..]).args(ending.split(' ')).output().unwrap();
         Ran::from(output).expect(0, "").stdout
     };
-    let (mut waiting, mut seen) = (vec![vec!["telegpu".to_owned()], vec!["telegpud".to_owned()]], 0);
+    let mut waiting = vec![vec!["telegpu".to_owned()], vec!["telegpud".to_owned()]];
+    let mut seen = 0;
     while let Some(words) = waiting.pop() {
-        let (help, name) = (stdout(&words, "--help"), words.join(" "));
+        let help = stdout(&words, "--help");
+        let name = words.join(" ");
         assert!(help.split_once("Examples:").is_some_and(|(_, examples)| examples.contains(&name)), "{help}");
         assert!(
             stdout(&words[..1], "completions bash").contains(&words.join(",")) || words.len() > 2,

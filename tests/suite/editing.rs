@@ -3,13 +3,17 @@
 use telegpu_client::DType::F32;
 use telegpu_client::inspection::EditEffect::{InstantiatedAgain, NotInstantiated, UpdatedInPlace};
 use telegpu_client::{Graph, GraphBuilder, NodeDef, Reason};
+use telegpu_proto::v1::EditGraphRequest;
 use telegpu_proto::v1::command::Kind;
-use telegpu_proto::v1::{EditGraphRequest, edit::Change};
+use telegpu_proto::v1::edit::Change;
+use telegpu_reference::RawDefinition;
 
 use crate::inspection::waits_for;
 use crate::support::desk::Desk;
-use crate::support::raw::{self, ADDER, RawLease};
-use crate::support::{Backend, Server, adder, assert_refused, counting, filled, on_both_backends, scalar};
+use crate::support::raw::{ADDER, RawLease};
+use crate::support::{
+    Backend, Server, adder, assert_refused, counting, filled, on_both_backends, raw, scalar,
+};
 
 on_both_backends!(
     state_is_updated_in_place_in_the_written_order,
@@ -124,7 +128,8 @@ async fn structure_changes_and_the_server_says_what_it_did(backend: Backend) {
         .bind("next/step", &gpu.upload(&scalar(0.5)).unwrap());
     assert_eq!(
         (composed.await.unwrap().effect, first_of(&graph, "next/sum").await),
-        (InstantiatedAgain, 9.5)
+        (UpdatedInPlace, 9.5),
+        "the sum is fused into the step that was there"
     );
     assert_refused(graph.edit().remove_node("left").await, Reason::InvalidGraph, r#""left" is neither"#);
     graph

@@ -6,7 +6,7 @@ use rand::{Rng, SeedableRng};
 use telegpu_client::DType::{BF16, F16, F32, F64};
 use telegpu_client::{Client, DType, GraphBuilder, HostTensor, Operand};
 
-use crate::support::{Backend, Server, filled, on_both_backends, tensor};
+use crate::support::{Backend, Server, filled, on_both_backends, sample, tensor};
 use telegpu_reference::{Array, narrowed};
 
 on_both_backends!(
@@ -113,7 +113,8 @@ async fn check_all(backend: Backend, cases: impl IntoIterator<Item = Case>) {
 }
 
 async fn random_products_agree_with_f64(backend: Backend) {
-    check_all(backend, (0..400).map(|seed| Case::random(&mut StdRng::seed_from_u64(seed)))).await;
+    check_all(backend, (0..sample(backend, 400)).map(|seed| Case::random(&mut StdRng::seed_from_u64(seed))))
+        .await;
 }
 
 async fn sizes_that_fill_a_device_agree_with_f64(backend: Backend) {

@@ -4,9 +4,9 @@ use rand::rngs::StdRng;
 use rand::seq::{IndexedRandom, SliceRandom};
 use rand::{Rng, SeedableRng};
 use telegpu_client::{DType, GraphDef, NodeDef};
+use telegpu_reference::{Array, RawDefinition, narrowed};
 
-use crate::support::{Backend, Server, adder, counting, on_both_backends, scalar, tensor};
-use telegpu_reference::{Array, narrowed};
+use crate::support::{Backend, Server, adder, counting, on_both_backends, sample, scalar, tensor};
 
 on_both_backends!(
     random_graphs_agree_with_f64,
@@ -93,10 +93,10 @@ impl RandomGraph {
 async fn random_graphs_agree_with_f64(backend: Backend) {
     let server = Server::start(backend, "");
     let gpu = server.client().await;
-    for seed in 0..200 {
+    for seed in 0..sample(backend, 200) {
         let RandomGraph { dtype, definition, inputs, values } =
             RandomGraph::new(&mut StdRng::seed_from_u64(seed));
-        let graph = gpu.create_graph(&definition).unwrap();
+        let graph = gpu.build_graph(&definition).unwrap();
         let launch = || {
             inputs
                 .iter()
@@ -122,7 +122,7 @@ async fn random_graphs_agree_with_f64(backend: Backend) {
 async fn repeats_iterate_when_the_output_is_the_input(backend: Backend) {
     let server = Server::start(backend, "");
     let gpu = server.client().await;
-    let (graph, x) = (gpu.create_graph(&adder()).unwrap(), gpu.upload(&counting(100, 0)).unwrap());
+    let (graph, x) = (gpu.build_graph(&adder()).unwrap(), gpu.upload(&counting(100, 0)).unwrap());
     let before = server.cache().await;
     let launch = graph
         .launch()
@@ -144,7 +144,7 @@ async fn two_tensors_can_swap_their_values(backend: Backend) {
     let identity =
         GraphDef::default().input("x", DType::F32, [4]).input("y", DType::F32, [4]).output("x").output("y");
     let [x, y] = [0, 10].map(|first| gpu.upload(&counting(4, first)).unwrap());
-    let launch = gpu.create_graph(&identity).unwrap().launch().input("x", &x).input("y", &y);
+    let launch = gpu.build_graph(&identity).unwrap().launch().input("x", &x).input("y", &y);
     launch.output("x", &y).output("y", &x).repeat(3).await.unwrap();
     assert_eq!([x.download().await.unwrap(), y.download().await.unwrap()], [counting(4, 10), counting(4, 0)]);
 }
@@ -157,7 +157,7 @@ async fn relu_keeps_nan(backend: Backend) {
             GraphDef::default().input("x", dtype, [3]).node(NodeDef::new("y", "Relu", ["x"])).output("y");
         let x = tensor(dtype, &[3], &[f64::NEG_INFINITY, f64::INFINITY, f64::NAN]);
         let y = gpu
-            .create_graph(&relu)
+            .build_graph(&relu)
             .unwrap()
             .launch()
             .input("x", x)
@@ -181,7 +181,7 @@ async fn a_long_chain_runs(backend: Backend) {
     );
     chain.nodes.reverse();
     chain.outputs = vec![LENGTH.to_string()];
-    let launch = server.client().await.create_graph(&chain).unwrap().launch();
+    let launch = server.client().await.build_graph(&chain).unwrap().launch();
     let outputs = launch.input("x", counting(8, 0)).input("step", scalar(1.0)).await.unwrap();
     assert_eq!(outputs.get(&chain.outputs[0]).unwrap(), &counting(8, LENGTH));
 }

@@ -3,7 +3,8 @@
 use serde_json::Value as Json;
 use telegpu_client::DType::{F16, F32};
 use telegpu_client::inspection::Inspection;
-use telegpu_client::{Dim, GraphBuilder, GraphDef, NodeDef, Reason, views};
+use telegpu_client::{Dim, GraphBuilder, GraphDef, NodeDef, Reason};
+use telegpu_reference::RawDefinition;
 
 use crate::support::desk::Desk;
 use crate::support::{Backend, Server, assert_refused, counting, filled, on_both_backends};
@@ -68,7 +69,8 @@ async fn the_planner_folds_drops_and_fuses(backend: Backend) {
                 && library.shared_bytes > 0,
             "{library:?}"
         );
-        assert_eq!((own.kernel.as_str(), own.grid, own.block), ("map_f32", [2, 1, 1], [256, 1, 1]));
+        assert!(own.kernel.starts_with("pointwise_"), "{own:?}");
+        assert_eq!((own.grid, own.block), ([1, 1, 1], [256, 1, 1]));
     }
 
     builder.no_fuse(true);
@@ -92,8 +94,9 @@ async fn the_planner_folds_drops_and_fuses(backend: Backend) {
 async fn independent_branches_run_side_by_side(backend: Backend) {
     let server = Server::start(backend, "");
     let builder = GraphBuilder::default();
-    let x = builder.input("x", F32, [8, 40_000]);
-    // So long a sum needs a workspace, which branches must not share.
+    // On a GPU, so long a sum needs a workspace, which branches must not share. The CPU would cut that plan into segments.
+    let length = if backend == Backend::Cuda { 40_000 } else { 400 };
+    let x = builder.input("x", F32, [8, length]);
     let branches = (1..=12).map(|factor| {
         let scaled = (x * builder.scalar(F32, factor.into())).named(&format!("scaled{factor}"));
         builder.op("Gemm", [scaled, x]).with("trans_b", true).named(&format!("product{factor}"))
@@ -107,14 +110,15 @@ async fn independent_branches_run_side_by_side(backend: Backend) {
             && waits_for(&inspection, "y", "product2")
             && !waits_for(&inspection, "product2", "product1")
     );
-    let y = graph.launch().input("x", filled(F32, &[8, 40_000], 1.0)).repeat(20).await.unwrap();
-    assert!(y.get("y").unwrap().iter_f64().eq((0..12 * 64).map(|at| f64::from(at / 64 + 1) * 40_000.0)));
+    let y = graph.launch().input("x", filled(F32, &[8, length], 1.0)).repeat(20).await.unwrap();
+    assert!(y.get("y").unwrap().iter_f64().eq((0..12 * 64).map(|at| f64::from(at / 64 + 1) * length as f64)));
 }
 
 async fn a_long_chain_takes_turns_in_two_buffers(backend: Backend) {
     let server = Server::start(backend, "");
     let builder = GraphBuilder::default();
     (0..300).fold(builder.input("x", F32, [1000]), |x, _| x.softmax(0)).output("y");
+    builder.no_fuse(true);
     let inspection = server.client().await.build_graph(&builder).unwrap().inspect().await.unwrap();
     assert_eq!((inspection.running.nodes.len(), inspection.running.scratch_bytes), (300, 8000));
 }
@@ -130,7 +134,7 @@ async fn a_profile_times_every_step_and_changes_no_state(backend: Backend) {
     let profile = graph.inspect().profile(true).await.unwrap();
     assert_eq!(
         profile.running.nodes.iter().filter(|node| node.time.is_some_and(|time| !time.is_zero())).count(),
-        3
+        2
     );
     assert_eq!((profile.written[0].op.as_str(), state.download().await.unwrap()), ("State", counting(64, 0)));
     drop((graph, builder, state));
@@ -180,7 +184,7 @@ async fn ordering_edges_hold_for_all_of_a_split_and_of_a_long_max(backend: Backe
         .node(NodeDef::new("largest", "Max", ["x", "first", "second", "x"]).after("middle"))
         .node(NodeDef::new("joined", "Concat", ["x", "x"]).with("axis", 0).after("largest").after("first"));
     definition.outputs = ["a", "b", "c", "largest", "joined"].map(String::from).into();
-    let graph = server.client().await.create_graph(&definition).unwrap();
+    let graph = server.client().await.build_graph(&definition).unwrap();
     let inspection = graph.inspect().await.unwrap();
     for part in ["a", "b", "c"] {
         for (later, earlier) in [(part, "first"), (part, "second"), ("middle", part)] {
@@ -204,7 +208,7 @@ fn long_concat(inputs: usize) -> GraphDef {
 async fn an_inspection_that_no_message_could_hold_is_refused_and_harms_nobody() {
     let server = Server::start(Backend::Cpu, "");
     let bystander = server.client().await.upload(&counting(4, 0)).unwrap();
-    let graph = server.client().await.create_graph(&long_concat(520_000)).unwrap();
+    let graph = server.client().await.build_graph(&long_concat(520_000)).unwrap();
     assert_refused(graph.inspect().await.map(drop), Reason::LimitExceeded, "--max-message");
     assert_eq!(bystander.download().await.unwrap(), counting(4, 0));
     assert_eq!(server.device().await.restarts, 0);
@@ -214,13 +218,13 @@ async fn an_inspection_that_no_message_could_hold_is_refused_and_harms_nobody() 
 async fn a_graph_of_too_many_steps_is_refused_before_it_is_planned() {
     let server = Server::start(Backend::Cpu, "--max-nodes 100");
     let gpu = server.client().await;
-    let launch = |inputs| gpu.create_graph(&long_concat(inputs)).unwrap().launch().input("x", counting(1, 0));
+    let launch = |inputs| gpu.build_graph(&long_concat(inputs)).unwrap().launch().input("x", counting(1, 0));
     launch(400).await.unwrap();
     assert_refused(launch(401).await, Reason::LimitExceeded, "401 steps");
 }
 
 async fn inspected(server: &Server, definition: &GraphDef) -> Inspection {
-    server.client().await.create_graph(definition).unwrap().inspect().await.unwrap()
+    server.client().await.build_graph(definition).unwrap().inspect().await.unwrap()
 }
 
 #[tokio::test]
@@ -235,9 +239,15 @@ async fn a_picture_is_drawn_or_refused_before_it_is_laid_out() {
     let branch = |graph: GraphDef, name: String| graph.node(NodeDef::new(&name, "Relu", ["0"])).output(name);
     let branches = (1..=200).map(|number| number.to_string()).fold(start(), branch);
     for (definition, label) in [(chain(8), ">8<"), (chain(40), ">40<"), (branches, ">200<")] {
-        assert!(views::svg(&inspected(&server, &definition).await).unwrap().contains(label));
+        assert!(
+            telegpu_reports::inspection::svg(&inspected(&server, &definition).await).unwrap().contains(label)
+        );
     }
-    assert_refused(views::svg(&inspected(&server, &chain(280)).await), Reason::LimitExceeded, "--format dot");
+    assert_refused(
+        telegpu_reports::inspection::svg(&inspected(&server, &chain(280)).await),
+        Reason::LimitExceeded,
+        "--format dot",
+    );
 }
 
 #[tokio::test]
@@ -251,12 +261,13 @@ async fn names_stay_text_in_every_view() {
     }
     let inspection = inspected(&server, &definition).await;
 
-    let picture = views::svg(&inspection).unwrap();
+    let picture = telegpu_reports::inspection::svg(&inspection).unwrap();
     assert!(!picture.contains(forbidden), "{picture:?}");
     assert!(picture.contains(r">a\u{ffff}<") && picture.contains(r">&quot;]; &amp;lt; \<"), "{picture}");
-    let dot = views::dot(&inspection);
+    let dot = telegpu_reports::inspection::dot(&inspection);
     assert!(!dot.contains(forbidden) && dot.contains(r#"label="\"]; &amp;lt; \\\n"#), "{dot}");
     assert!(
-        !views::table(&inspection).contains(|character: char| character.is_control() && character != '\n')
+        !telegpu_reports::inspection::table(&inspection)
+            .contains(|character: char| character.is_control() && character != '\n')
     );
 }

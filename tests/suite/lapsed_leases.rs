@@ -53,6 +53,7 @@ async fn use_scratch(gpu: &Client, mebibytes: u64) -> telegpu_client::Result<()>
     let builder = GraphBuilder::default();
     let table = builder.input("column", F32, [256 * mebibytes, 1]) + builder.input("row", F32, [1024]);
     table.reduce_sum(&[1]).output("y");
+    builder.no_fuse(true);
     let launch = gpu.build_graph(&builder)?.launch().input("column", filled(F32, &[256 * mebibytes, 1], 1.0));
     launch.input("row", filled(F32, &[1024], 2.0)).await.map(drop)
 }
@@ -64,7 +65,7 @@ async fn a_client_that_slept_finds_its_tensors_and_graphs() {
     let mut clients = Vec::new();
     for (same_host, transport) in [(true, Transport::SharedMemory), (false, Transport::Tcp)] {
         let gpu = Options::default().same_host(same_host).connect(server.address()).await.unwrap();
-        let graph = gpu.create_graph(&adder()).unwrap();
+        let graph = gpu.build_graph(&adder()).unwrap();
         let x = gpu.upload(&counting(4, 0)).unwrap();
         x.ready().await.unwrap();
         clients.push((gpu, transport, graph, x));
@@ -84,7 +85,7 @@ async fn an_outage_past_the_time_to_live_costs_not_even_a_tensor_that_was_being_
     let server = Server::start(Backend::Cpu, "--lease-ttl 1s");
     let proxy = Proxy::to(server.address()).await;
     let gpu = proxy.client().await;
-    let graph = gpu.create_graph(&adder()).unwrap();
+    let graph = gpu.build_graph(&adder()).unwrap();
     let x = gpu.upload(&counting(4, 0)).unwrap();
     x.ready().await.unwrap();
     proxy.go_down();

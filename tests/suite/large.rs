@@ -2,9 +2,9 @@
 
 use telegpu_client::DType::{F16, F32};
 use telegpu_client::{GraphDef, HostTensor, NodeDef, Reason, TensorSpec};
+use telegpu_reference::{Array, RawDefinition};
 
 use crate::support::{Backend, Server, assert_refused, filled, on_both_backends};
-use telegpu_reference::Array;
 
 on_both_backends!(
     #[ignore = "needs 10 GiB of memory"]
@@ -39,7 +39,7 @@ async fn a_tensor_of_more_than_2_to_the_31_elements_is_computed_on(backend: Back
         .node(NodeDef::new("shifted", "Add", ["outer", "column"]))
         .node(NodeDef::new("picked", "Gemm", ["picker", "shifted"]))
         .output("picked");
-    let launch = (server.client().await.create_graph(&definition).unwrap().launch())
+    let launch = (server.client().await.build_graph(&definition).unwrap().launch())
         .input("column", Array::from_fn(&[ROWS, 1], |index| down(index[0])).tensor(F16))
         .input("row", Array::from_fn(&[1, COLUMNS], |index| across(index[1])).tensor(F16))
         .input(

@@ -6,7 +6,7 @@ use rand::{Rng, SeedableRng};
 use telegpu_client::DType::*;
 use telegpu_client::Reason;
 
-use crate::support::{Backend, Server, assert_refused, filled, on_both_backends};
+use crate::support::{Backend, Server, assert_refused, filled, on_both_backends, sample};
 use telegpu_reference::{Array, narrowed};
 
 on_both_backends!(eight_bit_products_of_any_size_are_exact, int8_sums_in_i32, tf32_is_only_on_request);
@@ -15,7 +15,7 @@ on_both_backends!(eight_bit_products_of_any_size_are_exact, int8_sums_in_i32, tf
 async fn eight_bit_products_of_any_size_are_exact(backend: Backend) {
     let server = Server::start(backend, "");
     let gpu = server.client().await;
-    for seed in 0..120 {
+    for seed in 0..sample(backend, 120) {
         let random = &mut StdRng::seed_from_u64(seed);
         let types = [
             [I8, I8, I32],

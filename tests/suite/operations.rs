@@ -1,14 +1,15 @@
 //! What random graphs do not reach: integers, casts, edge values, long lines, and shapes from inputs.
 
-use telegpu_client::DType::{self, *};
-use telegpu_client::{Client, Dim, GraphBuilder, GraphDef, HostTensor, NodeDef, Reason, Value};
+use telegpu_client::DType::*;
+use telegpu_client::{Client, DType, Dim, GraphBuilder, GraphDef, HostTensor, NodeDef, Reason, Value};
+use telegpu_reference::{Array, RawDefinition};
 
 use crate::support::{Backend, Server, assert_refused, counting, filled, on_both_backends, tensor};
-use telegpu_reference::Array;
 
 on_both_backends!(
     integers_wrap_and_never_trap,
     casts_round_saturate_and_wrap_as_onnx_says,
+    minima_follow_numpy_at_the_ends_of_every_range,
     nan_ties_and_empty_axes_follow_numpy,
     lines_of_every_length_and_stride_are_whole,
     a_small_inline_input_decides_a_shape,
@@ -170,6 +171,34 @@ async fn casts_round_saturate_and_wrap_as_onnx_says(backend: Backend) {
     }
 }
 
+async fn minima_follow_numpy_at_the_ends_of_every_range(backend: Backend) {
+    let server = Server::start(backend, "");
+    let gpu = &server.client().await;
+    let cases = [
+        (vector(F16, &[3.0, -INF, 1.0, -INF]), -INF, [1.0, 3.0]),
+        (vector(F32, &[1.0, NAN, -5.0, NAN]), NAN, [1.0, 3.0]),
+        (vector(I8, &[127.0, -128.0, -127.0]), -128.0, [1.0, 1.0]),
+        (longs(&[i64::MIN, i64::MAX, i64::MIN]), i64::MIN as f64, [0.0, 2.0]),
+    ];
+    for (x, smallest, positions) in cases {
+        assert_values(compute(gpu, [x.clone()], |graph, x| graph.op("ReduceMin", x)).await, &[smallest]);
+        for (takes_last, position) in [false, true].into_iter().zip(positions) {
+            let found = compute(gpu, [x.clone()], |graph, x| {
+                graph.op("ArgMin", x).with("select_last_index", takes_last)
+            });
+            assert_values(found.await, &[position]);
+        }
+    }
+    for (x, smallest) in [
+        (vector(Bool, &[1.0, 0.0]), 0.0),
+        (vector(Bool, &[]), 1.0),
+        (vector(I8, &[]), 127.0),
+        (vector(F32, &[]), INF),
+    ] {
+        assert_values(compute(gpu, [x], |graph, x| graph.op("ReduceMin", x)).await, &[smallest]);
+    }
+}
+
 async fn nan_ties_and_empty_axes_follow_numpy(backend: Backend) {
     let server = Server::start(backend, "");
     let gpu = &server.client().await;
@@ -296,7 +325,7 @@ async fn an_overflow_is_found_at_any_position_outside_exempt_rows(backend: Backe
         .input("exemptions", F32, [2])
         .node(NodeDef::new("y", "CheckOverflow", ["x", "exemptions"]))
         .output("y");
-    let graph = gpu.create_graph(&definition).unwrap();
+    let graph = gpu.build_graph(&definition).unwrap();
     // The elements fill two of the CUDA kernel's packs, and start a third.
     for position in 0..2 * COLUMNS {
         let mut values = [65504.0; 2 * COLUMNS];
@@ -326,6 +355,7 @@ async fn a_huge_expand_is_refused_before_memory_is_spent(backend: Backend) {
         let builder = GraphBuilder::default();
         let huge = builder.input("x", F32, [1]).expand(builder.ints(&[100_000, 100_000]));
         if is_output { huge } else { huge.reduce_sum(&[1]) }.output("y");
+        builder.no_fuse(true);
         let y = gpu.build_graph(&builder).unwrap().launch().input("x", counting(1, 0)).resident().unwrap();
         assert_refused(y["y"].ready().await, Reason::OutOfMemory, "needs 37.3 GiB");
     }

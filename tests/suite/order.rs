@@ -29,7 +29,7 @@ async fn random_pipelines_match_a_sequential_model(backend: Backend) {
         Server::start(backend, "--max-message 2MiB --arena 2MiB --streams 3 --max-queued-commands 16");
     for (seed, length) in [(0, 5), (1, 5), (2, 40_000), (3, 600_000)] {
         let (gpu, mut random) = (server.client().await, StdRng::seed_from_u64(seed));
-        let graph = gpu.create_graph(&adder()).unwrap();
+        let graph = gpu.build_graph(&adder()).unwrap();
         let mut model = [0; 4];
         let mut tensors = model.map(|first| gpu.upload(&counting(length, first)).unwrap());
         let mut reads = Vec::new();
@@ -129,7 +129,7 @@ async fn an_endless_launch_shares_the_device_and_can_be_cancelled(backend: Backe
     let server = Server::start(backend, "--device-memory 10MiB");
     let gpu = server.client().await;
     let most_of_the_memory = gpu.upload(&counting(2 << 20, 0)).unwrap();
-    let (graph, x) = (gpu.create_graph(&adder()).unwrap(), gpu.upload(&counting(1000, 0)).unwrap());
+    let (graph, x) = (gpu.build_graph(&adder()).unwrap(), gpu.upload(&counting(1000, 0)).unwrap());
     let endless = || graph.launch().input("x", &x).input("step", scalar(1.0)).repeat(u32::MAX);
     let (kept, dropped) = (endless().submit().unwrap(), endless().submit().unwrap());
     server.wait_until("the launches run", |device| device.cache.unwrap().replays > 10).await;
@@ -146,7 +146,7 @@ async fn an_endless_launch_shares_the_device_and_can_be_cancelled(backend: Backe
 async fn a_cancellation_passes_a_full_queue(backend: Backend) {
     let server = Server::start(backend, "--max-queued-commands 4");
     let gpu = server.client().await;
-    let (graph, x) = (gpu.create_graph(&adder()).unwrap(), gpu.upload(&counting(8, 0)).unwrap());
+    let (graph, x) = (gpu.build_graph(&adder()).unwrap(), gpu.upload(&counting(8, 0)).unwrap());
     let step = |times| {
         graph
             .launch()
@@ -167,7 +167,7 @@ async fn a_free_makes_room_for_what_follows_it(backend: Backend) {
     const SIX_MIB: u64 = 6 << 18;
     let server = Server::start(backend, "--device-memory 16MiB");
     let gpu = server.client().await;
-    let graph = gpu.create_graph(&adder()).unwrap();
+    let graph = gpu.build_graph(&adder()).unwrap();
     // Each round needs 12 MiB, and frees it again.
     let rounds: Vec<_> = (0..6)
         .map(|first| {

@@ -1,12 +1,13 @@
 //! Seeded graphs of every operation, against f64 arithmetic that follows ONNX's definitions.
 
+use futures_util::StreamExt;
 use rand::rngs::StdRng;
 use rand::seq::{IndexedRandom, SliceRandom};
 use rand::{Rng, SeedableRng};
 use telegpu_client::DType::{self, *};
-use telegpu_client::{GraphBuilder, HostTensor, Value};
+use telegpu_client::{GraphBuilder, GraphDef, HostTensor, Value};
 
-use crate::support::{Backend, Server, on_both_backends};
+use crate::support::{Backend, Server, on_both_backends, sample};
 use telegpu_reference::{Array, narrowed};
 
 on_both_backends!(graphs_agree_with_f64_fused_and_unfused, single_operations_agree_with_f64_in_every_type);
@@ -51,6 +52,23 @@ fn largest(values: &[f64]) -> f64 {
 }
 
 impl<'g> Grower<'g> {
+    fn grown(graph: &'g GraphBuilder, seed: u64, dtype: DType, steps: usize) -> Self {
+        let mut grower = Self {
+            graph,
+            dtype,
+            random: StdRng::seed_from_u64(seed),
+            inputs: Vec::new(),
+            values: Vec::new(),
+        };
+        let rank = grower.random.random_range(1..6).min(4);
+        let shape =
+            Vec::from_iter((0..rank).map(|_| *[1, 2, 3, 4, 7, 12].choose(&mut grower.random).unwrap()));
+        let first = grower.input(&shape);
+        grower.values.push(first);
+        (0..steps).for_each(|_| grower.grow());
+        grower
+    }
+
     fn input(&mut self, shape: &[u64]) -> Known<'g> {
         let (name, array) =
             (format!("in{}", self.inputs.len()), Array::uniform(&mut self.random, self.dtype, shape));
@@ -357,36 +375,35 @@ impl<'g> Grower<'g> {
     }
 }
 
+/// Returns a seeded graph of this many operations, with its last value as its output.
+pub fn definition(seed: u64, dtype: DType, steps: usize) -> GraphDef {
+    let graph = GraphBuilder::default();
+    Grower::grown(&graph, seed, dtype, steps).values.last().unwrap().0.output("last");
+    graph.definition()
+}
+
 /// `share` is of the largest magnitude in the graph, plus 1.
 async fn check(server: &Server, seeds: std::ops::Range<u64>, dtype: DType, steps: usize, share: f64) {
-    let gpu = server.client().await;
-    for seed in seeds {
+    let gpu = &server.client().await;
+    let check_seed = async |seed| {
         let (launches, outputs, tolerance) = {
             let graph = GraphBuilder::default();
-            let mut grower = Grower {
-                graph: &graph,
-                dtype,
-                random: StdRng::seed_from_u64(seed),
-                inputs: Vec::new(),
-                values: Vec::new(),
-            };
-            let shape = Vec::from_iter(
-                (0..grower.random.random_range(1..6).min(4))
-                    .map(|_| *[1, 2, 3, 4, 7, 12].choose(&mut grower.random).unwrap()),
-            );
-            let first = grower.input(&shape);
-            grower.values.push(first);
-            (0..steps).for_each(|_| grower.grow());
+            let mut grower = Grower::grown(&graph, seed, dtype, steps);
             let kept = [grower.values.last().unwrap(), grower.values.choose(&mut grower.random).unwrap()];
             let outputs = [("last", kept[0]), ("other", kept[1])]
                 .map(|(name, (value, exact))| (value.output(name), (name, exact.clone())).1);
+            // A launch that donates its inputs runs once, and the others show that a second run finds all as the first did.
+            let donates = seed % 3 == 0;
+            if donates {
+                grower.inputs.iter().for_each(|(name, _)| _ = graph.existing(name).donate());
+            }
             let launches = [false, true].map(|no_fuse| {
                 graph.no_fuse(no_fuse);
                 let launch = gpu
                     .build_graph(&graph)
                     .unwrap_or_else(|error| panic!("seed {seed}: {error}"))
                     .launch()
-                    .repeat(2);
+                    .repeat(if donates { 1 } else { 2 });
                 (
                     no_fuse,
                     grower.inputs.iter().fold(launch, |launch, (name, values)| launch.input(name, values)),
@@ -403,19 +420,21 @@ async fn check(server: &Server, seeds: std::ops::Range<u64>, dtype: DType, steps
                 exact.assert_near(results.get(name).unwrap(), &exact.map(|_| tolerance), &case)
             });
         }
-    }
+    };
+    // On a GPU the time goes into compiling, which several plans can do at once.
+    futures_util::stream::iter(seeds).for_each_concurrent(4, check_seed).await;
 }
 
 async fn graphs_agree_with_f64_fused_and_unfused(backend: Backend) {
     let server = Server::start(backend, "");
-    check(&server, 0..120, F64, 14, 1e-9).await;
-    check(&server, 120..240, F32, 14, 2e-5).await;
+    check(&server, 0..sample(backend, 120), F64, 14, 1e-9).await;
+    check(&server, 120..120 + sample(backend, 120), F32, 14, 2e-5).await;
     server.assert_unharmed().await;
 }
 
 async fn single_operations_agree_with_f64_in_every_type(backend: Backend) {
     let server = Server::start(backend, "");
     for (dtype, share) in [(F32, 1e-6), (F16, 3e-3), (BF16, 2.4e-2)] {
-        check(&server, 1000..1200, dtype, 1, share).await;
+        check(&server, 1000..1000 + sample(backend, 200), dtype, 1, share).await;
     }
 }

@@ -4,20 +4,21 @@ use std::time::Duration;
 
 use telegpu_client::{DType, GraphDef, NodeDef, Reason};
 use telegpu_proto::command::Reply;
-use telegpu_proto::same_host::{Pipe, read_greeting, socket_path, write_greeting};
+use telegpu_proto::same_host::{
+    Pipe, SameHostRequest, SameHostResponse, read_greeting, socket_path, write_greeting,
+};
 use telegpu_proto::v1::command::Kind;
 use telegpu_proto::v1::execute_request::Action;
-use telegpu_proto::v1::{
-    Command, ExecuteRequest, ExecuteResponse, GemmRequest, SameHostRequest, SameHostResponse,
-};
+use telegpu_proto::v1::{Command, ExecuteRequest, ExecuteResponse, GemmRequest};
+use telegpu_reference::RawDefinition;
 use telegpu_shm::{Side, receive_regions};
 use tokio::io::Interest;
 use tokio::net::UnixStream;
 
 use crate::support::proxy::Proxy;
-use crate::support::raw::{self, ADDER, RawLease};
+use crate::support::raw::{ADDER, RawLease};
 use crate::support::{
-    Backend, Server, adder, assert_refused, counting, eventually, filled, on_both_backends, scalar,
+    Backend, Server, adder, assert_refused, counting, eventually, filled, on_both_backends, raw, scalar,
 };
 
 on_both_backends!(
@@ -32,7 +33,7 @@ async fn every_command_runs_once_over_a_failing_network(backend: Backend) {
     let server = Server::start(backend, "");
     let proxy = Proxy::to(server.address()).await;
     let gpu = proxy.client().await;
-    let (graph, x) = (gpu.create_graph(&adder()).unwrap(), gpu.upload(&counting(16, 0)).unwrap());
+    let (graph, x) = (gpu.build_graph(&adder()).unwrap(), gpu.upload(&counting(16, 0)).unwrap());
     let step =
         || graph.launch().input("x", &x).input("step", scalar(1.0)).output("sum", &x).submit().unwrap();
     for round in 1..=20 {
@@ -183,7 +184,7 @@ async fn first_on_a_channel(lease: &RawLease, kind: Kind) -> telegpu_client::Res
         .unwrap();
     read_greeting::<SameHostResponse>(&mut socket).await.unwrap();
     let [memory] = socket.async_io(Interest::READABLE, || receive_regions(&socket)).await.unwrap();
-    let pipe = Pipe::open(memory, socket, Side::Child, usize::MAX, Duration::ZERO).unwrap();
+    let pipe = Pipe::open(memory, socket, Side::Child, usize::MAX).unwrap();
     let action = Some(Action::Command(Command { sequence: 1, kind: Some(kind) }));
     let exchange = async {
         pipe.send_all(tokio_stream::once(ExecuteRequest { action, acknowledged_sequence: 0 })).await.unwrap();

@@ -7,11 +7,14 @@ use telegpu_proto::v1::graph_service_client::GraphServiceClient;
 use telegpu_proto::v1::{
     CreateGraphRequest, FreeGraphRequest, FreeTensorRequest, GemmRequest, LaunchGraphRequest, Tensor,
 };
+use telegpu_reference::RawDefinition;
 use tonic::Code;
 use tonic_types::StatusExt;
 
-use crate::support::raw::{self, RawLease, checked, inline, resident};
-use crate::support::{Backend, Server, adder, assert_refused, counting, filled, on_both_backends, scalar};
+use crate::support::raw::{RawLease, checked, inline, resident};
+use crate::support::{
+    Backend, Server, adder, assert_refused, counting, filled, on_both_backends, raw, scalar,
+};
 
 on_both_backends!(
     bad_gemms_are_refused_with_their_cause,
@@ -212,7 +215,7 @@ async fn running_out_of_memory_costs_only_that_command(backend: Backend) {
     const SIX_MIB: u64 = 6 << 18;
     let server = Server::start(backend, "--device-memory 10MiB");
     let gpu = server.client().await;
-    let (graph, kept) = (gpu.create_graph(&adder()).unwrap(), gpu.upload(&counting(SIX_MIB, 0)).unwrap());
+    let (graph, kept) = (gpu.build_graph(&adder()).unwrap(), gpu.upload(&counting(SIX_MIB, 0)).unwrap());
 
     let too_much = gpu.upload(&counting(SIX_MIB, 1)).unwrap();
     let dependent = gpu.gemm(&kept, &too_much).resident().unwrap();
@@ -242,7 +245,7 @@ async fn work_past_the_time_limit_is_refused(backend: Backend) {
         NodeDef::new("squared", "Gemm", ["square", "square"]),
         NodeDef::new("y", "Gemm", ["squared", "column"]),
     ]);
-    let launch = server.client().await.create_graph(&huge.output("y")).unwrap().launch();
+    let launch = server.client().await.build_graph(&huge.output("y")).unwrap().launch();
     let outcome = launch.input("column", filled(F32, &[1 << 20, 1], 1.0)).await;
     assert_refused(outcome, Reason::LimitExceeded, "the limit is 60s");
 

@@ -3,7 +3,7 @@
 use futures_util::future::try_join_all;
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
-use telegpu_client::{DType, GraphBuilder};
+use telegpu_client::{BoundGraph, DType, GraphBuilder};
 
 use crate::support::{Backend, Server, adder, filled, on_both_backends, scalar};
 
@@ -23,8 +23,9 @@ async fn draining_waits_for_all_but_the_newest(backend: Backend) {
         (gpu.upload(&filled(DType::F32, &[CELLS], 0.0)).unwrap(), GraphBuilder::default());
     let count = builder.input("count", DType::F32, [CELLS]);
     count.assign(count + builder.scalar(DType::F32, 1.0));
-    let graph =
-        gpu.create_bound_graph(&builder.definition(), [("count".to_owned(), counter)].into()).unwrap();
+    let graph = gpu
+        .build_graph(BoundGraph::new(builder.definition(), [("count".to_owned(), counter)].into()))
+        .unwrap();
     let _short = graph.launch().repeat(100).submit().unwrap();
     let endless = graph.launch().repeat(u32::MAX).submit().unwrap();
     gpu.drain(1).await.unwrap();
@@ -58,7 +59,7 @@ async fn merged_launches_each_run_once_and_keep_their_order(backend: Backend) {
 async fn interleaved_series_keep_their_order(backend: Backend) {
     let server = Server::start(backend, "");
     let (gpu, mut random) = (server.client().await, SmallRng::seed_from_u64(1));
-    let (graph, mut expected) = (gpu.create_graph(&adder()).unwrap(), [0.0; 4]);
+    let (graph, mut expected) = (gpu.build_graph(&adder()).unwrap(), [0.0; 4]);
     let tensors = expected.map(|value| gpu.upload(&filled(DType::F32, &[CELLS], value)).unwrap());
     let one = gpu.upload(&scalar(1.0)).unwrap();
     for _ in 0..3000 {

@@ -6,15 +6,17 @@ use std::os::fd::OwnedFd;
 
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
 use telegpu_client::{Client, DType, Options, Reason, Transport};
-use telegpu_proto::same_host::{read_greeting, socket_path, write_greeting};
-use telegpu_proto::v1::{CopySharedRequest, SameHostRequest, SameHostResponse};
+use telegpu_proto::same_host::{
+    SameHostRequest, SameHostResponse, read_greeting, socket_path, write_greeting,
+};
+use telegpu_proto::v1::CopySharedRequest;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
 use tokio::net::UnixStream;
 
 use crate::support::lab::Lab;
-use crate::support::raw::{self, RawLease, checked};
+use crate::support::raw::{RawLease, checked};
 use crate::support::{
-    Backend, Server, adder, assert_refused, counting, eventually, on_both_backends, scalar,
+    Backend, Server, adder, assert_refused, counting, eventually, on_both_backends, raw, scalar,
 };
 
 on_both_backends!(
@@ -35,7 +37,7 @@ async fn tensors_and_buffers_arrive_whole_by_either_way(backend: Backend) {
     let server = Server::start(backend, "");
     for (same_host, transport) in [(true, Transport::SharedMemory), (false, Transport::Tcp)] {
         let gpu = connect(&server, same_host).await;
-        let graph = gpu.create_graph(&adder()).unwrap();
+        let graph = gpu.build_graph(&adder()).unwrap();
         // The middle one rides inline, through many turns of the ring.
         for length in [0, 1, 900_001, FLOATS] {
             let (values, mut buffer) = (counting(length, 0), gpu.buffer(DType::F32, [length]).await.unwrap());
@@ -203,7 +205,7 @@ async fn shared_memory_has_a_quota_for_each_user_and_comes_back() {
 async fn transfers_wait_for_no_launch_that_they_do_not_depend_on() {
     let server = Server::start(Backend::Cpu, "");
     let (gpu, values) = (connect(&server, true).await, counting(FLOATS, 0));
-    let (graph, x) = (gpu.create_graph(&adder()).unwrap(), gpu.upload(&counting(1 << 19, 0)).unwrap());
+    let (graph, x) = (gpu.build_graph(&adder()).unwrap(), gpu.upload(&counting(1 << 19, 0)).unwrap());
     let _endless = graph
         .launch()
         .input("x", &x)

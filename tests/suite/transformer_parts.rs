@@ -1,17 +1,18 @@
-//! Attention, normalisation and GELU at the sizes of real models, for which CUDA has kernels of their own.
+//! Attention, normalisation and GELU at the sizes of real models.
 
 use rand::rngs::SmallRng;
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
-use telegpu_client::DType::{self, *};
-use telegpu_client::{Client, GraphDef, HostTensor, NodeDef};
+use telegpu_client::DType::*;
+use telegpu_client::{Client, DType, GraphBuilder, GraphDef, HostTensor, NodeDef};
+use telegpu_reference::{Array, RawDefinition, narrowed};
 
 use crate::support::{Backend, Server, on_both_backends};
-use telegpu_reference::{Array, narrowed};
 
 on_both_backends!(
     attention_agrees_with_f64,
     attention_has_its_scores_and_its_mask_in_f32,
+    repeated_heads_and_a_transposed_result_agree_with_f64,
     an_infinite_key_gives_nan,
     a_mask_may_repeat_the_operands,
     rows_are_normalised_at_every_length,
@@ -31,7 +32,7 @@ async fn run(
     let declared = names.iter().zip(inputs).fold(GraphDef::default(), |graph, (name, input)| {
         graph.input(name, input.dtype(), input.shape().to_vec())
     });
-    let graph = gpu.create_graph(&declared.node(node).output("y")).unwrap();
+    let graph = gpu.build_graph(&declared.node(node).output("y")).unwrap();
     let launch =
         names.iter().zip(inputs).fold(graph.launch(), |launch, (name, input)| launch.input(name, input));
     let result = launch.await.unwrap().get("y").unwrap().clone();
@@ -125,6 +126,40 @@ async fn attention_agrees_with_f64(backend: Backend) {
     }
 }
 
+/// This is how exported decoders spell attention with grouped heads.
+async fn repeated_heads_and_a_transposed_result_agree_with_f64(backend: Backend) {
+    let server = Server::start(backend, "");
+    let gpu = &server.client().await;
+    let random = &mut SmallRng::seed_from_u64(9);
+    // Heads that repeat along the axis 1 are not in groups of neighbours, and so must be copied.
+    for (batch, key_heads, group, repeated_axis) in [(2, 2, 3, 2), (1, 1, 4, 2), (2, 2, 2, 1)] {
+        let heads = key_heads * group;
+        let q = Array::uniform(random, F16, &[batch, heads, 70, 16]).map(|value| 8.0 * value);
+        let [k, v] = [(); 2].map(|()| Array::uniform(random, F16, &[batch, key_heads, 70, 16]));
+        let builder = GraphBuilder::default();
+        let repeat = |name: &str, dtype| {
+            let mut times = [1; 5];
+            times[repeated_axis] = group as i64;
+            let shared = builder.input(name, dtype, [batch, key_heads, 70, 16]);
+            let shared = builder.op("Unsqueeze", [shared, builder.ints(&[repeated_axis as i64])]);
+            let expanded = builder.op("Expand", [shared, builder.ints(&times)]);
+            expanded.reshape(&[batch as i64, heads as i64, 70, 16]).cast(F16)
+        };
+        let operands = [builder.input("q", F16, [batch, heads, 70, 16]), repeat("k", F32), repeat("v", F16)];
+        let mixed = builder.op("Attention", operands).transpose(&[0, 2, 1, 3]);
+        mixed.reshape(&[batch as i64, 70, -1]).output("y");
+        let launch = gpu.build_graph(&builder).unwrap().launch();
+        let launch = launch.input("q", q.tensor(F16)).input("k", k.tensor(F32)).input("v", v.tensor(F16));
+
+        let head_of = |head| if repeated_axis == 2 { head / group } else { head % key_heads };
+        let [k, v] = [k, v]
+            .map(|shared| Array::from_fn(&q.shape, |at| shared.at(&[at[0], head_of(at[1]), at[2], at[3]])));
+        let expected = with_merged_heads(&attention(&q, &k, &v, &Array::from_fn(&[1], |_| 0.0), false));
+        let case = format!("{key_heads} heads, {group} times along the axis {repeated_axis}");
+        expected.assert_near(launch.await.unwrap().get("y").unwrap(), &expected.map(|_| step_of(F16)), &case);
+    }
+}
+
 async fn attention_has_its_scores_and_its_mask_in_f32(backend: Backend) {
     let server = Server::start(backend, "");
     let gpu = &server.client().await;
@@ -193,11 +228,7 @@ async fn rows_are_normalised_at_every_length(backend: Backend) {
             let (result, kernels) =
                 run(gpu, op, &[], &[&x, &scale, &bias].map(|input| input.tensor(dtype))[..operands]).await;
             let case = format!("{op} of {length} {dtype} on {kernels}");
-            assert_eq!(
-                kernels.starts_with("normalize_"),
-                backend == Backend::Cuda && ![130, 1028].contains(&length),
-                "{case}"
-            );
+            assert!(!kernels.contains(' '), "more than one kernel: {case}");
             expected.assert_near(&result, &expected.map(|value| 5e-5 + value.abs() * step_of(dtype)), &case);
         }
     }
@@ -219,7 +250,6 @@ async fn gelu_is_the_erf_form(backend: Backend) {
         let x = Array::from_fn(&[length], |at| point(at).0);
         let expected = Array::from_fn(&[length], |at| point(at).0 * point(at).1);
         let (result, kernels) = run(gpu, "Gelu", &[], &[x.tensor(dtype)]).await;
-        assert_eq!(kernels.starts_with("gelu_"), backend == Backend::Cuda && length != 21, "{kernels}");
         expected.assert_near(&result, &expected.map(|value| 3e-7 + value.abs() * step_of(dtype)), &kernels);
     }
 }

@@ -5,7 +5,7 @@ use std::io::Write;
 use clap::{Args, Command};
 use clap_complete::Shell;
 
-/// A command shows those that begin with its own name.
+/// A command's help shows the examples that begin with its own name.
 pub const EXAMPLES: &[&str] = &[
     "gemm a.npy b.csv -o product.npy",
     "gemm x.npy model.safetensors:fc.weight --trans-b --dtype bf16",
@@ -37,8 +37,9 @@ pub struct Completions {
 
 impl Completions {
     pub fn print(&self, mut command: Command) -> std::io::Result<()> {
-        // The generator would panic on a closed pipe.
-        let (mut script, name) = (Vec::new(), command.get_name().to_owned());
+        // The script goes into memory first, since the generator would panic on a closed pipe.
+        let mut script = Vec::new();
+        let name = command.get_name().to_owned();
         clap_complete::generate(self.shell, &mut command, name, &mut script);
         std::io::stdout().write_all(&script)
     }

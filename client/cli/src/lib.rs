@@ -1,8 +1,7 @@
 //! The `telegpu` command. Results go to stdout or a file, and everything else to stderr.
 
-mod bench;
 mod doctor;
-mod files;
+
 mod gemm;
 mod graph;
 mod help;
@@ -10,23 +9,25 @@ mod login;
 mod model;
 mod progress;
 mod remote;
-mod table;
+mod signals;
 mod top;
-mod values;
 
 use std::io::ErrorKind;
 use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use telegpu_bench::Ending;
+use telegpu_files::UsageError;
 use telegpu_graph::printable;
 
+pub use help::EXAMPLES;
 use remote::Remote;
 
 /// Runs work on the GPUs of a telegpu server.
 #[derive(Parser)]
 #[command(name = "telegpu", version)]
-struct Cli {
+pub struct Cli {
     #[command(subcommand)]
     command: Command,
     #[command(flatten)]
@@ -47,7 +48,7 @@ enum Command {
     Doctor(doctor::Arguments),
     /// Put the server under load, and report latency and throughput
     #[command(subcommand, subcommand_value_name = "WORKLOAD", subcommand_help_heading = "Workloads")]
-    Bench(Box<bench::Command>),
+    Bench(Box<telegpu_bench::Command>),
     /// Save a server's address, certificate and token, so that later commands and programs need no flags
     Login(login::Arguments),
     /// Forget a server's saved login
@@ -66,12 +67,12 @@ pub fn main() -> ExitCode {
     let Err(error) = run(Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit())) else {
         return ExitCode::SUCCESS;
     };
-    // The reader has seen enough, as `head` does.
+    // A closed pipe is no failure: the reader has seen enough, as `head` does.
     if error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == ErrorKind::BrokenPipe) {
         return ExitCode::SUCCESS;
     }
     eprintln!("error: {}", printable(&format!("{error:#}")));
-    ExitCode::from(if error.is::<WrongCall>() { 2 } else { 1 })
+    ExitCode::from(if error.is::<UsageError>() { 2 } else { 1 })
 }
 
 fn run(Cli { command, remote }: Cli) -> Result<()> {
@@ -81,7 +82,7 @@ fn run(Cli { command, remote }: Cli) -> Result<()> {
             Command::Graph(command) => graph::run(&remote, command).await,
             Command::Model(command) => model::run(&remote, command).await,
             Command::Doctor(arguments) => doctor::run(&remote, arguments).await,
-            Command::Bench(command) => bench::run(&remote, *command).await,
+            Command::Bench(command) => bench(&remote, *command).await,
             Command::Login(arguments) => login::login(&remote, arguments).await,
             Command::Logout(arguments) => login::logout(&remote, arguments),
             Command::Completions(completions) => Ok(completions.print(Cli::command())?),
@@ -91,32 +92,20 @@ fn run(Cli { command, remote }: Cli) -> Result<()> {
     })
 }
 
-/// A mistake in the command line that the parser cannot see.
-#[derive(Debug)]
-struct WrongCall(String);
-
-impl std::fmt::Display for WrongCall {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(&self.0)
-    }
-}
-
-impl std::error::Error for WrongCall {}
-
-fn note(text: impl std::fmt::Display) {
-    eprintln!("note: {}", printable(&text.to_string()));
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn every_example_is_a_valid_call() {
-        for example in help::EXAMPLES {
-            let words = example.split(' ').take_while(|&word| word != ">");
-            Cli::try_parse_from(["telegpu"].into_iter().chain(words))
-                .unwrap_or_else(|error| panic!("{example}: {error}"));
-        }
+async fn bench(remote: &Remote, command: telegpu_bench::Command) -> Result<()> {
+    let login = remote.login()?;
+    let server = telegpu_bench::Server {
+        address: login.server,
+        credentials: login.credentials,
+        options: remote.options(),
+    };
+    // The first signal ends the load with a report, and the second ends the program.
+    let interrupt = async {
+        signals::stop_signal().await;
+        signals::exit_on_next_signal();
+    };
+    match telegpu_bench::run(server, command, interrupt).await? {
+        Ending::Finished => Ok(()),
+        Ending::Interrupted => signals::exit_interrupted(),
     }
 }

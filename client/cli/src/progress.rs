@@ -18,7 +18,8 @@ pub async fn show<T>(gpu: &Client, work: impl Future<Output = T>) -> T {
 
 async fn draw<T>(gpu: &Client) -> T {
     tokio::time::sleep(QUIET_AT_FIRST).await;
-    let (mut bar, mut last_moved) = (None, 0);
+    let mut bar = None;
+    let mut last_moved = 0;
     loop {
         let progress = gpu.progress();
         if progress.total_bytes > 0 {

@@ -4,12 +4,13 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::Args;
-use telegpu_client::{Client, Connection, Credentials, Login, Options, RunReport};
+use telegpu_client::login::{self, Login};
+use telegpu_client::{Client, Connection, Credentials, Options, RunReport};
+use telegpu_files::UsageError;
 use telegpu_graph::printable;
 
-use crate::{WrongCall, files, progress};
-
-const INTERRUPTED: i32 = 130;
+use crate::progress;
+use crate::signals::{exit_interrupted, exit_on_next_signal, stop_signal};
 
 #[derive(Args)]
 #[command(next_help_heading = "Server")]
@@ -44,24 +45,24 @@ impl Remote {
     pub fn connection(&self) -> Result<Connection> {
         let login = self.login()?;
         Ok(Connection::with(&login.server, &login.credentials)
-            .map_err(|error| WrongCall(error.to_string()))?)
+            .map_err(|error| UsageError(error.to_string()))?)
     }
 
-    /// The server of `--server` or `TELEGPU_SERVER`.
+    /// Gives the server of `--server` or `TELEGPU_SERVER`.
     pub fn named_server(&self) -> Option<String> {
         self.server.clone().filter(|server| !server.is_empty())
     }
 
     pub fn login(&self) -> Result<Login> {
-        self.login_to(&self.named_server().map_or_else(Login::default_server, Ok)?)
+        self.login_to(&self.named_server().map_or_else(login::default_server, Ok)?)
     }
 
     /// The flags' certificates go over those of the environment and the saved login.
     pub fn login_to(&self, server: &str) -> Result<Login> {
-        let wrong_call = |error: telegpu_client::Error| WrongCall(error.to_string());
-        let found = Login::find(server).map_err(wrong_call)?;
+        let usage_error = |error: telegpu_client::Error| UsageError(error.to_string());
+        let found = login::find(server).map_err(usage_error)?;
         let given = Credentials::of_files([&self.ca, &self.cert, &self.key].map(Option::as_deref));
-        Ok(Login::new(found.server, given.map_err(wrong_call)?.or(found.credentials)))
+        Ok(Login { server: found.server, credentials: given.map_err(usage_error)?.or(found.credentials) })
     }
 
     /// Closes the lease however the work ends, so that the device's memory is not held until it expires.
@@ -70,7 +71,7 @@ impl Remote {
         own_kernels: bool,
         work: impl AsyncFnOnce(&Client) -> Result<T>,
     ) -> Result<T> {
-        // Makes a bad address or certificate a wrong call.
+        // This reports a bad address or certificate as a usage error, which connecting would not.
         self.connection()?;
         let login = self.login()?;
         let gpu = self
@@ -81,42 +82,12 @@ impl Remote {
             .await?;
         let outcome = tokio::select! {
             outcome = progress::show(&gpu, work(&gpu)) => Some(outcome),
-            Ok(()) = stop_signal() => None,
+            () = stop_signal() => None,
         };
         drop(gpu.close().await);
-        // A handler cannot be taken back, so signals must be answered for the rest of the program.
-        tokio::spawn(async {
-            if stop_signal().await.is_ok() {
-                exit_interrupted();
-            }
-        });
+        exit_on_next_signal();
         outcome.unwrap_or_else(|| exit_interrupted())
     }
-}
-
-pub fn exit_interrupted() -> ! {
-    let _no_half_written_file = files::WRITING.lock();
-    std::process::exit(INTERRUPTED)
-}
-
-#[cfg(unix)]
-pub async fn stop_signal() -> std::io::Result<()> {
-    use std::io::IsTerminal;
-    use tokio::signal::unix::{SignalKind, signal};
-    let mut terminate = signal(SignalKind::terminate())?;
-    // Under nohup, stderr is no terminal, and a hang-up must stay ignored.
-    let mut hang_up =
-        signal(if std::io::stderr().is_terminal() { SignalKind::hangup() } else { SignalKind::terminate() })?;
-    tokio::select! {
-        _ = hang_up.recv() => Ok(()),
-        _ = terminate.recv() => Ok(()),
-        interrupted = tokio::signal::ctrl_c() => interrupted,
-    }
-}
-
-#[cfg(not(unix))]
-pub async fn stop_signal() -> std::io::Result<()> {
-    tokio::signal::ctrl_c().await
 }
 
 /// Says where work ran, so that a CPU is never taken for a GPU.

@@ -1,20 +1,21 @@
-//! The way to a server, and the calls that need no lease.
+//! A connection to a server, and the calls that need no lease.
 
 use std::path::PathBuf;
 
 use pyo3::prelude::*;
 use serde_json::json;
-use telegpu_client::diagnostics::machine_text;
-use telegpu_client::{Credentials, Login, Options};
+use telegpu_client::login::{self, Login};
+use telegpu_client::{Credentials, Options};
+use telegpu_reports::doctor::{Link, Report};
 
-use crate::engine::{Engine, Hosted};
+use crate::engine::{Engine, ForkGuarded};
 use crate::error::Result;
 use crate::lease::Lease;
 use crate::served::Models;
 
 #[pyclass(frozen, module = "telegpu._native")]
 pub struct Connection {
-    way: Hosted<telegpu_client::Connection>,
+    connection: ForkGuarded<telegpu_client::Connection>,
     login: Login,
 }
 
@@ -29,28 +30,28 @@ impl Connection {
         token: Option<String>,
         files: [Option<PathBuf>; 3],
     ) -> Result<Self> {
-        let found = Login::find(&address.map_or_else(Login::default_server, Ok)?)?;
+        let found = login::find(&address.map_or_else(login::default_server, Ok)?)?;
         let given = Credentials::of_files(files.each_ref().map(Option::as_deref))?.token(token);
-        Self::to(py, Login::new(found.server, given.or(found.credentials)))
+        Self::open(py, Login { server: found.server, credentials: given.or(found.credentials) })
     }
 
-    /// A connection to the same server, with an engine of its own.
-    fn again(&self, py: Python) -> Result<Self> {
-        Self::to(py, self.login.clone())
+    /// Makes a new connection to the same server, with an engine of its own.
+    fn reconnect(&self, py: Python) -> Result<Self> {
+        Self::open(py, self.login.clone())
     }
 
-    /// Behind a proxy, its calls go to the lease's own server.
-    fn beside(&self, lease: &Lease) -> Result<Self> {
+    /// Gives the connection of a lease. Behind a proxy, its calls go to the lease's own server.
+    fn for_lease(&self, lease: &Lease) -> Result<Self> {
         let (client, engine) = lease.0.get()?;
-        Ok(Self { way: Hosted::new(client.connection(), engine), login: self.login.clone() })
+        Ok(Self { connection: ForkGuarded::new(client.connection(), engine), login: self.login.clone() })
     }
 
     #[getter]
     fn address(&self) -> Result<&str> {
-        Ok(self.way.get()?.0.address())
+        Ok(self.connection.get()?.0.address())
     }
 
-    /// Call it once for a connection.
+    /// Takes a lease. Call it only once for a connection, since an engine watches one lease.
     fn lease(
         &self,
         py: Python,
@@ -58,46 +59,47 @@ impl Connection {
         own_kernels: bool,
         same_host: Option<bool>,
     ) -> Result<Lease> {
-        let (_, engine) = self.way.get()?;
-        let options = Options::default().device(device).own_kernels(own_kernels);
-        let options = same_host.into_iter().fold(options, Options::same_host);
-        let client = engine
-            .wait(py, options.credentials(self.login.credentials.clone()).connect(&self.login.server))?;
-        engine.look_after(&client);
-        Ok(Lease(Hosted::new(client, engine)))
+        let (_, engine) = self.connection.get()?;
+        let options = self.options(device, same_host).own_kernels(own_kernels);
+        let client = engine.wait(py, options.connect(&self.login.server))?;
+        engine.watch_lease(&client);
+        Ok(Lease(ForkGuarded::new(client, engine)))
     }
 
     fn models(&self) -> Result<Models> {
-        let (way, engine) = self.way.get()?;
-        Ok(Models(Hosted::new(way.clone(), engine)))
+        let (connection, engine) = self.connection.get()?;
+        Ok(Models(ForkGuarded::new(connection.clone(), engine)))
     }
 
-    fn ping(&self, py: Python) -> Result<()> {
-        let (way, engine) = self.way.get()?;
-        engine.wait(py, way.server_info()).map(drop)
-    }
-
-    /// As JSON. A server that cannot be reached is a finding, not an error.
-    fn examine(&self, py: Python) -> Result<String> {
-        let (way, engine) = self.way.get()?;
-        let report = engine.wait(py, async {
-            let server = match way.check().await {
-                Ok(server) => server,
-                Err(finding) => return Ok(json!({"findings": [finding]})),
-            };
-            let (devices, (machine, findings)) = (way.devices().await?, way.examine().await?);
-            let text = machine_text(&machine);
-            Ok(json!({"server": server, "devices": devices, "machine": machine, "machine_text": text, "findings": findings}))
-        })?;
-        Ok(report.to_string())
+    /// Gives the doctor's report as JSON and as text. A server that cannot be reached is a finding, not an error.
+    fn examine(&self, py: Python, device: Option<u32>, same_host: Option<bool>) -> Result<(String, String)> {
+        let (connection, engine) = self.connection.get()?;
+        let measure_link = async {
+            let gpu = self.options(device, same_host).connect(&self.login.server).await?;
+            let link = Link::measure(&gpu).await;
+            // A lease that cannot be closed expires by itself.
+            drop(gpu.close().await);
+            Ok::<_, telegpu_client::Error>(link)
+        };
+        let examination = Report::examine(connection, &self.login.credentials, None, measure_link);
+        let report = engine.wait(py, async { Ok(examination.await) })?;
+        Ok((json!(report).to_string(), report.text()))
     }
 }
 
 impl Connection {
-    fn to(py: Python, login: Login) -> Result<Self> {
+    fn options(&self, device: Option<u32>, same_host: Option<bool>) -> Options {
+        let options = Options::default().device(device).credentials(self.login.credentials.clone());
+        match same_host {
+            Some(is_used) => options.same_host(is_used),
+            None => options,
+        }
+    }
+
+    fn open(py: Python, login: Login) -> Result<Self> {
         let engine = Engine::start()?;
-        let way =
+        let connection =
             engine.wait(py, async { telegpu_client::Connection::with(&login.server, &login.credentials) })?;
-        Ok(Self { way: Hosted::new(way, &engine), login })
+        Ok(Self { connection: ForkGuarded::new(connection, &engine), login })
     }
 }

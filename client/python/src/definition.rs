@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 use telegpu_client::{Attribute, Dim, GraphDef, NodeDef, TensorSpec};
+use telegpu_graph::InputDef;
 
 use crate::error::Result;
 use crate::host::Host;
@@ -26,9 +27,10 @@ pub enum Setting {
     Texts(Vec<String>),
 }
 
-/// A name, a type and a shape.
+/// A graph's input, as its name, its type and its shape.
 pub type Input = (String, String, Vec<Extent>);
-/// A name, an operation, inputs, the nodes that it waits for, and attributes.
+/// A graph's node, as its name, its operation, its inputs, the nodes that it waits for, and its attributes. As in a graph
+/// file, `outputs` among those names the results of an operation that has several.
 pub type Node = (String, String, Vec<String>, Vec<String>, HashMap<String, Setting>);
 
 impl From<Extent> for Dim {
@@ -66,11 +68,14 @@ impl From<Setting> for Attribute {
 pub fn definition(inputs: Vec<Input>, nodes: Vec<Node>, outputs: Vec<String>) -> Result<GraphDef> {
     let mut graph = GraphDef::default();
     for (name, dtype, shape) in inputs {
-        graph = graph.input(name, dtype.parse()?, shape);
+        graph.inputs.push(InputDef::new(name, dtype.parse()?, shape));
     }
-    for (name, op, inputs, after, attributes) in nodes {
-        let node = after.into_iter().fold(NodeDef::new(name, op, inputs), NodeDef::after);
-        graph = graph.node(attributes.into_iter().fold(node, |node, (name, value)| node.with(name, value)));
+    for (name, op, inputs, after, mut attributes) in nodes {
+        let mut node = after.into_iter().fold(NodeDef::new(name, op, inputs), NodeDef::after);
+        if let Some(Setting::Texts(results)) = attributes.remove("outputs") {
+            node.outputs = results;
+        }
+        graph.nodes.push(attributes.into_iter().fold(node, |node, (name, value)| node.with(name, value)));
     }
     graph.outputs = outputs;
     Ok(graph)
@@ -79,24 +84,24 @@ pub fn definition(inputs: Vec<Input>, nodes: Vec<Node>, outputs: Vec<String>) ->
 /// An input of a fixed shape, with its values if they are known.
 type Known = (String, String, Vec<u64>, Option<Py<Host>>);
 
-/// The type and shape of one node's result, by the server's own rules.
+/// Gives the type and shape of each of one node's results, by the server's own rules.
 #[pyfunction]
-pub fn result_of(
+pub fn results_of(
     py: Python<'_>,
     inputs: Vec<Known>,
     node: Node,
-) -> Result<(&'static str, Bound<'_, PyTuple>)> {
+    names: Vec<String>,
+) -> Result<Vec<(&'static str, Bound<'_, PyTuple>)>> {
     let declare = |(name, dtype, shape, _): &Known| {
         (name.clone(), dtype.clone(), shape.iter().copied().map(Extent::Fixed).collect())
     };
-    let outputs = vec![node.0.clone()];
     let graph =
-        telegpu_graph::Graph::check(&definition(inputs.iter().map(declare).collect(), vec![node], outputs)?)?;
+        telegpu_graph::Graph::check(&definition(inputs.iter().map(declare).collect(), vec![node], names)?)?;
     let mut known = Vec::new();
     for (input, (_, dtype, shape, values)) in inputs.into_iter().enumerate() {
         let values = values.as_ref().map(|values| &values.get().0);
         known.push(graph.known_input(input, &TensorSpec::new(dtype.parse()?, shape)?, values)?);
     }
-    let result = graph.concretize(&known)?.spec(graph.outputs()[0]).clone();
-    Ok((result.dtype().name(), PyTuple::new(py, result.shape())?))
+    let results = graph.concretize(&known)?.output_specs(&graph);
+    results.iter().map(|result| Ok((result.dtype().name(), PyTuple::new(py, result.shape())?))).collect()
 }

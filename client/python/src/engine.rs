@@ -1,6 +1,6 @@
 //! Runs one connection's tasks on whichever thread waits for it, since waking another costs more than a launch.
 //!
-//! While no call waits, a keeper thread runs them instead. That sends queued work and renews the lease.
+//! While no call waits, a background thread runs them instead. That sends queued work and renews the lease.
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
@@ -17,18 +17,18 @@ use tokio::sync::Notify;
 
 use crate::error::{Failure, Result};
 
-/// How often the keeper looks for queued work while calls come and go.
-const NAP: Duration = Duration::from_micros(500);
-/// With nothing queued, the keeper leaves the tasks to the next call for this long.
+/// The background thread looks for queued work this often while calls come and go.
+const POLL_INTERVAL: Duration = Duration::from_micros(500);
+/// With nothing queued, the background thread stays away this long, since the next call runs the connection's tasks itself.
 const IDLE: Duration = Duration::from_millis(50);
-/// How often a waiting call lets Python handle its signals.
+/// A waiting call lets Python handle its signals this often.
 const TICK: Duration = Duration::from_millis(50);
-/// For closing a lease that the program has left open.
-const FAREWELL: Duration = Duration::from_secs(2);
+/// Closing a lease that the program has left open may take this long.
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
 
 static FORKS: AtomicU64 = AtomicU64::new(0);
-/// Locked only with the GIL, so never during a fork.
-static KEEPERS: Mutex<Vec<(Weak<Shared>, JoinHandle<()>)>> = Mutex::new(Vec::new());
+/// This is locked only while the GIL is held, so it is never locked during a fork.
+static BACKGROUND_THREADS: Mutex<Vec<(Weak<Shared>, JoinHandle<()>)>> = Mutex::new(Vec::new());
 
 pub struct Engine {
     shared: Arc<Shared>,
@@ -37,13 +37,13 @@ pub struct Engine {
 
 struct Shared {
     runtime: Runtime,
-    keeper: OnceLock<Thread>,
+    background: OnceLock<Thread>,
     lease: OnceLock<Client>,
     callers: AtomicUsize,
-    /// Counts each start and end of a wait.
-    edges: AtomicU64,
-    keeper_drives: AtomicBool,
-    keeper_dozes: AtomicBool,
+    /// This counts each start and each end of a call's wait.
+    transitions: AtomicU64,
+    background_drives: AtomicBool,
+    background_sleeps: AtomicBool,
     is_stopped: AtomicBool,
     handover: Notify,
     tick: Notify,
@@ -53,27 +53,29 @@ impl Engine {
     pub fn start() -> PyResult<Arc<Self>> {
         let shared = Arc::new(Shared {
             runtime: Builder::new_current_thread().enable_all().build()?,
-            keeper: OnceLock::new(),
+            background: OnceLock::new(),
             lease: OnceLock::new(),
             callers: 0.into(),
-            edges: 0.into(),
-            keeper_drives: false.into(),
-            keeper_dozes: false.into(),
+            transitions: 0.into(),
+            background_drives: false.into(),
+            background_sleeps: false.into(),
             is_stopped: false.into(),
             handover: Notify::new(),
             tick: Notify::new(),
         });
-        let kept = shared.clone();
-        let keeper = thread::Builder::new().name("telegpu-keeper".to_owned()).spawn(move || kept.keep())?;
-        shared.keeper.get_or_init(|| keeper.thread().clone());
-        let mut keepers = KEEPERS.lock();
-        keepers.retain(|(_, keeper)| !keeper.is_finished());
-        keepers.push((Arc::downgrade(&shared), keeper));
+        let for_thread = shared.clone();
+        let background = thread::Builder::new()
+            .name("telegpu-idle".to_owned())
+            .spawn(move || for_thread.run_in_background())?;
+        shared.background.get_or_init(|| background.thread().clone());
+        let mut threads = BACKGROUND_THREADS.lock();
+        threads.retain(|(_, background)| !background.is_finished());
+        threads.push((Arc::downgrade(&shared), background));
         Ok(Arc::new(Self { shared, forks: FORKS.load(Relaxed) }))
     }
 
-    /// Names the one lease whose queue the keeper watches, and which it closes at the end.
-    pub fn look_after(&self, lease: &Client) {
+    /// Names the one lease whose queue the background thread watches, and which it closes at the end.
+    pub fn watch_lease(&self, lease: &Client) {
         self.shared.lease.get_or_init(|| lease.clone());
     }
 
@@ -108,9 +110,9 @@ impl Drop for Engine {
 }
 
 impl Shared {
-    /// Until the work ends, or until the next tick.
+    /// Runs the tasks until the work ends, or gives `None` at the next tick.
     fn drive<T>(&self, mut work: impl Future<Output = T> + Unpin) -> Option<T> {
-        // A call that need not wait runs no task, so it must not keep the keeper from running them.
+        // A call that need not wait runs no task, so it must not keep the background thread from running them.
         let at_once = {
             let _context = self.runtime.enter();
             (&mut work).now_or_never()
@@ -119,8 +121,8 @@ impl Shared {
             return at_once;
         }
         self.callers.fetch_add(1, SeqCst);
-        self.edges.fetch_add(1, SeqCst);
-        if self.keeper_drives.load(SeqCst) {
+        self.transitions.fetch_add(1, SeqCst);
+        if self.background_drives.load(SeqCst) {
             self.handover.notify_one();
         }
         let outcome = self.runtime.block_on(async {
@@ -131,27 +133,30 @@ impl Shared {
             }
         });
         self.callers.fetch_sub(1, SeqCst);
-        self.edges.fetch_add(1, SeqCst);
-        if self.keeper_dozes.load(SeqCst) {
-            self.wake_keeper();
+        self.transitions.fetch_add(1, SeqCst);
+        if self.background_sleeps.load(SeqCst) {
+            self.wake_background();
         }
         outcome
     }
 
-    fn keep(&self) {
-        let (mut seen, mut latest_edge, mut latest_tick) = (0, Instant::now(), Instant::now());
+    fn run_in_background(&self) {
+        let mut seen = 0;
+        let mut latest_transition = Instant::now();
+        let mut latest_tick = Instant::now();
         while !self.is_stopped.load(SeqCst) {
-            let edges = self.edges.load(SeqCst);
-            if std::mem::replace(&mut seen, edges) != edges {
-                latest_edge = Instant::now();
-                thread::park_timeout(NAP);
+            let transitions = self.transitions.load(SeqCst);
+            if std::mem::replace(&mut seen, transitions) != transitions {
+                latest_transition = Instant::now();
+                thread::park_timeout(POLL_INTERVAL);
             } else if self.callers.load(SeqCst) > 0 {
-                self.unless_changed(edges, &self.keeper_dozes, || thread::park_timeout(TICK));
-            } else if latest_edge.elapsed() < IDLE && self.lease.get().is_none_or(|lease| lease.queued() == 0)
+                self.unless_changed(transitions, &self.background_sleeps, || thread::park_timeout(TICK));
+            } else if latest_transition.elapsed() < IDLE
+                && self.lease.get().is_none_or(|lease| lease.queued() == 0)
             {
-                thread::park_timeout(NAP);
+                thread::park_timeout(POLL_INTERVAL);
             } else {
-                self.unless_changed(edges, &self.keeper_drives, || {
+                self.unless_changed(transitions, &self.background_drives, || {
                     self.runtime.block_on(self.handover.notified())
                 });
             }
@@ -163,36 +168,39 @@ impl Shared {
         }
         if let Some(lease) = self.lease.get() {
             drop(
-                self.runtime.block_on(async { tokio::time::timeout(FAREWELL, lease.clone().close()).await }),
+                self.runtime
+                    .block_on(async { tokio::time::timeout(CLOSE_TIMEOUT, lease.clone().close()).await }),
             );
         }
     }
 
     /// A caller that comes or goes meanwhile either sees the flag, or keeps `rest` from starting.
-    fn unless_changed(&self, edges: u64, flag: &AtomicBool, rest: impl FnOnce()) {
+    fn unless_changed(&self, transitions: u64, flag: &AtomicBool, rest: impl FnOnce()) {
         flag.store(true, SeqCst);
-        if self.edges.load(SeqCst) == edges {
+        if self.transitions.load(SeqCst) == transitions {
             rest();
         }
         flag.store(false, SeqCst);
     }
 
-    fn wake_keeper(&self) {
-        self.keeper.get().into_iter().for_each(Thread::unpark);
+    fn wake_background(&self) {
+        if let Some(thread) = self.background.get() {
+            thread.unpark();
+        }
     }
 
     fn stop(&self) {
         self.is_stopped.store(true, SeqCst);
         self.handover.notify_one();
-        self.wake_keeper();
+        self.wake_background();
     }
 }
 
 /// Something that lives on an engine. A forked child may neither use nor drop it: its sockets and rings are the
 /// parent's, and its locks may be held by threads that the child does not have.
-pub struct Hosted<T>(Option<(T, Arc<Engine>)>);
+pub struct ForkGuarded<T>(Option<(T, Arc<Engine>)>);
 
-impl<T> Hosted<T> {
+impl<T> ForkGuarded<T> {
     pub fn new(value: T, engine: &Arc<Engine>) -> Self {
         Self(Some((value, engine.clone())))
     }
@@ -205,7 +213,7 @@ impl<T> Hosted<T> {
     }
 }
 
-impl<T> Drop for Hosted<T> {
+impl<T> Drop for ForkGuarded<T> {
     fn drop(&mut self) {
         std::mem::forget(self.0.take_if(|(_, engine)| engine.is_inherited()));
     }
@@ -214,18 +222,20 @@ impl<T> Drop for Hosted<T> {
 #[pyfunction]
 pub fn after_fork() {
     FORKS.fetch_add(1, Relaxed);
-    std::mem::forget(std::mem::take(&mut *KEEPERS.lock()));
+    std::mem::forget(std::mem::take(&mut *BACKGROUND_THREADS.lock()));
 }
 
 /// Closes every lease, so that none holds a device's memory until it expires.
 #[pyfunction]
 pub fn shut_down(py: Python) {
-    let keepers = std::mem::take(&mut *KEEPERS.lock());
+    let threads = std::mem::take(&mut *BACKGROUND_THREADS.lock());
     py.detach(|| {
-        keepers.iter().filter_map(|(shared, _)| shared.upgrade()).for_each(|shared| shared.stop());
-        let end = Instant::now() + FAREWELL;
-        while keepers.iter().any(|(_, keeper)| !keeper.is_finished()) && Instant::now() < end {
-            thread::sleep(NAP);
+        for shared in threads.iter().filter_map(|(shared, _)| shared.upgrade()) {
+            shared.stop();
+        }
+        let end = Instant::now() + CLOSE_TIMEOUT;
+        while threads.iter().any(|(_, background)| !background.is_finished()) && Instant::now() < end {
+            thread::sleep(POLL_INTERVAL);
         }
     });
 }

@@ -1,11 +1,11 @@
-//! The client's errors as the exceptions of `telegpu.errors`.
+//! The client's errors as the exceptions of `telegpu._errors`.
 
 use pyo3::prelude::*;
 use telegpu_client::Error;
 
 pub type Result<T> = std::result::Result<T, Failure>;
 
-/// Lets `?` take both kinds of error.
+/// An error of the client or of Python, so that `?` can take both.
 pub enum Failure {
     Client(Error),
     Python(PyErr),
@@ -27,7 +27,7 @@ impl From<PyErr> for Failure {
 impl From<Failure> for PyErr {
     fn from(failure: Failure) -> Self {
         let raised = Python::attach(|py| {
-            let errors = py.import("telegpu.errors")?;
+            let errors = py.import("telegpu._errors")?;
             let exception = match failure {
                 Failure::Python(error) => return Err(error),
                 Failure::Forked => errors.call_method0("_forked")?,

@@ -6,25 +6,27 @@ use std::sync::Arc;
 use futures_util::FutureExt;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
-use telegpu_client::{Client, GraphDef, Launch, inspection, views};
+use telegpu_client::{Client, GraphDef, Launch, inspection};
 use telegpu_graph::InputDef;
+use telegpu_reports::inspection::{dot, json, svg, table};
 
 use crate::definition::{Extent, Input};
-use crate::engine::{Engine, Hosted};
+use crate::engine::{Engine, ForkGuarded};
 use crate::error::Result;
+use crate::handle::{Handle, operand};
 use crate::host::{Received, downloaded};
-use crate::lease::{Handle, finish, make_room, operand};
+use crate::queue::{finish, limit_queue};
 
 #[pyclass(frozen, module = "telegpu._native")]
 pub struct Graph {
-    graph: Hosted<(telegpu_client::Graph, Client)>,
-    /// Those that are not weights.
+    graph: ForkGuarded<(telegpu_client::Graph, Client)>,
+    /// These are the inputs that are not weights.
     inputs: Vec<InputDef>,
     #[pyo3(get)]
     outputs: Vec<String>,
 }
 
-/// The outputs that came back, in the graph's order, and the seconds on the device.
+/// A finished launch: the outputs that came back, in the graph's order, and the seconds on the device.
 type Finished<'a> = (Vec<(&'a str, Received)>, f64);
 
 #[pymethods]
@@ -37,14 +39,15 @@ impl Graph {
         self.inputs.iter().map(describe).collect()
     }
 
-    /// The inputs that a launch updates in place.
+    /// Gives the inputs that a launch updates in place.
     #[getter]
     fn states(&self) -> Result<Vec<String>> {
         let ((graph, _), _) = self.graph.get()?;
         Ok(graph.states())
     }
 
-    /// As far as is known yet. The cause may pass, as a quota's does, so a cache must not keep such a graph.
+    /// Says whether the server has refused the graph so far. The cause may pass, as a quota's does, so a cache must not
+    /// keep such a graph.
     #[getter]
     fn was_refused(&self) -> Result<bool> {
         let ((graph, _), _) = self.graph.get()?;
@@ -60,7 +63,7 @@ impl Graph {
         repeat: u32,
     ) -> Result<Vec<Handle>> {
         let ((_, client), engine) = self.graph.get()?;
-        make_room(py, client, engine)?;
+        limit_queue(py, client, engine)?;
         let mut made = self.launch(inputs, out, repeat)?.resident()?;
         Ok(self.outputs.iter().filter_map(|name| Some(Handle::new(made.remove(name)?, engine))).collect())
     }
@@ -91,8 +94,10 @@ impl Graph {
         profile: bool,
     ) -> Result<Inspection> {
         let ((graph, _), engine) = self.graph.get()?;
-        let mut inspector =
-            dims.into_iter().fold(graph.inspect(), |inspector, (name, n)| inspector.dim(name, n));
+        let mut inspector = graph.inspect();
+        for (name, extent) in dims {
+            inspector = inspector.dim(name, extent);
+        }
         for (name, value) in inputs {
             inspector = inspector.input(name.extract::<String>()?, operand(&value)?);
         }
@@ -109,7 +114,7 @@ impl Graph {
         is_weight: impl Fn(&str) -> bool,
     ) -> Self {
         let inputs = definition.inputs.into_iter().filter(|input| !is_weight(&input.name)).collect();
-        Self { graph: Hosted::new((graph, client.clone()), engine), inputs, outputs: definition.outputs }
+        Self { graph: ForkGuarded::new((graph, client.clone()), engine), inputs, outputs: definition.outputs }
     }
 
     fn launch(&self, inputs: &Bound<PyDict>, out: Option<&Bound<PyDict>>, repeat: u32) -> Result<Launch> {
@@ -132,18 +137,18 @@ pub struct Inspection(inspection::Inspection);
 #[pymethods]
 impl Inspection {
     fn json(&self) -> String {
-        views::json(&self.0).to_string()
+        json(&self.0).to_string()
     }
 
     fn table(&self) -> String {
-        views::table(&self.0)
+        table(&self.0)
     }
 
     fn dot(&self) -> String {
-        views::dot(&self.0)
+        dot(&self.0)
     }
 
     fn svg(&self, py: Python) -> Result<String> {
-        Ok(py.detach(|| views::svg(&self.0))?)
+        Ok(py.detach(|| svg(&self.0))?)
     }
 }

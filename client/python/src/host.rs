@@ -10,7 +10,7 @@ use telegpu_client::{DownloadedBytes, HostTensor, TensorSpec};
 use crate::engine::Engine;
 use crate::error::Result;
 
-/// The widest element type needs this.
+/// The widest element type needs this alignment.
 const ALIGNMENT: usize = 8;
 
 /// An array's values, read in place.
@@ -19,8 +19,8 @@ pub struct Host(pub HostTensor);
 
 struct Borrowed {
     bytes: &'static [u8],
-    /// It pins the memory. Unlike a `PyBuffer` it can be dropped without the GIL, which the client's threads
-    /// must never wait for.
+    /// The view pins the memory. Unlike a `PyBuffer` it can be dropped without the GIL, which the client's threads must
+    /// never wait for.
     _view: Py<PyMemoryView>,
 }
 
@@ -74,7 +74,7 @@ impl Downloaded {
     }
 }
 
-/// The type's name, the shape, and writable bytes.
+/// A result for Python, as its type's name, its shape, and writable bytes.
 pub type Received = (&'static str, Vec<u64>, Py<PyAny>);
 
 /// Copies a result that came inside a message, whose bytes are immutable.

@@ -2,46 +2,50 @@
 
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
-use telegpu_client::{Connection, views};
+use telegpu_client::Connection;
+use telegpu_reports::model_json;
 
-use crate::engine::Hosted;
+use crate::engine::ForkGuarded;
 use crate::error::Result;
 use crate::host::{Host, Received, received};
 
-/// Descriptions are JSON, as `telegpu model list --json` has them.
+/// A server's models. They are described in JSON, as `telegpu model list --json` has it.
 #[pyclass(frozen, module = "telegpu._native")]
-pub struct Models(pub Hosted<Connection>);
+pub struct Models(pub ForkGuarded<Connection>);
 
 #[pyclass(frozen, module = "telegpu._native")]
-pub struct ServedModel(Hosted<telegpu_client::ServedModel>);
+pub struct ServedModel(ForkGuarded<telegpu_client::ServedModel>);
 
 #[pymethods]
 impl Models {
     fn describe(&self, py: Python) -> Result<Vec<String>> {
-        let (way, engine) = self.0.get()?;
-        Ok(engine.wait(py, way.models())?.iter().map(|model| views::model_json(model).to_string()).collect())
+        let (connection, engine) = self.0.get()?;
+        Ok(engine.wait(py, connection.models())?.iter().map(|model| model_json(model).to_string()).collect())
     }
 
     fn load(&self, py: Python, name: &str, version: Option<u64>) -> Result<String> {
-        let (way, engine) = self.0.get()?;
-        Ok(views::model_json(&engine.wait(py, way.load_model(name, version))?).to_string())
+        let (connection, engine) = self.0.get()?;
+        Ok(model_json(&engine.wait(py, connection.load_model(name, version))?).to_string())
     }
 
     fn unload(&self, py: Python, name: &str) -> Result<()> {
-        let (way, engine) = self.0.get()?;
-        engine.wait(py, way.unload_model(name))
+        let (connection, engine) = self.0.get()?;
+        engine.wait(py, connection.unload_model(name))
     }
 
     fn model(&self, name: &str, version: Option<u64>) -> Result<ServedModel> {
-        let (way, engine) = self.0.get()?;
-        let model = version.into_iter().fold(way.model(name), telegpu_client::ServedModel::version);
-        Ok(ServedModel(Hosted::new(model, engine)))
+        let (connection, engine) = self.0.get()?;
+        let mut model = connection.model(name);
+        if let Some(version) = version {
+            model = model.version(version);
+        }
+        Ok(ServedModel(ForkGuarded::new(model, engine)))
     }
 }
 
 #[pymethods]
 impl ServedModel {
-    /// The outputs, all of them if none is named, and the batch's seconds on the device.
+    /// Gives the outputs, all of them if none is named, and the batch's seconds on the device.
     fn infer(
         &self,
         py: Python,

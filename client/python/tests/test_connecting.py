@@ -81,7 +81,7 @@ def test_a_refusal_is_not_cached(backend):
 
 def test_every_reason_that_a_caller_can_act_on_has_a_class():
     reasons = set(re.findall(r'= "([A-Z_]+)",', (ROOT / "graph/src/error.rs").read_text()))
-    plain = {name for name in reasons if type(telegpu.errors._from_reason(name, "", None, None)) is telegpu.Error}
+    plain = {name for name in reasons if type(telegpu._errors._from_reason(name, "", None, None)) is telegpu.Error}
     protocol = {"HANDLE_IN_USE", "TRANSFER_NOT_FOUND", "OUT_OF_SEQUENCE", "STREAM_FENCED", "REPLY_LOST"}
     assert plain == protocol | {"DEADLINE_EXCEEDED", "INTERNAL", "UNKNOWN"}
 
@@ -142,6 +142,6 @@ def test_a_build_from_source_has_no_server_code_and_the_workspaces_versions():
 
     ours, workspace = locked(ROOT / "client/python/Cargo.lock"), locked(ROOT / "Cargo.lock")
     own = {name.removeprefix("telegpu-") for name, _ in ours if name.startswith(("telegpu", "cudarc"))}
-    assert own == {"python", "client", "graph", "proto", "shm"}
+    assert own == {"python", "reports", "client", "onnx", "graph", "proto", "shm"}
     assert {name for name, _ in ours - workspace if not name.startswith("pyo3")} == {"telegpu-python", "target-lexicon"}
     assert ("telegpu", telegpu.__version__) in workspace

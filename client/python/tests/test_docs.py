@@ -8,12 +8,14 @@ import pytest
 ROOT = Path(__file__).parents[3]
 PAGES = {
     page: re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL)
-    for page in ("docs/start-lab.md", "docs/python.md")
+    for page in ("README.md", "docs/start/lab.md", "docs/guides/python.md")
 }
 EXAMPLES = [
     pytest.param(blocks[0] * bool(at) + block, id=f"{page}-{at}", marks=[pytest.mark.cuda] * ("Kernel" in block))
     for page, blocks in PAGES.items()
     for at, block in enumerate(blocks)
+    # tests/manual runs the README's call through Triton's client.
+    if "tritonclient" not in block
 ]
 
 

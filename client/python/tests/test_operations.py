@@ -69,6 +69,17 @@ def test_the_parts_of_a_network(gpu, random):
     agree(telegpu.attention(t, t, t, seen.T, scale=0.1), softmax(np.where(seen.T, scores / 10, -np.inf)) @ x)
 
 
+def test_topk_gives_what_a_stable_sort_gives(gpu, random):
+    x = (random(300, 3) * 20).astype(np.int32)
+    for run in (lambda function: function, telegpu.graph):
+        for largest, order in [(True, np.argsort(-x, 0, kind="stable")), (False, np.argsort(x, 0, kind="stable"))]:
+            values, positions = run(lambda t, largest=largest: telegpu.topk(t, 5, 0, largest=largest))(gpu.tensor(x))
+            agree(positions, order[:5])
+            agree(values, np.take_along_axis(x, order[:5], 0))
+        with pytest.raises(telegpu.ShapeError, match="ask for 0 to 3"):
+            run(lambda t: telegpu.topk(t, 4))(gpu.tensor(x))
+
+
 def test_any_operation_by_name(gpu, random):
     x = random(4, 6)
     for run in (lambda function: function, telegpu.graph):

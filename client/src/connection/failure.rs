@@ -6,8 +6,6 @@ use telegpu_graph::{Error, Reason, printable};
 use telegpu_proto::error_from_status;
 use tonic::{Code, ConnectError, Status};
 
-use super::Connection;
-
 const IS_IT_RUNNING: &str = "the address, and that telegpud is running";
 
 /// rustls's errors reach the caller only as text. Each row has words of such a text, and what to check.
@@ -22,30 +20,38 @@ const TLS_REMEDIES: [(&str, &str); 5] = [
     ("received fatal alert", "whether it wants a client certificate, which --cert and --key name"),
 ];
 
-impl Connection {
-    pub(crate) fn explain(&self, status: &Status) -> Error {
+/// What is known about the server of a failed call.
+pub(super) struct Peer<'a> {
+    pub address: &'a str,
+    pub uses_tls: bool,
+    /// Whether any call has had an answer, which proves that the scheme is right.
+    pub has_answered: bool,
+}
+
+impl Peer<'_> {
+    pub fn explain(&self, status: &Status) -> Error {
         error_from_status(status).unwrap_or_else(|| match (root_cause(status), status.code()) {
             (Some(root), _) => self.transport_failure(status, &root.to_string()),
             (None, Code::Unimplemented) => self.unreachable("what answers there is not a telegpu server"),
             (None, Code::Unauthenticated | Code::PermissionDenied) => Reason::Unauthenticated.error(format!(
                 "{} refuses the call: {}. Put a valid token in TELEGPU_TOKEN",
-                self.address(),
+                self.address,
                 printable(status.message())
             )),
             (None, code) => self.unreachable(&format!("{code:?}: {}", status.message())),
         })
     }
 
-    pub(crate) fn unreachable(&self, why: &str) -> Error {
+    pub fn unreachable(&self, why: &str) -> Error {
         self.unreachable_with(why, IS_IT_RUNNING)
     }
 
     fn transport_failure(&self, status: &Status, why: &str) -> Error {
-        let server = self.address();
+        let server = self.address;
         let was_accepted = !causes(status).any(|cause| cause.is::<ConnectError>());
-        let check = if !self.uses_tls() && was_accepted && !self.has_answered() {
+        let check = if !self.uses_tls && was_accepted && !self.has_answered {
             format!("whether it serves TLS, since it hangs up on plain text; if so, write https://{server}")
-        } else if self.uses_tls() && why.contains("corrupt message") {
+        } else if self.uses_tls && why.contains("corrupt message") {
             format!("whether it serves plain text; if so, and you trust the network, write http://{server}")
         } else {
             let row = TLS_REMEDIES.iter().find(|(words, _)| why.contains(words));
@@ -57,7 +63,7 @@ impl Connection {
     fn unreachable_with(&self, why: &str, check: &str) -> Error {
         Reason::Unreachable.error(format!(
             "cannot reach the server at {}: {}. Check {check}; `telegpu doctor` tells more",
-            self.address(),
+            self.address,
             printable(why)
         ))
     }

@@ -17,29 +17,30 @@ use tonic::transport::{Channel, Error};
 use tower::{Service, ServiceExt};
 
 const ATTEMPTS: u32 = 4;
-/// A peer that lets this much through has begun on the call. Keeping more would hold a whole streamed upload in memory.
+/// At most this much of a request is kept for resending. A peer that has taken more has begun on the call,
+/// and keeping it all would hold a whole streamed upload in memory.
 const MAX_KEPT_BYTES: usize = 16 << 20;
 
 #[derive(Clone, Debug)]
 pub struct Resending {
     pub channel: Channel,
-    /// Set by the first answer, which proves that the server speaks this scheme.
+    /// Whether any call has had an answer, which proves that the server speaks this scheme.
     pub has_answered: Arc<AtomicBool>,
 }
 
 /// A call's body, which its attempts share.
-struct Source {
-    rest: Body,
-    /// Until the answer begins, or they are too many.
-    taken: Option<Vec<Bytes>>,
-    taken_bytes: usize,
+struct SharedBody {
+    unsent: Body,
+    /// The frames are kept for another attempt until the answer begins, or until they are too many.
+    sent_frames: Option<Vec<Bytes>>,
+    sent_bytes: usize,
     attempt: u32,
 }
 
 struct Attempt {
     number: u32,
-    again: std::vec::IntoIter<Bytes>,
-    source: Arc<Mutex<Source>>,
+    replayed: std::vec::IntoIter<Bytes>,
+    body: Arc<Mutex<SharedBody>>,
 }
 
 impl Service<Request<Body>> for Resending {
@@ -53,18 +54,22 @@ impl Service<Request<Body>> for Resending {
 
     fn call(&mut self, request: Request<Body>) -> Self::Future {
         let Self { mut channel, has_answered } = self.clone();
-        let (head, rest) = request.into_parts();
-        let source =
-            Arc::new(Mutex::new(Source { rest, taken: Some(Vec::new()), taken_bytes: 0, attempt: 1 }));
+        let (head, unsent) = request.into_parts();
+        let body = Arc::new(Mutex::new(SharedBody {
+            unsent,
+            sent_frames: Some(Vec::new()),
+            sent_bytes: 0,
+            attempt: 1,
+        }));
         Box::pin(async move {
-            let mut attempt = Attempt { number: 1, again: Vec::new().into_iter(), source: source.clone() };
+            let mut attempt = Attempt { number: 1, replayed: Vec::new().into_iter(), body: body.clone() };
             loop {
                 let request = Request::from_parts(head.clone(), Body::new(attempt));
                 let answer = channel.ready().await?.call(request).await;
-                match answer.as_ref().is_err_and(never_began).then(|| Attempt::next(&source)).flatten() {
+                match answer.as_ref().is_err_and(never_began).then(|| Attempt::next(&body)).flatten() {
                     Some(next) => attempt = next,
                     None => {
-                        source.lock().taken = None;
+                        body.lock().sent_frames = None;
                         return answer.inspect(|_| has_answered.store(true, Relaxed));
                     }
                 }
@@ -73,7 +78,7 @@ impl Service<Request<Body>> for Resending {
     }
 }
 
-/// It was never written, or HTTP/2 promises that the peer did nothing with it.
+/// Says whether the call was never written, or HTTP/2 promises that the peer did nothing with it.
 fn never_began(error: &Error) -> bool {
     let is_declined = |error: &h2::Error| {
         let reason = if error.is_go_away() { h2::Reason::NO_ERROR } else { h2::Reason::REFUSED_STREAM };
@@ -86,11 +91,11 @@ fn never_began(error: &Error) -> bool {
 }
 
 impl Attempt {
-    fn next(source: &Arc<Mutex<Source>>) -> Option<Self> {
-        let Source { taken, attempt, .. } = &mut *source.lock();
-        let again = taken.clone().filter(|_| *attempt < ATTEMPTS)?.into_iter();
+    fn next(body: &Arc<Mutex<SharedBody>>) -> Option<Self> {
+        let SharedBody { sent_frames, attempt, .. } = &mut *body.lock();
+        let replayed = sent_frames.clone().filter(|_| *attempt < ATTEMPTS)?.into_iter();
         *attempt += 1;
-        Some(Self { number: *attempt, again, source: source.clone() })
+        Some(Self { number: *attempt, replayed, body: body.clone() })
     }
 }
 
@@ -102,21 +107,21 @@ impl http_body::Body for Attempt {
         mut self: Pin<&mut Self>,
         context: &mut Context,
     ) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
-        if let Some(data) = self.again.next() {
+        if let Some(data) = self.replayed.next() {
             return Poll::Ready(Some(Ok(Frame::data(data))));
         }
-        let Source { rest, taken, taken_bytes, attempt } = &mut *self.source.lock();
+        let SharedBody { unsent, sent_frames, sent_bytes, attempt } = &mut *self.body.lock();
         if *attempt != self.number {
             return Poll::Ready(Some(Err(Status::cancelled("the call was sent again"))));
         }
         // A body must not be polled past its end, so the end is remembered.
-        let frame = ready!(Pin::new(&mut *rest).poll_frame(context));
-        match (&frame, taken) {
-            (None, _) => *rest = Body::empty(),
-            (Some(Ok(_)), taken) if *taken_bytes > MAX_KEPT_BYTES => *taken = None,
-            (Some(Ok(frame)), Some(taken)) => {
-                *taken_bytes += frame.data_ref().map_or(0, Bytes::len);
-                taken.extend(frame.data_ref().cloned());
+        let frame = ready!(Pin::new(&mut *unsent).poll_frame(context));
+        match (&frame, sent_frames) {
+            (None, _) => *unsent = Body::empty(),
+            (Some(Ok(_)), sent_frames) if *sent_bytes > MAX_KEPT_BYTES => *sent_frames = None,
+            (Some(Ok(frame)), Some(sent_frames)) => {
+                *sent_bytes += frame.data_ref().map_or(0, Bytes::len);
+                sent_frames.extend(frame.data_ref().cloned());
             }
             _ => {}
         }
@@ -124,7 +129,7 @@ impl http_body::Body for Attempt {
     }
 
     fn is_end_stream(&self) -> bool {
-        let source = self.source.lock();
-        self.again.len() == 0 && source.attempt == self.number && source.rest.is_end_stream()
+        let body = self.body.lock();
+        self.replayed.len() == 0 && body.attempt == self.number && body.unsent.is_end_stream()
     }
 }

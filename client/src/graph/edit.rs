@@ -1,4 +1,4 @@
-//! Changing a graph, by its nodes' names.
+//! Edits a graph on the server, by its nodes' names.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -10,7 +10,7 @@ use telegpu_proto::command::Reply;
 use telegpu_proto::v1::EditGraphRequest;
 use telegpu_proto::v1::command::Kind;
 
-use super::{Created, Graph, Version, handles};
+use super::{Graph, RemoteGraph, Version, handles};
 use crate::Tensor;
 use crate::pending::unexpected_reply;
 
@@ -28,40 +28,40 @@ impl Editor {
         Self { graph, edits: Vec::new(), bindings: HashMap::new() }
     }
 
-    fn then(mut self, edit: Edit) -> Self {
+    fn push_edit(mut self, edit: Edit) -> Self {
         self.edits.push(edit);
         self
     }
 
     /// Makes `later` wait for `earlier`.
     pub fn add_edge(self, earlier: &str, later: &str) -> Self {
-        self.then(Edit::AddEdge { earlier: earlier.into(), later: later.into() })
+        self.push_edit(Edit::AddEdge { earlier: earlier.into(), later: later.into() })
     }
 
     pub fn remove_edge(self, earlier: &str, later: &str) -> Self {
-        self.then(Edit::RemoveEdge { earlier: earlier.into(), later: later.into() })
+        self.push_edit(Edit::RemoveEdge { earlier: earlier.into(), later: later.into() })
     }
 
     pub fn add_node(self, node: NodeDef) -> Self {
-        self.then(Edit::AddNode(node))
+        self.push_edit(Edit::AddNode(node))
     }
 
     /// Replaces the node of the same name. Its ordering edges stay.
     pub fn replace_node(self, node: NodeDef) -> Self {
-        self.then(Edit::ReplaceNode(node))
+        self.push_edit(Edit::ReplaceNode(node))
     }
 
     pub fn remove_node(self, name: &str) -> Self {
-        self.then(Edit::RemoveNode(name.into()))
+        self.push_edit(Edit::RemoveNode(name.into()))
     }
 
     /// Changes a scalar, such as a GEMM's `alpha` or a constant's `value`, or any other attribute.
     pub fn set(self, node: &str, attribute: &str, value: impl Into<Attribute>) -> Self {
-        self.then(Edit::SetAttribute { node: node.into(), name: attribute.into(), value: value.into() })
+        self.push_edit(Edit::SetAttribute { node: node.into(), name: attribute.into(), value: value.into() })
     }
 
     pub fn set_outputs(self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        self.then(Edit::SetOutputs(names.into_iter().map(Into::into).collect()))
+        self.push_edit(Edit::SetOutputs(names.into_iter().map(Into::into).collect()))
     }
 
     /// Adds a copy of another graph, with `prefix/` before each name. Its outputs become outputs.
@@ -74,7 +74,7 @@ impl Editor {
     ) -> Self {
         let connections =
             connections.into_iter().map(|(input, value)| (input.into(), value.into())).collect();
-        self.then(Edit::Compose { prefix: prefix.into(), graph: graph.clone(), connections })
+        self.push_edit(Edit::Compose { prefix: prefix.into(), graph: graph.clone(), connections })
     }
 
     /// Binds an input to a tensor, in place of any other.
@@ -84,13 +84,13 @@ impl Editor {
     }
 
     async fn apply(self) -> Result<Edited> {
-        let Created { lease, handle, version, .. } = &*self.graph.0;
+        let RemoteGraph { lease, handle, version, .. } = &*self.graph.0;
         let (ticket, old, new) = {
             let mut version = version.lock();
             let bindings = version.bindings.clone().into_iter().chain(self.bindings.clone()).collect();
             let new = Version::check(version.definition.edited(&self.edits)?, bindings)?;
-            let (edits, bindings) =
-                (self.edits.iter().map(Into::into).collect(), handles(lease, &self.bindings)?);
+            let edits = self.edits.iter().map(Into::into).collect();
+            let bindings = handles(lease, &self.bindings)?;
             let ticket = lease.commands.submit(Kind::EditGraph(EditGraphRequest {
                 handle: *handle,
                 edits,
@@ -99,7 +99,7 @@ impl Editor {
             }))?;
             (ticket, std::mem::replace(&mut *version, new.clone()), new)
         };
-        // A task of its own, so that a refusal is taken back even if nobody waits for it.
+        // This runs as a task of its own, so that a refusal is taken back even if nobody waits for it.
         let settled = tokio::spawn(async move {
             let outcome = ticket.wait().await;
             let mut version = self.graph.0.version.lock();

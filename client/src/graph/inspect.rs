@@ -1,4 +1,4 @@
-//! Looking inside a graph.
+//! Asks the server to describe and profile a graph.
 
 use std::collections::HashMap;
 
@@ -9,7 +9,7 @@ use telegpu_proto::command::Reply;
 use telegpu_proto::v1::InspectGraphRequest;
 use telegpu_proto::v1::command::Kind;
 
-use super::{Created, Graph};
+use super::{Graph, RemoteGraph};
 use crate::Operand;
 use crate::pending::unexpected_reply;
 
@@ -28,13 +28,13 @@ impl Inspector {
         Self { graph, inputs: HashMap::new(), dims: HashMap::new(), profile: false }
     }
 
-    /// Needed for an input that decides a shape.
+    /// Supplies an input's values, which are needed if the input decides a shape.
     pub fn input(mut self, name: impl Into<String>, tensor: impl Into<Operand>) -> Self {
         self.inputs.insert(name.into(), tensor.into());
         self
     }
 
-    /// A symbolic dimension that no input decides is 1, unless it is given here.
+    /// Sets a symbolic dimension that no input decides. Such a dimension is otherwise 1.
     pub fn dim(mut self, name: impl Into<String>, extent: u64) -> Self {
         self.dims.insert(name.into(), extent);
         self
@@ -47,7 +47,7 @@ impl Inspector {
     }
 
     async fn ask(self) -> Result<Inspection> {
-        let Created { lease, handle, .. } = &*self.graph.0;
+        let RemoteGraph { lease, handle, .. } = &*self.graph.0;
         let (names, mut operands): (Vec<_>, Vec<_>) = self.inputs.into_iter().unzip();
         let inputs = names.into_iter().zip(Operand::encode_all(&mut operands, lease)?).collect();
         let request = InspectGraphRequest {

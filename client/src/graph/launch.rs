@@ -1,6 +1,7 @@
-//! Running a graph.
+//! Builds and submits a launch of a graph.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
 use telegpu_graph::{HostTensor, Quoted, Reason, Result, TensorSpec, quoted_list, refuse};
@@ -8,8 +9,9 @@ use telegpu_proto::command::{Reply, RunReport};
 use telegpu_proto::v1::LaunchGraphRequest;
 use telegpu_proto::v1::command::Kind;
 
-use super::{Created, Graph};
-use crate::commands::Ticket;
+use super::prepared::Arguments;
+use super::{Graph, RemoteGraph, Version};
+use crate::commands::{Payload, Ticket};
 use crate::pending::unexpected_reply;
 use crate::{Operand, Pending, Tensor};
 
@@ -17,9 +19,7 @@ use crate::{Operand, Pending, Tensor};
 #[must_use = "nothing is sent until the launch is awaited or submitted"]
 pub struct Launch {
     graph: Graph,
-    inputs: Vec<(String, Operand)>,
-    outputs: Vec<(String, Tensor)>,
-    times: u32,
+    arguments: Arguments,
 }
 
 /// A finished launch.
@@ -42,31 +42,24 @@ impl Outputs {
 
 impl Launch {
     pub(super) fn new(graph: Graph) -> Self {
-        Self { graph, inputs: Vec::new(), outputs: Vec::new(), times: 1 }
+        Self { graph, arguments: Arguments { inputs: Vec::new(), outputs: Vec::new(), times: 1 } }
     }
 
-    /// For this launch alone, it takes the place of a bound tensor.
+    /// Supplies an input. If the input is bound, this takes the bound tensor's place for this launch alone.
     pub fn input(mut self, name: impl Into<String>, tensor: impl Into<Operand>) -> Self {
-        self.inputs.push((name.into(), tensor.into()));
+        self.arguments.inputs.push((name.into(), tensor.into()));
         self
-    }
-
-    /// Sorts the inputs by name. Of two with one name, it keeps the later.
-    fn sort_inputs(&mut self) {
-        self.inputs.reverse();
-        self.inputs.sort_by(|(left, _), (right, _)| left.cmp(right));
-        self.inputs.dedup_by(|(left, _), (right, _)| left == right);
     }
 
     /// Writes an output over a tensor of its type and shape, which may be an input, instead of sending it back.
     pub fn output(mut self, name: impl Into<String>, tensor: &Tensor) -> Self {
-        self.outputs.push((name.into(), tensor.clone()));
+        self.arguments.outputs.push((name.into(), tensor.clone()));
         self
     }
 
     /// Runs the graph this many times, one after another.
     pub fn repeat(mut self, times: u32) -> Self {
-        self.times = times;
+        self.arguments.times = times;
         self
     }
 
@@ -74,7 +67,7 @@ impl Launch {
     pub fn submit(self) -> Result<Pending<Outputs>> {
         let lease = self.graph.0.lease.clone();
         let writes_tensors =
-            !self.outputs.is_empty() || !self.graph.0.version.lock().checked.states().is_empty();
+            !self.arguments.outputs.is_empty() || !self.graph.0.version.lock().checked.states().is_empty();
         let mut room = lease.inline_room();
         let (ticket, large) = self.send(|spec| !room.take(spec))?;
         let downloads = large
@@ -96,71 +89,112 @@ impl Launch {
         Ok(self.send(|_| true)?.1)
     }
 
-    /// Returns the new tensors for the outputs that `stays` picks.
-    fn send(
-        mut self,
-        mut stays: impl FnMut(&TensorSpec) -> bool,
-    ) -> Result<(Ticket, HashMap<String, Tensor>)> {
-        self.sort_inputs();
-        let Created { lease, handle, version, .. } = &*self.graph.0;
+    /// Queues the launch. Outputs that were given no tensor stay on the device if `stays` picks them, and
+    /// their new tensors are returned.
+    fn send(self, stays: impl FnMut(&TensorSpec) -> bool) -> Result<(Ticket, HashMap<String, Tensor>)> {
+        let Self { graph, mut arguments } = self;
+        let RemoteGraph { lease, version, .. } = &*graph.0;
         let version = version.lock();
-        let checked = &version.checked;
-        if self.times == 0 {
-            refuse!(InvalidRequest, "the repeat count is 0; a launch runs at least once");
-        }
-        let bound = version.bindings.iter().map(|(name, tensor)| (name, (tensor.spec(), None)));
-        let given = self.inputs.iter().map(|(name, operand)| (name, (operand.spec(), operand.on_host())));
-        let (all_inputs, targets) =
-            (checked.arrange_inputs(bound.chain(given))?, checked.arrange_outputs(self.outputs)?);
-        if let Some(&state) = checked.states().iter().find(|&&state| all_inputs[state].1.is_some()) {
-            refuse!(
-                InvalidRequest,
-                "input {} is state, which a launch updates in place; upload it first",
-                Quoted(checked.name(state))
-            );
-        }
-        let known = all_inputs
-            .iter()
-            .enumerate()
-            .map(|(input, &(spec, values))| checked.known_input(input, spec, values));
-        let specs = version.output_specs(known.collect::<Result<_>>()?)?;
-
-        let (mut request, mut made) = (
-            LaunchGraphRequest { handle: *handle, repeat_count: self.times, ..Default::default() },
-            Vec::new(),
-        );
-        for ((name, spec), target) in checked.output_names().zip(&*specs).zip(&targets) {
-            let output = match target {
-                Some(tensor) => tensor
-                    .handle_for(lease, spec)
-                    .map_err(|error| error.within(format_args!("output {}", Quoted(name))))?,
-                None if stays(spec) => lease.new_handle(),
-                None => continue,
-            };
-            made.extend(target.is_none().then_some((name, output, spec)));
-            request = request.with_output(name, output);
-        }
-        let states = checked.states().iter().filter_map(|&state| {
-            let name = checked.name(state);
-            match self.inputs.iter().find(|(input, _)| input == name) {
-                Some((_, operand)) => operand.on_device().cloned(),
-                None => version.bindings.get(name).cloned(),
-            }
-        });
-        let states: Vec<Tensor> = states.collect();
-        let (names, mut inputs): (Vec<_>, Vec<_>) = self.inputs.into_iter().unzip();
-        for (name, operand) in names.into_iter().zip(Operand::encode_all(&mut inputs, lease)?) {
-            request = request.with_input(name, operand);
-        }
-        let ticket = lease.commands.submit(Kind::LaunchGraph(request))?;
-        for tensor in targets.iter().flatten().chain(&states) {
+        let prepared = version.prepared.lock().find(&arguments, lease);
+        let (payload, new_outputs) = match prepared {
+            Some(payload) => (payload, Vec::new()),
+            None => prepare(&graph.0, &version, &mut arguments, stays)?,
+        };
+        let ticket = lease.commands.submit(payload)?;
+        let states = states(&version, &arguments.inputs);
+        for tensor in arguments.outputs.iter().map(|(_, tensor)| tensor).chain(states) {
             tensor.note_write(&ticket);
         }
-        let made = made.into_iter().map(|(name, handle, spec)| {
-            (name.to_owned(), Tensor::new(lease, handle, spec.clone(), ticket.clone()))
-        });
-        Ok((ticket.clone(), made.collect()))
+        let made = new_outputs
+            .into_iter()
+            .map(|NewOutput { name, handle, spec }| (name, Tensor::new(lease, handle, spec, ticket.clone())));
+        let made = made.collect();
+        Ok((ticket, made))
     }
+}
+
+/// Returns the state that holds the error if a launch with these inputs fails.
+fn states<'a>(version: &'a Version, inputs: &'a [(String, Operand)]) -> Vec<&'a Tensor> {
+    let checked = &version.checked;
+    if checked.states().is_empty() {
+        return Vec::new();
+    }
+    let given: HashMap<_, _> = inputs.iter().map(|(name, operand)| (name.as_str(), operand)).collect();
+    let tensor_of =
+        |name| given.get(name).map_or_else(|| version.bindings.get(name), |given| given.on_device());
+    checked.unspared_states().iter().filter_map(|&state| tensor_of(checked.name(state))).collect()
+}
+
+/// An output that stays on the device, in a tensor that the launch makes.
+struct NewOutput {
+    name: String,
+    handle: u64,
+    spec: TensorSpec,
+}
+
+/// Checks and encodes a launch. One whose tensors are all on the device already is kept for its repeats.
+fn prepare(
+    graph: &RemoteGraph,
+    version: &Version,
+    arguments: &mut Arguments,
+    mut stays: impl FnMut(&TensorSpec) -> bool,
+) -> Result<(Payload, Vec<NewOutput>)> {
+    let RemoteGraph { lease, handle, .. } = graph;
+    let checked = &version.checked;
+    if arguments.times == 0 {
+        refuse!(InvalidRequest, "the repeat count is 0; a launch runs at least once");
+    }
+    let targets = checked.arrange_outputs(arguments.outputs.iter().map(|(name, tensor)| (name, tensor)))?;
+    let key = if targets.iter().all(Option::is_some) { arguments.key(lease) } else { None };
+    // Of two inputs with one name, the later counts.
+    arguments.inputs.reverse();
+    arguments.inputs.sort_by(|(left, _), (right, _)| left.cmp(right));
+    arguments.inputs.dedup_by(|(left, _), (right, _)| left == right);
+    let specs = output_specs(version, &arguments.inputs)?;
+
+    let mut request =
+        LaunchGraphRequest { handle: *handle, repeat_count: arguments.times, ..Default::default() };
+    let mut new_outputs = Vec::new();
+    for ((name, spec), target) in checked.output_names().zip(&*specs).zip(targets) {
+        let handle = match target {
+            Some(tensor) => tensor
+                .handle_for(lease, spec)
+                .map_err(|error| error.within(format_args!("output {}", Quoted(name))))?,
+            None if stays(spec) => lease.new_handle(),
+            None => continue,
+        };
+        if target.is_none() {
+            new_outputs.push(NewOutput { name: name.to_owned(), handle, spec: spec.clone() });
+        }
+        request = request.with_output(name, handle);
+    }
+    let operands = Operand::encode_all(arguments.inputs.iter_mut().map(|(_, operand)| operand), lease)?;
+    for ((name, _), operand) in arguments.inputs.iter().zip(operands) {
+        request = request.with_input(name, operand);
+    }
+    let payload = Payload::from(Kind::LaunchGraph(request));
+    if let Some(key) = key {
+        version.prepared.lock().keep(key, &payload);
+    }
+    Ok((payload, new_outputs))
+}
+
+/// Checks the inputs against the graph, and returns the type and shape of each output.
+fn output_specs(version: &Version, inputs: &[(String, Operand)]) -> Result<Arc<[TensorSpec]>> {
+    let checked = &version.checked;
+    let bound = version.bindings.iter().map(|(name, tensor)| (name, (tensor.spec(), None)));
+    let given = inputs.iter().map(|(name, operand)| (name, (operand.spec(), operand.on_host())));
+    let inputs = checked.arrange_inputs(bound.chain(given))?;
+    if let Some(&state) = checked.states().iter().find(|&&state| inputs[state].1.is_some()) {
+        refuse!(
+            InvalidRequest,
+            "input {} is state, which a launch updates in place; upload it first",
+            Quoted(checked.name(state))
+        );
+    }
+    let known =
+        inputs.iter().enumerate().map(|(input, &(spec, values))| checked.known_input(input, spec, values));
+    version.output_specs(known.collect::<Result<_>>()?)
 }
 
 impl IntoFuture for Launch {

@@ -1,9 +1,9 @@
 //! Graphs on the server.
 
-mod builder;
 mod edit;
 mod inspect;
 mod launch;
+mod prepared;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -13,7 +13,6 @@ use telegpu_graph::{GraphDef, Known, Result, TensorSpec};
 use telegpu_proto::v1::command::Kind;
 use telegpu_proto::v1::{CreateGraphRequest, FreeGraphRequest};
 
-pub use builder::{GraphBuilder, Value};
 pub use edit::Editor;
 pub use inspect::Inspector;
 pub use launch::{Launch, Outputs};
@@ -21,29 +20,35 @@ pub use launch::{Launch, Outputs};
 use crate::Tensor;
 use crate::commands::Ticket;
 use crate::lease::Lease;
+use prepared::PreparedLaunches;
+
+/// Writes a graph as expressions, whose inputs may be bound to tensors on the device.
+pub type GraphBuilder = telegpu_graph::GraphBuilder<Tensor>;
 
 /// A graph on the server. It is freed when its last clone is dropped; queued launches still run.
 #[derive(Clone)]
-pub struct Graph(Arc<Created>);
+pub struct Graph(Arc<RemoteGraph>);
 
-struct Created {
+struct RemoteGraph {
     lease: Arc<Lease>,
     handle: u64,
     origin: Ticket,
-    /// Held while a command is submitted, so that each is checked against the version that it will meet.
+    /// The graph's latest version. The lock is held while a command is submitted, so that each is checked
+    /// against the version that the server will have.
     version: Mutex<Arc<Version>>,
 }
 
-/// The graph as of some edit.
+/// The graph as it stands after one particular edit.
 struct Version {
     definition: GraphDef,
     checked: telegpu_graph::Graph,
-    /// Holding them keeps them on the device.
+    /// The tensors that are bound to inputs. Holding them here keeps them on the device.
     bindings: HashMap<String, Tensor>,
     latest_shapes: Mutex<Option<Shapes>>,
+    prepared: Mutex<PreparedLaunches>,
 }
 
-/// Of the inputs, and of the outputs that follow from them.
+/// The shapes of a launch's inputs, and of the outputs that follow from them.
 type Shapes = (Vec<Known>, Arc<[TensorSpec]>);
 
 impl Version {
@@ -53,7 +58,13 @@ impl Version {
         checked.check_fit(
             bound.iter().enumerate().filter_map(|(input, tensor)| Some((input, (*tensor)?.spec()))),
         )?;
-        Ok(Arc::new(Self { definition, checked, bindings, latest_shapes: Mutex::default() }))
+        Ok(Arc::new(Self {
+            definition,
+            checked,
+            bindings,
+            latest_shapes: Mutex::default(),
+            prepared: Mutex::default(),
+        }))
     }
 
     fn output_specs(&self, inputs: Vec<Known>) -> Result<Arc<[TensorSpec]>> {
@@ -61,7 +72,9 @@ impl Version {
         if let Some((_, outputs)) = latest.as_ref().filter(|(known, _)| *known == inputs) {
             return Ok(outputs.clone());
         }
-        let outputs = self.checked.concretize(&inputs)?.output_specs(&self.checked);
+        let concrete =
+            self.checked.concretize(&inputs).map_err(|error| self.checked.explain_length(&inputs, error))?;
+        let outputs = concrete.output_specs(&self.checked);
         Ok(latest.insert((inputs, outputs.into())).1.clone())
     }
 }
@@ -76,28 +89,30 @@ impl Graph {
         definition: GraphDef,
         bindings: HashMap<String, Tensor>,
     ) -> Result<Self> {
-        let (version, handle) = (Version::check(definition, bindings)?, lease.new_handle());
-        let (graph, bindings) = (Some((&version.definition).into()), handles(&lease, &version.bindings)?);
+        let version = Version::check(definition, bindings)?;
+        let handle = lease.new_handle();
+        let graph = Some((&version.definition).into());
+        let bindings = handles(&lease, &version.bindings)?;
         let origin = lease.commands.submit(Kind::CreateGraph(CreateGraphRequest {
             handle,
             graph,
             bindings,
             ..Default::default()
         }))?;
-        Ok(Self(Arc::new(Created { lease, handle, origin, version: Mutex::new(version) })))
+        Ok(Self(Arc::new(RemoteGraph { lease, handle, origin, version: Mutex::new(version) })))
     }
 
-    /// Waits until the server has taken the graph and compiled its kernels, and gives its error, if any.
+    /// Waits until the server has taken the graph and compiled its kernels, and returns its error, if any.
     pub async fn ready(&self) -> Result<()> {
         self.0.origin.wait().await.map(drop)
     }
 
-    /// As of the latest edit.
+    /// Returns the graph's definition, as of the latest edit.
     pub fn definition(&self) -> GraphDef {
         self.0.version.lock().definition.clone()
     }
 
-    /// The names of the inputs that a launch updates in place, as of the latest edit.
+    /// Returns the names of the inputs that a launch updates in place, as of the latest edit.
     pub fn states(&self) -> Vec<String> {
         let checked = &self.0.version.lock().checked;
         checked.states().iter().map(|&state| checked.name(state).to_owned()).collect()
@@ -118,7 +133,7 @@ impl Graph {
     }
 }
 
-impl Drop for Created {
+impl Drop for RemoteGraph {
     fn drop(&mut self) {
         // This fails only if the lease has ended, and the graph with it.
         drop(

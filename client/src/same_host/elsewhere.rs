@@ -1,28 +1,27 @@
-//! Servers run on Linux, so on another system no offer is for this machine, and none of these can exist.
+//! Stands in for the same-host transport on systems other than Linux. Servers run only on Linux, so none of
+//! these values can exist there.
 
-use std::time::Duration;
+use std::io;
 
 use telegpu_graph::Result;
-use telegpu_proto::v1::SameHostOffer;
-
-use crate::commands::Commands;
+use telegpu_proto::v1::{ExecuteResponse, SameHostOffer};
 
 #[derive(Clone)]
-pub enum Door {}
+pub enum LocalSocket {}
 
-pub enum Shortcut {}
+pub enum Ring {}
 
 pub struct SharedRegion {
     pub number: u64,
     pub memory: Box<[u8]>,
 }
 
-impl Door {
+impl LocalSocket {
     pub fn accept(_: SameHostOffer) -> Option<Self> {
         None
     }
 
-    pub async fn shortcut(&self, _: Duration) -> Result<Shortcut> {
+    pub async fn open_ring(&self) -> Result<Ring> {
         match *self {}
     }
 
@@ -31,9 +30,33 @@ impl Door {
     }
 }
 
-impl Shortcut {
-    pub async fn carry(self, _: &Commands) {
-        match self {}
+impl Ring {
+    pub async fn drive(&self, _: impl Future<Output = ()>) {
+        match *self {}
+    }
+
+    pub fn has_news(&self) -> bool {
+        match *self {}
+    }
+
+    pub fn start_polling(&self) {
+        match *self {}
+    }
+
+    pub fn stop_polling(&self) {
+        match *self {}
+    }
+
+    pub fn is_full(&self) -> bool {
+        match *self {}
+    }
+
+    pub fn send_batch(&self, _: impl FnMut(&mut Vec<u8>) -> bool) -> io::Result<()> {
+        match *self {}
+    }
+
+    pub fn receive(&self) -> io::Result<Option<ExecuteResponse>> {
+        match *self {}
     }
 }
 

@@ -4,45 +4,53 @@ use std::io;
 use std::time::Duration;
 
 use telegpu_graph::{Error, Reason, Result};
-use telegpu_proto::same_host::{Pipe, SOCKET_PREFIX, host_id, read_greeting, socket_path, write_greeting};
-use telegpu_proto::v1::execute_response::Outcome;
-use telegpu_proto::v1::{CommandError, ExecuteResponse, SameHostOffer, SameHostRequest, SameHostResponse};
-pub use telegpu_shm::prefer_huge_pages;
-use telegpu_shm::{Exclusive, Region, Side, receive_regions};
+use telegpu_proto::codec::decode_copying;
+use telegpu_proto::same_host::{
+    Pipe, SOCKET_PREFIX, SameHostRequest, SameHostResponse, host_id, read_greeting, socket_path,
+    write_greeting,
+};
+use telegpu_proto::v1::{CommandError, ExecuteResponse, SameHostOffer};
+use telegpu_shm::{Exclusive, Region, RingWatcher, Side, receive_regions};
 use tokio::io::{AsyncWriteExt, Interest};
 use tokio::net::UnixStream;
 
-use crate::commands::Commands;
 use crate::connection::PATIENCE;
 
-/// Many times what it takes on an idle machine.
+pub use telegpu_shm::prefer_huge_pages;
+
+/// The time allowed for pinning each GiB of a region, which is many times what it takes on an idle machine.
 const PINNING_A_GIB: Duration = Duration::from_secs(30);
 
-/// An offer that is meant for this machine.
+/// The Unix socket of a server on this machine, with the ticket for one lease.
 #[derive(Clone)]
-pub struct Door(SameHostOffer);
+pub struct LocalSocket(SameHostOffer);
 
-/// A channel that has taken over the command stream.
-pub struct Shortcut(Pipe);
+/// The shared memory that carries a lease's commands and replies.
+pub struct Ring {
+    pipe: Pipe,
+    watcher: RingWatcher,
+}
 
 /// Pinned memory that the device reaches by itself.
 pub struct SharedRegion {
     pub number: u64,
     pub memory: Exclusive,
-    /// The server keeps the region for as long as this is open.
+    /// The server keeps the region for as long as this socket is open.
     _socket: std::os::unix::net::UnixStream,
 }
 
-impl Door {
-    /// On any other machine, the socket's name could be anybody's.
+impl LocalSocket {
+    /// Accepts a server's offer only if it is for this machine, since on any other the socket's name could be
+    /// anybody's.
     pub fn accept(offer: SameHostOffer) -> Option<Self> {
         (host_id().is_ok_and(|own| own == offer.host_id) && offer.socket_name.starts_with(SOCKET_PREFIX))
             .then_some(Self(offer))
     }
 
-    pub async fn shortcut(&self, spin: Duration) -> Result<Shortcut> {
+    pub async fn open_ring(&self) -> Result<Ring> {
         let (socket, _, memory) = self.ask(0).await?;
-        Pipe::open(memory, socket, Side::Child, usize::MAX, spin).map(Shortcut).map_err(lost)
+        let pipe = Pipe::open(memory, socket, Side::Child, usize::MAX).map_err(lost)?;
+        Ok(Ring { watcher: pipe.watcher(), pipe })
     }
 
     pub async fn region(&self, bytes: u64) -> Result<SharedRegion> {
@@ -85,34 +93,43 @@ impl Door {
     }
 }
 
-impl Shortcut {
-    /// Returns when the channel or the lease has ended.
-    pub async fn carry(self, commands: &Commands) {
-        let (pipe, call) = (&self.0, commands.rewind(None));
-        let messages = futures_util::stream::poll_fn(|context| commands.poll_message(call, context));
-        let read_replies = async {
-            while pipe.next_length().await.is_ok()
-                && let Ok(reply) = pipe.receive().await
-            {
-                match reply {
-                    ExecuteResponse { sequence: 0, outcome: Some(Outcome::Error(cause)) } => {
-                        // As over gRPC, being fenced only means attaching again.
-                        if cause.reason != Reason::StreamFenced.name() {
-                            commands.end(cause.into());
-                        }
-                    }
-                    reply => commands.answer(reply),
-                }
-            }
-        };
-        let exchange = async {
-            tokio::select! {
-                biased;
-                () = read_replies => {}
-                _ = pipe.send_all(messages) => {}
-            }
-        };
-        pipe.drive(exchange).await;
+impl Ring {
+    /// Runs `work` each time that the doorbell rings, until it ends or the server has gone.
+    pub async fn drive(&self, work: impl Future<Output = ()>) {
+        self.pipe.drive(work).await;
+    }
+
+    pub fn has_news(&self) -> bool {
+        self.watcher.has_news()
+    }
+
+    pub fn start_polling(&self) {
+        self.watcher.start_polling();
+    }
+
+    pub fn stop_polling(&self) {
+        self.watcher.stop_polling();
+    }
+
+    /// Returns whether earlier messages are still waiting for room.
+    pub fn is_full(&self) -> bool {
+        self.pipe.channel().lock().has_unsent()
+    }
+
+    /// Sends at least one message. `write_message` appends one, and says whether there are more.
+    pub fn send_batch(&self, mut write_message: impl FnMut(&mut Vec<u8>) -> bool) -> io::Result<()> {
+        let mut channel = self.pipe.channel().lock();
+        let mut has_more = true;
+        let mut bytes = 0;
+        while has_more && bytes < Pipe::BATCH_BYTES {
+            bytes = channel.queue(|message| has_more = write_message(message))?;
+        }
+        channel.flush().map(drop)
+    }
+
+    /// Returns the next reply, if it has come. It also sends what was waiting for room.
+    pub fn receive(&self) -> io::Result<Option<ExecuteResponse>> {
+        self.pipe.channel().lock().receive()?.map(decode_copying).transpose().map_err(io::Error::other)
     }
 }
 
@@ -129,4 +146,22 @@ async fn answer(socket: &mut UnixStream) -> Result<u64> {
 fn lost(error: io::Error) -> Error {
     Reason::Unreachable
         .error(format!("cannot reach the server's shared memory: {error}. Check that telegpud is running"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_offer_of_another_version_is_left_alone() {
+        let offer =
+            |host_id| SameHostOffer { host_id, socket_name: SOCKET_PREFIX.into(), ticket: String::new() };
+        let own = host_id().unwrap();
+        let (machine, _version) = own.rsplit_once(' ').unwrap();
+        // The first release's id named the machine alone.
+        for other in [machine.to_owned(), format!("{machine} 99.0.0/2")] {
+            assert!(LocalSocket::accept(offer(other)).is_none());
+        }
+        assert!(LocalSocket::accept(offer(own)).is_some());
+    }
 }

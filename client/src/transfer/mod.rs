@@ -1,43 +1,37 @@
 //! Large tensors, in stripes that move side by side on threads and connections of their own.
 
+mod context;
 mod network;
+mod recycler;
 mod shared;
-mod spare;
 mod stripe;
+mod striping;
 mod threads;
 
-use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU64, AtomicUsize};
-use std::sync::{Arc, OnceLock};
 
 use bytes::{Bytes, BytesMut};
 use futures_util::StreamExt;
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
-use telegpu_graph::{Error, Reason, Result, TensorSpec};
+use telegpu_graph::{Error, Result, TensorSpec};
 use telegpu_proto::v1::command::Kind;
-use telegpu_proto::v1::{self, BeginDownload, BeginUpload, TransferRange};
-use tokio::runtime::Handle;
+use telegpu_proto::v1::{self, BeginDownload, BeginUpload};
 use tokio::sync::{mpsc, oneshot};
-use tokio::task::JoinSet;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 
-use crate::buffer::zeroed;
-use crate::commands::{Commands, Ticket};
-use crate::connection::Channel;
-use crate::lease::Route;
-use crate::same_host::SharedRegion;
-pub use spare::DownloadedBytes;
-use spare::Spare;
-use stripe::{Stripe, StripeSink};
+pub use recycler::DownloadedBytes;
 
-/// One connection is limited by one core on each side.
-const CONNECTIONS: usize = 4;
-const SHORTEST_STRIPE_BYTES: usize = 4 << 20;
+use crate::commands::{Commands, Ticket};
+use crate::route::Route;
+use context::{TransferContext, interrupted};
+use stripe::Stripe;
+use striping::{Reader, Writer, stripes};
+
 const TRANSFERS_AT_ONCE: usize = 4;
 
-/// Bytes of chunked transfers.
+/// How many bytes of a lease's chunked transfers have moved, and how many there are in all.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Progress {
@@ -45,15 +39,11 @@ pub struct Progress {
     pub total_bytes: u64,
 }
 
-/// Gives exactly that range of a tensor's bytes.
-pub(crate) type Source = Arc<dyn Fn(Range<usize>) -> Result<Bytes> + Send + Sync>;
-/// Takes some of a tensor's bytes, with their offset.
-pub(crate) type Sink = Arc<dyn Fn(u64, &[u8]) -> Result<()> + Send + Sync>;
-
+/// Where the bytes of an upload come from.
 pub(crate) enum Origin {
     Bytes(Bytes),
-    Source(Source),
-    /// All of the shared region with this number.
+    Reader(Reader),
+    /// The bytes are the whole of the shared region with this number.
     Region(u64),
 }
 
@@ -63,19 +53,7 @@ type Queue = Mutex<mpsc::UnboundedSender<BoxFuture<'static, ()>>>;
 pub(crate) struct Transfers {
     uploads: Queue,
     downloads: Queue,
-    carrier: Arc<Carrier>,
-}
-
-struct Carrier {
-    route: Route,
-    commands: Arc<Commands>,
-    /// One for each of the threads.
-    connections: [OnceLock<Channel>; CONNECTIONS],
-    spare: Arc<Spare>,
-    idle_regions: Mutex<Vec<SharedRegion>>,
-    stripes: AtomicUsize,
-    moved_bytes: AtomicU64,
-    total_bytes: AtomicU64,
+    context: Arc<TransferContext>,
 }
 
 impl Transfers {
@@ -88,23 +66,17 @@ impl Transfers {
             );
             Mutex::new(queue)
         };
-        let carrier = Carrier {
-            route,
-            commands,
-            connections: Default::default(),
-            spare: Arc::default(),
-            idle_regions: Mutex::default(),
-            stripes: 0.into(),
-            moved_bytes: 0.into(),
-            total_bytes: 0.into(),
-        };
-        Self { uploads: queue(), downloads: queue(), carrier: Arc::new(carrier) }
+        Self {
+            uploads: queue(),
+            downloads: queue(),
+            context: Arc::new(TransferContext::new(route, commands)),
+        }
     }
 
     pub fn progress(&self) -> Progress {
         Progress {
-            moved_bytes: self.carrier.moved_bytes.load(Relaxed),
-            total_bytes: self.carrier.total_bytes.load(Relaxed),
+            moved_bytes: self.context.moved_bytes.load(Relaxed),
+            total_bytes: self.context.total_bytes.load(Relaxed),
         }
     }
 
@@ -115,33 +87,33 @@ impl Transfers {
             shape: spec.shape().to_vec(),
         };
         let size = spec.bytes();
-        self.enqueue(&self.uploads, Kind::BeginUpload(begin), size, async move |carrier, command| {
-            let source: Source = match origin {
+        self.enqueue(&self.uploads, Kind::BeginUpload(begin), size, async move |context, command| {
+            let reader: Reader = match origin {
                 Origin::Region(region) => {
-                    return carrier.copy_whole_region(command.sequence, region, size, false).await;
+                    return context.copy_whole_region(command.sequence, region, size, false).await;
                 }
                 Origin::Bytes(bytes) => Arc::new(move |range| Ok(bytes.slice(range))),
-                Origin::Source(source) => source,
+                Origin::Reader(reader) => reader,
             };
             let parts =
-                stripes(size as usize).map(|range| (range.start, (range.len(), source.clone()))).collect();
-            carrier.side_by_side(&command, parts, Stripe::upload).await.map(drop)
+                stripes(size as usize).map(|range| (range.start, (range.len(), reader.clone()))).collect();
+            context.in_parallel(&command, parts, Stripe::upload).await.map(drop)
         })
     }
 
-    /// The future ends once the sink has had everything, which may be after the ticket.
+    /// The future ends once the writer has had everything, which may be after the ticket.
     pub fn download_to_sink(
         &self,
         handle: u64,
         size: u64,
-        sink: Sink,
+        writer: Writer,
     ) -> Result<(Ticket, impl Future<Output = Result<()>> + use<>)> {
-        let ((deliver, delivered), begin) =
-            (oneshot::channel(), Kind::BeginDownload(BeginDownload { handle }));
-        let ticket = self.enqueue(&self.downloads, begin, size, async move |carrier, command| {
+        let (deliver, delivered) = oneshot::channel();
+        let begin = Kind::BeginDownload(BeginDownload { handle });
+        let ticket = self.enqueue(&self.downloads, begin, size, async move |context, command| {
             let parts =
-                stripes(size as usize).map(|range| (range.start, (range.len(), sink.clone()))).collect();
-            let outcome = carrier.side_by_side(&command, parts, Stripe::download_to_sink).await.map(drop);
+                stripes(size as usize).map(|range| (range.start, (range.len(), writer.clone()))).collect();
+            let outcome = context.in_parallel(&command, parts, Stripe::download_to_sink).await.map(drop);
             drop(deliver.send(outcome.clone()));
             outcome
         })?;
@@ -155,18 +127,11 @@ impl Transfers {
         size: u64,
         memory: Option<BytesMut>,
     ) -> Result<(Ticket, impl Future<Output = Result<BytesMut>> + use<>)> {
-        let ((deliver, delivered), begin) =
-            (oneshot::channel(), Kind::BeginDownload(BeginDownload { handle }));
-        let ticket = self.enqueue(&self.downloads, begin, size, async move |carrier, command| {
-            let bytes = async {
-                carrier
-                    .fill(
-                        &command,
-                        memory.or_else(|| carrier.spare.take(size)).map_or_else(|| zeroed(size), Ok)?,
-                    )
-                    .await
-            }
-            .await;
+        let (deliver, delivered) = oneshot::channel();
+        let begin = Kind::BeginDownload(BeginDownload { handle });
+        let ticket = self.enqueue(&self.downloads, begin, size, async move |context, command| {
+            let used = memory.or_else(|| context.recycler.take(size));
+            let bytes = context.fill(&command, size, used).await;
             let outcome = bytes.as_ref().map(drop).map_err(Error::clone);
             drop(deliver.send(bytes));
             outcome
@@ -174,14 +139,14 @@ impl Transfers {
         Ok((ticket, async { delivered.await.map_err(interrupted)? }))
     }
 
-    /// The memory of a download, which the next one can use once these bytes are dropped.
+    /// Gives a function that wraps a download's memory, so that the next download can use it once the bytes are dropped.
     pub fn recycling(&self) -> impl FnOnce(BytesMut) -> Bytes + use<> {
-        let spare = self.carrier.spare.clone();
-        move |memory| spare.lend(memory)
+        let recycler = self.context.recycler.clone();
+        move |memory| recycler.lend(memory)
     }
 
     pub fn reclaim(&self, bytes: Bytes) -> std::result::Result<DownloadedBytes, Bytes> {
-        self.carrier.spare.reclaim(bytes)
+        self.context.recycler.reclaim(bytes)
     }
 
     pub fn download_to_region(&self, handle: u64, size: u64, region: u64) -> Result<Ticket> {
@@ -189,8 +154,8 @@ impl Transfers {
             &self.downloads,
             Kind::BeginDownload(BeginDownload { handle }),
             size,
-            async move |carrier, command| {
-                carrier.copy_whole_region(command.sequence, region, size, true).await
+            async move |context, command| {
+                context.copy_whole_region(command.sequence, region, size, true).await
             },
         )
     }
@@ -200,92 +165,29 @@ impl Transfers {
         queue: &Queue,
         begin: Kind,
         size: u64,
-        carry: impl FnOnce(Arc<Carrier>, Ticket) -> F + Send + 'static,
+        transfer: impl FnOnce(Arc<TransferContext>, Ticket) -> F + Send + 'static,
     ) -> Result<Ticket>
     where
         F: Future<Output = Result<()>> + Send,
     {
-        let (queue, carrier) = (queue.lock(), self.carrier.clone());
-        let ticket = carrier.commands.submit(begin)?;
-        carrier.total_bytes.fetch_add(size, Relaxed);
+        let queue = queue.lock();
+        let context = self.context.clone();
+        let ticket = context.commands.submit(begin)?;
+        context.total_bytes.fetch_add(size, Relaxed);
         let command = ticket.clone();
         drop(queue.send(Box::pin(async move {
             tokio::select! {
                 biased;
                 // If the wait was given up, the server may yet take the command, and must not wait for its bytes.
-                Err(_) = command.wait() => carrier.commands.cancel(command.sequence),
-                outcome = carry(carrier.clone(), command.clone()) => {
+                Err(_) = command.wait() => context.commands.cancel(command.sequence),
+                outcome = transfer(context.clone(), command.clone()) => {
                     // The server knows of its own refusals, but not of a call that never reached it.
                     if let Err(cause) = outcome {
-                        carrier.give_up(&command, cause);
+                        context.give_up(&command, cause);
                     }
                 }
             }
         })));
         Ok(ticket)
-    }
-}
-
-fn stripes(size: usize) -> impl Iterator<Item = Range<usize>> {
-    let length = size.div_ceil(CONNECTIONS).max(SHORTEST_STRIPE_BYTES).next_multiple_of(network::CHUNK_BYTES);
-    (0..size).step_by(length).map(move |start| start..size.min(start + length))
-}
-
-fn interrupted(cause: impl std::fmt::Display) -> Error {
-    Reason::TransferIncomplete.error(format!("the transfer was interrupted ({cause}); start it again"))
-}
-
-impl Carrier {
-    fn give_up(&self, command: &Ticket, cause: Error) {
-        command.settle(Err(cause));
-        self.commands.cancel(command.sequence);
-    }
-
-    fn range(&self, sequence: u64, offset: u64, length: u64) -> TransferRange {
-        TransferRange {
-            lease_id: self.route.lease_id.clone(),
-            sequence,
-            offset_bytes: offset,
-            length_bytes: length,
-        }
-    }
-
-    /// Each part comes with its offset. The results are in their order, and the first failure stops the rest.
-    async fn side_by_side<P, T, F>(
-        self: &Arc<Self>,
-        command: &Ticket,
-        parts: Vec<(usize, P)>,
-        carry: fn(Stripe, P) -> F,
-    ) -> Result<Vec<T>>
-    where
-        T: Send + 'static,
-        F: Future<Output = Result<T>> + Send + 'static,
-    {
-        let (mut tasks, mut results) = (JoinSet::new(), Vec::new());
-        for (offset, part) in parts {
-            let index = self.stripes.fetch_add(1, Relaxed) % CONNECTIONS;
-            let thread = threads::get(index).cloned().unwrap_or_else(Handle::current);
-            let _entered = thread.enter();
-            let connection = self.connections[index].get_or_init(|| self.route.connection.sibling()).clone();
-            let carried =
-                carry(Stripe { carrier: self.clone(), connection, command: command.clone(), offset }, part);
-            tasks.spawn(async move { carried.await.map(|result| (offset, result)) });
-        }
-        while let Some(result) = tasks.join_next().await {
-            results.push(result.map_err(interrupted)??);
-        }
-        results.sort_by_key(|(offset, _)| *offset);
-        Ok(results.into_iter().map(|(_, result)| result).collect())
-    }
-
-    async fn fill(self: &Arc<Self>, command: &Ticket, mut memory: BytesMut) -> Result<BytesMut> {
-        let parts = stripes(memory.len()).map(|range| (range.start, memory.split_to(range.len()))).collect();
-        drop(memory);
-        let mut whole = BytesMut::new();
-        self.side_by_side(command, parts, Stripe::download)
-            .await?
-            .into_iter()
-            .for_each(|part| whole.unsplit(part));
-        Ok(whole)
     }
 }

@@ -7,22 +7,25 @@ use telegpu_graph::Result;
 use telegpu_proto::v1::tensor_service_client::TensorServiceClient;
 use telegpu_proto::v1::{CopySharedRequest, TransferRange};
 
-use super::{CONNECTIONS, Carrier, Stripe, StripeSink};
+use super::context::TransferContext;
+use super::stripe::{Stripe, StripeWriter};
+use super::threads::CONNECTIONS;
 use crate::connection::Channel;
 use crate::same_host::SharedRegion;
 
 const STAGING_BYTES: usize = 4 << 20;
 
-impl Carrier {
+impl TransferContext {
     /// A stripe keeps its region to the end, so no transfer waits for another's. Without one, as when
     /// the user's quota is used up, the stripe goes over the network.
     pub(super) async fn staging_region(&self) -> Option<SharedRegion> {
-        let (door, idle) = (self.route.door()?, self.idle_regions.lock().pop());
-        if idle.is_some() { idle } else { door.region(STAGING_BYTES as u64).await.ok() }
+        let socket = self.route.local_socket()?;
+        let idle = self.idle_regions.lock().pop();
+        if idle.is_some() { idle } else { socket.region(STAGING_BYTES as u64).await.ok() }
     }
 
-    /// Only after success, since the device may still be at work on a region whose call failed.
-    fn put_back(&self, region: SharedRegion) {
+    /// Call it only after success, since the device may still be at work on a region whose call failed.
+    fn return_region(&self, region: SharedRegion) {
         let mut idle = self.idle_regions.lock();
         if idle.len() < CONNECTIONS {
             idle.push(region);
@@ -70,9 +73,9 @@ impl Stripe {
         for start in (0..length).step_by(STAGING_BYTES) {
             let chunk = chunk(start, STAGING_BYTES)?;
             region.memory.as_mut()[..chunk.len()].copy_from_slice(&chunk);
-            self.carrier.copy(&self.connection, self.range(start, chunk.len()), region.number, false).await?;
+            self.context.copy(&self.connection, self.range(start, chunk.len()), region.number, false).await?;
         }
-        self.carrier.put_back(region);
+        self.context.return_region(region);
         Ok(())
     }
 
@@ -80,14 +83,14 @@ impl Stripe {
         &self,
         region: SharedRegion,
         length: usize,
-        sink: StripeSink<'_>,
+        writer: StripeWriter<'_>,
     ) -> Result<()> {
         for start in (0..length).step_by(STAGING_BYTES) {
             let count = STAGING_BYTES.min(length - start);
-            self.carrier.copy(&self.connection, self.range(start, count), region.number, true).await?;
-            sink(start, &region.memory.as_ref()[..count])?;
+            self.context.copy(&self.connection, self.range(start, count), region.number, true).await?;
+            writer(start, &region.memory.as_ref()[..count])?;
         }
-        self.carrier.put_back(region);
+        self.context.return_region(region);
         Ok(())
     }
 }

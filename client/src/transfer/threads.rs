@@ -5,16 +5,17 @@ use std::sync::OnceLock;
 
 use tokio::runtime::{Builder, Handle, Runtime};
 
-use super::CONNECTIONS;
+/// Each thread has a connection of its own, since one connection is limited by one core on each side.
+pub(super) const CONNECTIONS: usize = 4;
 
-/// Those of one process. A forked child inherits the handles without the threads, so it starts its own.
+/// The transfer threads of one process. A forked child inherits the handles without the threads, so it starts its own.
 struct Threads {
     process: u32,
     handles: OnceLock<[Option<Handle>; CONNECTIONS]>,
     of_child: OnceLock<Box<Threads>>,
 }
 
-/// `None` if the system would not start it.
+/// Gives a thread's runtime, or `None` if the system would not start the thread.
 pub(super) fn get(index: usize) -> Option<&'static Handle> {
     static FIRST: OnceLock<Box<Threads>> = OnceLock::new();
     let process = std::process::id();

@@ -1,4 +1,4 @@
-# Three servers behind two proxies. docs/deploy.md says how to make the secrets.
+# Three servers behind two proxies. docs/guides/deploy.md says how to make the secrets.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: telegpu

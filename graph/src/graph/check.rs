@@ -1,14 +1,14 @@
-//! From a definition to a graph: names, and what can be known of shapes.
+//! Turns a definition into a graph, by resolving its names and checking what can be known of its shapes.
 
 use std::collections::{HashMap, HashSet};
 use std::mem::take;
 use std::ops::Range;
 
-use super::{Graph, Known, Node, ValueId};
-use crate::limits::{MAX_FOLDED_ELEMENTS, MAX_NAME_BYTES};
-use crate::ops::{Elementwise, Movement, Op, Role};
+use super::{Graph, Node};
+use crate::limits::MAX_NAME_BYTES;
+use crate::ops::{Elementwise, Op, Role};
 use crate::spec::check_rank;
-use crate::{Dim, GraphDef, InputDef, NodeDef, Quoted, Reason, Result, refuse};
+use crate::{Dim, GraphDef, InputDef, Known, NodeDef, Part, Quoted, Reason, Result, ValueId, refuse};
 
 impl Graph {
     /// Checks all that can be known before a launch.
@@ -34,6 +34,8 @@ impl Graph {
         graph.outputs = resolve_outputs(definition, &names)?;
         graph.sort()?;
         graph.states = graph.check_states()?;
+        graph.flag = graph.find_flag()?;
+        graph.donated = graph.find_donated()?;
         if graph.outputs.is_empty() && graph.states.is_empty() {
             refuse!(
                 InvalidGraph,
@@ -54,43 +56,58 @@ impl Graph {
             .map(|name| (!name.is_empty()).then(|| names.value(name)).transpose())
             .collect::<Result<_>>()?;
         let mut after: Vec<_> = node.after.iter().map(|name| names.last_node(name)).collect::<Result<_>>()?;
-        match &op {
-            Op::Movement(Movement::Split { axis, sizes, parts, .. }) => {
-                let count = node.outputs.len();
-                if count == 0
-                    || ![0, count].contains(parts)
-                    || sizes.as_ref().is_some_and(|sizes| sizes.len() != count)
-                    || count as u64 > MAX_FOLDED_ELEMENTS
-                {
-                    refuse!(
-                        InvalidGraph,
-                        "a Split must name each of its 1 to {MAX_FOLDED_ELEMENTS} parts in outputs"
-                    );
-                }
-                // Without an ordering edge at either end, the parts stay independent of each other.
+        let count = node.outputs.len();
+        match op.named_results() {
+            Some(allowed) if !allowed.contains(&count) => {
+                let (least, most) = allowed.into_inner();
+                let wanted = if least == most { least.to_string() } else { format!("{least} to {most}") };
+                refuse!(InvalidGraph, "this {} must name each of its {wanted} results in outputs", node.op);
+            }
+            Some(_) => {
+                // Without an ordering edge at either end, the results stay independent of each other.
                 let is_ordered = !after.is_empty() || names.awaited.contains(node.name.as_str());
-                for (part, name) in node.outputs.iter().enumerate() {
-                    let split = Movement::Split { axis: *axis, sizes: sizes.clone(), part, parts: count };
-                    let value = self.push(name, Op::Movement(split), inputs.clone(), take(&mut after));
-                    after.extend(is_ordered.then_some(value));
+                let group = self.nodes.len() as u32;
+                for (index, name) in (0..).zip(&node.outputs) {
+                    let part = Part { index, count: count as u8, group };
+                    let value = self.push(name, op.clone(), part, inputs.clone(), take(&mut after));
+                    if is_ordered {
+                        after.push(value);
+                    }
                 }
             }
-            _ if !node.outputs.is_empty() => {
-                refuse!(InvalidGraph, "only a Split has outputs; a node's own name names its result")
+            None if count > 0 => {
+                refuse!(
+                    InvalidGraph,
+                    "{} has one result, which the node's own name names; remove outputs",
+                    node.op
+                )
             }
-            _ if node_count(node, &op) > 1 => {
+            None if node_count(node, &op) > 1 => {
                 let mut so_far = inputs[0];
                 for &next in &inputs[1..] {
-                    so_far = Some(self.push(&node.name, op.clone(), vec![so_far, next], take(&mut after)));
+                    so_far = Some(self.push(
+                        &node.name,
+                        op.clone(),
+                        Part::ONLY,
+                        vec![so_far, next],
+                        take(&mut after),
+                    ));
                 }
             }
-            _ => _ = self.push(&node.name, op, inputs, after),
+            None => _ = self.push(&node.name, op, Part::ONLY, inputs, after),
         }
         Ok(())
     }
 
-    fn push(&mut self, name: &str, op: Op, inputs: Vec<Option<ValueId>>, after: Vec<ValueId>) -> ValueId {
-        self.nodes.push(Node { name: name.to_owned(), op, inputs, after });
+    fn push(
+        &mut self,
+        name: &str,
+        op: Op,
+        part: Part,
+        inputs: Vec<Option<ValueId>>,
+        after: Vec<ValueId>,
+    ) -> ValueId {
+        self.nodes.push(Node { name: name.to_owned(), op, part, inputs, after });
         self.inputs.len() + self.nodes.len() - 1
     }
 
@@ -117,7 +134,8 @@ impl Graph {
         Ok(())
     }
 
-    /// With symbolic dimensions, it tries 1 for each, and believes only errors that no extent would mend.
+    /// Checks the shapes before any launch. It tries 1 for each symbolic dimension, and then reports only errors
+    /// that no other extent would mend.
     pub fn try_shapes(&self) -> Result<()> {
         let is_fixed = |(value, input): (ValueId, &InputDef)| {
             !self.decides_shape[value] && input.shape.iter().all(|dim| matches!(dim, Dim::Fixed(_)))
@@ -136,17 +154,17 @@ impl Graph {
     }
 }
 
-/// A split is a node for each part, and a long `Min` or `Max` is a chain.
+/// An operation with several results is a node for each, and a long `Min` or `Max` is a chain.
 fn node_count(node: &NodeDef, op: &Op) -> usize {
     match op {
-        Op::Movement(Movement::Split { .. }) => node.outputs.len(),
+        _ if op.named_results().is_some() => node.outputs.len(),
         Op::Elementwise(Elementwise::Min | Elementwise::Max) => node.inputs.len().max(2) - 1,
         _ => 1,
     }
 }
 
 struct Names<'a> {
-    /// A split's own name stands for all of its parts, and cannot be read.
+    /// The name of a node that has several results stands for all of them, and cannot be read.
     values: HashMap<&'a str, (Range<ValueId>, bool)>,
     first_node: ValueId,
     /// The names that stand in some node's `after` list.
@@ -166,8 +184,8 @@ impl<'a> Names<'a> {
         let mut next = names.first_node;
         for (node, op) in definition.nodes.iter().zip(ops) {
             let end = next + node_count(node, op);
-            let is_split = matches!(op, Op::Movement(Movement::Split { .. }));
-            names.insert(&node.name, if is_split { next..end } else { end - 1..end }, !is_split)?;
+            let names_results = op.named_results().is_some();
+            names.insert(&node.name, if names_results { next..end } else { end - 1..end }, !names_results)?;
             for (name, value) in node.outputs.iter().zip(next..end) {
                 names.insert(name, value..value + 1, true)?;
             }
@@ -191,7 +209,7 @@ impl<'a> Names<'a> {
     fn value(&self, name: &str) -> Result<ValueId> {
         match self.values.get(name) {
             Some((values, true)) => Ok(values.start),
-            Some(_) => refuse!(InvalidGraph, "{} is a Split; read one of its outputs", Quoted(name)),
+            Some(_) => refuse!(InvalidGraph, "{} has several results; read one of its outputs", Quoted(name)),
             None => refuse!(
                 InvalidGraph,
                 "{} is neither an input nor a node; check the spelling, or declare it",
@@ -200,10 +218,11 @@ impl<'a> Names<'a> {
         }
     }
 
-    /// The end of the chain that a name stands for. To wait for that is to wait for the whole chain.
+    /// Returns the last node of the chain that a name stands for. To wait for that node is to wait for the whole
+    /// chain.
     fn last_node(&self, name: &str) -> Result<ValueId> {
         match self.values.get(name) {
-            // Only a Split without parts has an empty range, and it is refused when its turn comes.
+            // Only a node that fails to name its results has an empty range, and it is refused when its turn comes.
             Some((values, _)) if values.start >= self.first_node => Ok(values.end.saturating_sub(1)),
             _ => {
                 refuse!(InvalidGraph, "after names {}, which is not a node; check the spelling", Quoted(name))

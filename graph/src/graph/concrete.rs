@@ -1,39 +1,25 @@
-//! A graph's values and forms, for one set of inputs.
+//! Resolves a graph's shapes and primitives for one set of inputs.
 
-use serde::{Deserialize, Serialize};
-
-use super::{Graph, ValueId, fold};
+use super::{Graph, fold};
 use crate::limits::MAX_FOLDED_ELEMENTS;
-use crate::ops::{Form, Inputs};
-use crate::{HostTensor, Quoted, Reason, Result, TensorSpec, refuse};
+use crate::ops::{Inputs, Primitive};
+use crate::{HostTensor, Known, Quoted, Reason, Result, TensorSpec, ValueId, refuse};
 
 /// Constants this small are computed on the host even where no shape needs them.
 const ALWAYS_FOLDED_ELEMENTS: u64 = 8;
 
-/// In the name of a node that stands for several of a model's, which would broadcast in more ways.
-pub(crate) const FUSED_MARK: &str = " (fused)";
-
-/// What is known of a value before a launch.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Known {
-    pub spec: TensorSpec,
-    pub value: Option<HostTensor>,
-}
-
-impl From<TensorSpec> for Known {
-    fn from(spec: TensorSpec) -> Self {
-        Self { spec, value: None }
-    }
-}
+/// The importer adds this to the name of a node that replaces several of a model's, and that broadcasts in fewer
+/// ways than they do.
+pub const FUSED_MARK: &str = " (fused)";
 
 pub struct Concrete {
     pub values: Vec<Known>,
-    /// For each value. A folded node's is a literal, and an input's an alias.
-    pub forms: Vec<Form>,
+    /// There is one primitive for each value. A folded node's is a literal, and an input's is an alias.
+    pub primitives: Vec<Primitive>,
 }
 
 impl Graph {
-    /// What a plan may depend on of an input: its spec and, only if they decide a shape, its elements.
+    /// Returns what a plan may depend on in an input: its spec and, only if they decide a shape, its elements.
     pub fn known_input(
         &self,
         input: ValueId,
@@ -62,28 +48,31 @@ impl Graph {
     }
 
     pub(super) fn resolve_all(&self, inputs: Vec<Known>) -> Result<Concrete> {
-        let mut concrete = Concrete { forms: vec![Form::Alias; inputs.len()], values: inputs };
+        let mut concrete = Concrete { primitives: vec![Primitive::Alias; inputs.len()], values: inputs };
         concrete.values.reserve_exact(self.nodes.len());
-        concrete.forms.reserve_exact(self.nodes.len());
+        concrete.primitives.reserve_exact(self.nodes.len());
         for (value, node) in self.results() {
             let resolve = || {
-                let (spec, form) =
-                    node.op.resolve(&Inputs { values: &concrete.values, ids: &node.inputs })?;
+                let (spec, primitive) = node.op.resolve(&Inputs {
+                    values: &concrete.values,
+                    ids: &node.inputs,
+                    part: node.part,
+                })?;
                 let limit =
                     if self.decides_shape(value) { MAX_FOLDED_ELEMENTS } else { ALWAYS_FOLDED_ELEMENTS };
                 let operands = node.operands().map(|operand| concrete.values[operand].value.as_ref());
                 let folded = match operands.collect::<Option<Vec<_>>>().filter(|_| spec.elements() <= limit) {
-                    Some(operands) => fold::evaluate(&form, &operands, &spec)?,
+                    Some(operands) => fold::evaluate(&primitive, &operands, &spec)?,
                     None => None,
                 };
-                Ok((spec, folded.map_or(form, Form::Literal)))
+                Ok((spec, folded.map_or(primitive, Primitive::Literal)))
             };
-            let (spec, form) = resolve().map_err(|error| within_node(error, &node.name))?;
+            let (spec, primitive) = resolve().map_err(|error| within_node(error, &node.name))?;
             concrete.values.push(Known {
                 spec,
-                value: if let Form::Literal(value) = &form { Some(value.clone()) } else { None },
+                value: if let Primitive::Literal(value) = &primitive { Some(value.clone()) } else { None },
             });
-            concrete.forms.push(form);
+            concrete.primitives.push(primitive);
         }
         Ok(concrete)
     }

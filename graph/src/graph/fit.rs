@@ -1,11 +1,11 @@
-//! Fitting a launch's tensors to a graph.
+//! Matches a launch's tensors to a graph's inputs and outputs.
 
 use std::collections::{BTreeSet, HashMap};
 
-use super::{Graph, ValueId};
-use crate::{Dim, Dims, InputDef, Quoted, Result, TensorSpec, quoted_list, refuse};
+use super::Graph;
+use crate::{Dim, Dims, InputDef, Quoted, Result, TensorSpec, ValueId, quoted_list, refuse};
 
-/// Up to this many, comparing names is quicker than hashing them.
+/// For up to this many names, comparing them is quicker than hashing them.
 const FEW_NAMES: usize = 12;
 
 /// Each symbol's extent, and the input that decided it.
@@ -27,7 +27,7 @@ impl Graph {
         Ok(arranged.into_iter().flatten().collect())
     }
 
-    /// The same, where some may be missing.
+    /// Like [`arrange_inputs`](Self::arrange_inputs), but an input that is not given is `None`.
     pub fn arrange_some_inputs<T>(
         &self,
         named: impl IntoIterator<Item = (impl AsRef<str>, T)>,
@@ -46,11 +46,14 @@ impl Graph {
     /// Checks tensors against the inputs at their positions, and against each other.
     pub fn check_fit<'a>(&self, inputs: impl IntoIterator<Item = (ValueId, &'a TensorSpec)>) -> Result<()> {
         let mut symbols = Symbols::new();
-        inputs.into_iter().try_for_each(|(input, given)| fit(&self.inputs[input], given, &mut symbols))
+        for (input, given) in inputs {
+            fit(&self.inputs[input], given, &mut symbols)?;
+        }
+        Ok(())
     }
 
-    /// The spec of every input. One that is not given takes its symbols from those that are, else
-    /// from `dims`, else 1.
+    /// Returns the spec of every input. An input that is not given takes its symbols from those that are, or else
+    /// from `dims`, and otherwise each is 1.
     pub fn complete_specs(
         &self,
         given: &[Option<&TensorSpec>],
@@ -71,7 +74,9 @@ impl Graph {
         let mut symbols: Symbols =
             dims.iter().map(|(name, &extent)| (name.as_str(), (extent, "dims"))).collect();
         for (input, given) in self.inputs.iter().zip(given) {
-            given.iter().try_for_each(|given| fit(input, given, &mut symbols))?;
+            if let Some(given) = given {
+                fit(input, given, &mut symbols)?;
+            }
         }
         self.inputs
             .iter()
@@ -81,7 +86,7 @@ impl Graph {
 }
 
 impl InputDef {
-    pub(crate) fn spec(&self, extent_of: impl Fn(&str) -> u64) -> Result<TensorSpec> {
+    pub fn spec(&self, extent_of: impl Fn(&str) -> u64) -> Result<TensorSpec> {
         let extent = |dim: &Dim| match dim {
             Dim::Fixed(extent) => *extent,
             Dim::Symbol(symbol) => extent_of(symbol),

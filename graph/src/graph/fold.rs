@@ -1,31 +1,32 @@
 //! Computes small constants on the host, so that shapes can depend on them.
 
 use crate::limits::MAX_FOLDED_ELEMENTS;
-use crate::ops::{Elementwise, Form, LineKind, Lines};
+use crate::ops::{Elementwise, Move, Primitive, Reduction, ReductionKind, Sequence};
 use crate::{Domain, Error, HostTensor, Reason, Result, Scalar, TensorSpec, broadcast_strides};
 
-/// `None` for a form that is left to the device.
+/// Computes a primitive's result, or returns `None` if that is left to the device.
 pub(super) fn evaluate(
-    form: &Form,
+    primitive: &Primitive,
     operands: &[&HostTensor],
     result: &TensorSpec,
 ) -> Result<Option<HostTensor>> {
-    let (shape, positions) = (result.shape(), 0..result.elements());
-    let values: Vec<Scalar> = match form {
-        Form::Fill(value) => positions.map(|_| *value).collect(),
-        Form::Sequence { start: Scalar::Int(start), step } => positions
+    let shape = result.shape();
+    let positions = 0..result.elements();
+    let values: Vec<Scalar> = match primitive {
+        Primitive::Fill(value) => positions.map(|_| *value).collect(),
+        Primitive::Sequence(Sequence { start: Scalar::Int(start), step }) => positions
             .map(|count| Scalar::Int(start.wrapping_add((count as i64).wrapping_mul(step.to()))))
             .collect(),
-        Form::Sequence { start, step } => positions
+        Primitive::Sequence(Sequence { start, step }) => positions
             .map(|count| Scalar::Float(start.to::<f64>() + count as f64 * step.to::<f64>()))
             .collect(),
-        Form::Map(function) => apply(*function, operands, result),
-        Form::Lines(lines) => match reduce_integers(lines, operands[0]) {
+        Primitive::Map(function) => apply(*function, operands, result),
+        Primitive::Reduction(reduction) => match reduce_integers(reduction, operands[0]) {
             Some(values) => values,
             None => return Ok(None),
         },
-        Form::Alias => return pick(result, positions.map(|position| Ok((operands[0], position)))),
-        Form::View { offset, strides } => {
+        Primitive::Alias => return pick(result, positions.map(|position| Ok((operands[0], position)))),
+        Primitive::Move(Move::View { offset, strides }) => {
             return pick(
                 result,
                 positions.map(|position| {
@@ -33,7 +34,7 @@ pub(super) fn evaluate(
                 }),
             );
         }
-        Form::Concat { axis } => {
+        Primitive::Move(Move::Concat { axis }) => {
             // There may be any number of empty operands, and each would be visited once for every row.
             let filled =
                 Vec::from_iter(operands.iter().copied().filter(|operand| !operand.bytes().is_empty()));
@@ -42,7 +43,7 @@ pub(super) fn evaluate(
                 concatenated(&filled, shape, *axis).take(result.elements() as usize).map(Ok),
             );
         }
-        Form::Gather { axis } => {
+        Primitive::Move(Move::Gather { axis }) => {
             return pick(
                 result,
                 positions.map(|position| Ok((operands[0], gathered(operands, *axis, position)?))),
@@ -58,7 +59,8 @@ fn pick<'a>(
     result: &TensorSpec,
     sources: impl Iterator<Item = Result<(&'a HostTensor, u64)>>,
 ) -> Result<Option<HostTensor>> {
-    let (size, mut bytes) = (result.dtype().size(), Vec::new());
+    let size = result.dtype().size();
+    let mut bytes = Vec::new();
     for source in sources {
         let (tensor, position) = source?;
         bytes.extend_from_slice(&tensor.bytes()[position as usize * size..][..size]);
@@ -106,25 +108,29 @@ fn concatenated<'a>(
 }
 
 fn gathered(operands: &[&HostTensor], axis: usize, position: u64) -> Result<u64> {
-    let (shape, count) = (operands[0].shape(), operands[1].spec().elements());
-    let (extent, inner) = (shape[axis], shape[axis + 1..].iter().product::<u64>());
+    let shape = operands[0].shape();
+    let count = operands[1].spec().elements();
+    let extent = shape[axis];
+    let inner = shape[axis + 1..].iter().product::<u64>();
     let index: i64 = operands[1].at(position / inner % count).to();
     let row = if index < 0 { extent.checked_add_signed(index) } else { Some(index as u64) };
     let row = row.filter(|&row| row < extent).ok_or_else(|| Error::index_out_of_range(index, extent))?;
     Ok((position / inner / count * extent + row) * inner + position % inner)
 }
 
-/// What shapes need: sums and maxima of a short vector of integers.
-fn reduce_integers(lines: &Lines, operand: &HostTensor) -> Option<Vec<Scalar>> {
-    if !operand.dtype().is_integer() || lines.outer * lines.inner != 1 || lines.length > MAX_FOLDED_ELEMENTS {
+/// Folds only the reductions that shapes need: sums, maxima and minima of a short vector of integers.
+fn reduce_integers(reduction: &Reduction, operand: &HostTensor) -> Option<Vec<Scalar>> {
+    let length: u64 = reduction.axes.iter().map(|&axis| operand.shape()[axis]).product();
+    if !operand.dtype().is_integer() || length != operand.spec().elements() || length > MAX_FOLDED_ELEMENTS {
         return None;
     }
     let values: Vec<i64> = operand.scalars().map(Scalar::to).collect();
     let sum = |values: &[i64]| Scalar::Int(values.iter().fold(0, |sum, &value| sum.wrapping_add(value)));
-    Some(match lines.kind {
-        LineKind::Sum => vec![sum(&values)],
-        LineKind::Max => vec![Scalar::Int(*values.iter().max()?)],
-        LineKind::CumSum { exclusive, reverse: false } => {
+    Some(match reduction.kind {
+        ReductionKind::Sum => vec![sum(&values)],
+        ReductionKind::Max => vec![Scalar::Int(*values.iter().max()?)],
+        ReductionKind::Min => vec![Scalar::Int(*values.iter().min()?)],
+        ReductionKind::CumSum { exclusive, reverse: false } => {
             (0..values.len()).map(|end| sum(&values[..end + usize::from(!exclusive)])).collect()
         }
         _ => return None,

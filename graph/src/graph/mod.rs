@@ -2,21 +2,20 @@
 
 mod check;
 mod concrete;
+mod effects;
 mod fit;
 mod fold;
+mod longest;
 mod races;
 mod sort;
 
 use serde::{Deserialize, Serialize};
 
-pub(crate) use concrete::FUSED_MARK;
-pub use concrete::{Concrete, Known};
+pub use concrete::{Concrete, FUSED_MARK};
+pub use longest::InputKind;
 
 use crate::ops::{Gemm, Kernel, Movement, Op, Role};
-use crate::{Dim, InputDef, TensorSpec};
-
-/// A value of a graph: its inputs are numbered first, then its nodes' results.
-pub type ValueId = usize;
+use crate::{Dim, InputDef, Part, TensorSpec, ValueId};
 
 /// An acyclic list of operations, in which every node stands after those that it reads or must follow.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -26,6 +25,10 @@ pub struct Graph {
     outputs: Vec<ValueId>,
     /// The inputs that nodes overwrite, in order.
     states: Vec<ValueId>,
+    /// The state that takes a failure in place of all the other state.
+    flag: Option<ValueId>,
+    /// The inputs whose memory a launch may reuse, in order.
+    donated: Vec<ValueId>,
     /// For each value, whether its elements decide a shape.
     decides_shape: Vec<bool>,
     pub no_fuse: bool,
@@ -36,13 +39,14 @@ pub struct Graph {
 pub struct Node {
     pub name: String,
     pub op: Op,
-    /// `None` where an optional input is left out.
+    pub part: Part,
+    /// An optional input that is left out is `None`.
     pub inputs: Vec<Option<ValueId>>,
     pub after: Vec<ValueId>,
 }
 
 impl Node {
-    /// The inputs whose elements it reads or writes when it runs.
+    /// Returns the inputs whose elements the node reads or writes when it runs.
     pub fn operands(&self) -> impl Iterator<Item = ValueId> + Clone {
         self.inputs
             .iter()
@@ -55,7 +59,8 @@ impl Node {
         self.op.written_inputs().iter().filter_map(|&position| self.inputs[position])
     }
 
-    /// About how many steps it becomes in a plan. A `Concat` copies each of its inputs by itself.
+    /// Estimates how many steps the node becomes in a plan. A `Concat` copies each of its inputs in a step of its
+    /// own.
     pub fn steps(&self) -> usize {
         if let Op::Movement(Movement::Concat { .. }) = self.op { self.inputs.len() } else { 1 }
     }
@@ -66,7 +71,7 @@ impl Node {
 }
 
 impl Graph {
-    /// The graph of one node that a GEMM call stands for.
+    /// Makes the graph of one node that a GEMM call stands for.
     pub fn of_gemm(gemm: Gemm, operands: &[TensorSpec]) -> Self {
         let input = |(name, spec): (&str, &TensorSpec)| InputDef {
             name: name.to_owned(),
@@ -77,6 +82,7 @@ impl Graph {
         let node = Node {
             name: "product".to_owned(),
             op: Op::Gemm(gemm),
+            part: Part::ONLY,
             inputs: (0..inputs.len()).map(Some).collect(),
             after: Vec::new(),
         };
@@ -113,6 +119,26 @@ impl Graph {
 
     pub fn is_state(&self, value: ValueId) -> bool {
         self.states.binary_search(&value).is_ok()
+    }
+
+    /// The input of the graph's `SpareState` node.
+    pub fn flag(&self) -> Option<ValueId> {
+        self.flag
+    }
+
+    /// The state that holds the error after a failed launch.
+    pub fn unspared_states(&self) -> &[ValueId] {
+        if self.flag.is_some() { self.flag.as_slice() } else { &self.states }
+    }
+
+    /// The inputs that a launch uses up.
+    pub fn donated(&self) -> &[ValueId] {
+        &self.donated
+    }
+
+    /// Whether a launch may change the input's memory, because it is state or is donated.
+    pub fn overwrites(&self, input: ValueId) -> bool {
+        self.is_state(input) || self.donated.binary_search(&input).is_ok()
     }
 
     /// Whether the value's elements must be known before a launch. Such an input must be sent inline.

@@ -1,38 +1,48 @@
 //! A node that overwrites state must be ordered with every other node that uses it.
+//!
+//! In a sorted graph, it is enough that each use of a state follows the write before it, and precedes the write after it.
 
-use super::{Graph, ValueId};
+use std::collections::HashSet;
+
+use super::Graph;
 use crate::limits::MAX_STATE_WRITERS;
-use crate::{Quoted, Result, refuse};
+use crate::{Quoted, Result, ValueId, refuse};
 
-/// A set of the nodes that write state, each by its position among them.
-#[derive(Clone, Copy, Default)]
-struct Writers([u64; MAX_STATE_WRITERS.div_ceil(64)]);
+/// One sweep over the graph follows this many writers, with a bit for each.
+const WRITERS_IN_A_SWEEP: usize = u128::BITS as usize;
 
-impl Writers {
-    fn insert(&mut self, writer: usize) {
-        self.0[writer / 64] |= 1 << (writer % 64);
-    }
-
-    fn union(self, other: Self) -> Self {
-        Self(std::array::from_fn(|word| self.0[word] | other.0[word]))
-    }
-
-    fn first_outside(self, other: Self) -> Option<usize> {
-        (0..self.0.len()).find_map(|word| {
-            let outside = self.0[word] & !other.0[word];
-            (outside != 0).then(|| 64 * word + outside.trailing_zeros() as usize)
-        })
-    }
+/// Two nodes that use a state, and that must be ordered.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Conflict {
+    writer: ValueId,
+    user: ValueId,
+    state: ValueId,
 }
 
 impl Graph {
-    /// The inputs that are state, in a sorted graph that has no race.
+    /// Checks a sorted graph for races, and returns the inputs that are state.
     pub(super) fn check_states(&self) -> Result<Vec<ValueId>> {
-        let writers: Vec<_> =
-            self.results().filter(|(_, node)| !node.op.written_inputs().is_empty()).collect();
-        if writers.is_empty() {
-            return Ok(Vec::new());
+        let states = self.find_states()?;
+        if states.is_empty() {
+            return Ok(states);
         }
+        let mut conflicts = self.conflicts();
+        conflicts.sort_unstable();
+        let by_writer = Vec::from_iter(conflicts.chunk_by(|a, b| a.writer == b.writer));
+        match by_writer.chunks(WRITERS_IN_A_SWEEP).find_map(|sweep| self.first_race(sweep)) {
+            Some(Conflict { writer, user, state }) => refuse!(
+                DataRace,
+                "node {} overwrites {} while node {} may be using it; put one after the other",
+                Quoted(self.name(writer)),
+                Quoted(self.name(state)),
+                Quoted(self.name(user))
+            ),
+            None => Ok(states),
+        }
+    }
+
+    fn find_states(&self) -> Result<Vec<ValueId>> {
+        let writers = Vec::from_iter(self.nodes.iter().filter(|node| !node.op.written_inputs().is_empty()));
         if writers.len() > MAX_STATE_WRITERS {
             refuse!(
                 LimitExceeded,
@@ -41,60 +51,74 @@ impl Graph {
             );
         }
         let mut states = Vec::new();
-        let mut writers_of = vec![Writers::default(); self.inputs.len()];
-        for (writer, (_, node)) in writers.iter().enumerate() {
-            for state in node.written_states() {
-                if state >= self.inputs.len() {
-                    refuse!(
-                        InvalidGraph,
-                        "node {} overwrites {}, which is a node; only an input can be state",
-                        Quoted(&node.name),
-                        Quoted(self.name(state))
-                    );
-                }
-                writers_of[state].insert(writer);
-                states.push(state);
+        for node in writers {
+            if let Some(state) = node.written_states().find(|&state| state >= self.inputs.len()) {
+                refuse!(
+                    InvalidGraph,
+                    "node {} overwrites {}, which is a node; only an input can be state, so name that, and order its writers with after",
+                    Quoted(&node.name),
+                    Quoted(self.name(state))
+                );
             }
-        }
-
-        let ordered = self.ordered_writers(writers.iter().map(|&(value, _)| value));
-        let uses =
-            self.results().flat_map(|(user, node)| node.operands().map(move |operand| (user, operand)));
-        let races = uses.filter_map(|(user, state)| {
-            let writer = writers_of.get(state)?.first_outside(ordered[user])?;
-            Some((writer, user, state))
-        });
-        if let Some((writer, user, state)) = races.min() {
-            refuse!(
-                DataRace,
-                "node {} overwrites {} while node {} may be using it; put one after the other",
-                Quoted(&writers[writer].1.name),
-                Quoted(self.name(state)),
-                Quoted(self.name(user))
-            );
+            states.extend(node.written_states());
         }
         states.sort();
         states.dedup();
         Ok(states)
     }
 
-    /// For each value, the writers that it is, that it waits for, or that wait for it.
-    fn ordered_writers(&self, writers: impl Iterator<Item = ValueId>) -> Vec<Writers> {
-        let mut earlier = vec![Writers::default(); self.inputs.len() + self.nodes.len()];
-        for (writer, value) in writers.enumerate() {
-            earlier[value].insert(writer);
+    /// Pairs each use of a state with the write before it and the write after it.
+    fn conflicts(&self) -> Vec<Conflict> {
+        let mut conflicts = Vec::new();
+        let mut latest_writer = vec![None; self.inputs.len()];
+        let mut readers = vec![Vec::new(); self.inputs.len()];
+        for (user, node) in self.results() {
+            let written = HashSet::<ValueId>::from_iter(node.written_states());
+            for state in node.operands().filter(|&operand| operand < self.inputs.len()) {
+                let writer = latest_writer[state].filter(|&writer| writer != user);
+                conflicts.extend(writer.map(|writer| Conflict { writer, user, state }));
+                if written.contains(&state) {
+                    conflicts.extend(readers[state].drain(..).map(|reader| Conflict {
+                        writer: user,
+                        user: reader,
+                        state,
+                    }));
+                    latest_writer[state] = Some(user);
+                } else {
+                    readers[state].push(user);
+                }
+            }
+        }
+        conflicts
+    }
+
+    /// Takes the conflicts of some writers, and looks only at the nodes that stand between their ends.
+    fn first_race(&self, by_writer: &[&[Conflict]]) -> Option<Conflict> {
+        let ends =
+            || by_writer.iter().copied().flatten().flat_map(|conflict| [conflict.writer, conflict.user]);
+        let first = ends().min()?;
+        let values = first..ends().max()? + 1;
+        let predecessors = |value| {
+            let all = self.node(value).into_iter().flat_map(|node| node.predecessors());
+            all.filter_map(|earlier| earlier.checked_sub(first))
+        };
+        // For each node, these are the writers that it waits for, and those that wait for it.
+        let mut earlier = vec![0_u128; values.len()];
+        for (bit, conflicts) in by_writer.iter().enumerate() {
+            earlier[conflicts[0].writer - first] = 1 << bit;
         }
         let mut later = earlier.clone();
-        for (value, node) in self.results() {
-            for predecessor in node.predecessors() {
-                earlier[value] = earlier[value].union(earlier[predecessor]);
-            }
+        for value in values.clone() {
+            predecessors(value).for_each(|predecessor| earlier[value - first] |= earlier[predecessor]);
         }
-        for (value, node) in self.results().rev() {
-            for predecessor in node.predecessors() {
-                later[predecessor] = later[predecessor].union(later[value]);
-            }
+        for value in values.rev() {
+            predecessors(value).for_each(|predecessor| later[predecessor] |= later[value - first]);
         }
-        earlier.into_iter().zip(later).map(|(earlier, later)| earlier.union(later)).collect()
+        by_writer.iter().enumerate().find_map(|(bit, conflicts)| {
+            let is_unordered = |conflict: &&Conflict| {
+                (earlier[conflict.user - first] | later[conflict.user - first]) >> bit & 1 == 0
+            };
+            conflicts.iter().find(is_unordered).copied()
+        })
     }
 }

@@ -1,12 +1,13 @@
-//! Putting nodes in an order in which they can run.
+//! Puts nodes in an order in which they can run.
 
-use super::{Graph, ValueId};
-use crate::{Result, quoted_list, refuse};
+use super::Graph;
+use crate::{Result, ValueId, quoted_list, refuse};
 
 impl Graph {
-    /// Renumbers the nodes so that each follows its predecessors. A sorted list keeps its order.
+    /// Renumbers the nodes so that each follows its predecessors. A sorted list keeps its order, unless some nodes are urgent.
     pub(super) fn sort(&mut self) -> Result<()> {
-        let (first_node, renumbered) = (self.inputs.len(), self.new_numbers()?);
+        let first_node = self.inputs.len();
+        let renumbered = self.new_numbers()?;
         if renumbered.is_sorted() {
             return Ok(());
         }
@@ -16,19 +17,24 @@ impl Graph {
         self.nodes = nodes.into_iter().map(|(node, _)| node).collect();
         let references =
             self.nodes.iter_mut().flat_map(|node| node.inputs.iter_mut().flatten().chain(&mut node.after));
-        references.chain(&mut self.outputs).for_each(|value| *value = renumbered[*value]);
+        for value in references.chain(&mut self.outputs) {
+            *value = renumbered[*value];
+        }
         Ok(())
     }
 
     fn new_numbers(&self) -> Result<Vec<ValueId>> {
         let first_node = self.inputs.len();
         let mut numbers: Vec<_> = (0..first_node).map(Some).chain(self.nodes.iter().map(|_| None)).collect();
-        let (mut is_on_path, mut next) = (vec![false; numbers.len()], first_node);
+        let mut is_on_path = vec![false; numbers.len()];
+        let mut next = first_node;
         let visit = |value: ValueId| (value, self.nodes[value - first_node].predecessors());
-        // An explicit stack, since a chain may be longer than the call stack is deep.
+        // The stack is explicit, since a chain may be longer than the call stack is deep.
         let mut path = Vec::new();
-        for (root, _) in self.results() {
-            path.extend(numbers[root].is_none().then(|| visit(root)));
+        for root in self.urgent_nodes().into_iter().chain(first_node..numbers.len()) {
+            if numbers[root].is_none() {
+                path.push(visit(root));
+            }
             while let Some((value, predecessors)) = path.last_mut() {
                 is_on_path[*value] = true;
                 match predecessors.find(|&earlier| numbers[earlier].is_none()) {

@@ -2,8 +2,11 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::attributes::Attributes;
 use super::elementwise::check_broadcasts;
-use super::{Accepts, Attributes, Effort, Form, Inputs, common_dtype};
+use super::signature::{Resolved, Row, Signature};
+use super::type_rule::{Accepts, common_dtype};
+use super::{Cost, Inputs};
 use crate::{DType, Dims, Result, TensorSpec, refuse};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -18,7 +21,7 @@ pub struct Attention {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct AttentionShape {
-    /// Each as batch, heads, positions and width. An operand with an extent of 1 is repeated to fit.
+    /// Q, K and V are each given as batch, heads, positions and width. An extent of 1 is broadcast to fit.
     pub q: [u64; 4],
     pub k: [u64; 4],
     pub v: [u64; 4],
@@ -29,7 +32,7 @@ pub struct AttentionShape {
 }
 
 impl Attention {
-    pub(super) fn parse(given: &mut Attributes) -> Result<Self> {
+    fn parse(given: &mut Attributes) -> Result<Self> {
         let scale = Some(given.number("scale", f64::NAN)?).filter(|scale| !scale.is_nan());
         Ok(Self {
             is_causal: given.flag("is_causal")?,
@@ -39,8 +42,14 @@ impl Attention {
             broadcasts: given.flag("broadcast")?,
         })
     }
+}
 
-    pub(super) fn resolve(&self, inputs: &Inputs) -> Result<(TensorSpec, Form)> {
+impl Signature for Attention {
+    type Work = Box<AttentionShape>;
+
+    const ROWS: &[Row<Self>] = &[("Attention", 3..=4, Attention::parse)];
+
+    fn resolve(&self, inputs: &Inputs) -> Result<(TensorSpec, Resolved<Self::Work>)> {
         let dtype = common_dtype(&inputs.dtypes()[..3], Accepts::Floats)?;
         let shapes = [0, 1, 2].map(|position| inputs.spec(position).shape());
         let has_merged_heads = shapes[0].len() == 3;
@@ -97,33 +106,30 @@ impl Attention {
         let by_heads = TensorSpec::new(dtype, [q[0], q[1], q[2], v[3]])?;
         let result = if has_merged_heads { by_heads.reshaped([q[0], q[2], q[1] * v[3]])? } else { by_heads };
         let scale = self.scale.unwrap_or(1.0 / (q[3].max(1) as f64).sqrt());
-        Ok((
-            result,
-            Form::Attention(Box::new(AttentionShape {
-                q,
-                k,
-                v,
-                has_merged_heads,
-                is_causal: self.is_causal,
-                scale,
-            })),
-        ))
+        let shape = AttentionShape { q, k, v, has_merged_heads, is_causal: self.is_causal, scale };
+        Ok((result, Resolved::Computed(Box::new(shape))))
     }
 }
 
 impl AttentionShape {
-    pub(super) fn effort(&self, dtype: DType) -> Effort {
+    fn scores(&self) -> f64 {
+        [self.q[0], self.q[1], self.q[2], self.k[2]].map(|extent| extent as f64).iter().product()
+    }
+
+    pub fn flops(&self) -> f64 {
+        2.0 * self.scores() * (self.q[3] as f64 + self.v[3] as f64)
+    }
+
+    pub(super) fn cost(&self, dtype: DType) -> Cost {
         const BYTES_PER_SCORE: f64 = 40.0;
-        let scores: f64 =
-            [self.q[0], self.q[1], self.q[2], self.k[2]].map(|extent| extent as f64).iter().product();
         let operands: f64 = [self.q, self.k, self.v]
             .map(|shape| shape.iter().map(|&extent| extent as f64).product::<f64>())
             .iter()
             .sum();
-        Effort {
+        Cost {
             dtype,
-            flops: 2.0 * scores * (self.q[3] as f64 + self.v[3] as f64),
-            bytes_moved: BYTES_PER_SCORE * scores + 16.0 * operands,
+            flops: self.flops(),
+            bytes_moved: BYTES_PER_SCORE * self.scores() + 16.0 * operands,
             products: 2.0 * self.k[0] as f64 * self.k[1] as f64,
         }
     }

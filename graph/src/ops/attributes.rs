@@ -1,8 +1,8 @@
-//! Reading a node's attributes, so that a misspelt one is never ignored.
+//! Reads a node's attributes and notes which were read, so that a misspelt one is never ignored.
 
 use std::collections::BTreeMap;
 
-use crate::{Attribute, DType, Quoted, Result, refuse};
+use crate::{Attribute, DType, Quoted, Reason, Result, refuse};
 
 pub(super) struct Attributes<'a> {
     given: &'a BTreeMap<String, Attribute>,
@@ -14,7 +14,7 @@ fn same_attribute(left: &str, right: &str) -> bool {
     attribute_letters(left).eq(attribute_letters(right))
 }
 
-/// What all spellings of an attribute's name have in common.
+/// Returns the letters that all spellings of an attribute's name have in common.
 pub(crate) fn attribute_letters(name: &str) -> impl Iterator<Item = u8> {
     name.bytes().filter(|&byte| byte != b'_').map(|byte| byte.to_ascii_lowercase())
 }
@@ -58,7 +58,7 @@ impl<'a> Attributes<'a> {
         }
     }
 
-    /// A list whose items may be numbers or text.
+    /// Reads a list whose items may be numbers or text.
     pub fn texts(&mut self, name: &'static str) -> Result<Option<Vec<String>>> {
         Ok(Some(match self.take(name)? {
             None => return Ok(None),
@@ -72,7 +72,7 @@ impl<'a> Attributes<'a> {
         }))
     }
 
-    /// A type, by its name or by ONNX's number for it.
+    /// Reads an element type, which is given by its name or by ONNX's number for it.
     pub fn dtype(&mut self, name: &'static str) -> Result<Option<DType>> {
         match self.take(name)? {
             None => Ok(None),
@@ -122,4 +122,8 @@ impl<'a> Attributes<'a> {
             _ => refuse!(InvalidGraph, "{name} is given in two spellings; keep one"),
         }
     }
+}
+
+pub(super) fn required<T>(attribute: Option<T>, name: &str) -> Result<T> {
+    attribute.ok_or_else(|| Reason::InvalidGraph.error(format!("the attribute {name} is missing; add it")))
 }

@@ -4,12 +4,15 @@ use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Accepts, Form, Inputs, common_dtype};
-use crate::{DType, Dims, Domain, Result, TensorSpec, broadcast, refuse};
+use super::Inputs;
+use super::attributes::Attributes;
+use super::signature::{MANY, Resolved, Row, Signature};
+use super::type_rule::{Accepts, common_dtype};
+use crate::{DType, Dims, Domain, Quoted, Result, TensorSpec, broadcast, refuse};
 
 macro_rules! functions {
     (plain: $($plain:ident)*; others: $($other:ident)*;) => {
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
         pub enum Elementwise {
             $($plain,)*
             $($other,)*
@@ -17,8 +20,17 @@ macro_rules! functions {
 
         impl Elementwise {
             pub const ALL: &[Self] = &[$(Self::$plain,)* $(Self::$other,)*];
-            /// Those that are an operation with no attribute and a fixed count of inputs.
+            /// These functions are operations of their own name, with no attribute and a fixed count of inputs.
             pub(super) const PLAIN: &[(&str, Self)] = &[$((stringify!($plain), Self::$plain),)*];
+
+            /// Calls `work` from a separate branch for each function, so that it is compiled for that one alone.
+            #[inline(always)]
+            pub fn specialise(self, work: impl FnOnce(Self)) {
+                match self {
+                    $(Self::$plain => work(Self::$plain),)*
+                    $(Self::$other => work(Self::$other),)*
+                }
+            }
         }
     };
 }
@@ -31,6 +43,14 @@ functions! {
 
 use Elementwise::*;
 
+fn gelu(given: &mut Attributes) -> Result<Elementwise> {
+    match given.text("approximate")? {
+        None | Some("none") => Ok(Gelu),
+        Some("tanh") => Ok(GeluTanh),
+        Some(other) => refuse!(InvalidGraph, "approximate is {}; write \"none\" or \"tanh\"", Quoted(other)),
+    }
+}
+
 impl Elementwise {
     pub fn arity(self) -> usize {
         match self {
@@ -41,30 +61,26 @@ impl Elementwise {
         }
     }
 
-    pub(crate) fn compares(self) -> bool {
+    pub fn compares(self) -> bool {
         matches!(self, Equal | Less | LessOrEqual | Greater | GreaterOrEqual)
     }
 
-    pub(super) fn slowness(self) -> f64 {
-        if matches!(self, Pow | Exp | Log | Sigmoid | Tanh | Erf | Sin | Cos | Gelu | GeluTanh) {
-            4.0
-        } else {
-            1.0
-        }
+    pub fn is_transcendental(self) -> bool {
+        matches!(self, Pow | Exp | Log | Sigmoid | Tanh | Erf | Sin | Cos | Gelu | GeluTanh)
     }
 
-    /// The type in which it is computed. A boolean fits any, so then the result decides.
+    /// Returns the type in which the function is computed. A boolean operand fits any, so then the result decides.
     pub fn domain(self, operands: &[DType], result: DType) -> Domain {
         let leading = operands[usize::from(self == Where)];
         if leading == DType::Bool { result.domain() } else { leading.domain() }
     }
 
-    /// The value before it is rounded to the result's type. Operands past the arity are ignored.
+    /// Computes one element, before it is rounded to the result's type. Operands past the arity are ignored.
     #[inline(always)]
     pub fn of_floats(self, x: f64, y: f64, z: f64) -> f64 {
         let choose = |takes_first: bool, first, second| if takes_first { first } else { second };
-        let (min, max) =
-            (|x: f64, y| choose(x < y || x.is_nan(), x, y), |x: f64, y| choose(x > y || x.is_nan(), x, y));
+        let min = |x: f64, y| choose(x < y || x.is_nan(), x, y);
+        let max = |x: f64, y| choose(x > y || x.is_nan(), x, y);
         match self {
             Add => x + y,
             Sub => x - y,
@@ -124,7 +140,9 @@ impl Elementwise {
         }
     }
 
-    fn decide<T: PartialOrd>(self, x: T, y: T, zero: T) -> bool {
+    /// Computes a comparison or a logical function.
+    #[inline(always)]
+    pub fn decide<T: PartialOrd>(self, x: T, y: T, zero: T) -> bool {
         match self {
             Equal => x == y,
             Less => x < y,
@@ -158,20 +176,38 @@ impl Elementwise {
         }?;
         Ok(if self.compares() { DType::Bool } else { dtype })
     }
+}
 
-    pub(super) fn resolve(self, inputs: &Inputs) -> Result<(TensorSpec, Form)> {
-        let (dtype, specs) = (self.result_dtype(&inputs.dtypes())?, inputs.specs());
-        let shape = specs.iter().try_fold(Vec::new(), |shape, input| stretch(&shape, input.shape()))?;
-        let form = match (self, specs.len()) {
-            (Min | Max | Clip, 1) => Form::Alias,
-            (Clip, 2) => Form::Map(if inputs.get(1).is_some() { Max } else { Min }),
-            _ => Form::Map(self),
+impl Signature for Elementwise {
+    type Work = Self;
+
+    /// The plain functions need no row.
+    const ROWS: &[Row<Self>] = &[
+        ("Min", 1..=MANY, |_| Ok(Min)),
+        ("Max", 1..=MANY, |_| Ok(Max)),
+        ("Clip", 1..=3, |_| Ok(Clip)),
+        ("Gelu", 1..=1, gelu),
+    ];
+
+    fn dtype(&self, inputs: &[DType], _: usize) -> DType {
+        if self.compares() { DType::Bool } else { inputs[usize::from(*self == Where)] }
+    }
+
+    fn resolve(&self, inputs: &Inputs) -> Result<(TensorSpec, Resolved<Self::Work>)> {
+        let dtype = self.result_dtype(&inputs.dtypes())?;
+        let specs = inputs.specs();
+        let shape =
+            specs.iter().try_fold(Vec::new(), |shape, input| broadcast_or_refuse(&shape, input.shape()))?;
+        let resolved = match (self, specs.len()) {
+            (Min | Max | Clip, 1) => Resolved::Alias,
+            (Clip, 2) => Resolved::Computed(if inputs.get(1).is_some() { Max } else { Min }),
+            _ => Resolved::Computed(*self),
         };
-        Ok((TensorSpec::new(dtype, shape)?, form))
+        Ok((TensorSpec::new(dtype, shape)?, resolved))
     }
 }
 
-pub(super) fn stretch(left: &[u64], right: &[u64]) -> Result<Vec<u64>> {
+pub(super) fn broadcast_or_refuse(left: &[u64], right: &[u64]) -> Result<Vec<u64>> {
     match broadcast(left, right) {
         Some(shape) => Ok(shape),
         None => refuse!(

@@ -2,7 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Accepts, Attributes, Effort, common_dtype};
+use super::attributes::Attributes;
+use super::signature::{Resolved, Row, Signature};
+use super::type_rule::{Accepts, common_dtype};
+use super::{Cost, Inputs};
 use crate::limits::MAX_GEMM_EXTENT;
 use crate::{DType, Dims, Result, TensorSpec, broadcast, refuse};
 
@@ -15,10 +18,10 @@ pub struct Gemm {
     pub beta: f64,
     pub trans_a: bool,
     pub trans_b: bool,
-    /// What fp8 operands were divided by. They multiply the product, as `alpha` does.
+    /// The two scales are what fp8 operands were divided by. They multiply the product, as `alpha` does.
     pub scale_a: f64,
     pub scale_b: f64,
-    /// The type of an fp8 product, and of its C. f32 if absent.
+    /// The type of an fp8 product, and of its C. The default is f32.
     pub output_dtype: Option<DType>,
     /// Allows f32 operands to be rounded to TF32, on a card that has it.
     pub tf32: bool,
@@ -72,7 +75,7 @@ impl<'a> Side<'a> {
 }
 
 impl Gemm {
-    pub(super) fn parse(attributes: &mut Attributes) -> Result<Self> {
+    fn parse(attributes: &mut Attributes) -> Result<Self> {
         Ok(Self {
             alpha: attributes.number("alpha", 1.0)?,
             beta: attributes.number("beta", 1.0)?,
@@ -85,7 +88,7 @@ impl Gemm {
         })
     }
 
-    /// All that multiplies the product.
+    /// Returns the whole factor on the product: `alpha` times both scales.
     pub fn factor(&self) -> f64 {
         self.alpha * self.scale_a * self.scale_b
     }
@@ -133,9 +136,9 @@ impl Gemm {
         Ok(dtype)
     }
 
-    /// The effort for operands that have passed the shape rule.
-    pub fn effort(&self, operands: &[&TensorSpec]) -> Effort {
-        let Ok(GemmShape { m, n, k, batch, result }) = self.shape(operands) else { return Effort::default() };
+    /// Estimates the work for operands that have passed the shape rule.
+    pub fn cost(&self, operands: &[&TensorSpec]) -> Cost {
+        let Ok(GemmShape { m, n, k, batch, result }) = self.shape(operands) else { return Cost::default() };
         let count = batch.iter().product::<u64>() as f64;
         let bytes = |operand: &TensorSpec, rows: u64, columns: u64| {
             let matrices = (operand.elements() / (rows * columns).max(1)) as f64;
@@ -147,7 +150,7 @@ impl Gemm {
             };
             if matrices > 1.0 && matrices < count { 3.0 * padded / matrices * count } else { padded }
         };
-        Effort {
+        Cost {
             dtype: operands[0].dtype(),
             flops: 2.0 * result.elements() as f64 * k as f64,
             bytes_moved: bytes(operands[0], m, k) + bytes(operands[1], n, k) + result.bytes() as f64,
@@ -161,7 +164,8 @@ impl Gemm {
             refuse!(InvalidRequest, "a GEMM takes A, B and optionally C, not {} operands", operands.len());
         };
         let dtype = self.result_dtype(&operands.iter().map(|spec| spec.dtype()).collect::<Vec<_>>())?;
-        let (a, b) = (a.shape(), b.shape());
+        let a = a.shape();
+        let b = b.shape();
         let mismatch = |rule: &str| format!("A is {} and B is {}: {rule}", Dims(a), Dims(b));
 
         let (Some(left), Some(right)) = (Side::of(a, !self.trans_a), Side::of(b, self.trans_b)) else {
@@ -181,7 +185,9 @@ impl Gemm {
                 mismatch("the batch extents, before the last two, must be equal or 1")
             );
         };
-        let (m, n, k) = (left.outer.unwrap_or(1), right.outer.unwrap_or(1), left.inner);
+        let m = left.outer.unwrap_or(1);
+        let n = right.outer.unwrap_or(1);
+        let k = left.inner;
         let result = TensorSpec::new(
             dtype,
             batch.iter().copied().chain(left.outer).chain(right.outer).collect::<Vec<_>>(),
@@ -206,7 +212,7 @@ impl Gemm {
         Ok(GemmShape { m, n, k, batch, result })
     }
 
-    /// The broken rule, and the transposition that would mend it, if one would.
+    /// Words the rule that the inner extents break, and suggests a transposition if one would mend it.
     fn inner_rule(&self, a: &[u64], b: &[u64]) -> String {
         let fits = |trans_a: bool, trans_b| {
             Side::of(a, !trans_a).map(|side| side.inner) == Side::of(b, trans_b).map(|side| side.inner)
@@ -228,5 +234,22 @@ impl Gemm {
             (_, false) => "rows",
         };
         format!("A's {} must equal B's {}{hint}", axis(a, !self.trans_a), axis(b, self.trans_b))
+    }
+}
+
+impl Signature for Gemm {
+    type Work = Self;
+
+    const ROWS: &[Row<Self>] = &[
+        ("Gemm", 2..=3, Gemm::parse),
+        ("MatMul", 2..=2, |given| Ok(Gemm { tf32: given.flag("tf32")?, ..Gemm::default() })),
+    ];
+
+    fn resolve(&self, inputs: &Inputs) -> Result<(TensorSpec, Resolved<Self::Work>)> {
+        Ok((self.shape(&inputs.specs())?.result, Resolved::Computed(*self)))
+    }
+
+    fn dtype(&self, inputs: &[DType], _: usize) -> DType {
+        self.result_dtype(inputs).unwrap_or(inputs[0])
     }
 }

@@ -1,11 +1,13 @@
 //! What a shape rule can ask about a node's inputs.
 
 use crate::limits::MAX_FOLDED_ELEMENTS;
-use crate::{DType, HostTensor, Known, Result, Scalar, TensorSpec, ValueId, refuse};
+use crate::{DType, HostTensor, Known, Part, Result, Scalar, TensorSpec, ValueId, refuse};
 
 pub(crate) struct Inputs<'a> {
     pub values: &'a [Known],
     pub ids: &'a [Option<ValueId>],
+    /// Which of the node's results is asked about.
+    pub part: Part,
 }
 
 impl<'a> Inputs<'a> {
@@ -13,12 +15,12 @@ impl<'a> Inputs<'a> {
         Some(&self.values[(*self.ids.get(position)?)?])
     }
 
-    /// Of an input that the operation requires.
+    /// Returns the spec of an input that the operation requires.
     pub fn spec(&self, position: usize) -> &'a TensorSpec {
         &self.get(position).expect("the graph's check has counted the inputs").spec
     }
 
-    /// Of the inputs that are there.
+    /// Returns the specs of the inputs, without the optional ones that were left out.
     pub fn specs(&self) -> Vec<&'a TensorSpec> {
         self.ids.iter().flatten().map(|&id| &self.values[id].spec).collect()
     }
@@ -34,12 +36,12 @@ impl<'a> Inputs<'a> {
             None => refuse!(
                 InvalidGraph,
                 "{name} must be known before the graph runs. Compute it from constants, shapes and inline inputs, \
-                 in tensors of up to {MAX_FOLDED_ELEMENTS} elements, with no GEMM, kernel or reduction of floats"
+                 in tensors of up to {MAX_FOLDED_ELEMENTS} elements, with no GEMM, kernel, sort, ArgMax, ArgMin or reduction of floats"
             ),
         }
     }
 
-    /// A list that may be an attribute, as in older ONNX, or the input at `position`.
+    /// Reads a list that may be an attribute, as in older ONNX, or the input at `position`.
     pub fn ints(
         &self,
         attribute: &Option<Vec<i64>>,
@@ -75,7 +77,7 @@ impl<'a> Inputs<'a> {
     }
 }
 
-/// An axis that may count from the end.
+/// Checks an axis against the rank. A negative one counts from the end.
 pub(super) fn axis(number: i64, rank: usize) -> Result<usize> {
     match usize::try_from(if number < 0 { number + rank as i64 } else { number }) {
         Ok(axis) if axis < rank => Ok(axis),

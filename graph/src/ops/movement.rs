@@ -1,12 +1,19 @@
 //! Operations that rearrange elements without changing them.
 
+use std::ops::RangeInclusive;
+
 use serde::{Deserialize, Serialize};
 
-use super::elementwise::stretch;
+use super::attributes::{Attributes, required};
+use super::bounds::Bounds;
+use super::elementwise::broadcast_or_refuse;
 use super::inputs::{axis, distinct_axes, extents};
-use super::{Accepts, Attributes, Form, Inputs, Op, common_dtype};
+use super::signature::{MANY, Resolved, Row, Signature};
+use super::type_rule::{Accepts, common_dtype};
+use super::{Inputs, Role};
+use crate::limits::MAX_FOLDED_ELEMENTS;
 use crate::spec::check_rank;
-use crate::{DType, Dims, Result, TensorSpec, broadcast_strides, dense_strides, refuse};
+use crate::{DType, Dims, Part, Result, TensorSpec, broadcast_strides, dense_strides, refuse};
 
 /// A list that is `None` here may come as an input instead.
 type Ints = Option<Vec<i64>>;
@@ -14,89 +21,125 @@ type Ints = Option<Vec<i64>>;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Movement {
     Identity,
-    Reshape {
-        shape: Ints,
-        allow_zero: bool,
-    },
-    Squeeze {
-        axes: Ints,
-    },
-    Unsqueeze {
-        axes: Ints,
-    },
-    Transpose {
-        order: Ints,
-    },
-    Expand {
-        shape: Ints,
-    },
-    /// Starts, ends, axes and steps.
-    Slice(Box<[Ints; 4]>),
-    /// One of a split's parts. The graph's check makes a node of each.
-    Split {
-        axis: i64,
-        sizes: Ints,
-        part: usize,
-        parts: usize,
+    Reshape { shape: Ints, allow_zero: bool },
+    Squeeze { axes: Ints },
+    Unsqueeze { axes: Ints },
+    Transpose { order: Ints },
+    Expand { shape: Ints },
+    Slice(Box<Bounds>),
+    Split { axis: i64, sizes: Ints, count: Option<i64> },
+    Concat { axis: i64 },
+    Gather { axis: i64 },
+}
+
+/// What a movement comes to if it changes more than the shape.
+#[derive(Clone, Debug)]
+pub enum Move {
+    /// The result is the operand's elements from `offset`, with a stride for each of the result's axes.
+    View {
+        offset: u64,
+        strides: Vec<i64>,
     },
     Concat {
-        axis: i64,
+        axis: usize,
     },
     Gather {
-        axis: i64,
+        axis: usize,
     },
 }
 
-impl Movement {
-    pub(super) fn slice(given: &mut Attributes) -> Result<Op> {
-        Ok(Op::Movement(Movement::Slice(Box::new([
-            given.ints("starts")?,
-            given.ints("ends")?,
-            given.ints("axes")?,
-            given.ints("steps")?,
-        ]))))
+fn parse_split(given: &mut Attributes) -> Result<Movement> {
+    let sizes = given.ints("split")?;
+    let count = given.int("num_outputs")?;
+    Ok(Movement::Split { axis: given.int("axis")?.unwrap_or(0), sizes, count })
+}
+
+impl Signature for Movement {
+    type Work = Move;
+
+    const ROWS: &[Row<Self>] = &[
+        ("Identity", 1..=1, |_| Ok(Movement::Identity)),
+        ("Gather", 2..=2, |given| Ok(Movement::Gather { axis: given.int("axis")?.unwrap_or(0) })),
+        ("Reshape", 1..=2, |given| {
+            Ok(Movement::Reshape { shape: given.ints("shape")?, allow_zero: given.flag("allowzero")? })
+        }),
+        ("Transpose", 1..=1, |given| Ok(Movement::Transpose { order: given.ints("perm")? })),
+        ("Slice", 1..=5, |given| Ok(Movement::Slice(Bounds::parse(given)?))),
+        ("Concat", 1..=MANY, |given| Ok(Movement::Concat { axis: required(given.int("axis")?, "axis")? })),
+        ("Split", 1..=2, parse_split),
+        ("Expand", 1..=2, |given| Ok(Movement::Expand { shape: given.ints("shape")? })),
+        ("Squeeze", 1..=2, |given| Ok(Movement::Squeeze { axes: given.ints("axes")? })),
+        ("Unsqueeze", 1..=2, |given| Ok(Movement::Unsqueeze { axes: given.ints("axes")? })),
+    ];
+
+    fn role(&self, position: usize) -> Role {
+        let reads_every_input = matches!(self, Movement::Concat { .. } | Movement::Gather { .. });
+        if position == 0 || reads_every_input { Role::Data } else { Role::Value }
     }
 
-    pub(super) fn split(given: &mut Attributes) -> Result<Op> {
-        let (sizes, count) = (given.ints("split")?, given.int("num_outputs")?);
-        let parts = count.map_or(sizes.as_ref().map_or(0, Vec::len), |count| count as usize);
-        Ok(Op::Movement(Movement::Split { axis: given.int("axis")?.unwrap_or(0), sizes, part: 0, parts }))
+    fn named_results(&self) -> Option<RangeInclusive<usize>> {
+        let Movement::Split { sizes, count, .. } = self else { return None };
+        let most = MAX_FOLDED_ELEMENTS as usize;
+        let stated = sizes.as_ref().map(Vec::len).or(count.map(|count| count as usize));
+        Some(stated.filter(|stated| (1..=most).contains(stated)).map_or(1..=most, |stated| stated..=stated))
     }
 
-    pub(super) fn reads_every_input(&self) -> bool {
-        matches!(self, Movement::Concat { .. } | Movement::Gather { .. })
+    fn can_fail(&self) -> bool {
+        matches!(self, Movement::Gather { .. })
     }
 
-    pub(super) fn resolve(&self, inputs: &Inputs) -> Result<(TensorSpec, Form)> {
+    fn resolve(&self, inputs: &Inputs) -> Result<(TensorSpec, Resolved<Self::Work>)> {
         let input = inputs.spec(0);
-        let (shape, rank) = (input.shape(), input.shape().len());
-        let (result, form) = match self {
-            Movement::Identity => (shape.to_vec(), Form::Alias),
+        let shape = input.shape();
+        let rank = input.shape().len();
+        let (result, resolved) = match self {
+            Movement::Identity => (shape.to_vec(), Resolved::Alias),
             Movement::Reshape { shape, allow_zero } => {
-                (reshape(input, &inputs.required_ints(shape, 1, "shape")?, *allow_zero)?, Form::Alias)
+                (reshape(input, &inputs.required_ints(shape, 1, "shape")?, *allow_zero)?, Resolved::Alias)
             }
-            Movement::Squeeze { axes } => (squeeze(shape, inputs.ints(axes, 1, "axes")?)?, Form::Alias),
+            Movement::Squeeze { axes } => (squeeze(shape, inputs.ints(axes, 1, "axes")?)?, Resolved::Alias),
             Movement::Unsqueeze { axes } => {
-                (unsqueeze(shape, &inputs.required_ints(axes, 1, "axes")?)?, Form::Alias)
+                (unsqueeze(shape, &inputs.required_ints(axes, 1, "axes")?)?, Resolved::Alias)
             }
             Movement::Transpose { order } => transpose(shape, order.as_deref())?,
             Movement::Expand { shape: wanted } => {
-                let result = stretch(shape, &extents(&inputs.required_ints(wanted, 1, "shape")?)?)?;
+                let result =
+                    broadcast_or_refuse(shape, &extents(&inputs.required_ints(wanted, 1, "shape")?)?)?;
                 let strides = broadcast_strides(shape, result.len());
-                (result, Form::View { offset: 0, strides })
+                (result, view(0, strides))
             }
-            Movement::Slice(lists) => slice(inputs, lists)?,
-            Movement::Split { axis: number, sizes, part, parts } => {
-                split(shape, axis(*number, rank)?, inputs.ints(sizes, 1, "split")?, *part, *parts)?
+            Movement::Slice(bounds) => {
+                let region = bounds.resolve(inputs, 1)?;
+                (region.shape, view(region.offset, region.strides))
+            }
+            Movement::Split { axis: number, sizes, count } => {
+                let Part { index, count: parts, .. } = inputs.part;
+                if let Some(count) = count.filter(|&count| count != i64::from(parts)) {
+                    refuse!(
+                        InvalidGraph,
+                        "num_outputs is {count}, and outputs names {parts}; make them agree"
+                    );
+                }
+                split(
+                    shape,
+                    axis(*number, rank)?,
+                    inputs.ints(sizes, 1, "split")?,
+                    index.into(),
+                    parts.into(),
+                )?
             }
             Movement::Concat { axis: number } => concat(inputs, axis(*number, rank)?)?,
             Movement::Gather { axis: number } => gather(shape, inputs.spec(1), axis(*number, rank)?)?,
         };
         let result = input.reshaped(result)?;
-        let is_in_place = matches!(&form, Form::View { offset: 0, strides } if is_dense(&result, strides))
+        let is_in_place = matches!(&resolved, Resolved::Computed(Move::View { offset: 0, strides }) if is_dense(&result, strides))
             && result.elements() == input.elements();
-        Ok((result, if is_in_place { Form::Alias } else { form }))
+        Ok((result, if is_in_place { Resolved::Alias } else { resolved }))
     }
+}
+
+fn view(offset: u64, strides: Vec<i64>) -> Resolved<Move> {
+    Resolved::Computed(Move::View { offset, strides })
 }
 
 fn is_dense(spec: &TensorSpec, strides: &[i64]) -> bool {
@@ -146,11 +189,12 @@ fn squeeze(shape: &[u64], axes: Ints) -> Result<Vec<u64>> {
 fn unsqueeze(shape: &[u64], axes: &[i64]) -> Result<Vec<u64>> {
     let rank = shape.len() + axes.len();
     check_rank(rank)?;
-    let (axes, mut old) = (distinct_axes(axes, rank)?, shape.iter().copied());
+    let axes = distinct_axes(axes, rank)?;
+    let mut old = shape.iter().copied();
     Ok((0..rank).filter_map(|axis| if axes.contains(&axis) { Some(1) } else { old.next() }).collect())
 }
 
-fn transpose(shape: &[u64], order: Option<&[i64]>) -> Result<(Vec<u64>, Form)> {
+fn transpose(shape: &[u64], order: Option<&[i64]>) -> Result<(Vec<u64>, Resolved<Move>)> {
     let order = order
         .map_or_else(|| Ok((0..shape.len()).rev().collect()), |order| distinct_axes(order, shape.len()))?;
     if order.len() != shape.len() {
@@ -163,34 +207,16 @@ fn transpose(shape: &[u64], order: Option<&[i64]>) -> Result<(Vec<u64>, Form)> {
     }
     let dense = dense_strides(shape);
     let (result, strides) = order.iter().map(|&axis| (shape[axis], dense[axis])).unzip();
-    Ok((result, Form::View { offset: 0, strides }))
+    Ok((result, view(0, strides)))
 }
 
-fn slice(inputs: &Inputs, [starts, ends, axes, steps]: &[Ints; 4]) -> Result<(Vec<u64>, Form)> {
-    let (starts, ends) = (inputs.required_ints(starts, 1, "starts")?, inputs.required_ints(ends, 2, "ends")?);
-    let axes = inputs.ints(axes, 3, "axes")?.unwrap_or_else(|| (0..starts.len() as i64).collect());
-    let steps = inputs.ints(steps, 4, "steps")?.unwrap_or_else(|| vec![1; starts.len()]);
-    if [&ends, &axes, &steps].iter().any(|list| list.len() != starts.len()) || steps.contains(&0) {
-        refuse!(ShapeMismatch, "starts, ends, axes and steps must be equally long, and no step may be 0");
-    }
-    let mut shape = inputs.spec(0).shape().to_vec();
-    let (mut offset, mut strides) = (0, dense_strides(&shape));
-    for (index, axis) in distinct_axes(&axes, shape.len())?.into_iter().enumerate() {
-        let (extent, step) = (shape[axis] as i64, steps[index]);
-        let from_start = |number: i64| if number < 0 { number + extent } else { number };
-        let last = if step > 0 { extent } else { extent - 1 };
-        let (start, end) = (
-            from_start(starts[index]).max(0).min(last),
-            from_start(ends[index]).max(step.signum().min(0)).min(last),
-        );
-        shape[axis] = (((end - start) * step.signum()).max(0) as u64).div_ceil(step.unsigned_abs());
-        offset += if shape[axis] > 0 { (start * strides[axis]) as u64 } else { 0 };
-        strides[axis] *= if shape[axis] > 1 { step } else { 0 };
-    }
-    Ok((shape, Form::View { offset, strides }))
-}
-
-fn split(shape: &[u64], axis: usize, sizes: Ints, part: usize, parts: usize) -> Result<(Vec<u64>, Form)> {
+fn split(
+    shape: &[u64],
+    axis: usize,
+    sizes: Ints,
+    part: usize,
+    parts: usize,
+) -> Result<(Vec<u64>, Resolved<Move>)> {
     let extent = shape[axis];
     let (start, size) = match sizes.as_deref().map(extents).transpose()? {
         Some(sizes)
@@ -209,14 +235,16 @@ fn split(shape: &[u64], axis: usize, sizes: Ints, part: usize, parts: usize) -> 
             (start, size.min(extent - start))
         }
     };
-    let (mut result, strides) = (shape.to_vec(), dense_strides(shape));
+    let mut result = shape.to_vec();
+    let strides = dense_strides(shape);
     result[axis] = size;
-    Ok((result, Form::View { offset: start * strides[axis] as u64, strides }))
+    Ok((result, view(start * strides[axis] as u64, strides)))
 }
 
-fn concat(inputs: &Inputs, axis: usize) -> Result<(Vec<u64>, Form)> {
+fn concat(inputs: &Inputs, axis: usize) -> Result<(Vec<u64>, Resolved<Move>)> {
     common_dtype(&inputs.dtypes(), Accepts::Anything)?;
-    let (first, mut total) = (inputs.spec(0).shape(), 0_u64);
+    let first = inputs.spec(0).shape();
+    let mut total = 0_u64;
     for shape in inputs.specs().iter().map(|spec| spec.shape()) {
         if shape.len() != first.len()
             || (0..first.len()).any(|other| other != axis && shape[other] != first[other])
@@ -225,12 +253,15 @@ fn concat(inputs: &Inputs, axis: usize) -> Result<(Vec<u64>, Form)> {
         }
         total = total.saturating_add(shape[axis]);
     }
-    Ok(([&first[..axis], &[total], &first[axis + 1..]].concat(), Form::Concat { axis }))
+    Ok(([&first[..axis], &[total], &first[axis + 1..]].concat(), Resolved::Computed(Move::Concat { axis })))
 }
 
-fn gather(shape: &[u64], indices: &TensorSpec, axis: usize) -> Result<(Vec<u64>, Form)> {
+fn gather(shape: &[u64], indices: &TensorSpec, axis: usize) -> Result<(Vec<u64>, Resolved<Move>)> {
     if ![DType::I32, DType::I64].contains(&indices.dtype()) {
         refuse!(TypeMismatch, "the indices are {}; make them i32 or i64", indices.dtype());
     }
-    Ok(([&shape[..axis], indices.shape(), &shape[axis + 1..]].concat(), Form::Gather { axis }))
+    Ok((
+        [&shape[..axis], indices.shape(), &shape[axis + 1..]].concat(),
+        Resolved::Computed(Move::Gather { axis }),
+    ))
 }

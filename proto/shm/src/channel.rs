@@ -1,13 +1,14 @@
-//! Messages both ways through shared rings. A socket wakes a side that is not polling.
+//! Sends messages both ways through shared rings. A socket wakes a side that is not polling.
 //!
-//! No wake-up is lost: a sender publishes and then reads the count of pollers, a poller leaves the
-//! count and then looks once more, and all four steps are sequentially consistent.
+//! No wake-up is lost: a sender publishes and then reads the count of pollers, a poller leaves the count and
+//! then looks once more, and all four steps are sequentially consistent.
 
 use std::io;
 use std::os::fd::AsFd;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
@@ -21,8 +22,8 @@ const LENGTH_BYTES: usize = size_of::<u32>();
 /// What a queue keeps allocated after a large message.
 const KEPT_BYTES: usize = 512 << 10;
 
-/// One end of a Unix stream socket.
-type Bell = Arc<dyn AsFd + Send + Sync>;
+/// One end of a Unix stream socket, on which a byte wakes the other side.
+type Doorbell = Arc<dyn AsFd + Send + Sync>;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Side {
@@ -33,47 +34,58 @@ pub enum Side {
 /// One end of a channel. Sending never blocks: what does not fit waits here for a later `receive`.
 pub struct Channel {
     rings: Arc<Rings>,
-    bell: Bell,
-    /// Regions that came with the bell, and have not been asked for yet.
+    doorbell: Doorbell,
+    /// Regions that came with the doorbell, and have not been asked for yet.
     arrived: Vec<Region>,
     max_message_bytes: usize,
     unsent: Queue,
     unread: Queue,
-    traffic: [u64; 2],
 }
 
 /// Tells whether a channel has anything to do, with no need for the channel itself, and so for its lock.
-pub struct Lookout(Arc<Rings>);
+pub struct RingWatcher(Arc<Rings>);
 
-impl Lookout {
-    /// It does not see messages that a `receive` has taken in and left for the next.
+impl RingWatcher {
+    /// Returns whether bytes have arrived, or this side has bytes that wait for room. It does not see
+    /// messages that a `receive` has taken from the ring and left for the next.
     pub fn has_news(&self) -> bool {
         !self.0.incoming().is_empty() || self.0.outgoing().wants_room().load(SeqCst) != 0
     }
 
-    /// Stays for about as long as a runtime takes to look at its sockets, so that most news is seen at once.
-    pub fn watch_briefly(&self) -> bool {
-        const BRIEFLY: Duration = Duration::from_nanos(1500);
-        let start = Instant::now();
-        while !self.has_news() && start.elapsed() < BRIEFLY {
-            std::hint::spin_loop();
-        }
-        self.has_news()
+    /// Promises to look at the channel again soon, which spares the other side a system call.
+    pub fn start_polling(&self) {
+        self.0.incoming().pollers().fetch_add(1, SeqCst);
+    }
+
+    /// Withdraws the promise of `start_polling`. The caller must then check once more, for messages that rang
+    /// no doorbell.
+    pub fn stop_polling(&self) {
+        self.0.incoming().pollers().fetch_sub(1, SeqCst);
     }
 }
 
 struct Rings {
     region: Region,
     side: Side,
+    written: AtomicU64,
+    read: AtomicU64,
 }
 
 impl Rings {
     fn outgoing(&self) -> Ring<'_> {
-        Ring { region: &self.region, start: self.side as usize * self.region.size() / 2 }
+        Ring {
+            region: &self.region,
+            start: self.side as usize * self.region.size() / 2,
+            position: &self.written,
+        }
     }
 
     fn incoming(&self) -> Ring<'_> {
-        Ring { region: &self.region, start: (1 - self.side as usize) * self.region.size() / 2 }
+        Ring {
+            region: &self.region,
+            start: (1 - self.side as usize) * self.region.size() / 2,
+            position: &self.read,
+        }
     }
 }
 
@@ -98,13 +110,18 @@ impl Queue {
 }
 
 impl Channel {
-    /// The region that both ends open, with room for `capacity` bytes each way.
+    /// Makes the region that both ends open, with room for `capacity` bytes each way.
     pub fn region(capacity: usize) -> io::Result<Region> {
         Region::create("telegpu-channel", 2 * Ring::bytes_for(capacity))
     }
 
-    /// `max_message_bytes` bounds what the other side can make this one hold.
-    pub fn open(mut region: Region, bell: Bell, side: Side, max_message_bytes: usize) -> io::Result<Self> {
+    /// Opens one end of a channel. `max_message_bytes` bounds what the other side can make this one hold.
+    pub fn open(
+        mut region: Region,
+        doorbell: Doorbell,
+        side: Side,
+        max_message_bytes: usize,
+    ) -> io::Result<Self> {
         if region.size() <= 2 * Ring::bytes_for(0) || !region.size().is_multiple_of(2 * size_of::<u64>()) {
             return Err(io::Error::new(
                 io::ErrorKind::InvalidData,
@@ -112,23 +129,33 @@ impl Channel {
             ));
         }
         region.close_file();
-        let (rings, unsent, unread) = (Arc::new(Rings { region, side }), Queue::default(), Queue::default());
-        Ok(Self { rings, bell, arrived: Vec::new(), max_message_bytes, unsent, unread, traffic: [0; 2] })
+        Ok(Self {
+            rings: Arc::new(Rings { region, side, written: 0.into(), read: 0.into() }),
+            doorbell,
+            arrived: Vec::new(),
+            max_message_bytes,
+            unsent: Queue::default(),
+            unread: Queue::default(),
+        })
     }
 
     pub fn send(&mut self, message: &[u8]) -> io::Result<()> {
-        self.queue(message.len(), |bytes| bytes.extend(message))?;
+        self.queue(|bytes| bytes.extend_from_slice(message))?;
         self.flush().map(drop)
     }
 
     /// Adds a message to those that the next [`flush`](Self::flush) sends. Says how many bytes are waiting.
-    pub fn queue(&mut self, length: usize, append: impl FnOnce(&mut Vec<u8>)) -> io::Result<usize> {
-        self.unsent.bytes.extend(u32::try_from(length).map_err(io::Error::other)?.to_le_bytes());
-        append(&mut self.unsent.bytes);
+    pub fn queue(&mut self, append: impl FnOnce(&mut Vec<u8>)) -> io::Result<usize> {
+        let bytes = &mut self.unsent.bytes;
+        let start = bytes.len();
+        bytes.extend_from_slice(&[0; LENGTH_BYTES]);
+        append(bytes);
+        let length = u32::try_from(bytes.len() - start - LENGTH_BYTES).map_err(io::Error::other)?;
+        bytes[start..][..LENGTH_BYTES].copy_from_slice(&length.to_le_bytes());
         Ok(self.unsent.waiting().len())
     }
 
-    /// The next whole message, if there is one. Never blocks.
+    /// Returns the next whole message, if there is one. Never blocks.
     pub fn receive(&mut self) -> io::Result<Option<&[u8]>> {
         self.flush()?;
         if self.whole_message()?.is_none() {
@@ -139,7 +166,8 @@ impl Channel {
         Ok(Some(&self.unread.bytes[self.unread.taken - length..self.unread.taken]))
     }
 
-    /// The length of the next message, once it has begun. No more than one ring of it is taken in.
+    /// Returns the length of the next message, once its header has arrived. At most one ring's worth of it is
+    /// buffered for that.
     pub fn next_length(&mut self) -> io::Result<Option<usize>> {
         if self.announced()?.is_none() {
             self.read_ring()?;
@@ -147,14 +175,15 @@ impl Channel {
         self.announced()
     }
 
-    /// How many bytes have been sent, and received.
-    pub fn traffic(&self) -> [u64; 2] {
-        self.traffic
+    /// Returns whether bytes are waiting for room in the ring.
+    pub fn has_unsent(&self) -> bool {
+        !self.unsent.waiting().is_empty()
     }
 
-    /// Send a message that names the region's [identity](Region::identity) afterwards.
+    /// Passes a region to the other side. The caller must then send a message that names its
+    /// [identity](Region::identity).
     pub fn send_region(&self, region: &Region) -> io::Result<()> {
-        send_regions(&self.bell, [region])
+        send_regions(&self.doorbell, [region])
     }
 
     pub fn take_region(&mut self, identity: u64) -> io::Result<Region> {
@@ -162,41 +191,32 @@ impl Channel {
             if let Some(position) = self.arrived.iter().position(|region| region.identity() == identity) {
                 return Ok(self.arrived.swap_remove(position));
             }
-            self.hear_bell()?;
+            self.hear_doorbell()?;
         }
     }
 
-    pub fn lookout(&self) -> Lookout {
-        Lookout(self.rings.clone())
+    pub fn watcher(&self) -> RingWatcher {
+        RingWatcher(self.rings.clone())
     }
 
-    /// Promises to call `receive` again soon, which spares the other side a system call.
-    pub fn start_polling(&self) {
-        self.rings.incoming().pollers().fetch_add(1, SeqCst);
-    }
-
-    /// Takes the promise back. Call `receive` afterwards, for what came in between.
-    pub fn stop_polling(&self) {
-        self.rings.incoming().pollers().fetch_sub(1, SeqCst);
-    }
-
-    /// For a side that is polling: sleeps until there may be a message, or for `timeout`.
+    /// Sleeps until there may be a message, or for `timeout`. The caller must be registered as polling.
     pub fn sleep(&mut self, timeout: Duration) -> io::Result<()> {
-        self.stop_polling();
-        let slept = self.sleep_on_bell(timeout);
-        self.start_polling();
+        let watcher = self.watcher();
+        watcher.stop_polling();
+        let slept = self.sleep_on_doorbell(timeout);
+        watcher.start_polling();
         slept
     }
 
-    fn sleep_on_bell(&mut self, timeout: Duration) -> io::Result<()> {
+    fn sleep_on_doorbell(&mut self, timeout: Duration) -> io::Result<()> {
         self.flush()?;
         if !self.rings.incoming().is_empty() || self.whole_message()?.is_some() {
             return Ok(());
         }
         let timeout = Timespec::try_from(timeout).map_err(io::Error::other)?;
-        match poll(&mut [PollFd::new(&self.bell, PollFlags::IN)], Some(&timeout)) {
+        match poll(&mut [PollFd::new(&self.doorbell, PollFlags::IN)], Some(&timeout)) {
             Ok(0) | Err(Errno::INTR) => Ok(()),
-            Ok(_) => match self.hear_bell() {
+            Ok(_) => match self.hear_doorbell() {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(()),
                 heard => heard,
             },
@@ -204,9 +224,9 @@ impl Channel {
         }
     }
 
-    fn hear_bell(&mut self) -> io::Result<()> {
-        let regions = descriptors::receive(&self.bell, &mut [0; 256], RecvFlags::DONTWAIT)?;
-        // One that cannot be mapped fails the request that names it.
+    fn hear_doorbell(&mut self) -> io::Result<()> {
+        let regions = descriptors::receive(&self.doorbell, &mut [0; 256], RecvFlags::DONTWAIT)?;
+        // A region that cannot be mapped is dropped here, which fails the request that names it.
         self.arrived.extend(regions.into_iter().flatten());
         Ok(())
     }
@@ -214,11 +234,10 @@ impl Channel {
     fn read_ring(&mut self) -> io::Result<()> {
         self.unread.compact();
         let incoming = self.rings.incoming();
-        let count = incoming.read(&mut self.unread.bytes)?;
-        if count > 0 && incoming.wants_room().load(SeqCst) != 0 {
+        let has_made_room = incoming.read(&mut self.unread.bytes)?;
+        if has_made_room && incoming.wants_room().load(SeqCst) != 0 {
             self.wake_other_side();
         }
-        self.traffic[1] += count as u64;
         Ok(())
     }
 
@@ -236,7 +255,7 @@ impl Channel {
         Ok(Some(length))
     }
 
-    /// Says whether all has gone.
+    /// Writes as many queued bytes as fit in the ring, and returns whether all of them did.
     pub fn flush(&mut self) -> io::Result<bool> {
         if self.unsent.waiting().is_empty() {
             return Ok(true);
@@ -256,14 +275,13 @@ impl Channel {
         if written > 0 {
             self.wake_other_side();
         }
-        self.traffic[0] += written as u64;
         Ok(self.unsent.waiting().is_empty())
     }
 
     fn wake_other_side(&self) {
         if self.rings.outgoing().pollers().load(SeqCst) == 0 {
             // A full socket already holds a wake-up, and a closed one is noticed by its reader.
-            let _ = send(&self.bell, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+            let _ = send(&self.doorbell, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
         }
     }
 }
@@ -282,12 +300,13 @@ mod tests {
         let region = Channel::region(CAPACITY).unwrap();
         send_regions(&near, [&region]).unwrap();
         let [same_region] = receive_regions(&far).unwrap();
-        let open =
-            |region, bell, side| Channel::open(region, Arc::new(bell), side, max_message_bytes).unwrap();
+        let open = |region, doorbell, side| {
+            Channel::open(region, Arc::new(doorbell), side, max_message_bytes).unwrap()
+        };
         (open(region, near, Side::Parent), open(same_region, far, Side::Child))
     }
 
-    /// Sleeps for longer than any test runs, so a lost wake-up hangs it.
+    /// Waits for the next message. It sleeps for longer than any test runs, so a lost wake-up hangs the test.
     fn next(channel: &mut Channel) -> io::Result<Vec<u8>> {
         loop {
             if let Some(message) = channel.receive()? {
@@ -301,12 +320,12 @@ mod tests {
     fn messages_of_any_size_come_back_whole_and_in_order() {
         let (mut parent, mut child) = pair(1 << 20);
         let echo = std::thread::spawn(move || {
-            child.start_polling();
+            child.watcher().start_polling();
             while let Ok(message) = next(&mut child) {
                 child.send(&message).unwrap();
             }
         });
-        parent.start_polling();
+        parent.watcher().start_polling();
         let message = |seed: usize| (0..seed * 7919 % 200_003).map(|i| (i ^ seed) as u8).collect::<Vec<_>>();
         for burst in (0..300).step_by(10) {
             (burst..burst + 10).for_each(|seed| parent.send(&message(seed)).unwrap());

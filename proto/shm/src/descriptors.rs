@@ -1,4 +1,4 @@
-//! Handing regions to another process over a Unix socket.
+//! Passes regions to another process over a Unix socket.
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;

@@ -11,7 +11,7 @@ mod region;
 mod ring;
 mod tally;
 
-pub use channel::{Channel, Lookout, Side};
+pub use channel::{Channel, RingWatcher, Side};
 pub use descriptors::{receive_regions, send_regions};
 pub use region::{Exclusive, Region, prefer_huge_pages};
 pub use tally::{Payer, Tally};

@@ -1,4 +1,4 @@
-//! A size-sealed `memfd`, mapped.
+//! Shared memory, as a mapped `memfd` whose size is sealed.
 
 #![allow(unsafe_code)]
 
@@ -16,19 +16,20 @@ const BLOCK_BYTES: usize = 1 << 20;
 /// Blocks share this many locks, so that copies to different blocks seldom wait for each other.
 const LOCKS: usize = 64;
 
-/// The other process may write at any time, so no reference to the bytes is handed out, except by [`Exclusive`].
+/// Memory that is shared with another process. That process may write at any time, so no reference to the
+/// bytes is handed out, except by [`Exclusive`].
 #[derive(Debug)]
 pub struct Region {
-    /// Only needed to pass it on.
+    /// The file is kept only by a region that may be passed to another process.
     file: Option<OwnedFd>,
     identity: u64,
     map: MmapRaw,
-    /// These keep two threads of this process from copying the same bytes at once, which would be a data race.
+    /// These locks keep two threads of this process from copying the same bytes at once, which would be a data race.
     locks: Box<[Mutex<()>; LOCKS]>,
 }
 
 impl Region {
-    /// A zeroed region. Child processes do not inherit it.
+    /// Makes a zeroed region. Child processes do not inherit it.
     pub fn create(name: &str, length: usize) -> io::Result<Self> {
         let file = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
         fs::ftruncate(&file, length as u64)?;
@@ -36,7 +37,7 @@ impl Region {
         Self::of_file(file)
     }
 
-    /// Like [`open`](Self::open), but the region can be passed on.
+    /// Maps a region as [`open`](Self::open) does, but keeps its file so that it can be passed on.
     pub(crate) fn of_file(file: OwnedFd) -> io::Result<Self> {
         Ok(Self { file: Some(file.try_clone()?), ..Self::open(file)? })
     }
@@ -51,12 +52,12 @@ impl Region {
         Ok(Self { file: None, identity: fs::fstat(&file)?.st_ino, map, locks })
     }
 
-    /// The same in every process that has it.
+    /// Returns a number that identifies the region, and is the same in every process that maps it.
     pub fn identity(&self) -> u64 {
         self.identity
     }
 
-    /// Whether every page has been touched. The process that touches a page first is charged for it.
+    /// Returns whether every page has been touched. The process that touches a page first is charged for it.
     pub fn is_populated(&self) -> io::Result<bool> {
         const SECTOR_BYTES: u64 = 512;
         Ok(fs::fstat(self.file()?)?.st_blocks as u64 * SECTOR_BYTES >= self.size() as u64)
@@ -77,7 +78,7 @@ impl Region {
         self.map.len()
     }
 
-    /// The address of a range, for a device to copy from or to.
+    /// Returns the address of a range, for a device to copy from or to.
     pub fn address(&self, offset: usize, length: usize) -> io::Result<*mut u8> {
         if offset.checked_add(length).is_none_or(|end| end > self.size()) {
             let problem =
@@ -98,12 +99,13 @@ impl Region {
     pub fn read(&self, offset: usize, bytes: &mut [u8]) -> io::Result<()> {
         self.for_each_block(offset, bytes.len(), |source, part| {
             let target = &mut bytes[part];
-            // SAFETY: as in `write`. Any bits are valid bytes, whatever the other process is doing.
+            // SAFETY: the source lies in the mapping, its block is locked, and no slice can point into the
+            // mapping. Any bits are valid bytes, whatever the other process is doing.
             unsafe { source.copy_to_nonoverlapping(target.as_mut_ptr(), target.len()) };
         })
     }
 
-    /// Like [`read`](Self::read), without first filling the destination.
+    /// Appends a range to `bytes`. Unlike [`read`](Self::read), it needs no initialised destination.
     pub fn append_to(&self, offset: usize, length: usize, bytes: &mut Vec<u8>) -> io::Result<()> {
         self.for_each_block(offset, length, |source, part| {
             bytes.reserve(length - part.start);
@@ -135,7 +137,7 @@ impl Region {
         Ok(())
     }
 
-    /// Whoever uses words must own the region, and never copy to or from their bytes.
+    /// Returns the atomic word at `offset`. The caller must own the region, and never copy to or from the word's bytes.
     pub(crate) fn word(&self, offset: usize) -> &AtomicU64 {
         assert!(offset.is_multiple_of(8) && offset + 8 <= self.size());
         // SAFETY: the word is aligned, lives as long as `self`, and is only ever used atomically.
@@ -172,12 +174,14 @@ impl AsRef<[u8]> for Exclusive {
 
 impl AsMut<[u8]> for Exclusive {
     fn as_mut(&mut self) -> &mut [u8] {
-        // SAFETY: as above, and the borrow is unique.
+        // SAFETY: the mapping lives as long as `self` and cannot shrink, `trust` rules out other writers, and
+        // the borrow is unique.
         unsafe { std::slice::from_raw_parts_mut(self.0.map.as_mut_ptr(), self.0.size()) }
     }
 }
 
-/// For memory that is about to be filled for the first time: small pages would take longer than the filling.
+/// Asks for huge pages for memory that is about to be filled for the first time. Faulting in small pages
+/// would take longer than the filling.
 pub fn prefer_huge_pages(bytes: &mut [u8]) {
     const HUGE_PAGE: usize = 2 << 20;
     let pages = bytes.get_mut(bytes.as_ptr().align_offset(HUGE_PAGE)..).unwrap_or_default();

@@ -9,17 +9,18 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use crate::Region;
 
-/// A user's column. Column 0 is for the server's own work.
+/// A user's column in the tally. Column 0 is for the server's own work.
 pub type Payer = u16;
 
-/// The region is private, because its words may only be used atomically.
+/// A shared table of device memory, with a row for each worker and a column for each user. Its region is
+/// private, because its words may only be used atomically.
 pub struct Tally(Region);
 
 impl Tally {
     pub const ROWS: usize = 511;
     pub const COLUMNS: usize = 8192;
 
-    /// Only the pages of columns in use take memory.
+    /// Makes an empty tally. Only the pages of the columns in use take memory.
     pub fn create() -> io::Result<Self> {
         Region::create("telegpu-tally", 8 * (Self::ROWS + 1) * Self::COLUMNS).map(Self)
     }
@@ -29,12 +30,12 @@ impl Tally {
         Self(region)
     }
 
-    /// A mapping of its own, to send to another process.
+    /// Returns another mapping of the tally, to send to another process.
     pub fn share(&self) -> io::Result<Region> {
         Region::of_file(self.0.file()?.try_clone_to_owned()?)
     }
 
-    /// The last word of a column is its limit.
+    /// Returns one cell of the table. The word after a column's last row holds that user's limit.
     fn word(&self, row: usize, payer: Payer) -> &AtomicU64 {
         self.0.word(8 * (usize::from(payer) * (Self::ROWS + 1) + row))
     }
@@ -55,7 +56,8 @@ impl Tally {
         (0..Self::ROWS).fold(0, |sum: u64, row| sum.saturating_add(self.held_in(row, payer)))
     }
 
-    /// It adds before it sums, so of two workers that race, at least one sees the other.
+    /// Charges bytes to a user, unless that exceeds their limit. It adds before it sums, so of two workers
+    /// that race, at least one sees the other.
     pub fn take(&self, row: usize, payer: Payer, bytes: u64) -> bool {
         self.word(row, payer).fetch_add(bytes, SeqCst);
         let fits = bytes == 0 || self.limit(payer).is_none_or(|limit| self.held(payer) <= limit);
@@ -66,7 +68,7 @@ impl Tally {
     }
 
     pub fn give_back(&self, row: usize, payer: Payer, bytes: u64) {
-        // A worker that is being killed may find its row cleared.
+        // The subtraction saturates, since a worker that is being killed may find its row already cleared.
         let _ = self.word(row, payer).fetch_update(SeqCst, SeqCst, |held| Some(held.saturating_sub(bytes)));
     }
 
@@ -81,7 +83,8 @@ mod tests {
 
     #[test]
     fn racing_workers_never_hold_more_than_the_limit_together() {
-        let (tally, holding) = (Tally::create().unwrap(), AtomicU64::new(0));
+        let tally = Tally::create().unwrap();
+        let holding = AtomicU64::new(0);
         tally.set_limit(7, Some(100));
         let work = |row| {
             for _ in (0..5000).filter(|_| tally.take(row, 7, 60)) {

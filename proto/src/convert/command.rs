@@ -1,3 +1,5 @@
+//! Decodes the commands of a lease.
+
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -17,12 +19,22 @@ impl Targets {
             Some(Kind::CreateTensor(request)) => one(request.handle, Targets::NewTensor),
             Some(Kind::BeginUpload(request)) => one(request.handle, Targets::NewTensor),
             Some(Kind::CreateGraph(request)) => one(request.handle, Targets::NewGraph),
-            Some(Kind::Gemm(request)) => one(request.output_handle, |output| Targets::Outputs(vec![output])),
+            Some(Kind::Gemm(request)) => one(request.output_handle, Targets::Output),
             Some(Kind::LaunchGraph(request)) => {
-                // As in any map, the last entry of a name counts.
+                // As in any protobuf map, the last entry with a name counts.
                 let outputs: BTreeMap<_, _> =
                     request.output_handles.iter().map(|output| (&output.key, output.value)).collect();
-                Targets::Outputs(outputs.into_values().filter_map(Handle::new).collect())
+                let resident = |input: &InputsEntry| match input.value.as_ref()?.source {
+                    Some(v1::operand::Source::Handle(number)) => {
+                        Some((input.key.clone(), Handle::new(number)?))
+                    }
+                    _ => None,
+                };
+                Targets::Launch {
+                    graph: Handle::new(request.handle),
+                    inputs: request.inputs.iter().filter_map(resident).collect(),
+                    outputs: outputs.into_values().filter_map(Handle::new).collect(),
+                }
             }
             _ => Targets::None,
         }
@@ -30,7 +42,7 @@ impl Targets {
 }
 
 impl Command {
-    /// Makes the checks that need nothing but the message, except a graph's own.
+    /// Converts a message, with the checks that need nothing else. A graph's own checks are left for later.
     pub fn decode(kind: Option<Kind>) -> Result<Self> {
         Ok(match required(kind, "the command")? {
             Kind::CreateTensor(request) => Command::CreateTensor(
@@ -96,8 +108,11 @@ fn gemm(request: v1::GemmRequest) -> Result<Command> {
     let mut gemm = Gemm::default();
     gemm.alpha = request.alpha.unwrap_or(gemm.alpha);
     gemm.beta = request.beta.unwrap_or(gemm.beta);
-    (gemm.trans_a, gemm.trans_b, gemm.tf32) = (request.trans_a, request.trans_b, request.tf32);
-    (gemm.scale_a, gemm.scale_b) = (request.scale_a.unwrap_or(1.0), request.scale_b.unwrap_or(1.0));
+    gemm.trans_a = request.trans_a;
+    gemm.trans_b = request.trans_b;
+    gemm.tf32 = request.tf32;
+    gemm.scale_a = request.scale_a.unwrap_or(1.0);
+    gemm.scale_b = request.scale_b.unwrap_or(1.0);
     gemm.output_dtype = (request.output_dtype != 0).then(|| dtype(request.output_dtype)).transpose()?;
     let given = [required(request.a, "A")?, required(request.b, "B")?].into_iter().chain(request.c);
     let operands = given

@@ -1,3 +1,5 @@
+//! Converts the edits of a graph, and their outcome.
+
 use std::time::Duration;
 
 use telegpu_graph::inspection::{EditEffect, Edited};
@@ -58,6 +60,7 @@ impl From<Edited> for v1::EditGraphResponse {
             EditEffect::UpdatedInPlace => v1::EditEffect::UpdatedInPlace,
             EditEffect::InstantiatedAgain => v1::EditEffect::InstantiatedAgain,
             EditEffect::NotInstantiated => v1::EditEffect::NotInstantiated,
+            _ => v1::EditEffect::Unspecified,
         };
         Self { effect: effect.into(), time_ns: edited.time.as_nanos() as u64 }
     }

@@ -48,7 +48,7 @@ pub fn status_from_error(error: Error) -> Status {
     Status::with_error_details(grpc_code(error.reason()), error.with_request_id(None).to_string(), details)
 }
 
-/// The error that a telegpu server sent, or `None` for a status that came from somewhere else.
+/// Returns the error that a telegpu server sent, or `None` for a status that came from somewhere else.
 pub fn error_from_status(status: &Status) -> Option<Error> {
     let info = status.get_details_error_info().filter(|info| info.domain == DOMAIN)?;
     let message = status.message().strip_prefix(Error::INHERITED_PREFIX).unwrap_or(status.message());
@@ -61,7 +61,8 @@ pub fn error_from_status(status: &Status) -> Option<Error> {
     )
 }
 
-/// telegpu's own error, or the one for a request that the gRPC library refused before telegpu saw it.
+/// Returns the error that telegpu sent, or makes one for a request that the gRPC library refused before telegpu saw
+/// it.
 pub fn refusal_in(status: &Status) -> Option<Error> {
     error_from_status(status).or_else(|| describe_foreign(status))
 }

@@ -1,7 +1,11 @@
+//! Converts a graph's definition.
+
 use telegpu_graph::{Attribute, Dim, Error, GraphDef, InputDef, NodeDef, Quoted, Result};
 
 use super::{required, tensor};
-use crate::v1::{self, attribute::Value, dimension::Kind};
+use crate::v1;
+use crate::v1::attribute::Value;
+use crate::v1::dimension::Kind;
 
 impl From<&GraphDef> for v1::Graph {
     fn from(graph: &GraphDef) -> Self {
@@ -47,6 +51,8 @@ pub fn attribute(attribute: &Attribute) -> v1::Attribute {
         Attribute::Floats(values) => Value::FloatList(v1::FloatList { values }),
         Attribute::Texts(values) => Value::TextList(v1::TextList { values }),
         Attribute::Tensor(tensor) => Value::TensorValue((&tensor).into()),
+        // The other side refuses an attribute that has no value.
+        _ => return v1::Attribute::default(),
     };
     v1::Attribute { value: Some(value) }
 }
@@ -60,10 +66,11 @@ impl TryFrom<v1::Graph> for GraphDef {
             let within = |error: Error| error.within(format_args!("input {}", Quoted(&input.name)));
             let dtype = tensor::dtype(input.dtype).map_err(within)?;
             let shape = input.shape.into_iter().map(dim).collect::<Result<Vec<_>>>().map_err(within)?;
-            graph = graph.input(input.name, dtype, shape);
+            graph.inputs.push(InputDef::new(input.name, dtype, shape));
         }
         graph.nodes = message.nodes.into_iter().map(node_def).collect::<Result<_>>()?;
-        (graph.outputs, graph.no_fuse) = (message.outputs, message.no_fuse);
+        graph.outputs = message.outputs;
+        graph.no_fuse = message.no_fuse;
         Ok(graph)
     }
 }

@@ -1,4 +1,4 @@
-//! The Open Inference Protocol's messages as checked types, and back.
+//! Converts between the Open Inference Protocol's messages and checked types.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -14,7 +14,8 @@ use crate::inference::{
 };
 use crate::v1::ModelTrial;
 
-/// The protocol has no fp8. Those two names follow its pattern.
+/// Each element type, with its name and its number in the protocol. The protocol has no fp8 types, so their
+/// two names are telegpu's own.
 const TYPES: [(DType, &str, DataType); DType::ALL.len()] = [
     (DType::F32, "FP32", DataType::TypeFp32),
     (DType::I64, "INT64", DataType::TypeInt64),
@@ -28,17 +29,17 @@ const TYPES: [(DType, &str, DataType); DType::ALL.len()] = [
     (DType::F8E5M2, "FP8E5M2", DataType::TypeInvalid),
 ];
 
-/// Ignoring these would send a caller other data than it expects.
+/// These parameters are refused, because ignoring them would send a caller other data than it expects.
 const UNSUPPORTED_PARAMETERS: [&str; 2] = ["shared_memory_region", "classification"];
 
-/// A type's name in metadata, and its number in a configuration.
+/// Returns a type's name in metadata, and its number in a configuration.
 pub fn datatype(dtype: Option<DType>) -> (&'static str, DataType) {
     let found = TYPES.iter().find(|(known, ..)| Some(*known) == dtype);
     found.map_or(("INVALID", DataType::TypeInvalid), |&(_, name, number)| (name, number))
 }
 
 impl ModelTrial {
-    /// A difference or a limit with about two digits, such as `0.083%`.
+    /// Formats a difference or a limit with about two digits, such as `0.083%`.
     pub fn percent(share: f64) -> String {
         let percent = 100.0 * share;
         let decimals = (1.0 - percent.log10().floor()).clamp(0.0, 6.0) as usize;
@@ -52,10 +53,10 @@ impl ModelTrial {
 #[derive(Clone, Debug, Default)]
 pub struct InferenceCall {
     pub model: String,
-    /// Empty for the one that is served.
+    /// An empty version asks for the one that is served.
     pub version: String,
     pub inputs: Vec<(String, HostTensor)>,
-    /// Empty means all.
+    /// An empty list asks for all outputs.
     pub outputs: Vec<String>,
 }
 
@@ -66,7 +67,7 @@ pub struct Inference {
     pub outputs: Vec<(String, HostTensor)>,
     /// The version that ran.
     pub version: String,
-    /// Of the whole batch.
+    /// The report covers the whole batch that the request ran in.
     pub run: RunReport,
     /// The rows of all requests in the batch, without padding. It is 1 for a model that is not batched.
     pub batch_size: u64,
@@ -166,7 +167,8 @@ impl TryFrom<ModelInferRequest> for InferenceCall {
     type Error = Error;
 
     fn try_from(request: ModelInferRequest) -> Result<Self> {
-        let (inputs, raw) = (request.inputs.len(), request.raw_input_contents.len());
+        let inputs = request.inputs.len();
+        let raw = request.raw_input_contents.len();
         if raw != 0 && raw != inputs {
             refuse!(
                 InvalidRequest,
@@ -215,7 +217,8 @@ fn check_parameters(parameters: &HashMap<String, InferParameter>) -> Result<()> 
 
 fn values(input: &mut InferInputTensor, raw: Option<Bytes>) -> Result<HostTensor> {
     check_parameters(&input.parameters)?;
-    let (spec, contents) = (spec(&input.datatype, &input.shape)?, input.contents.take().unwrap_or_default());
+    let spec = spec(&input.datatype, &input.shape)?;
+    let contents = input.contents.take().unwrap_or_default();
     let shape = spec.shape();
     match (raw, spec.dtype()) {
         (Some(_), _) if contents != InferTensorContents::default() => {

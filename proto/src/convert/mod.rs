@@ -1,3 +1,5 @@
+//! Converts between protobuf messages and telegpu's checked types.
+
 mod command;
 mod edit;
 pub mod error;

@@ -1,3 +1,5 @@
+//! Converts the replies to commands.
+
 use std::time::Duration;
 
 use telegpu_graph::{HostTensor, Result};

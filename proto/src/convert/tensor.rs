@@ -1,3 +1,5 @@
+//! Converts element types, tensors, handles and operands.
+
 use telegpu_graph::{DType, Error, HostTensor, Reason, Result, TensorSpec, refuse};
 
 use super::required;
@@ -17,6 +19,7 @@ impl From<DType> for v1::DataType {
             DType::I32 => Self::I32,
             DType::I64 => Self::I64,
             DType::Bool => Self::Bool,
+            _ => Self::Unspecified,
         }
     }
 }
@@ -32,14 +35,14 @@ pub fn dtype(number: i32) -> Result<DType> {
 }
 
 impl v1::ModelTensor {
-    /// An error for an output that is only known once there are inputs.
+    /// Returns the tensor's type. That fails for an output whose type is only known once there are inputs.
     pub fn element_type(&self) -> Result<DType> {
         dtype(self.dtype)
     }
 }
 
 impl v1::ModelInfo {
-    /// The type that `model.toml` has it computed in.
+    /// Returns the precision that the model's `model.toml` asks for.
     pub fn precision_type(&self) -> Option<DType> {
         dtype(self.precision).ok()
     }

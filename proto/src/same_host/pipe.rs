@@ -5,106 +5,83 @@ use std::io::{self, ErrorKind};
 use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
-use std::time::{Duration, Instant};
 
 use futures_util::{FutureExt, Stream, StreamExt};
 use parking_lot::Mutex;
 use prost::{Message, Name};
-use telegpu_shm::{Channel, Region, Side};
+use telegpu_shm::{Channel, Region, RingWatcher, Side};
 use tokio::net::UnixStream;
-use tokio::task::{coop, yield_now};
+use tokio::task::coop;
 
 use crate::codec::decode_copying;
 
-/// Messages that are ready together are sent together, up to this.
-const BATCH_BYTES: usize = 4096;
-
-/// Its methods are woken by [`drive`](Self::drive), so they can only be awaited within that.
+/// One end of a command stream over shared memory. Its async methods are woken by [`drive`](Self::drive), so
+/// they can only be awaited within that.
+///
+/// The doorbell wakes the task that drives it. A side that polls instead must wake that task itself.
 pub struct Pipe {
     channel: Mutex<Channel>,
-    bell: Arc<UnixStream>,
-    spin: Duration,
-}
-
-/// Whether to keep looking at the channel, which spares both sides a system call and a wake-up.
-struct Vigil {
-    traffic: [u64; 2],
-    latest_traffic: Instant,
-    /// 0 if that was sent, and 1 if it was received.
-    latest_way: usize,
-    /// For each way, whether more traffic followed it quickly last time. If not, the next wait is slept through.
-    was_quick: [bool; 2],
-    is_polling: bool,
+    doorbell: Arc<UnixStream>,
 }
 
 impl Pipe {
-    /// The size of each direction.
+    /// The capacity of the ring in each direction.
     pub const RING_BYTES: usize = 256 << 10;
+    /// Messages that are ready together are sent together, up to this size.
+    pub const BATCH_BYTES: usize = 4096;
 
-    /// `spin` is how long to poll after traffic.
     pub fn open(
         region: Region,
         socket: UnixStream,
         side: Side,
         max_message_bytes: usize,
-        spin: Duration,
     ) -> io::Result<Self> {
-        let bell = Arc::new(socket);
-        Ok(Self {
-            channel: Mutex::new(Channel::open(region, bell.clone(), side, max_message_bytes)?),
-            bell,
-            spin,
-        })
+        let doorbell = Arc::new(socket);
+        let channel = Channel::open(region, doorbell.clone(), side, max_message_bytes)?;
+        Ok(Self { channel: Mutex::new(channel), doorbell })
+    }
+
+    pub fn watcher(&self) -> RingWatcher {
+        self.channel.lock().watcher()
+    }
+
+    /// Returns the channel itself, for a side that sends and receives without waiting.
+    pub fn channel(&self) -> &Mutex<Channel> {
+        &self.channel
     }
 
     /// Runs `work` until it ends, or until the other side has gone.
     pub async fn drive<T>(&self, work: impl Future<Output = T>) -> Option<T> {
         let mut work = pin!(work);
-        let mut vigil = Vigil {
-            traffic: [0; 2],
-            latest_traffic: Instant::now(),
-            latest_way: 0,
-            was_quick: [true; 2],
-            is_polling: false,
-        };
-        let lookout = self.channel.lock().lookout();
         poll_fn(|context| {
-            // Heard first, so that `work` sees all that was sent before it rang.
-            let is_open = self.hear_bell(context);
+            // The doorbell is heard first, so that `work` sees all that was sent before it rang.
+            let is_open = self.hear_doorbell(context);
             if let Poll::Ready(outcome) = work.as_mut().poll(context) {
                 return Poll::Ready(Some(outcome));
             }
-            // Work that has used up its turn may not have read all there is.
-            if !is_open && coop::has_budget_remaining() {
-                return Poll::Ready(None);
-            }
-            let looks_again = vigil.looks_again(&self.channel.lock(), self.spin);
-            if looks_again && vigil.awaits_answer() && lookout.watch_briefly() {
-                context.waker().wake_by_ref();
-            } else if looks_again {
-                // The runtime sees to its other tasks and its sockets, without sleeping, before it comes back here.
-                let _ = pin!(yield_now()).poll(context);
-            }
-            Poll::Pending
+            // Work that has used up tokio's cooperative budget may have messages left to read, so it is polled again.
+            if !is_open && coop::has_budget_remaining() { Poll::Ready(None) } else { Poll::Pending }
         })
         .await
     }
 
-    fn hear_bell(&self, context: &mut Context) -> bool {
-        match self.bell.poll_read_ready(context) {
+    fn hear_doorbell(&self, context: &mut Context) -> bool {
+        match self.doorbell.poll_read_ready(context) {
             Poll::Pending => true,
             Poll::Ready(Err(_)) => false,
             Poll::Ready(Ok(())) => {
-                // One read at a time, so that a side which rings without end cannot hold this thread.
+                // There is one read at a time, so that a side which rings without end cannot hold this thread.
                 context.waker().wake_by_ref();
-                self.bell
+                self.doorbell
                     .try_read(&mut [0; 256])
                     .map_or_else(|error| error.kind() == ErrorKind::WouldBlock, |count| count > 0)
             }
         }
     }
 
-    /// The length of the next message, before any memory is spent on it.
+    /// Returns the length of the next message, before any memory is spent on it.
+    ///
+    /// The ring can hold thousands of messages, so this lets the thread's other tasks run now and then.
     pub async fn next_length(&self) -> io::Result<usize> {
         let length = self.until(Channel::next_length).await;
         coop::consume_budget().await;
@@ -115,53 +92,40 @@ impl Pipe {
         self.receive_with(decode_copying).await
     }
 
-    /// Gives the next message's bytes to `read`, where they lie.
+    /// Waits for the next message, and passes its bytes to `read` without copying them again.
     pub async fn receive_with<T>(&self, read: impl Fn(&[u8]) -> telegpu_graph::Result<T>) -> io::Result<T> {
         self.until(|channel| channel.receive()?.map(&read).transpose().map_err(io::Error::other)).await
     }
 
-    /// Takes a message only once those before it have gone, so a side that stops reading holds the stream back.
+    /// Sends all the messages. It takes each only once those before it have gone, so a side that stops
+    /// reading holds the stream back.
     pub async fn send_all(&self, messages: impl Stream<Item = impl Message>) -> io::Result<()> {
         let mut messages = pin!(messages.fuse());
         while let Some(mut message) = messages.next().await {
-            while self.channel.lock().queue(message.encoded_len(), |bytes| message.encode_raw(bytes))?
-                < BATCH_BYTES
+            while self.channel.lock().queue(|bytes| message.encode_raw(bytes))? < Self::BATCH_BYTES
                 && let Some(Some(next)) = messages.next().now_or_never()
             {
                 message = next;
             }
             drop(message);
-            self.until(|channel| Ok(channel.flush()?.then_some(()))).await?;
+            if !self.channel.lock().flush()? {
+                self.until(|channel| Ok(channel.flush()?.then_some(()))).await?;
+            }
         }
         Ok(())
     }
 
     async fn until<T>(&self, mut look: impl FnMut(&mut Channel) -> io::Result<Option<T>>) -> io::Result<T> {
-        poll_fn(|_| look(&mut self.channel.lock()).transpose().map_or(Poll::Pending, Poll::Ready)).await
-    }
-}
-
-impl Vigil {
-    fn awaits_answer(&self) -> bool {
-        self.is_polling && self.latest_way == 0
-    }
-
-    fn looks_again(&mut self, channel: &Channel, spin: Duration) -> bool {
-        let now = Instant::now();
-        let before = std::mem::replace(&mut self.traffic, channel.traffic());
-        let has_moved = before != self.traffic;
-        if has_moved {
-            self.was_quick[self.latest_way] = now - self.latest_traffic < spin;
-            (self.latest_traffic, self.latest_way) = (now, usize::from(before[0] == self.traffic[0]));
-        }
-        let polls = self.was_quick[self.latest_way] && now - self.latest_traffic < spin;
-        let was_polling = std::mem::replace(&mut self.is_polling, polls);
-        match (was_polling, polls) {
-            (false, true) => channel.start_polling(),
-            (true, false) => channel.stop_polling(),
-            _ => {}
-        }
-        // After traffic too, since one part of the work may have moved what another waits for.
-        polls || was_polling || has_moved
+        poll_fn(|context| {
+            let mut channel = self.channel.lock();
+            let had_unsent = channel.has_unsent();
+            let outcome = look(&mut channel).transpose();
+            // Receiving also sends, so it may have finished what another part of the work waits for.
+            if had_unsent && !channel.has_unsent() {
+                context.waker().wake_by_ref();
+            }
+            outcome.map_or(Poll::Pending, Poll::Ready)
+        })
+        .await
     }
 }

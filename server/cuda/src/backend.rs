@@ -1,37 +1,34 @@
 //! [`Backend`] for one NVIDIA device.
 
-use std::cell::{Cell, OnceCell, RefCell};
 use std::ops::Range;
+use std::path::Path;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use telegpu_compute::plan::Plan;
-use telegpu_compute::{
-    Backend, BadIndex, Bindings, Buffer, Charge, Compiled, DeviceInfo, Finished, KernelImage, MemoryReport,
-    Work,
-};
-use telegpu_graph::inspection::RunningNode;
-use telegpu_graph::ops::AttentionShape;
-use telegpu_graph::{DType, Result};
+use telegpu_compiler::{Backend, Bindings, Charge, Compiled, Finished, Work};
+use telegpu_graph::Result;
+use telegpu_graph::device::{DeviceInfo, KernelImage, MemoryReport};
+use telegpu_graph::inspection::{KernelSource, RunningNode};
 use telegpu_shm::Region;
 
-use crate::compiler;
-use crate::driver::{Device, DeviceBuffer, Event, Geometry, Module, PinnedRange, PinnedStatus, Pool, Stream};
+use crate::code::{Code, CudaCompiler};
+use crate::driver::{Device, DeviceBuffer, Event, PinnedRange, Pool, Stream};
 use crate::instance::{Instance, Recorder};
 use crate::libraries::Selection;
-use crate::program::{Program, Toolbox};
+use crate::program::{Launcher, Program};
 use crate::rates;
+use crate::timing::{Fence, Timers};
 
 /// From this size on, asking the driver for its free memory costs little beside the work to come.
 const ASK_FIRST_BYTES: u64 = 256 << 20;
 
 pub struct Cuda {
     info: DeviceInfo,
-    toolbox: Toolbox,
+    launcher: Launcher,
     pool: Rc<Pool>,
     /// Only records, so a capture never disturbs a stream that is lent out.
     capture_stream: Stream,
-    timers: RefCell<Vec<Fence>>,
+    timers: Timers,
     /// The end of the latest work with exclusive tasks, which the next such work waits for.
     exclusive_end: Event,
     /// Whether the device's memory is the host's.
@@ -39,26 +36,16 @@ pub struct Cuda {
     device: Device,
 }
 
-struct Timer {
-    start: Event,
-    end: Event,
-    status: OnceCell<PinnedStatus>,
-    has_status: Cell<bool>,
-}
-
-/// Two events around a piece of work. They are used again once this is dropped.
-pub struct Fence(Rc<Timer>);
-
 impl Cuda {
-    /// Makes the device's context current on this thread.
-    pub fn open(selection: &Selection, ordinal: u32) -> Result<Self> {
+    /// Makes the device's context current on this thread. Compiled kernels are kept in `kernel_cache`.
+    pub fn open(selection: &Selection, ordinal: u32, kernel_cache: Option<&Path>) -> Result<Self> {
         let device = Device::open(selection, ordinal)?;
         Ok(Self {
             info: device.card.describe()?,
-            toolbox: Toolbox::load(&device, selection)?,
+            launcher: Launcher::new(&device, selection, kernel_cache)?,
             pool: Pool::new(&device)?,
             capture_stream: Stream::new(&device)?,
-            timers: RefCell::default(),
+            timers: Timers::new(&device)?,
             exclusive_end: Event::new(&device)?,
             is_integrated: device.card.is_integrated()?,
             device,
@@ -67,56 +54,17 @@ impl Cuda {
 
     /// Times a GEMM in each type, which gives the scheduler's estimates this card's real speed.
     pub fn with_measured_rates(mut self) -> Result<Self> {
-        self.info.rates = rates::measure(&self.device, &self.toolbox, &self.pool, self.info.rates)?;
+        self.info.rates = rates::measure(&self.device, &self.launcher, &self.pool, self.info.rates)?;
         Ok(self)
     }
 
-    /// Compiles and runs a kernel that makes each i32 in `buffer` the square of its position. Says what was built.
-    pub fn run_trial_kernel(
-        &self,
-        selection: &Selection,
-        stream: &Stream,
-        buffer: &DeviceBuffer,
-    ) -> Result<String> {
-        let (image, kind) = compiler::compile_trial(selection, self.device.card.sm()?)?;
-        let kernel = Module::load(&self.device, &image.bytes)?.kernel(&image.symbol)?;
-        let geometry = Geometry { grid: [(buffer.bytes() / 4) as u32, 1, 1], block: [1; 3], shared_bytes: 0 };
-        // SAFETY: the kernel takes one pointer, and each block writes one element.
-        unsafe { kernel.launch(stream, geometry, &[buffer.address()]) }?;
-        stream.synchronize().map(|()| kind)
-    }
-
-    fn fence(&self) -> Result<Fence> {
-        let mut timers = self.timers.borrow_mut();
-        if let Some(idle) = timers.iter().find(|timer| Rc::strong_count(&timer.0) == 1) {
-            return Ok(Fence(idle.0.clone()));
-        }
-        let timer = Rc::new(Timer {
-            start: Event::new(&self.device)?,
-            end: Event::new(&self.device)?,
-            status: OnceCell::new(),
-            has_status: Cell::new(false),
-        });
-        timers.push(Fence(timer.clone()));
-        Ok(Fence(timer))
+    /// Says what kind of image kernels are compiled to.
+    pub fn kind_of_images(&self) -> String {
+        self.launcher.compiler.images.kind()
     }
 
     fn recorder(&self) -> Recorder<'_> {
-        Recorder { toolbox: &self.toolbox, stream: &self.capture_stream }
-    }
-
-    fn start_timed(&self, stream: &Stream, timer: &Timer, work: Work<'_, Self>) -> Result<()> {
-        let status = if let Work::Replay { status, .. } = work { status } else { None };
-        timer.has_status.set(status.is_some());
-        status.iter().try_for_each(|status| status.clear(stream))?;
-        stream.record(&timer.start)?;
-        self.start(stream, work)?;
-        if let Some(status) = status {
-            let fresh = timer.status.get().is_none().then(|| PinnedStatus::new(&self.device)).transpose()?;
-            fresh.into_iter().for_each(|pinned| drop(timer.status.set(pinned)));
-            timer.status.get().iter().try_for_each(|pinned| pinned.fetch(stream, status))?;
-        }
-        stream.record(&timer.end)
+        Recorder { launcher: &self.launcher, stream: &self.capture_stream }
     }
 
     pub(crate) fn start(&self, stream: &Stream, work: Work<'_, Self>) -> Result<()> {
@@ -125,7 +73,7 @@ impl Cuda {
             Work::Write { buffer, offset, host, range } => host.write_to(stream, range, buffer, offset),
             Work::Read { buffer, offset, host, range } => host.read_from(stream, range, buffer, offset),
             Work::Run { program, bindings, mut tasks } => {
-                tasks.try_for_each(|task| self.toolbox.launch(stream, program, task, bindings))
+                tasks.try_for_each(|task| self.launcher.launch(stream, program, task, bindings))
             }
             Work::Replay { instance, times, .. } => (0..times).try_for_each(|_| instance.exec.launch(stream)),
         }
@@ -133,6 +81,7 @@ impl Cuda {
 }
 
 impl Backend for Cuda {
+    type Compiler = CudaCompiler;
     type Buffer = DeviceBuffer;
     type Pinned = PinnedRange;
     type Stream = Stream;
@@ -145,7 +94,8 @@ impl Backend for Cuda {
     }
 
     fn memory(&self) -> Result<MemoryReport> {
-        let ((free, total), pooled) = (self.device.memory()?, self.pool.idle_bytes()?);
+        let (free, total) = self.device.memory()?;
+        let pooled = self.pool.idle_bytes()?;
         Ok(MemoryReport { total, free: free + pooled, pooled })
     }
 
@@ -181,15 +131,15 @@ impl Backend for Cuda {
         image: &KernelImage,
         pay: &dyn Fn(u64, &str) -> Result<Charge>,
     ) -> Result<()> {
-        self.toolbox.load_kernel(&self.device, id, image, pay)
+        self.launcher.load_kernel(&self.device, id, image, pay)
     }
 
-    fn has_attention(&self, shape: &AttentionShape, dtype: DType) -> bool {
-        self.toolbox.built_ins.attention_kernel(shape, dtype).is_some()
+    fn compiler(&self) -> &Arc<CudaCompiler> {
+        &self.launcher.compiler
     }
 
-    fn compile(&self, plan: Arc<Plan>) -> Result<Compiled<Rc<Program>>> {
-        self.toolbox.compile(plan)
+    fn load(&self, code: Code) -> Result<Compiled<Rc<Program>>> {
+        self.launcher.load(&self.device, code)
     }
 
     fn instantiate(&self, program: &Rc<Program>, bindings: &Bindings<DeviceBuffer>) -> Result<Instance> {
@@ -198,6 +148,14 @@ impl Backend for Cuda {
 
     fn nodes(&self, instance: &Instance) -> Result<Vec<(usize, RunningNode)>> {
         self.recorder().describe(instance)
+    }
+
+    fn sources(&self, program: &Rc<Program>) -> Vec<KernelSource> {
+        program
+            .kernels
+            .sources()
+            .map(|source| KernelSource { kernel: source.name.clone(), text: source.own_text() })
+            .collect()
     }
 
     fn update(
@@ -210,8 +168,8 @@ impl Backend for Cuda {
     }
 
     fn enqueue(&self, stream: &Stream, after: &[&Fence], work: Work<'_, Self>) -> Result<Fence> {
-        let fence = self.fence()?;
-        after.iter().try_for_each(|earlier| stream.wait_for(&earlier.0.end))?;
+        let fence = self.timers.fence(&self.device)?;
+        after.iter().try_for_each(|earlier| stream.wait_for(earlier.end()))?;
         let is_exclusive = match &work {
             Work::Run { program, .. } => program.has_exclusive_tasks,
             Work::Replay { instance, .. } => instance.has_exclusive_tasks(),
@@ -220,18 +178,14 @@ impl Backend for Cuda {
         if is_exclusive {
             stream.wait_for(&self.exclusive_end)?;
         }
-        let started = self.start_timed(stream, &fence.0, work);
+        let started = self.timers.time(&self.device, stream, &fence, work, |work| self.start(stream, work));
         match started.and_then(|()| if is_exclusive { stream.record(&self.exclusive_end) } else { Ok(()) }) {
             Ok(()) => Ok(fence),
             Err(error) => stream.synchronize().and(Err(error)),
         }
     }
 
-    fn poll(&self, Fence(timer): &Fence) -> Result<Option<Finished>> {
-        let Some(device_time) = timer.end.since(&timer.start)? else { return Ok(None) };
-        let status = timer.status.get().filter(|_| timer.has_status.get()).map(PinnedStatus::get);
-        let bad_index = status
-            .and_then(|[check, index]| Some(BadIndex { check: (check as usize).checked_sub(1)?, index }));
-        Ok(Some(Finished { device_time, bad_index }))
+    fn poll(&self, fence: &Fence) -> Result<Option<Finished>> {
+        fence.poll()
     }
 }

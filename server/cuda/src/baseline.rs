@@ -1,37 +1,48 @@
 //! What a program that owns the GPU itself would do, for benchmarks to compare the server with.
 
-use telegpu_compute::rig::{Job, Rig};
-use telegpu_compute::{Backend, Work};
+use telegpu_compiler::harness::{Harness, Job};
+use telegpu_compiler::{Backend, Work};
 use telegpu_graph::{Graph, HostTensor, Result};
 
 use crate::Cuda;
+use crate::driver::Stream;
 use crate::instance::Instance;
 use crate::libraries::{Inventory, Library, Surroundings};
 use crate::probe::examine_driver;
 
-/// One graph with its inputs on one stream, with no event, queue or cache in between.
+/// One graph on one or more streams, with no event, queue or cache in between.
 pub struct InProcess {
+    lanes: Vec<Lane>,
+    harness: Harness<Cuda>,
+}
+
+/// Each stream has its own instance and tensors, so that the streams' launches are independent.
+struct Lane {
     instance: Instance,
+    stream: Stream,
     _job: Job<Cuda>,
-    rig: Rig<Cuda>,
 }
 
 impl InProcess {
-    pub fn new(graph: &Graph, inputs: &[HostTensor]) -> Result<Self> {
+    pub fn new(graph: &Graph, inputs: &[HostTensor], streams: usize) -> Result<Self> {
         let inventory =
             Inventory::search(&Surroundings::here(std::env::var_os("TELEGPU_LIBS").map(Into::into)));
         let driver =
             inventory.of(Library::Driver).next().map(|driver| examine_driver(&driver.path, &[], |_| ()));
-        let rig = Rig::new(Cuda::open(&inventory.choose(driver.as_ref()), 0)?)?;
-        let job = rig.prepare(graph, inputs)?;
-        Ok(Self { instance: rig.backend.instantiate(&job.program, &job.bindings)?, _job: job, rig })
+        let harness = Harness::new(Cuda::open(&inventory.choose(driver.as_ref()), 0, None)?)?;
+        let lane = |_| {
+            let job = harness.prepare(graph, inputs)?;
+            let instance = harness.backend.instantiate(&job.program, &job.bindings)?;
+            Ok(Lane { instance, stream: harness.backend.stream()?, _job: job })
+        };
+        Ok(Self { lanes: (0..streams).map(lane).collect::<Result<_>>()?, harness })
     }
 
-    /// Launches the CUDA graph `times` in a row, then waits.
-    pub fn launch(&self, times: u32) -> Result<()> {
-        self.rig
-            .backend
-            .start(&self.rig.stream, Work::Replay { instance: &self.instance, times, status: None })?;
-        self.rig.stream.synchronize()
+    /// Launches the CUDA graph this many times, on the streams in turn, and then waits.
+    pub fn launch(&self, times: usize) -> Result<()> {
+        for Lane { instance, stream, .. } in self.lanes.iter().cycle().take(times) {
+            self.harness.backend.start(stream, Work::Replay { instance, times: 1, status: None })?;
+        }
+        self.lanes.iter().try_for_each(|lane| lane.stream.synchronize())
     }
 }

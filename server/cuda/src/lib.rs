@@ -1,6 +1,7 @@
 //! The CUDA back end, and the only crate that knows cudarc.
 //!
 //! `api` has the raw calls, `driver` and `matmul` wrap them in owning types, and `backend` uses those.
+//! `code` prepares a plan without a device: `codegen` writes its kernels, and `jit` compiles them. `program` then loads it.
 //! `libraries` finds the files to load, and `probe` examines them for the doctor.
 
 #![allow(unsafe_code)]
@@ -8,14 +9,20 @@
 mod api;
 mod backend;
 pub mod baseline;
+mod code;
+mod codegen;
 pub mod compiler;
 mod driver;
 mod instance;
+mod jit;
 mod kernels;
+mod launch;
 pub mod libraries;
 mod matmul;
 pub mod probe;
 mod program;
 mod rates;
+mod timing;
 
 pub use backend::Cuda;
+pub use code::CudaCompiler;

@@ -1,58 +1,71 @@
-//! A plan's steps, each with the library call or kernel that runs it.
+//! A segment's steps, each with the library call or kernel that runs it.
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
+use std::path::Path;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use telegpu_compute::plan::{KernelStep, LANES, Plan, Step};
-use telegpu_compute::{Bindings, Buffer, Charge, Compiled, KernelImage};
+use telegpu_compiler::ir::{KernelStep, LANES, Segment, Step};
+use telegpu_compiler::{Bindings, Buffer, Charge, Compiled};
+use telegpu_graph::device::KernelImage;
 use telegpu_graph::ops::LaunchArgument;
 use telegpu_graph::{Error, Reason, Result, refuse};
 
+use crate::code::{Code, CudaCompiler, TaskCode};
 use crate::driver::{Device, DeviceBuffer, Geometry, Kernel, Module, Stream, module_bytes};
-use crate::kernels::BuiltIns;
+use crate::kernels::{KernelCache, Kernels, LaunchContext};
+use crate::launch::Source;
 use crate::libraries::Selection;
-use crate::matmul::{Blas, Fault, Matmul, Site};
+use crate::matmul::{Blas, Fault, Target};
 
 const WORKSPACE_ALIGNMENT: u64 = 256;
 
 pub struct Program {
-    pub plan: Arc<Plan>,
-    /// For each task that is a GEMM.
-    pub matmuls: Vec<Option<Matmul>>,
+    pub segment: Arc<Segment>,
+    pub tasks: Vec<TaskCode>,
+    pub kernels: Kernels,
     /// Where each lane's share of the workspace starts.
     workspace_offsets: [u64; LANES],
-    /// Whether it has tasks that must not overlap, which only [`Fault::Overlap`] brings about.
+    /// Whether the program has tasks that must not overlap, which only [`Fault::Overlap`] brings about.
     pub has_exclusive_tasks: bool,
 }
 
 impl Program {
     /// Whether the task may overlap no other exclusive one, of this program or of another.
     pub fn is_exclusive(&self, task: usize) -> bool {
-        self.has_exclusive_tasks && may_use_tensor_memory(&self.plan.tasks[task].step)
+        self.has_exclusive_tasks && may_use_tensor_memory(&self.segment.tasks[task].step)
     }
 
     pub fn workspace(&self, task: usize, bindings: &Bindings<DeviceBuffer>) -> u64 {
-        bindings.workspace.address() + self.workspace_offsets[self.plan.tasks[task].lane]
+        bindings.workspace.address() + self.workspace_offsets[self.segment.tasks[task].lane]
     }
 }
 
-/// Everything that can run a step.
-pub struct Toolbox {
-    pub blas: Blas,
-    pub built_ins: BuiltIns,
+/// Launches steps, and owns the libraries and kernels that they run on.
+pub struct Launcher {
+    pub compiler: Arc<CudaCompiler>,
+    blas: Blas,
+    own_kernels: KernelCache,
     pub callers_kernels: RefCell<HashMap<u64, Kernel>>,
     /// Kernels share their local memory, so only the largest need counts.
     local_bytes: Cell<u64>,
     charges: RefCell<Vec<Charge>>,
 }
 
-impl Toolbox {
-    pub fn load(device: &Device, selection: &Selection) -> Result<Self> {
+impl Launcher {
+    pub fn new(device: &Device, selection: &Selection, kernel_cache: Option<&Path>) -> Result<Self> {
+        let blas = Blas::new(device, selection)?;
+        let target = Target {
+            sm: device.card.sm()?,
+            multiprocessors: device.card.multiprocessors()?,
+            api: blas.api(),
+            faults: blas.faults.clone(),
+        };
         Ok(Self {
-            blas: Blas::new(device, selection)?,
-            built_ins: BuiltIns::load(device)?,
+            compiler: Arc::new(CudaCompiler::new(selection, target, kernel_cache)?),
+            blas,
+            own_kernels: KernelCache::new(),
             callers_kernels: RefCell::default(),
             local_bytes: Cell::new(0),
             charges: RefCell::default(),
@@ -84,24 +97,34 @@ impl Toolbox {
         Ok(())
     }
 
-    pub fn compile(&self, plan: Arc<Plan>) -> Result<Compiled<Rc<Program>>> {
-        let (mut matmuls, mut shares) = (Vec::with_capacity(plan.tasks.len()), [0; LANES]);
-        for task in &plan.tasks {
-            let matmul =
-                if let Step::Gemm(step) = &task.step { Some(self.blas.prepare(step)?) } else { None };
-            shares[task.lane] = matmul
-                .as_ref()
-                .map_or(0, |matmul| matmul.workspace_bytes)
-                .next_multiple_of(WORKSPACE_ALIGNMENT)
-                .max(shares[task.lane]);
-            matmuls.push(matmul);
+    pub fn load(
+        &self,
+        device: &Device,
+        Code { segment, mut tasks, images }: Code,
+    ) -> Result<Compiled<Rc<Program>>> {
+        let mut kernels = Kernels::default();
+        self.own_kernels.load(device, images, &mut kernels)?;
+        let mut shares = [0; LANES];
+        let mut host_bytes = size_of_val(&tasks[..]);
+        for (task, code) in segment.tasks.iter().zip(&mut tasks) {
+            if let (Step::Gemm(step), TaskCode::Gemm(matmul)) = (&task.step, &mut *code) {
+                let added = self.blas.solve(step, matmul, &self.compiler.target)?;
+                let sources = Vec::from_iter(added.iter().map(|launch| launch.source.clone()));
+                let images = self.compiler.images.of_all(&sources)?;
+                self.own_kernels.load(device, sources.into_iter().zip(images).collect(), &mut kernels)?;
+            }
+            shares[task.lane] =
+                code.workspace_bytes().next_multiple_of(WORKSPACE_ALIGNMENT).max(shares[task.lane]);
+            host_bytes += code.launches_mut().iter().map(|launch| launch.host_bytes()).sum::<usize>();
         }
+        host_bytes += kernels.sources().map(Source::host_bytes).sum::<usize>();
         let workspace_offsets = std::array::from_fn(|lane| shares[..lane].iter().sum());
         let has_exclusive_tasks = self.blas.faults.has(Fault::Overlap)
-            && plan.tasks.iter().any(|task| may_use_tensor_memory(&task.step));
+            && segment.tasks.iter().any(|task| may_use_tensor_memory(&task.step));
         Ok(Compiled {
-            program: Rc::new(Program { plan, matmuls, workspace_offsets, has_exclusive_tasks }),
+            program: Rc::new(Program { segment, tasks, kernels, workspace_offsets, has_exclusive_tasks }),
             workspace_bytes: shares.iter().sum(),
+            host_bytes: host_bytes as u64,
         })
     }
 
@@ -112,23 +135,14 @@ impl Toolbox {
         task: usize,
         bindings: &Bindings<DeviceBuffer>,
     ) -> Result<()> {
-        match (&program.plan.tasks[task].step, &program.matmuls[task]) {
-            (Step::Gemm(step), Some(matmul)) => {
-                let workspace = program.workspace(task, bindings);
-                self.blas.launch(
-                    Site { stream, built_ins: &self.built_ins, workspace, bindings },
-                    step,
-                    matmul,
-                )
-            }
-            (Step::Gemm(_), None) => refuse!(Internal, "a GEMM was not prepared"),
-            (Step::Map(step), _) => self.built_ins.map(stream, step, bindings),
-            (Step::Lines(step), _) => self.built_ins.lines(stream, step, bindings),
-            (Step::Gather(step), _) => self.built_ins.gather(stream, step, bindings),
-            (Step::CheckOverflow(step), _) => self.built_ins.check_overflow(stream, step, bindings),
-            (Step::Attention(step), _) => self.built_ins.attention(stream, step, bindings),
+        let workspace = program.workspace(task, bindings);
+        let context = LaunchContext { stream, kernels: &program.kernels, bindings, workspace };
+        match (&program.segment.tasks[task].step, &program.tasks[task]) {
+            (_, TaskCode::Kernels(kernels)) => context.launch(&kernels.launches),
+            (Step::Gemm(step), TaskCode::Gemm(matmul)) => self.blas.launch(context, step, matmul),
             (Step::Literal(value, place), _) => bindings.buffer(*place).write(stream, value.bytes()),
             (Step::Kernel(step), _) => self.launch_callers_kernel(stream, step, bindings),
+            (step, _) => refuse!(Internal, "a step of the kind {} was not compiled", step.name()),
         }
     }
 
@@ -138,7 +152,8 @@ impl Toolbox {
         step: &KernelStep,
         bindings: &Bindings<DeviceBuffer>,
     ) -> Result<()> {
-        let (kernels, launch) = (self.callers_kernels.borrow(), &step.launch);
+        let kernels = self.callers_kernels.borrow();
+        let launch = &step.launch;
         let Some(kernel) = launch.id.and_then(|id| kernels.get(&id)) else {
             refuse!(Internal, "a kernel was not loaded")
         };
@@ -157,7 +172,7 @@ impl Toolbox {
     }
 }
 
-/// No built-in kernel does.
+/// A library's or a caller's kernel may use tensor memory. None of ours does.
 fn may_use_tensor_memory(step: &Step) -> bool {
     matches!(step, Step::Gemm(_) | Step::Kernel(_))
 }

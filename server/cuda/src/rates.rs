@@ -4,14 +4,17 @@
 //! has a share of them.
 
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
-use telegpu_compute::{Bindings, Buffer, Ledger, Rates};
+use telegpu_compiler::ir::{Plan, Segment, Step, Task};
+use telegpu_compiler::{Bindings, Compiler, Ledger};
+use telegpu_graph::device::Rates;
 use telegpu_graph::{DType, Reason, Result};
 
 use crate::driver::{Device, DeviceBuffer, Event, Pool, Stream};
-use crate::matmul::{Site, dense_step};
-use crate::program::Toolbox;
+use crate::matmul::dense_step;
+use crate::program::Launcher;
 
 /// The sizes of the square products that are tried in turn, so that a slow type never gets a large one.
 const SIZES: [u64; 3] = [16, 1024, 4096];
@@ -21,9 +24,10 @@ const LONG_ENOUGH: Duration = Duration::from_micros(250);
 const RUNS: u32 = 6;
 
 /// No rate falls below that in `least`, which also stands for a type that the card cannot multiply.
-pub fn measure(device: &Device, toolbox: &Toolbox, pool: &Rc<Pool>, least: Rates) -> Result<Rates> {
+pub fn measure(device: &Device, launcher: &Launcher, pool: &Rc<Pool>, least: Rates) -> Result<Rates> {
     let bench = Bench {
-        toolbox,
+        device,
+        launcher,
         pool,
         stream: Stream::new(device)?,
         start: Event::new(device)?,
@@ -45,7 +49,8 @@ pub fn measure(device: &Device, toolbox: &Toolbox, pool: &Rc<Pool>, least: Rates
 }
 
 struct Bench<'a> {
-    toolbox: &'a Toolbox,
+    device: &'a Device,
+    launcher: &'a Launcher,
     pool: &'a Rc<Pool>,
     stream: Stream,
     start: Event,
@@ -68,26 +73,25 @@ impl Bench<'_> {
 
     fn quickest_run(&self, dtype: DType, size: u64) -> Result<Duration> {
         let step = dense_step(dtype, [1, size, size, size]);
-        let matmul = self.toolbox.blas.prepare(&step)?;
+        let result_bytes = size * size * step.dtype.size() as u64;
+        let task = Task { step: Step::Gemm(Box::new(step)), origins: Vec::new(), after: Vec::new(), lane: 0 };
+        let segments = vec![Arc::new(Segment { tasks: vec![task], setup: 0 })];
+        let code = self.launcher.compiler.compile(&Plan { segments, ..Plan::default() })?.remove(0);
+        let compiled = self.launcher.load(self.device, code)?;
         let operand = self.allocate(size * size * dtype.size() as u64)?;
         let bindings = Bindings {
             inputs: vec![operand.clone(), operand.clone()],
-            outputs: vec![self.allocate(size * size * step.dtype.size() as u64)?],
+            outputs: vec![self.allocate(result_bytes)?],
             scratch: Vec::new(),
-            workspace: self.allocate(matmul.workspace_bytes)?,
+            workspace: self.allocate(compiled.workspace_bytes)?,
             scalars: Rc::new([1.0, 0.0]),
-        };
-        let site = Site {
-            stream: &self.stream,
-            built_ins: &self.toolbox.built_ins,
-            workspace: bindings.workspace.address(),
-            bindings: &bindings,
         };
         operand.clear(&self.stream)?;
         let mut quickest = Duration::MAX;
         for _ in 0..RUNS {
             let started = self.stream.record(&self.start);
-            let launched = started.and_then(|()| self.toolbox.blas.launch(site, &step, &matmul));
+            let launched =
+                started.and_then(|()| self.launcher.launch(&self.stream, &compiled.program, 0, &bindings));
             let ended = launched.and_then(|()| self.stream.record(&self.end));
             // The buffers must outlive whatever was started, also after a failure.
             self.stream.synchronize().and(ended)?;

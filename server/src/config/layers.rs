@@ -1,4 +1,5 @@
-//! Puts the environment and the config file beneath the flags. Each flag is a variable and a key too.
+//! Lets environment variables and the config file supply the flags' defaults. Each flag has a variable and a
+//! key of its name.
 
 use std::collections::{BTreeMap, HashSet};
 use std::error::Error;
@@ -7,9 +8,8 @@ use std::path::Path;
 use anyhow::{Result, bail};
 use clap::builder::BoolishValueParser;
 use clap::{Arg, Command};
+use telegpu_runtime::settings::TomlFile;
 use toml::{Spanned, Value};
-
-use super::TomlFile;
 
 const VERSION: i64 = 1;
 
@@ -24,16 +24,18 @@ pub fn with_variable(flag: Arg) -> Arg {
         .hide_env(true)
 }
 
-/// The file's values, each checked by the parser of its flag among `command`'s, and with that flag's id.
+/// Reads a config file into pairs of a flag's id and its value. Each value is checked by the parser of that
+/// flag in `command`.
 pub fn read_defaults(path: &Path, command: &Command) -> Result<Vec<(String, String)>> {
     let file = TomlFile::read(path)?;
     let mut entries = Vec::from_iter(file.parse::<BTreeMap<Spanned<String>, Value>>()?);
     entries.sort_by_key(|(key, _)| key.span().start);
     let flags = Vec::from_iter(command.get_arguments().filter(|flag| flag.get_id() != "config"));
-    let (mut defaults, mut seen) = (Vec::new(), HashSet::new());
+    let mut defaults = Vec::new();
+    let mut seen = HashSet::new();
     for (key, value) in entries {
-        let (id, blame) =
-            (key.get_ref().replace('-', "_"), |problem: String| file.blame(key.span(), problem));
+        let id = key.get_ref().replace('-', "_");
+        let blame = |problem: String| file.blame(key.span(), problem);
         if id == "version" {
             if value.as_integer() != Some(VERSION) {
                 bail!(blame(format!("this release reads version {VERSION}; upgrade telegpud")));
@@ -66,7 +68,7 @@ fn unknown(key: &str, value: &Value, flags: &[&Arg]) -> String {
     }
 }
 
-/// The value as it would stand on the command line.
+/// Checks a value of the config file with its flag's parser, and returns it as it would stand on the command line.
 fn check(flag: &Arg, value: &Value, file: &Path) -> Result<String, String> {
     let plain = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
     let is_path = flag.get_value_names().is_some_and(|names| names == ["FILE"] || names == ["DIR"]);

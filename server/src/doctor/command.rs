@@ -1,19 +1,19 @@
-//! `telegpud doctor`.
+//! `telegpud doctor` examines this machine, and prints what it finds.
 
 use std::io::Write;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use telegpu_client::diagnostics::{findings_text, machine_text};
+use telegpu_doctor::{Survey, rules};
+use telegpu_ipc::messages::BackendKind;
 use telegpu_proto::v1::Finding;
-use telegpu_worker::messages::BackendKind;
+use telegpu_reports::{findings_text, machine_text};
 
-use super::survey::Survey;
-use super::{report, rules};
+use super::report;
 use crate::config::Libraries;
 
-/// For each stage, with somebody waiting at a terminal.
+/// The time limit for each stage of a probe. It is short, since somebody is waiting at a terminal.
 pub const PROBE_LIMIT: Duration = Duration::from_secs(30);
 
 #[derive(Args)]
@@ -29,7 +29,7 @@ pub struct Arguments {
 }
 
 pub async fn run(arguments: Arguments) -> Result<()> {
-    let mut survey = Survey::essentials(&arguments.libraries, PROBE_LIMIT).await;
+    let mut survey = Survey::essentials(&arguments.libraries.survey_options(), PROBE_LIMIT).await;
     survey.widen().await;
     if rules::driver::blocker(&survey.facts).is_some_and(|finding| !finding.is_error()) {
         survey.test(BackendKind::Cpu, &[0], arguments.full, |_| None).await;
@@ -41,7 +41,8 @@ pub async fn run(arguments: Arguments) -> Result<()> {
         }
     }
 
-    let (machine, findings) = (report::of(&survey.facts), rules::findings(&survey.facts));
+    let machine = report::of(&survey.facts);
+    let findings = report::findings(rules::findings(&survey.facts));
     let text = if arguments.json {
         let mut document = serde_json::to_value(machine)?;
         document["findings"] = serde_json::to_value(&findings)?;

@@ -1,18 +1,11 @@
-//! Finds out why a GPU does not work. `survey` gathers facts in child processes, `rules` turns them into
-//! findings, and `report` lays them out. `telegpud doctor`, the RPC and the server's start share all three.
+//! The doctor's three uses: the `command`, the `diagnosis` of a starting server, and the `service` for its callers.
 
-mod code;
 pub mod command;
-mod facts;
-mod hardware;
-mod host;
-mod probe;
-mod remote;
+mod diagnosis;
+mod examiner;
 mod report;
-mod rules;
-mod start;
-mod survey;
+mod service;
 
-pub use code::Code;
-pub use remote::Examiner;
-pub use start::{Diagnosis, USE_THE_CPU, choose_backend};
+pub use diagnosis::{Diagnosis, USE_THE_CPU, choose_backend};
+pub use examiner::Examiner;
+pub use service::ServerDoctor;

@@ -1,15 +1,14 @@
-//! Facts as the protocol's report.
+//! Converts the doctor's facts and findings into the protocol's messages.
 
-use telegpu_proto::v1::{self, *};
-use telegpu_worker::libraries::{Library, LibraryFile, Version};
-use telegpu_worker::probe::{self, Verdict};
-
-use super::facts::Facts;
-use super::rules;
+use telegpu_cuda::libraries::{Library, LibraryFile, Version};
+use telegpu_doctor::probe::Verdict;
+use telegpu_doctor::{Facts, probe, rules};
+use telegpu_proto::v1;
+use telegpu_proto::v1::*;
 
 pub fn of(facts: &Facts) -> MachineReport {
-    let (host, nvrtc) =
-        (&facts.host, facts.of_used(Library::Nvrtc).and_then(|nvrtc| nvrtc.compiler.as_ref()));
+    let host = &facts.host;
+    let nvrtc = facts.of_used(Library::Nvrtc).and_then(|nvrtc| nvrtc.compiler.as_ref());
     let has_cards = facts.cards().next().is_some();
     let mut devices =
         Vec::from_iter(facts.cards().map(|(index, _)| index).chain(facts.self_tests.keys().copied()));
@@ -39,6 +38,18 @@ pub fn of(facts: &Facts) -> MachineReport {
     }
 }
 
+pub fn findings(findings: Vec<telegpu_doctor::Finding>) -> Vec<Finding> {
+    let convert = |finding: telegpu_doctor::Finding| {
+        let severity = match finding.severity {
+            telegpu_doctor::Severity::Info => Severity::Info,
+            telegpu_doctor::Severity::Warning => Severity::Warning,
+            telegpu_doctor::Severity::Error => Severity::Error,
+        };
+        Finding::new(&format!("{:?}", finding.code), severity, finding.message, finding.remedy)
+    };
+    findings.into_iter().map(convert).collect()
+}
+
 fn known(version: Option<Version>) -> String {
     version.filter(|version| version.major().is_some()).map_or(String::new(), |version| version.to_string())
 }
@@ -60,7 +71,7 @@ fn library(facts: &Facts, library: Library) -> LibraryReport {
         _ => facts.of_used(library).map(|used| (used.missing.clone(), used.load_error.clone())),
     }
     .unwrap_or_default();
-    let mishap = used.and_then(|file| facts.libraries.get(&file.path)?.as_ref().err());
+    let probe_failure = used.and_then(|file| facts.libraries.get(&file.path)?.as_ref().err());
     let handle = facts.handles.get(&library).map(|trial| {
         trial.stages.first().map_or_else(
             || v1::Stage {
@@ -76,14 +87,17 @@ fn library(facts: &Facts, library: Library) -> LibraryReport {
         used: used.map(copy),
         others: facts.inventory.of(library).filter(|&file| Some(file) != used).map(copy).collect(),
         missing_symbols: missing,
-        load_error: load_error.or(mishap.map(|mishap| format!("it {mishap}"))).unwrap_or_default(),
+        load_error: load_error
+            .or(probe_failure.map(|probe_failure| format!("it {probe_failure}")))
+            .unwrap_or_default(),
         handle,
     }
 }
 
 fn device(facts: &Facts, index: u32, is_card: bool) -> DeviceReport {
     let card = facts.cards().nth(index as usize).and_then(|(_, card)| card.as_ref().ok());
-    let (trial, telemetry) = (facts.self_tests.get(&index), card.and_then(|card| facts.telemetry(card)));
+    let trial = facts.self_tests.get(&index);
+    let telemetry = card.and_then(|card| facts.telemetry(card));
     // NVML's figures come first, as the self-test's own context takes some of what CUDA calls free.
     let memory = telemetry.and_then(|telemetry| telemetry.memory).or(trial.and_then(|trial| trial.memory));
     DeviceReport {

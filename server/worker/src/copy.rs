@@ -1,13 +1,15 @@
 //! Copies between the device and host memory, and taking over a caller's region for them.
 
-use telegpu_compute::{Backend, Work};
+use telegpu_compiler::{Backend, Work};
 use telegpu_graph::{Reason, Result, refuse};
+use telegpu_ipc::messages::{RegionId, Transfer};
 
-use crate::messages::{RegionId, Transfer};
 use crate::streams::Purpose;
+use crate::verdict::Verdict;
 use crate::worker::Worker;
 
-/// Of one user's regions that are gone, but still pinned.
+/// A user who has more than this in dropped regions that are still pinned gets no new region while a long run
+/// prevents unpinning.
 const MAX_RETIRED_BYTES: usize = 1 << 30;
 
 impl<B: Backend + 'static> Worker<B> {
@@ -15,7 +17,7 @@ impl<B: Backend + 'static> Worker<B> {
         let unmapped =
             |error| Reason::OutOfMemory.error(format!("the worker cannot map the memory: {error}"));
         let region = self.front.channel.take_region(identity).map_err(unmapped)?;
-        // Their quota no longer counts what is still pinned.
+        // The user's quota no longer counts dropped regions, so those that are still pinned need a limit of their own.
         if self.host.retired_bytes(self.ledger.payer) > MAX_RETIRED_BYTES && self.streams.has_long_runs() {
             refuse!(
                 QueueFull,
@@ -28,7 +30,9 @@ impl<B: Backend + 'static> Worker<B> {
 
     pub(crate) fn copy(&mut self, id: u64, transfer: &Transfer, to_device: bool) -> Result<()> {
         let tensor = self.tensors.get(transfer.tensor)?;
-        let (buffer, offset, range) = (tensor.buffer.clone(), transfer.offset, transfer.range.clone());
+        let buffer = tensor.buffer.clone();
+        let offset = transfer.offset;
+        let range = transfer.range.clone();
         if offset.checked_add(range.len() as u64).is_none_or(|end| end > tensor.spec.bytes()) {
             refuse!(Internal, "{} bytes at {offset} lie outside a {} tensor", range.len(), tensor.spec);
         }
@@ -39,9 +43,10 @@ impl<B: Backend + 'static> Worker<B> {
         } else {
             (&touched[..], &[][..], Work::Read { buffer: &*buffer, offset, host: &*host, range })
         };
+        let sources = self.tensors.open_verdicts(reads);
         let job = self.start(
-            Purpose::Copy(id),
-            &self.tensors.conflicts(reads, writes),
+            Purpose::Copy(id, (!sources.is_empty()).then(|| Verdict::new(1, sources, None))),
+            self.tensors.conflicts(reads, writes),
             work,
             (buffer.clone(), host.clone()),
         )?;

@@ -1,60 +1,81 @@
-//! Carries a graph's latest instance over to its edited successor.
+//! Updates a graph's most recently used instance after an edit, so that the next launch need not instantiate it.
 
 use std::rc::{Rc, Weak};
 use std::time::Instant;
 
-use telegpu_compute::Backend;
+use telegpu_compiler::Backend;
 use telegpu_graph::inspection::{EditEffect, Edited};
 use telegpu_graph::{Known, Result};
+use telegpu_ipc::messages::{Detail, GraphUpdate, ProgramId};
 
-use crate::cache::{Arguments, CachedPlan, Instance, Key, Scratch};
-use crate::messages::{Source, Succession};
+use crate::instances::{Arguments, CachedPlan, Instance, Scratch};
+use crate::key::Key;
 use crate::worker::Worker;
 
 const PLACEHOLDER_BYTES: u64 = 256;
 
 impl<B: Backend + 'static> Worker<B> {
-    /// The edit stands whatever happens here. What fails now, the next launch tries again and reports.
-    pub(crate) fn edit(&mut self, succession: &Succession) -> Edited {
+    /// Starts to make the plan that the edit will need. If it needs none, this returns the answer at once.
+    pub(crate) fn plan_edit(&mut self, request: u64, update: &GraphUpdate) -> Result<Option<Detail>> {
+        let Some(old_key) = self.cache.latest_key(update.old) else { return Ok(Some(Detail::None)) };
+        let Some(key) = self.successor_key(update, &old_key)?.filter(|key| *key != old_key) else {
+            return Ok(Some(Detail::None));
+        };
+        self.start_planning(request, ProgramId::Graph(update.new), key, None).map(|()| None)
+    }
+
+    /// Updates the cached instance for an edit. A failure here does not undo the edit: the next launch tries
+    /// again, and reports it.
+    pub(crate) fn edit(&mut self, update: &GraphUpdate) -> Edited {
         let start = Instant::now();
-        let effect = self.carry_over(succession).ok().flatten().unwrap_or(EditEffect::NotInstantiated);
+        let effect = self.carry_over(update).ok().flatten().unwrap_or(EditEffect::NotInstantiated);
         Edited { effect, time: start.elapsed() }
     }
 
-    fn carry_over(&mut self, succession: &Succession) -> Result<Option<EditEffect>> {
-        let Some((old_key, mut old)) = self.cache.take_latest(succession.old) else { return Ok(None) };
-        let (Some(mut instance), Some(key)) =
-            (old.instances.pop(), self.successor_key(succession, &old_key)?)
+    fn carry_over(&mut self, update: &GraphUpdate) -> Result<Option<EditEffect>> {
+        let Some((old_key, mut old)) = self.cache.take_latest(update.old) else { return Ok(None) };
+        let (Some(mut instance), Some(key)) = (old.instances.pop(), self.successor_key(update, &old_key)?)
         else {
             return Ok(None);
         };
         let (mut plan, fits) = if key == old_key {
             (old, true)
         } else {
-            let plan = self.plan(Source::Graph(succession.new), &key)?;
-            instance.needs_setup = true;
-            let fits = plan.scratch_sizes() == old.scratch_sizes() && plan.plan.has_topology_of(&old.plan);
+            let plan = self.take_plan(ProgramId::Graph(update.new), &key)?;
+            instance.captures.iter_mut().for_each(|capture| capture.needs_setup = true);
+            let fits = plan.loaded.scratch_sizes() == old.loaded.scratch_sizes()
+                && plan.loaded.plan.has_topology_of(&old.loaded.plan);
+            drop(old);
             (plan, fits)
         };
-        let arguments = self.latest_arguments(succession, &instance, &plan)?;
-        let is_updated = fits && self.rebind(&mut instance, &plan, &arguments)?;
+        let arguments = self.latest_arguments(update, &instance, &plan)?;
         if !fits {
-            drop(instance);
-            let Some(scratch) = self.try_allocate(&plan.scratch_sizes())?.and_then(Scratch::of) else {
-                return Ok(None);
-            };
-            instance = self.new_instance(&plan, &arguments, scratch)?;
+            instance = Instance::new(plan.loaded.segments.len());
         }
+        let scratch = match instance.scratch() {
+            Some(scratch) => scratch,
+            None => {
+                let Some(buffers) = self.try_allocate(&plan.loaded.scratch_sizes())? else { return Ok(None) };
+                instance.move_to(Scratch::of(buffers)?)
+            }
+        };
+        instance.rebind(arguments.binding_key());
+        // The later segments follow at the next launch, each in its turn.
+        let earlier = instance.captures[0].executable.clone();
+        let executable = self.capture(&mut instance, &plan.loaded, 0, &scratch.bind(&arguments))?;
+        let is_updated = earlier.is_some_and(|earlier| Rc::ptr_eq(&earlier, &executable));
         plan.instances.push(instance);
         self.cache.put(key, plan);
         Ok(Some(if is_updated { EditEffect::UpdatedInPlace } else { EditEffect::InstantiatedAgain }))
     }
 
-    /// Edits only add inputs, so positions hold. `None` if a new one is not bound.
-    fn successor_key(&self, succession: &Succession, old: &Key) -> Result<Option<Key>> {
-        let graph = self.graph(succession.new)?;
+    /// Returns the plan key of the edited graph, or `None` if a new input is not bound. Edits only append
+    /// inputs, so the old positions stay valid.
+    fn successor_key(&self, update: &GraphUpdate, old: &Key) -> Result<Option<Rc<Key>>> {
+        let sent = self.graphs.get(update.new)?;
+        let graph = sent.decoded()?;
         let mut inputs: Vec<Known> = Vec::new();
-        for (input, bound) in succession.bound.iter().enumerate() {
+        for (input, bound) in update.bound.iter().enumerate() {
             inputs.push(match (bound, old.inputs.get(input)) {
                 (Some(id), _) => self.tensors.get(*id)?.spec.clone().into(),
                 (None, Some(known)) => graph.known_input(input, &known.spec, known.value.as_ref())?,
@@ -63,18 +84,19 @@ impl<B: Backend + 'static> Worker<B> {
         }
         let aliased =
             (0..graph.outputs().len()).map(|output| old.aliased.get(output) == Some(&true)).collect();
-        Ok(Some(Key::new(self.ledger.payer, Source::Graph(succession.new), inputs, aliased)))
+        Ok(Some(Key::new(self.ledger.payer, ProgramId::Graph(update.new), inputs, aliased)))
     }
 
-    /// A tensor that has gone gets a placeholder. Nothing runs on it, since a launch rebinds first.
+    /// Returns the arguments that the instance last ran with, updated with the new bindings. A freed tensor
+    /// gets a placeholder, on which nothing runs, since a launch rebinds first.
     fn latest_arguments(
         &mut self,
-        succession: &Succession,
+        update: &GraphUpdate,
         instance: &Instance<B>,
         plan: &CachedPlan<B>,
     ) -> Result<Arguments<B>> {
         let mut placeholder: Option<Rc<B::Buffer>> = None;
-        let bound: Vec<_> = succession
+        let bound: Vec<_> = update
             .bound
             .iter()
             .map(|id| id.map(|id| Ok(self.tensors.get(id)?.buffer.clone())).transpose())
@@ -89,10 +111,10 @@ impl<B: Backend + 'static> Worker<B> {
         let inputs = bound
             .into_iter()
             .enumerate()
-            .map(|(index, bound)| or_placeholder(bound.or(last(&instance.imprint.inputs, index))));
+            .map(|(index, bound)| or_placeholder(bound.or(last(&instance.binding_key.inputs, index))));
         let inputs = inputs.collect::<Result<_>>()?;
-        let outputs =
-            (0..plan.plan.outputs.len()).map(|index| or_placeholder(last(&instance.imprint.outputs, index)));
+        let outputs = (0..plan.loaded.plan.outputs.len())
+            .map(|index| or_placeholder(last(&instance.binding_key.outputs, index)));
         Ok(Arguments { inputs, outputs: outputs.collect::<Result<_>>()?, scalars: plan.scalars.clone() })
     }
 }

@@ -4,16 +4,16 @@ use std::collections::HashMap;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use telegpu_compute::Backend;
+use telegpu_compiler::Backend;
 use telegpu_graph::{Reason, Result, refuse};
+use telegpu_ipc::messages::{PIECE_BYTES, RegionId, Transfer};
 use telegpu_shm::{Payer, Region};
-
-use crate::messages::{PIECE_BYTES, RegionId, Transfer};
 
 pub struct HostMemory<B: Backend> {
     arena: Rc<B::Pinned>,
     regions: HashMap<RegionId, Shared<B>>,
-    /// Unpinning waits for every running kernel, so these wait for a good moment.
+    /// Regions that were dropped but are still pinned. Unpinning waits for every running kernel, so it is put
+    /// off until no long run is on the device.
     retired: Vec<Shared<B>>,
 }
 
@@ -66,13 +66,14 @@ impl<B: Backend> HostMemory<B> {
         self.retired.iter().filter(|shared| shared.payer == payer).map(|shared| shared.region.size()).sum()
     }
 
-    /// Says whether there was one that no copy uses any more.
+    /// Unpins one piece of a retired region that no copy uses any more, and returns whether there was one.
     pub fn unpin_a_piece(&mut self) -> bool {
         let is_unused =
             |shared: &Shared<B>| shared.pieces.last().is_none_or(|piece| Rc::strong_count(piece) == 1);
         let Some(position) = self.retired.iter().position(is_unused) else { return false };
         if self.retired[position].pieces.pop().is_none() {
-            // The last to let go of a region frees its pages, which takes 0.1 s for each GiB.
+            // The last process to drop a region frees its pages, which takes 0.1 s for each GiB, so another
+            // thread does it.
             let region = self.retired.swap_remove(position).region;
             drop(std::thread::Builder::new().spawn(|| drop(region)));
         }

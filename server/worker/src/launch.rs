@@ -1,257 +1,242 @@
-//! From a run request to work on a stream, through the plan cache.
+//! Begins a run of a launch: it finds the plan in the cache, allocates the memory, and picks an instance.
 
-use std::collections::VecDeque;
-use std::rc::{Rc, Weak};
-use std::sync::Arc;
+use std::rc::Rc;
 
-use foldhash::HashSet;
-use telegpu_compute::plan::Plan;
-use telegpu_compute::{Backend, Bindings, Work};
-use telegpu_graph::{Graph, Known, Node, Result, refuse};
+use telegpu_compiler::ir::Plan;
+use telegpu_compiler::{Backend, Work};
+use telegpu_graph::{Result, refuse};
+use telegpu_ipc::messages::{LaunchId, ProgramId, Run, TensorId};
 
-use crate::cache::{Arguments, CachedPlan, Instance, Key, Scratch};
-use crate::messages::{GraphId, Run, Source, TensorId};
+use crate::instances::{Arguments, CachedPlan, Instance, OpenRun, Scratch};
+use crate::prepared::Prepared;
 use crate::streams::{JobRef, Purpose, Runs};
+use crate::verdict::Verdict;
 use crate::worker::Worker;
 
 impl<B: Backend + 'static> Worker<B> {
-    pub(crate) fn launch(&mut self, request: u64, run: &Run) -> Result<JobRef<B>> {
-        let key = self.key(run)?;
-        let cached = self.cache.take(&key);
+    /// Starts a run's first segment. Returns its job if that is the whole run, and identical runs may be merged with it.
+    pub(crate) fn launch(
+        &mut self,
+        request: u64,
+        launch: &Rc<Prepared>,
+        run: Run,
+    ) -> Result<Option<JobRef<B>>> {
+        let key = launch.key(&self.tensors)?;
+        let cached = self.cache.take(key);
         let is_cache_hit = cached.is_some();
-        let mut plan = cached.map_or_else(|| self.plan(run.source, &key), Ok)?;
-        let writes = [&run.outputs[..], &run.states].concat();
-        let job = self.start_plan(request, run, &writes, &mut plan, is_cache_hit);
+        let mut plan = cached.map_or_else(|| self.take_plan(launch.definition.program, key), Ok)?;
+        let job = self.begin(request, launch, run, &mut plan, is_cache_hit);
         // Refused launches must not fill the cache, and push out the plans of those that run.
         if is_cache_hit || job.is_ok() {
-            self.cache.put(key, plan);
+            self.cache.put(key.clone(), plan);
         }
-        job.inspect(|job| self.tensors.record(job, &run.inputs, &writes))
+        job
     }
 
-    pub(crate) fn key(&self, run: &Run) -> Result<Key> {
-        let known = |&id| Ok(Known::from(self.tensors.get(id)?.spec.clone()));
-        let mut inputs: Vec<_> = run.inputs.iter().map(known).collect::<Result<_>>()?;
-        for (input, value) in &run.shape_values {
-            inputs[*input].value = Some(value.clone());
-        }
-        Ok(Key::new(run.plan_owner.unwrap_or(self.ledger.payer), run.source, inputs, aliased_outputs(run)))
+    /// Gives the launch's plan one more instance, ahead of its first run.
+    pub(crate) fn instantiate_ahead(&mut self, launch: &Prepared) -> Result<()> {
+        let key = launch.key(&self.tensors)?;
+        let mut plan =
+            self.cache.take(key).map_or_else(|| self.take_plan(launch.definition.program, key), Ok)?;
+        let added = self.as_plan_owner(launch, |worker| worker.add_instance(launch, &mut plan));
+        self.cache.put(key.clone(), plan);
+        added
     }
 
-    pub(crate) fn graph(&self, id: GraphId) -> Result<Arc<Graph>> {
-        match self.graphs.get(&id) {
-            Some(graph) => Ok(graph.clone()),
+    fn add_instance(&mut self, launch: &Prepared, plan: &mut CachedPlan<B>) -> Result<()> {
+        if !plan.instances.is_empty() && !plan.has_room(&self.cache.limits) {
+            return Ok(());
+        }
+        let buffers = self.allocate(&plan.loaded.scratch_sizes(), || "a run's scratch".to_owned())?;
+        let arguments = self.arguments(launch, self.buffers(&launch.definition.inputs)?, plan)?;
+        let mut instance = Instance::new(plan.loaded.segments.len());
+        instance.rebind(arguments.binding_key());
+        let bindings = instance.move_to(Scratch::of(buffers)?).bind(&arguments);
+        for segment in 0..plan.loaded.segments.len() {
+            self.capture(&mut instance, &plan.loaded, segment, &bindings)?;
+        }
+        plan.instances.push(instance);
+        Ok(())
+    }
+
+    pub(crate) fn prepared(&self, id: LaunchId) -> Result<Rc<Prepared>> {
+        match self.launches.get(&id) {
+            Some(launch) => Ok(launch.clone()),
             None => refuse!(Internal, "the worker has no {id:?}"),
         }
     }
 
-    pub(crate) fn plan(&self, source: Source, key: &Key) -> Result<CachedPlan<B>> {
-        let graph = match source {
-            Source::Gemm(gemm) => Arc::new(Graph::of_gemm(
-                gemm,
-                &Vec::from_iter(key.inputs.iter().map(|input| input.spec.clone())),
-            )),
-            Source::Graph(id) => self.graph(id)?,
-        };
-        let steps: usize = graph.nodes().iter().map(Node::steps).sum();
-        if steps > self.max_steps {
-            refuse!(
-                LimitExceeded,
-                "the graph has {steps} steps, with one for each input of a Concat, and the limit is {} (it follows --max-nodes); split it into several",
-                self.max_steps
-            );
+    pub(crate) fn buffers(&self, ids: &[TensorId]) -> Result<Vec<Rc<B::Buffer>>> {
+        let mut buffers = Vec::with_capacity(ids.len());
+        for &id in ids {
+            buffers.push(self.tensors.get(id)?.buffer.clone());
         }
-        let inputs = match self.weights_of(source) {
-            Some(weights) => &[&key.inputs[..], &weights.known].concat(),
-            None => &key.inputs,
-        };
-        let plan = Arc::new(Plan::for_backend(&self.backend, &graph, inputs, &key.aliased)?);
-        Ok(CachedPlan {
-            host_bytes: plan.host_bytes() + key.host_bytes(),
-            arguments: inputs.len() + plan.outputs.len(),
-            scalars: plan.scalars.as_slice().into(),
-            compiled: self.backend.compile(plan.clone())?,
-            plan,
-            has_run: false,
-            pace: Rc::default(),
-            instances: Vec::new(),
-            overwritten: VecDeque::new(),
+        Ok(buffers)
+    }
+
+    fn arguments(
+        &self,
+        launch: &Prepared,
+        inputs: Vec<Rc<B::Buffer>>,
+        plan: &CachedPlan<B>,
+    ) -> Result<Arguments<B>> {
+        Ok(Arguments {
+            inputs,
+            outputs: self.tensors.memory_of(&launch.definition.outputs)?,
+            scalars: launch.scalars.as_ref().unwrap_or(&plan.scalars).clone(),
         })
     }
 
-    pub(crate) fn buffers(&self, ids: &[TensorId]) -> Result<Vec<Rc<B::Buffer>>> {
-        ids.iter().map(|&id| Ok(self.tensors.get(id)?.buffer.clone())).collect()
-    }
-
-    pub(crate) fn arguments(&self, run: &Run, scalars: Rc<[f64]>) -> Result<Arguments<B>> {
-        let mut inputs = self.buffers(&run.inputs)?;
-        self.weights_of(run.source).iter().for_each(|weights| inputs.extend_from_slice(&weights.buffers));
-        Ok(Arguments { inputs, outputs: self.buffers(&run.outputs)?, scalars })
-    }
-
-    /// Charges what `work` allocates to the owner of the run's plan.
-    pub(crate) fn as_plan_owner<T>(&mut self, run: &Run, work: impl FnOnce(&mut Self) -> T) -> T {
-        let payer = self.ledger.payer;
-        self.ledger.payer = run.plan_owner.unwrap_or(payer);
+    /// Charges what `work` allocates to the owner of the launch's plan.
+    fn as_plan_owner<T>(&mut self, launch: &Prepared, work: impl FnOnce(&mut Self) -> T) -> T {
+        let payer = std::mem::replace(&mut self.ledger.payer, launch.definition.plan_owner);
         let outcome = work(self);
         self.ledger.payer = payer;
         outcome
     }
 
-    fn start_plan(
+    fn begin(
         &mut self,
         request: u64,
-        run: &Run,
-        writes: &[TensorId],
+        launch: &Rc<Prepared>,
+        run: Run,
         plan: &mut CachedPlan<B>,
         is_cache_hit: bool,
-    ) -> Result<JobRef<B>> {
-        let fresh_scratch = self.as_plan_owner(run, |worker| worker.admit(run, plan))?;
-        let scalars = match run.source {
-            Source::Gemm(gemm) => Rc::from([gemm.factor(), gemm.beta]),
-            Source::Graph(_) => plan.scalars.clone(),
-        };
-        let arguments = self.arguments(run, scalars)?;
-        let mut after = self.tensors.conflicts(&run.inputs, writes);
-        let purpose = Purpose::Run(
-            request,
-            Runs {
-                plan: plan.plan.clone(),
-                pace: plan.pace.clone(),
-                times: run.times,
-                estimate: run.estimate,
-                is_cache_hit,
-            },
-        );
+    ) -> Result<Option<JobRef<B>>> {
+        let loaded = plan.loaded.clone();
+        // The verdicts are taken now, since waiting for memory may close them.
+        let sources = self.tensors.open_verdicts(&launch.definition.inputs);
+        // A caller's kernel may trust its operands, so it never sees what a failed launch has left. Such a worker is private.
+        while loaded.has_callers_kernels && sources.iter().any(|source| source.is_open()) {
+            self.wait_for_a_job()?;
+        }
+        // The inputs come first. One that has failed may also be an output, and giving that memory would hide its failure.
+        let inputs = self.buffers(&launch.definition.inputs)?;
+        let can_fail = !sources.is_empty() || !loaded.plan.checks.is_empty();
+        let verdict =
+            can_fail.then(|| Verdict::new(loaded.segments.len(), sources, self.watch_of(request, launch)));
+        // Scratch that only a running job holds must outlast the wait for memory.
+        let _lent_scratch = plan.instances.iter().find_map(Instance::scratch);
+        let mut fresh_scratch =
+            self.as_plan_owner(launch, |worker| worker.admit(&launch.definition.outputs, &inputs, plan))?;
+        let arguments = self.arguments(launch, inputs, plan)?;
+        let after = self.tensors.conflicts(&launch.definition.inputs, &launch.writes);
 
-        // A capture costs as much as many launches, so a GEMM must repeat to earn one.
-        let is_new_gemm =
-            matches!(run.source, Source::Gemm(_)) && !std::mem::replace(&mut plan.has_run, true);
-        if let Some(scratch) = fresh_scratch.as_ref().filter(|_| is_new_gemm && run.times == 1) {
+        // Capturing a CUDA graph costs as much as many launches, so a GEMM runs directly the first time.
+        let is_gemm = matches!(launch.definition.program, ProgramId::Gemm(_));
+        let is_new = !std::mem::replace(&mut plan.has_run, true);
+        let runs_directly = is_gemm && is_new && run.times == 1 && loaded.segments.len() == 1;
+        if let Some(scratch) = fresh_scratch.take_if(|_| runs_directly) {
             let bindings = Rc::new(scratch.bind(&arguments));
-            self.cache.counters.direct_runs += 1;
             let work = Work::Run {
-                program: &plan.compiled.program,
+                program: &loaded.segments[0].program,
                 bindings: &bindings,
-                tasks: 0..plan.plan.tasks.len(),
+                tasks: 0..loaded.tasks,
             };
-            return self.start(purpose, &after, work, bindings.clone());
+            let runs = Runs { loaded: loaded.clone(), run, verdict: verdict.clone(), is_cache_hit };
+            let job = self.start(Purpose::Run(request, runs), after, work, bindings.clone())?;
+            self.cache.counters.direct_runs += 1;
+            self.record_run(launch, &job, verdict.as_ref());
+            return Ok(Some(job));
         }
 
-        let mut instance =
-            self.as_plan_owner(run, |worker| worker.bind_instance(plan, &arguments, fresh_scratch))?;
-        let bindings = Rc::new(instance.scratch.bind(&arguments));
-        if std::mem::take(&mut instance.needs_setup) && plan.plan.setup > 0 {
-            let work =
-                Work::Run { program: &plan.compiled.program, bindings: &bindings, tasks: 0..plan.plan.setup };
-            instance.last_job =
-                self.start(Purpose::Setup, &[instance.last_job.clone()], work, bindings.clone())?;
+        let (instance, scratch) =
+            self.as_plan_owner(launch, |worker| worker.pick_instance(plan, &arguments, fresh_scratch))?;
+        let memory = Rc::new((arguments, scratch));
+        let mut open = OpenRun { launch: launch.clone(), loaded, instance, memory, verdict, is_cache_hit };
+        let job = self.start_segment(request, &mut open, run, after)?;
+        if open.loaded.segments.len() > 1 {
+            self.open_runs.insert(run.launch, open);
+            return Ok(None);
         }
-        after.push(instance.last_job.clone());
-        let status = bindings.scratch.last().filter(|_| !plan.plan.checks.is_empty()).map(|status| &**status);
-        let work = Work::Replay { instance: &*instance.executable, times: run.times, status };
-        let job = self.start(purpose, &after, work, (bindings.clone(), instance.executable.clone()))?;
-        self.cache.counters.replays += u64::from(run.times);
-        instance.last_job = job.clone();
-        plan.instances.push(instance);
-        Ok(job)
+        self.record_run(launch, &job, open.verdict.as_ref());
+        plan.instances.push(open.instance);
+        // Merged runs share one answer, and of those that change what they read, only some may have failed.
+        Ok((open.loaded.plan.checks.is_empty() || !launch.reads_what_it_writes()).then_some(job))
     }
 
-    /// Allocates the outputs that have no memory and, if the plan has no instance, scratch.
-    fn admit(&mut self, run: &Run, plan: &CachedPlan<B>) -> Result<Option<Scratch<B>>> {
-        let specs = &plan.plan.outputs;
+    /// Gives the outputs memory, from a donated input or else anew if they have none. If no instance of the plan has
+    /// scratch, it allocates that too.
+    fn admit(
+        &mut self,
+        outputs: &[TensorId],
+        inputs: &[Rc<B::Buffer>],
+        plan: &CachedPlan<B>,
+    ) -> Result<Option<Scratch<B>>> {
+        let Plan { outputs: specs, donors, .. } = &plan.loaded.plan;
+        for ((&id, spec), donor) in outputs.iter().zip(specs).zip(donors) {
+            if let Some(donor) = *donor {
+                self.tensors.insert(id, spec.clone(), inputs[donor].clone());
+            }
+        }
+        let needs_scratch = !plan.instances.iter().any(Instance::has_scratch);
+        if !needs_scratch && outputs.iter().all(|&id| self.tensors.has_memory(id)) {
+            return Ok(None);
+        }
         let new_outputs: Vec<_> =
-            run.outputs.iter().zip(specs).filter(|&(&id, _)| !self.tensors.has_memory(id)).collect();
+            outputs.iter().zip(specs).filter(|&(&id, _)| !self.tensors.has_memory(id)).collect();
         let mut sizes: Vec<u64> = new_outputs.iter().map(|(_, spec)| spec.bytes()).collect();
-        if plan.instances.is_empty() {
-            sizes.extend(plan.scratch_sizes());
+        if needs_scratch {
+            sizes.extend(plan.loaded.scratch_sizes());
         }
         let mut buffers = self.allocate(&sizes, || match specs.as_slice() {
             [output] => format!("computing a {output} result"),
             outputs => format!("computing {} results", outputs.len()),
         })?;
-        let scratch = Scratch::of(buffers.split_off(new_outputs.len()));
+        let scratch = buffers.split_off(new_outputs.len());
         for ((&id, spec), buffer) in new_outputs.into_iter().zip(buffers) {
             self.tensors.insert(id, spec.clone(), buffer);
         }
-        Ok(scratch)
+        needs_scratch.then(|| Scratch::of(scratch)).transpose()
     }
 
-    /// Takes an instance out of the plan, or makes one, with exactly these arguments frozen in.
-    fn bind_instance(
+    /// Takes an instance out of the plan, or makes one, and binds it to these arguments.
+    fn pick_instance(
         &mut self,
         plan: &mut CachedPlan<B>,
         arguments: &Arguments<B>,
-        mut scratch: Option<Scratch<B>>,
+        mut fresh_scratch: Option<Scratch<B>>,
+    ) -> Result<(Instance<B>, Rc<Scratch<B>>)> {
+        if fresh_scratch.is_none() {
+            plan.instances.retain(Instance::has_scratch);
+        }
+        let mut instance =
+            match plan.instances.iter().position(|instance| instance.binding_key.is_of(arguments)) {
+                Some(index) => plan.instances.remove(index),
+                None => self.rebind_an_instance(plan, arguments, &mut fresh_scratch)?,
+            };
+        match fresh_scratch.map(|scratch| instance.move_to(scratch)).or_else(|| instance.scratch()) {
+            Some(scratch) => Ok((instance, scratch)),
+            None => refuse!(Internal, "an instance has lost its scratch"),
+        }
+    }
+
+    fn rebind_an_instance(
+        &mut self,
+        plan: &mut CachedPlan<B>,
+        arguments: &Arguments<B>,
+        fresh_scratch: &mut Option<Scratch<B>>,
     ) -> Result<Instance<B>> {
-        let imprint = arguments.imprint();
-        if let Some(index) = plan.instances.iter().position(|instance| instance.imprint == imprint) {
-            return Ok(Instance { imprint, ..plan.instances.remove(index) });
+        // New tensors often get the addresses of those that were just freed.
+        let binding_key = arguments.binding_key();
+        if let Some(index) = plan.instances.iter().position(|instance| instance.binding_key == binding_key) {
+            let mut instance = plan.instances.remove(index);
+            instance.binding_key = binding_key;
+            return Ok(instance);
         }
-        if scratch.is_none() && plan.should_grow(&imprint, &self.cache.limits) {
-            scratch = self.try_allocate(&plan.scratch_sizes())?.and_then(Scratch::of);
+        let mut grows = plan.instances.is_empty();
+        if fresh_scratch.is_none() && plan.should_grow(&binding_key, &self.cache.limits) {
+            *fresh_scratch = self.try_allocate(&plan.loaded.scratch_sizes())?.map(Scratch::of).transpose()?;
+            grows |= fresh_scratch.is_some();
         }
-        if let Some(scratch) = scratch {
-            return self.new_instance(plan, arguments, scratch);
+        if grows {
+            let mut instance = Instance::new(plan.loaded.segments.len());
+            instance.rebind(binding_key);
+            return Ok(instance);
         }
         let mut instance = plan.instances.remove(plan.idle_instance().unwrap_or(0));
-        plan.overwritten.push_front(std::mem::take(&mut instance.imprint));
+        plan.overwritten.push_front(instance.rebind(binding_key));
         plan.overwritten.truncate(self.cache.limits.instances_per_plan);
-        self.rebind(&mut instance, plan, arguments)?;
         Ok(instance)
     }
-
-    pub(crate) fn new_instance(
-        &mut self,
-        plan: &CachedPlan<B>,
-        arguments: &Arguments<B>,
-        scratch: Scratch<B>,
-    ) -> Result<Instance<B>> {
-        let executable = self.instantiate(plan, &scratch.bind(arguments))?;
-        Ok(Instance {
-            executable,
-            scratch,
-            imprint: arguments.imprint(),
-            last_job: Weak::new(),
-            needs_setup: true,
-        })
-    }
-
-    /// Says whether that was possible in place.
-    pub(crate) fn rebind(
-        &mut self,
-        instance: &mut Instance<B>,
-        plan: &CachedPlan<B>,
-        arguments: &Arguments<B>,
-    ) -> Result<bool> {
-        let bindings = instance.scratch.bind(arguments);
-        let is_updated = self.backend.update(&instance.executable, &plan.compiled.program, &bindings)?;
-        if is_updated {
-            self.cache.counters.updates += 1;
-        } else {
-            instance.executable = self.instantiate(plan, &bindings)?;
-        }
-        instance.imprint = arguments.imprint();
-        Ok(is_updated)
-    }
-
-    fn instantiate(
-        &mut self,
-        plan: &CachedPlan<B>,
-        bindings: &Bindings<B::Buffer>,
-    ) -> Result<Rc<B::Instance>> {
-        self.cache.counters.instantiations += 1;
-        self.backend.instantiate(&plan.compiled.program, bindings).map(Rc::new)
-    }
-}
-
-/// For each output, whether it is also an input.
-fn aliased_outputs(run: &Run) -> Vec<bool> {
-    /// Up to this many outputs, searching the inputs is quicker than hashing them.
-    const FEW_OUTPUTS: usize = 8;
-    if run.outputs.len() <= FEW_OUTPUTS {
-        return run.outputs.iter().map(|output| run.inputs.contains(output)).collect();
-    }
-    let inputs = HashSet::from_iter(&run.inputs);
-    run.outputs.iter().map(|output| inputs.contains(output)).collect()
 }

@@ -1,33 +1,34 @@
-//! The process that owns one device. It is synchronous: one thread takes requests from the front,
-//! puts them on streams, and reports each as it finishes. The compiler's and the doctor's processes start here too.
+//! The process that owns one device. It is synchronous: one thread takes requests from the front, puts them on
+//! streams, and reports each as it finishes.
+//!
+//! `process` starts it, and `requests` is its loop. A run goes through `launch`, which finds its plan in the `cache`,
+//! and then through `runs`, which puts each of its segments on one of the `streams`.
 
 mod cache;
-mod compile;
 mod copy;
 mod core_dumps;
 mod edit;
+mod graphs;
 mod host;
 mod inspect;
+mod instances;
+mod key;
 mod launch;
-mod mailbox;
+mod loading;
 mod memory;
-pub mod messages;
 mod meter;
-mod model;
-pub mod probe;
+mod planning;
+mod plans;
+mod prepared;
 mod process;
 mod repeats;
+mod requests;
+mod runs;
+mod settling;
 mod streams;
 mod tensors;
+mod verdict;
 mod worker;
 
-pub use compile::compile_main;
 pub use core_dumps::disable_core_dumps;
-pub use mailbox::Mailbox;
 pub use process::main;
-pub use telegpu_compute::{DeviceInfo, KernelImage, MemoryReport};
-pub use telegpu_cuda::compiler::{CompileRequest, CompiledKernel};
-pub use telegpu_cuda::libraries;
-
-/// How many times longer front and worker poll while they await the device, than after its last word.
-pub const SPIN_WHILE_BUSY: u32 = 8;

@@ -1,8 +1,9 @@
-//! Device memory: admission, and making room.
+//! Allocates device memory within the quotas, and makes room when it is short.
 
 use std::rc::Rc;
 
-use telegpu_compute::{Backend, Charge, MemoryReport, Quota};
+use telegpu_compiler::{Backend, Charge, Quota};
+use telegpu_graph::device::MemoryReport;
 use telegpu_graph::{Error, Reason, Result, Size, refuse};
 
 use crate::worker::Worker;
@@ -10,11 +11,12 @@ use crate::worker::Worker;
 impl<B: Backend + 'static> Worker<B> {
     pub(crate) fn memory(&self) -> Result<MemoryReport> {
         let device = self.backend.memory()?;
-        let (total, used) = (self.ledger.capacity(), self.ledger.used());
+        let total = self.ledger.capacity();
+        let used = self.ledger.used();
         Ok(MemoryReport { total, free: device.free.min(total - used), ..device })
     }
 
-    /// All of the buffers or none, and only from what is free now.
+    /// Allocates all of the buffers or none, and only from memory that is free now.
     pub(crate) fn try_allocate(&self, sizes: &[u64]) -> Result<Option<Vec<Rc<B::Buffer>>>> {
         let Some(charges) = sizes.iter().map(|&bytes| self.ledger.charge(bytes)).collect::<Option<Vec<_>>>()
         else {
@@ -23,7 +25,8 @@ impl<B: Backend + 'static> Worker<B> {
         charges.into_iter().map(|charge| Ok(self.backend.allocate(charge)?.map(Rc::new))).collect()
     }
 
-    /// Before it gives up, this waits for short jobs, which may hold freed tensors, and evicts plans.
+    /// Allocates all of the buffers. Before it gives up, it waits for short jobs, which may hold freed
+    /// tensors, and evicts plans.
     pub(crate) fn allocate(
         &mut self,
         sizes: &[u64],
@@ -53,7 +56,7 @@ impl<B: Backend + 'static> Worker<B> {
         )
     }
 
-    /// For memory that the driver allocates by itself.
+    /// Charges the current user for memory that the driver allocates by itself.
     pub(crate) fn charge_overhead(&self, bytes: u64, purpose: &str) -> Result<Charge> {
         let quota = self.ledger.quota().unwrap_or(Quota { limit: u64::MAX, held: 0 });
         self.ledger.for_overhead().charge(bytes).ok_or_else(|| past_quota(purpose, bytes, quota))
@@ -63,13 +66,19 @@ impl<B: Backend + 'static> Worker<B> {
         self.ledger.quota().filter(|quota| quota.held.saturating_add(needed) > quota.limit)
     }
 
-    /// `false` when nothing is left to give.
+    /// Frees some memory by evicting plans or waiting for a job. Returns `false` when nothing more can be freed.
     fn make_room(&mut self, needed: u64) -> Result<bool> {
-        // A user at their quota costs the others none of their plans.
+        // A user who is at their quota evicts only their own plans, since evicting others' would not help.
         if self.exceeded_quota(needed).is_some() {
             let payer = self.ledger.payer;
-            return Ok(self.cache.evict_oldest_of(payer)
-                || (self.streams.has_short_jobs(Some(payer)) && self.wait_for_a_job().map(|()| true)?));
+            if self.cache.evict_oldest_of(payer) {
+                return Ok(true);
+            }
+            if self.streams.has_short_jobs(Some(payer)) {
+                self.wait_for_a_job()?;
+                return Ok(true);
+            }
+            return Ok(false);
         }
         if self.streams.has_short_jobs(None) {
             self.wait_for_a_job()?;
@@ -77,7 +86,7 @@ impl<B: Backend + 'static> Worker<B> {
         }
         let used = self.ledger.used();
         let mut has_evicted = false;
-        while used - self.ledger.used() < needed && self.cache.evict_oldest() {
+        while used - self.ledger.used() < needed && self.cache.evict_oldest_for(self.ledger.payer) {
             has_evicted = true;
         }
         Ok(has_evicted)

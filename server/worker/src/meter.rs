@@ -3,10 +3,10 @@
 use std::cell::Cell;
 use std::time::{Duration, Instant};
 
-use crate::messages::LONG_RUN;
+use telegpu_ipc::messages::LONG_RUN;
 
-/// Runs on several streams each measure the time that they spent together. Their bills add up to no
-/// more than the time for which the device was busy.
+/// Bills runs for device time. Runs that overlap on several streams each measure the time that they shared,
+/// so their bills are capped to add up to no more than the time for which the device was busy.
 #[derive(Default)]
 pub struct Meter {
     runs: usize,
@@ -18,10 +18,19 @@ pub struct Meter {
 impl Meter {
     pub fn start(&mut self, now: Instant, is_long: bool) {
         if self.runs == 0 {
-            (self.read_at, self.unbilled) = (Some(now), Duration::ZERO);
+            self.read_at = Some(now);
+            self.unbilled = Duration::ZERO;
         }
         self.runs += 1;
         self.long_runs += usize::from(is_long);
+    }
+
+    pub fn has_runs(&self) -> bool {
+        self.runs > 0
+    }
+
+    pub fn has_long_runs(&self) -> bool {
+        self.long_runs > 0
     }
 
     pub fn finish(&mut self, now: Instant, is_long: bool, measured: Duration) -> Duration {
@@ -31,21 +40,22 @@ impl Meter {
         self.runs -= 1;
         self.long_runs -= usize::from(is_long);
         if self.long_runs == 0 {
-            // The gaps between runs are nobody's, and must not pile up.
+            // No user is billed for the gaps between runs, so those must not pile up as unbilled time.
             self.unbilled = self.unbilled.min(LONG_RUN);
         }
         bill
     }
 }
 
-/// What one run of a plan takes while nobody else uses the device.
+/// The average time of one run of a plan while nobody else uses the device.
 ///
-/// Beside another user's work it takes longer, as that empties the cache and lowers the clock. This is not its user's doing.
+/// Beside another user's work a run takes longer, as that work empties the cache and lowers the clock. The
+/// extra time is not billed.
 #[derive(Default)]
 pub struct Pace(Cell<Option<Duration>>);
 
 impl Pace {
-    /// Other data can be slower too, so a pace cannot take off more than this leaves.
+    /// At least this fraction of a measured time is billed, since a run can also be slower because of its own data.
     const LEAST_SHARE: f64 = 0.8;
     const RUNS_REMEMBERED: u32 = 16;
 
@@ -54,7 +64,7 @@ impl Pace {
         self.0.set(Some(self.0.get().map_or(measured, blend)));
     }
 
-    /// How much of a run that was measured beside others is billed.
+    /// Returns the fraction to bill of a run that was measured beside other users' work.
     pub fn own_share(&self, measured: Duration) -> f64 {
         let pace = self.0.get().filter(|&pace| pace < measured);
         pace.map_or(1.0, |pace| pace.div_duration_f64(measured).max(Self::LEAST_SHARE))
@@ -65,9 +75,12 @@ impl Pace {
 mod tests {
     use super::*;
 
-    /// Runs that all start at 0, each with the millisecond at which it ends and those that it measured.
+    /// Returns the bills of runs that all start at 0. Each run is given as its end and its measured time, in
+    /// milliseconds.
     fn bills(runs: &[(u64, u64)]) -> Vec<u128> {
-        let (mut meter, start, time) = (Meter::default(), Instant::now(), Duration::from_millis);
+        let mut meter = Meter::default();
+        let start = Instant::now();
+        let time = Duration::from_millis;
         runs.iter().for_each(|&(_, measured)| meter.start(start, time(measured) > LONG_RUN));
         let bill = |&(end, measured)| {
             meter.finish(start + time(end), time(measured) > LONG_RUN, time(measured)).as_millis()
@@ -77,7 +90,8 @@ mod tests {
 
     #[test]
     fn being_slowed_by_others_is_not_billed() {
-        let (pace, time) = (Pace::default(), Duration::from_secs);
+        let pace = Pace::default();
+        let time = Duration::from_secs;
         assert_eq!(pace.own_share(time(100)), 1.0, "it has never run alone");
         pace.note_alone(time(90));
         assert_eq!([0, 80, 100, 1000].map(|measured| pace.own_share(time(measured))), [1.0, 1.0, 0.9, 0.8]);

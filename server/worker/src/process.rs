@@ -1,4 +1,4 @@
-//! A worker's start and end.
+//! Starts the worker process, and ends it when the front has gone.
 
 use std::io;
 use std::os::fd::AsFd;
@@ -7,18 +7,15 @@ use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{Signal, getpid, kill_process};
-use telegpu_compute::Backend;
-use telegpu_compute::cpu::Cpu;
+use telegpu_compiler::Backend;
+use telegpu_cpu::Cpu;
 use telegpu_cuda::Cuda;
 use telegpu_graph::Result;
+use telegpu_ipc::messages::{BackendKind, FromWorker, Settings, ToWorker};
 use telegpu_shm::{Region, Side, Tally, receive_regions};
 
-use crate::Mailbox;
 use crate::host::HostMemory;
-use crate::messages::{BackendKind, FromWorker, Settings, ToWorker};
-use crate::worker::Worker;
-
-pub type Front = Mailbox<FromWorker, ToWorker>;
+use crate::worker::{Front, Worker};
 
 /// Runs a worker whose standard input is its socket to the front, until the front closes that.
 pub fn main() -> io::Result<()> {
@@ -27,13 +24,14 @@ pub fn main() -> io::Result<()> {
     let [channel, arena, tally] = receive_regions(&socket)?;
     die_with_front(socket.try_clone()?);
     let mut front = Front::open(channel, socket, Side::Child)?;
-    front.channel.start_polling();
+    front.channel.watcher().start_polling();
 
     let outcome = match first_message(&mut front)? {
         ToWorker::Start(settings) => match settings.backend {
             BackendKind::Cuda => {
-                let cuda =
-                    Cuda::open(&settings.libraries, settings.device).and_then(Cuda::with_measured_rates);
+                let libraries = serde_json::from_str(&settings.libraries)?;
+                let cuda = Cuda::open(&libraries, settings.device, settings.kernel_cache.as_deref());
+                let cuda = cuda.and_then(Cuda::with_measured_rates);
                 serve(cuda, arena, front, Tally::open(tally), &settings)
             }
             BackendKind::Cpu => {
@@ -76,7 +74,8 @@ fn serve<B: Backend + 'static>(
     }
 }
 
-/// A thread that unwound alone would leave its callers waiting; a dead process is replaced.
+/// Makes any panic end the process, which the front then replaces. A thread that unwound alone would leave
+/// its callers waiting.
 fn abort_on_panic() {
     let report = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
@@ -85,7 +84,8 @@ fn abort_on_panic() {
     }));
 }
 
-/// The main thread leaves when the socket closes, unless it is stuck in the driver.
+/// Kills this process soon after the front's socket closes. The main thread normally exits first, but it may
+/// be stuck in the driver.
 fn die_with_front(socket: UnixStream) {
     const TIME_TO_LEAVE: Duration = Duration::from_secs(2);
     std::thread::spawn(move || {

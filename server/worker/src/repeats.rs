@@ -2,15 +2,16 @@
 //!
 //! The two events that time a run keep the device from the next for 3 µs, which is a fifth of a small launch.
 
-use std::rc::Weak;
+use std::rc::{Rc, Weak};
 use std::time::Duration;
 
 use foldhash::HashMap;
+use telegpu_ipc::messages::Run;
 use telegpu_shm::Payer;
 
-use crate::messages::{Run, TensorId};
+use crate::prepared::Prepared;
 
-/// The first of them is answered no later than this after its own end.
+/// The first run of a batch is answered no later than this after its own end.
 const LONGEST_BATCH: Duration = Duration::from_millis(1);
 const MAX_SERIES: usize = 16;
 /// With more tensors, comparing runs would cost more than merging saves.
@@ -26,6 +27,7 @@ pub struct Repeats<J> {
 
 struct Series<J> {
     payer: Payer,
+    launch: Rc<Prepared>,
     run: Run,
     /// The last two jobs that ran it. While the earlier one lasts, its stream has enough to do.
     jobs: [Weak<J>; 2],
@@ -42,35 +44,29 @@ pub struct Batch {
     pub run: Run,
 }
 
-fn written(run: &Run) -> impl Iterator<Item = &TensorId> {
-    run.outputs.iter().chain(&run.states)
-}
-
-fn writes_to(writer: &Run, other: &Run) -> bool {
-    written(writer).any(|tensor| other.inputs.contains(tensor) || other.outputs.contains(tensor))
-}
-
 impl<J> Repeats<J> {
     pub fn new() -> Self {
         Self { series: Vec::new(), followers: HashMap::default() }
     }
 
-    /// Starts a series, with the job of its first run.
-    pub fn begin(&mut self, payer: Payer, run: &Run, job: Weak<J>) {
-        if run.inputs.len() + run.outputs.len() <= MAX_TENSORS {
-            self.series.retain(|series| !writes_to(run, &series.run) && !writes_to(&series.run, run));
-            self.series.drain(..usize::from(self.series.len() == MAX_SERIES));
-            self.series.push(Series { payer, run: run.clone(), jobs: [Weak::new(), job], held: Vec::new() });
+    /// Notes a run that is no repeat. With its job, it starts a series.
+    pub fn begin(&mut self, payer: Payer, launch: Rc<Prepared>, run: Run, job: Option<Weak<J>>) {
+        if launch.definition.inputs.len() + launch.definition.outputs.len() > MAX_TENSORS {
+            return;
         }
+        let Some(job) = job else { return };
+        self.series.retain(|series| !launch.writes_to(&series.launch) && !series.launch.writes_to(&launch));
+        self.series.drain(..usize::from(self.series.len() == MAX_SERIES));
+        self.series.push(Series { payer, launch, run, jobs: [Weak::new(), job], held: Vec::new() });
     }
 
-    /// `false` if it is no repeat.
-    pub fn hold(&mut self, request: u64, payer: Payer, run: &Run) -> bool {
-        let series = self.series.iter_mut().find(|series| series.payer == payer && series.run == *run);
+    /// Holds a run back for a batch. Gives `false` if the run is no repeat.
+    pub fn hold(&mut self, request: u64, payer: Payer, run: Run) -> bool {
+        let series = self.series.iter_mut().find(|series| series.payer == payer && series.run == run);
         series.map(|series| series.held.push(request)).is_some()
     }
 
-    /// Its job belongs in [`extend`](Self::extend).
+    /// Gives the batch that has been held longest among those that are due. Pass its job to [`extend`](Self::extend).
     pub fn take(&mut self, even_if_early: bool) -> Option<Batch> {
         let is_due = |Series { run, jobs, held, .. }: &Series<J>| {
             !held.is_empty()
@@ -78,13 +74,17 @@ impl<J> Repeats<J> {
                     || jobs[0].strong_count() == 0
                     || run.estimate * (held.len() as u32 + 1) > LONGEST_BATCH)
         };
-        let series = self.series.iter().position(is_due)?;
+        let due = self.series.iter().enumerate().filter(|(_, series)| is_due(series));
+        let (series, _) = due.min_by_key(|(_, series)| series.held[0])?;
         let Series { payer, run, held, .. } = &mut self.series[series];
-        let (count, request) = (held.len() as u32, held.pop()?);
+        let fitting = LONGEST_BATCH.div_duration_f64(run.estimate) as usize;
+        let count = fitting.clamp(1, held.len());
+        let request = held.remove(count - 1);
         if count > 1 {
-            self.followers.insert(request, std::mem::take(held));
+            self.followers.insert(request, held.drain(..count - 1).collect());
         }
-        let run = Run { times: run.times * count, estimate: run.estimate * count, ..run.clone() };
+        let count = count as u32;
+        let run = Run { times: run.times * count, estimate: run.estimate * count, ..*run };
         Some(Batch { series, request, count, payer: *payer, run })
     }
 
@@ -100,28 +100,36 @@ impl<J> Repeats<J> {
 
 #[cfg(test)]
 mod tests {
-    use std::rc::Rc;
+    use telegpu_ipc::messages::{GraphId, LaunchDef, LaunchId, ProgramId, TensorId};
 
     use super::*;
-    use crate::messages::{GraphId, Source};
 
+    /// The launch's id has the input's number in its tens, and the output's in its ones.
     fn run(input: u64, output: u64, microseconds: u64) -> Run {
         Run {
-            source: Source::Graph(GraphId(0)),
-            inputs: vec![TensorId(input)],
-            shape_values: Vec::new(),
-            states: Vec::new(),
-            outputs: vec![TensorId(output)],
+            launch: LaunchId(10 * input + output),
+            segment: 0,
             times: 2,
             estimate: Duration::from_micros(microseconds),
-            plan_owner: None,
         }
     }
 
+    fn launch_of(run: Run) -> Rc<Prepared> {
+        Rc::new(Prepared::new(LaunchDef {
+            program: ProgramId::Graph(GraphId(0)),
+            inputs: vec![TensorId(run.launch.0 / 10)],
+            shape_values: Vec::new(),
+            overwritten: Vec::new(),
+            flag: None,
+            outputs: vec![TensorId(run.launch.0 % 10)],
+            plan_owner: 7,
+        }))
+    }
+
     /// With the two jobs that keep its stream busy.
-    fn busy_with(run: &Run) -> (Repeats<()>, [Rc<()>; 2]) {
+    fn busy_with(run: Run) -> (Repeats<()>, [Rc<()>; 2]) {
         let (mut repeats, jobs) = (Repeats::new(), [(); 2].map(Rc::new));
-        repeats.begin(7, run, Rc::downgrade(&jobs[0]));
+        repeats.begin(7, launch_of(run), run, Some(Rc::downgrade(&jobs[0])));
         assert!(repeats.hold(1, 7, run));
         let second = repeats.take(false).expect("behind one job, nothing waits");
         repeats.extend(&second, Rc::downgrade(&jobs[1]));
@@ -130,9 +138,9 @@ mod tests {
 
     #[test]
     fn runs_are_held_only_while_two_jobs_keep_the_stream_busy() {
-        let (mut repeats, [first, _second]) = busy_with(&run(0, 1, 10));
-        assert!(!repeats.hold(9, 8, &run(0, 1, 10)) && !repeats.hold(9, 7, &run(0, 2, 10)));
-        assert!((2..5).all(|request| repeats.hold(request, 7, &run(0, 1, 10))));
+        let (mut repeats, [first, _second]) = busy_with(run(0, 1, 10));
+        assert!(!repeats.hold(9, 8, run(0, 1, 10)) && !repeats.hold(9, 7, run(0, 2, 10)));
+        assert!((2..5).all(|request| repeats.hold(request, 7, run(0, 1, 10))));
         assert_eq!(repeats.take(false), None);
         drop(first);
         let merged =
@@ -142,10 +150,22 @@ mod tests {
 
     #[test]
     fn a_batch_stays_short() {
-        let (mut repeats, _jobs) = busy_with(&run(0, 1, 300));
+        let (mut repeats, _jobs) = busy_with(run(0, 1, 300));
         let due = [2, 3, 4]
-            .map(|request| repeats.hold(request, 7, &run(0, 1, 300)) && repeats.take(false).is_some());
+            .map(|request| repeats.hold(request, 7, run(0, 1, 300)) && repeats.take(false).is_some());
         assert_eq!(due, [false, false, true]);
+    }
+
+    #[test]
+    fn a_backlog_is_cut_into_short_batches_and_the_oldest_goes_first() {
+        let (mut repeats, jobs) = busy_with(run(0, 1, 400));
+        repeats.begin(7, launch_of(run(0, 2, 400)), run(0, 2, 400), Some(Rc::downgrade(&jobs[1])));
+        for (request, output) in [(2, 2), (3, 1), (4, 2), (5, 2)] {
+            assert!(repeats.hold(request, 7, run(0, output, 400)));
+        }
+        let batches = std::iter::from_fn(|| repeats.take(true).map(|batch| (batch.request, batch.count)));
+        assert_eq!(Vec::from_iter(batches), [(4, 2), (3, 1), (5, 1)]);
+        assert_eq!(repeats.followers_of(4), [2]);
     }
 
     #[test]
@@ -153,9 +173,9 @@ mod tests {
         for (other, goes_on) in
             [(run(0, 2, 10), true), (run(1, 2, 10), false), (run(2, 1, 10), false), (run(2, 0, 10), false)]
         {
-            let (mut repeats, jobs) = busy_with(&run(0, 1, 10));
-            repeats.begin(7, &other, Rc::downgrade(&jobs[1]));
-            assert_eq!(repeats.hold(2, 7, &run(0, 1, 10)), goes_on, "{other:?}");
+            let (mut repeats, jobs) = busy_with(run(0, 1, 10));
+            repeats.begin(7, launch_of(other), other, Some(Rc::downgrade(&jobs[1])));
+            assert_eq!(repeats.hold(2, 7, run(0, 1, 10)), goes_on, "{other:?}");
         }
     }
 }

@@ -3,21 +3,20 @@
 use std::any::Any;
 use std::collections::VecDeque;
 use std::rc::{Rc, Weak};
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use telegpu_compute::plan::Plan;
-use telegpu_compute::{Backend, BadIndex, Finished, Work};
+use telegpu_compiler::{Backend, BadIndex, Finished, Work};
 use telegpu_graph::{Error, Quoted, Result};
-
+use telegpu_ipc::messages::{LONG_RUN, Outcome, Run, StreamCounters};
 use telegpu_shm::Payer;
 
-use crate::messages::{LONG_RUN, Outcome, StreamCounters};
-use crate::meter::{Meter, Pace};
+use crate::loading::Loaded;
+use crate::meter::Meter;
+use crate::verdict::Verdict;
 
 /// A request on the device. Only its stream's queue holds it, so a [`JobRef`] lapses when it ends.
 pub struct Job<B: Backend> {
-    purpose: Purpose,
+    purpose: Purpose<B>,
     payer: Payer,
     /// How long the worker took to get it started.
     preparation: Duration,
@@ -29,18 +28,17 @@ pub struct Job<B: Backend> {
 }
 
 /// Who hears when a job ends.
-pub enum Purpose {
-    Copy(u64),
-    Run(u64, Runs),
+pub enum Purpose<B: Backend> {
+    Copy(u64, Option<Rc<Verdict>>),
+    Run(u64, Runs<B>),
     Setup,
 }
 
-pub struct Runs {
-    pub plan: Arc<Plan>,
-    pub pace: Rc<Pace>,
-    pub times: u32,
-    /// Of all of them.
-    pub estimate: Duration,
+/// Runs of one segment.
+pub struct Runs<B: Backend> {
+    pub loaded: Rc<Loaded<B>>,
+    pub run: Run,
+    pub verdict: Option<Rc<Verdict>>,
     pub is_cache_hit: bool,
 }
 
@@ -54,16 +52,31 @@ const CROWDED_ESTIMATES: u32 = 2;
 /// How long after another user's run the device's clock may still show it.
 const AFTER_EFFECT: Duration = Duration::from_millis(200);
 
-impl Purpose {
+impl<B: Backend> Purpose<B> {
+    fn verdict(&self) -> Option<&Verdict> {
+        match self {
+            Purpose::Copy(_, verdict) | Purpose::Run(_, Runs { verdict, .. }) => verdict.as_deref(),
+            Purpose::Setup => None,
+        }
+    }
+
+    fn explain(&self, BadIndex { check, index }: BadIndex) -> Error {
+        let checks = if let Purpose::Run(_, runs) = self { &runs.loaded.plan.checks[..] } else { &[] };
+        match checks.get(check) {
+            Some((node, check)) => check.error(index).within(format_args!("node {}", Quoted(node))),
+            None => Error::internal("the device reported a check that the plan lacks"),
+        }
+    }
+
     /// `None` for what is not a run.
     fn is_long(&self) -> Option<bool> {
-        if let Purpose::Run(_, runs) = self { Some(runs.estimate > LONG_RUN) } else { None }
+        if let Purpose::Run(_, runs) = self { Some(runs.run.estimate > LONG_RUN) } else { None }
     }
 }
 
 /// Work that waits for a stream.
 pub struct Order<B: Backend> {
-    pub purpose: Purpose,
+    pub purpose: Purpose<B>,
     pub payer: Payer,
     pub preparation: Duration,
     pub after: Vec<JobRef<B>>,
@@ -81,6 +94,8 @@ pub struct StreamPool<B: Backend> {
     /// Whose run was the latest, and when one last followed another user's.
     latest_payer: Option<Payer>,
     latest_change: Option<Instant>,
+    /// Whether the runs on the device may be of several users. While they are not, no launch has to look through them.
+    is_mixed: bool,
 }
 
 /// The right to put one request on a stream.
@@ -93,6 +108,7 @@ impl<B: Backend> StreamPool<B> {
             meter: Meter::default(),
             latest_payer: None,
             latest_change: None,
+            is_mixed: false,
             counters: StreamCounters { limit: limit as u64, ..StreamCounters::default() },
         }
     }
@@ -108,12 +124,13 @@ impl<B: Backend> StreamPool<B> {
     }
 
     pub fn has_long_runs(&self) -> bool {
-        self.jobs().any(|job| job.purpose.is_long() == Some(true))
+        self.meter.has_long_runs()
     }
 
     /// Makes a run wait for other users' runs, so that its events time it alone. A user with a long run is not waited for.
     pub fn take_turns(&self, order: &mut Order<B>) {
-        if order.purpose.is_long().is_some() {
+        let has_other_users = self.is_mixed || self.latest_payer != Some(order.payer);
+        if has_other_users && order.purpose.is_long().is_some() {
             let unhurried = Vec::from_iter(self.long_runs_beside(order.payer).map(|job| job.payer));
             let is_awaited = |job: &&Rc<Job<B>>| {
                 job.payer != order.payer && job.purpose.is_long().is_some() && !unhurried.contains(&job.payer)
@@ -148,7 +165,8 @@ impl<B: Backend> StreamPool<B> {
         work: Work<'_, B>,
         in_use: impl Any,
     ) -> Result<JobRef<B>> {
-        let (is_crowded, now) = (self.long_runs_beside(payer).next().is_some(), Instant::now());
+        let is_crowded = self.has_long_runs() && self.long_runs_beside(payer).next().is_some();
+        let now = Instant::now();
         let lane = &mut self.lanes[loan.0];
         let is_elsewhere = |job: &Rc<Job<B>>| !lane.jobs.iter().rev().any(|queued| Rc::ptr_eq(queued, job));
         let elsewhere: Vec<_> = after.iter().filter_map(Weak::upgrade).filter(is_elsewhere).collect();
@@ -162,9 +180,11 @@ impl<B: Backend> StreamPool<B> {
             _in_use: Box::new(in_use),
         });
         if let Some(is_long) = job.purpose.is_long() {
+            self.is_mixed &= self.meter.has_runs();
             self.meter.start(now, is_long);
             if self.latest_payer.replace(payer).is_some_and(|latest| latest != payer) {
                 self.latest_change = Some(now);
+                self.is_mixed = true;
             }
         }
         let reference = Rc::downgrade(&job);
@@ -178,11 +198,14 @@ impl<B: Backend> StreamPool<B> {
         let mut finished = Vec::new();
         for lane in &mut self.lanes {
             while let Some(job) = lane.jobs.front()
+                && !job.purpose.verdict().is_some_and(Verdict::awaits_a_source)
                 && let Some(Finished { device_time, bad_index }) = backend.poll(&job.fence)?
             {
                 let own_time = match &job.purpose {
-                    Purpose::Run(_, Runs { pace, times, estimate, .. }) => {
-                        let (now, each) = (Instant::now(), device_time / *times);
+                    Purpose::Run(_, Runs { loaded, run: Run { segment, times, estimate, .. }, .. }) => {
+                        let pace = &loaded.segments[*segment as usize].pace;
+                        let now = Instant::now();
+                        let each = device_time / *times;
                         let time = if job.is_crowded {
                             device_time.min(CROWDED_ESTIMATES * *estimate)
                         } else {
@@ -199,26 +222,19 @@ impl<B: Backend> StreamPool<B> {
                     }
                     _ => device_time,
                 };
-                finished.push(match (&job.purpose, bad_index) {
-                    (Purpose::Run(request, Runs { plan, .. }), Some(BadIndex { check, index })) => {
-                        let error = match plan.checks.get(check) {
-                            Some((node, check)) => {
-                                check.error(index).within(format_args!("node {}", Quoted(node)))
-                            }
-                            None => Error::internal("the device reported a check that the plan lacks"),
-                        };
-                        Some((*request, Err(error)))
-                    }
-                    (Purpose::Run(request, ..) | Purpose::Copy(request), _) => Some((
-                        *request,
-                        Ok(Outcome {
-                            device_time,
-                            bill: own_time.max(job.preparation),
-                            is_cache_hit: matches!(&job.purpose, Purpose::Run(_, runs) if runs.is_cache_hit),
-                            ..Outcome::default()
-                        }),
-                    )),
-                    (Purpose::Setup, _) => None,
+                let own_failure = bad_index.map(|bad_index| job.purpose.explain(bad_index));
+                let outcome = match job.purpose.verdict().and_then(|verdict| verdict.end_job(own_failure)) {
+                    Some(failure) => Err(failure.clone()),
+                    None => Ok(Outcome {
+                        device_time,
+                        bill: own_time.max(job.preparation),
+                        is_cache_hit: matches!(&job.purpose, Purpose::Run(_, runs) if runs.is_cache_hit),
+                        ..Outcome::default()
+                    }),
+                };
+                finished.push(match job.purpose {
+                    Purpose::Run(request, _) | Purpose::Copy(request, _) => Some((request, outcome)),
+                    Purpose::Setup => None,
                 });
                 lane.jobs.pop_front();
             }
@@ -228,6 +244,11 @@ impl<B: Backend> StreamPool<B> {
 
     pub fn is_idle(&self) -> bool {
         self.lanes.iter().all(|lane| lane.jobs.is_empty())
+    }
+
+    /// Counts the jobs that have been started.
+    pub fn loans(&self) -> u64 {
+        self.counters.loans
     }
 
     pub fn count_wait(&mut self) {

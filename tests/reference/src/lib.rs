@@ -4,7 +4,7 @@
 //! with its caller, so those here hand their loops to plain ones.
 
 use rand::{Rng, RngCore};
-use telegpu_graph::{DType, HostTensor};
+use telegpu_graph::{DType, Dim, GraphDef, HostTensor, InputDef, NodeDef};
 
 #[derive(Clone, Debug)]
 pub struct Array {
@@ -82,6 +82,22 @@ impl Array {
         Self::from_fn(&stretch(&self.shape, &other.shape), |index| function(self.at(index), other.at(index)))
     }
 
+    /// Replaces each line along an axis by what `function` makes of it, which may have another length.
+    pub fn by_line(&self, axis: usize, function: &dyn Fn(&[f64]) -> Vec<f64>) -> Self {
+        let length = self.shape[axis] as usize;
+        let inner = self.shape[axis + 1..].iter().product::<u64>() as usize;
+        let mut result = Self { shape: self.shape.clone(), values: Vec::new() };
+        for matrix in self.values.chunks(length * inner) {
+            let line = |first| Vec::from_iter(matrix.iter().copied().skip(first).step_by(inner));
+            let lines = Vec::from_iter((0..inner).map(|first| function(&line(first))));
+            result.shape[axis] = lines[0].len() as u64;
+            result
+                .values
+                .extend((0..lines[0].len()).flat_map(|along| lines.iter().map(move |line| line[along])));
+        }
+        result
+    }
+
     pub fn transposed(&self, is_wanted: bool) -> Self {
         let swap = |digits: &[u64]| {
             let mut digits = digits.to_vec();
@@ -150,4 +166,38 @@ pub fn narrowed(random: &mut impl Rng, shape: &[u64]) -> Vec<u64> {
 /// f32 values that all differ, so that a misplaced chunk shows.
 pub fn counting(length: u64, first: u64) -> HostTensor {
     HostTensor::new([length], Vec::from_iter((first..first + length).map(|count| count as f32))).unwrap()
+}
+
+/// Fills in a definition by its names, which lets a test write the malformed graphs that a builder cannot.
+pub trait RawDefinition {
+    fn input(
+        self,
+        name: impl Into<String>,
+        dtype: DType,
+        shape: impl IntoIterator<Item = impl Into<Dim>>,
+    ) -> Self;
+    fn node(self, node: NodeDef) -> Self;
+    fn output(self, name: impl Into<String>) -> Self;
+}
+
+impl RawDefinition for GraphDef {
+    fn input(
+        mut self,
+        name: impl Into<String>,
+        dtype: DType,
+        shape: impl IntoIterator<Item = impl Into<Dim>>,
+    ) -> Self {
+        self.inputs.push(InputDef::new(name, dtype, shape));
+        self
+    }
+
+    fn node(mut self, node: NodeDef) -> Self {
+        self.nodes.push(node);
+        self
+    }
+
+    fn output(mut self, name: impl Into<String>) -> Self {
+        self.outputs.push(name.into());
+        self
+    }
 }

@@ -5,8 +5,9 @@ use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Resource, Rlimit, Signal, getrlimit, prlimit};
 use telegpu_client::{Reason, Transport};
-use telegpu_proto::same_host::{read_greeting, socket_path, write_greeting};
-use telegpu_proto::v1::{SameHostRequest, SameHostResponse};
+use telegpu_proto::same_host::{
+    SameHostRequest, SameHostResponse, read_greeting, socket_path, write_greeting,
+};
 
 use super::telegpud;
 use crate::sharing::checked_gemm;
@@ -28,6 +29,7 @@ async fn a_users_file_that_is_rewritten_in_two_writes_revokes_nobody() {
         let start = Instant::now();
         let mut file = std::fs::File::create(&path).unwrap();
         file.write_all(first.as_bytes()).unwrap();
+        signal(lab.daemon.child.id(), Signal::HUP);
         let finish = async {
             tokio::time::sleep(Duration::from_millis(30)).await;
             file.write_all(second.as_bytes()).unwrap();
@@ -148,4 +150,15 @@ fn user_set_changes_only_what_is_given() {
     telegpud(&folder, "user set eve --users users.toml --admin").expect(1, "no user");
     assert_eq!(telegpud(&folder, "user rotate eve --users users.toml").expect(1, "no user").stdout, "");
     assert_eq!(std::fs::read_to_string(&path).unwrap(), after);
+}
+
+#[test]
+fn a_token_in_the_wrong_place_is_not_repeated_in_the_error() {
+    let folder = tempfile::tempdir().unwrap();
+    for line in ["weight = 'tgpu_5ec7e7'", "admin = 'tgpu_5ec7e7'", "tgpu_5ec7e7 = 1"] {
+        std::fs::write(folder.path().join("users.toml"), format!("version = 1\n[users.ada]\n{line}\n"))
+            .unwrap();
+        let error = telegpud(&folder, "user list --users users.toml").expect(1, "line 3").stderr;
+        assert!(!error.contains("5ec7e7"), "{error}");
+    }
 }

@@ -52,7 +52,8 @@ fn relay(mut from: TcpStream, mut to: TcpStream, fault: Option<Arc<(Fault, Atomi
 }
 
 fn desk_behind(server: &Server, fault: Fault) -> Desk {
-    let (listener, server) = (TcpListener::bind("127.0.0.1:0").unwrap(), server.address().to_owned());
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let server = server.address().to_owned();
     let desk = Desk::new(&listener.local_addr().unwrap().to_string());
     desk.write_f32("x.npy", "1, 1", &[RIGHT]);
     desk.write_f32("one.npy", "1, 1", &[1.0]);
@@ -63,7 +64,8 @@ fn desk_behind(server: &Server, fault: Fault) -> Desk {
         for near in listener.incoming().flatten() {
             let Ok(far) = TcpStream::connect(&server) else { return };
             for (from, to, to_server) in [(&near, &far, true), (&far, &near, false)] {
-                let (from, to) = (from.try_clone().unwrap(), to.try_clone().unwrap());
+                let from = from.try_clone().unwrap();
+                let to = to.try_clone().unwrap();
                 let fault = (fault.0.to_server == to_server).then(|| fault.clone());
                 std::thread::spawn(move || relay(from, to, fault));
             }

@@ -71,7 +71,8 @@ async fn a_replay_sends_the_files_requests_at_its_times() {
 #[tokio::test]
 async fn connections_take_the_tokens_in_turn_and_none_is_printed() {
     let lab = Lab::start("cpu", "", &["ada", "bob"]);
-    let (desk, [ada, bob]) = (Desk::new(&lab.daemon.address), ["ada", "bob"].map(|user| &lab.tokens[user]));
+    let desk = Desk::new(&lab.daemon.address);
+    let [ada, bob] = ["ada", "bob"].map(|user| &lab.tokens[user]);
     desk.write("tokens", format!("{ada}\r\n# Bob's:\r\n  {bob} \r\n"));
     let flags =
         "--tokens tokens --clients 6 --connections 3 --rate 30 --duration 2s --json -o out.html -o out.csv";
@@ -106,8 +107,8 @@ async fn connections_take_the_tokens_in_turn_and_none_is_printed() {
 async fn the_search_reports_the_highest_rate_that_passed() {
     let (_server, desk) = cpu_desk("");
     let report = bench(&desk, "gemm --shape 128 --find-rate 5s --duration 400ms --warmup 0s");
-    let (highest, passed) =
-        (number(&report, "search/highest_rate"), report["search"]["passed"].as_array().unwrap());
+    let highest = number(&report, "search/highest_rate");
+    let passed = report["search"]["passed"].as_array().unwrap();
     assert_eq!((number(&report, "load/rate"), passed.contains(&false.into())), (highest, true));
     for (run, passed) in report["runs"].as_array().unwrap().iter().zip(passed).skip(1) {
         assert_eq!(passed, number(run, "load/rate") <= highest);

@@ -74,7 +74,8 @@ async fn a_tester_that_cannot_run_says_that_it_was_the_bottleneck() {
 async fn a_rate_beyond_the_server_takes_no_memory_and_is_all_accounted_for() {
     let (server, desk) = cpu_desk("");
     let mut running = start_load(&server, &desk, "--rate 1e9 --duration 2s").await;
-    let (status, mut peak_kib) = (format!("/proc/{}/status", running.id()), 0);
+    let status = format!("/proc/{}/status", running.id());
+    let mut peak_kib = 0;
     while running.try_wait().unwrap().is_none() {
         let status = std::fs::read_to_string(&status).unwrap();
         let peak = status.split("VmHWM:").nth(1).and_then(|rest| rest.split_whitespace().next());

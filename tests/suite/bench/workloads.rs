@@ -27,7 +27,8 @@ async fn every_workload_runs_with_its_defaults(backend: Backend) {
             ["held", "network", "queue", "transfer", "device"].map(|key| number(&report["split_us"], key));
         let mean = number(&report, "latency_us/mean");
         assert!((split.iter().sum::<f64>() / mean - 1.0).abs() < 0.002, "{report}");
-        let (computes, copies) = (matches!(workload, "gemm" | "launch"), workload.ends_with("load"));
+        let computes = matches!(workload, "gemm" | "launch");
+        let copies = workload.ends_with("load");
         assert_eq!(
             (split[4] > 0.0, report["tflop_per_second"].is_number()),
             (computes, computes),

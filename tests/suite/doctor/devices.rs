@@ -22,7 +22,7 @@ fn a_card_in_exclusive_mode_says_who_holds_it() {
             .doctor("")
             .only("error DEVICE_TAKEN", &["exclusive mode", &holder, "private workers"])
             .verdicts(0),
-        "pfsssssssssss"
+        "pfssssssssss"
     );
     machine.run("demo").expect(1, &holder);
 }
@@ -50,7 +50,7 @@ fn a_card_older_than_the_libraries_gets_the_version_that_supports_it() {
         .only("error CARD_TOO_OLD", &["sm_52", "up to 12.9", "from CUDA 13.0", "nvidia-cublas-cu12==12.*"]);
     machine.run("demo").expect(1, "CARD_TOO_OLD");
     let machine = machine.toolkit("usr/local/cuda-12.9/lib64", "12.9.1");
-    assert_eq!(machine.doctor("").troubles(&[]).verdicts(0), "pppppppppsssp");
+    assert_eq!(machine.doctor("").troubles(&[]).verdicts(0), "ppppppppsssp");
     machine.set("FAKE_SM", "35").doctor("").only("error CARD_TOO_OLD", &["sm_35", "up to 11.8"]);
 }
 
@@ -61,7 +61,7 @@ fn an_invalid_image_sets_card_target_and_driver_side_by_side() {
         machine = machine.set("FAKE_FAULT", &format!("cuModuleLoadDataEx {status}"));
         machine.doctor("").only(
             "error INVALID_IMAGE",
-            &[&format!("error {status}"), "Card: sm_90. Target: sm_52", "Driver: CUDA 12.4"],
+            &[&format!("error {status}"), "Card: sm_90. Target: sm_90", "Driver: CUDA 12.4"],
         );
     }
     let machine = machine.set("FAKE_FAULT", "").set("FAKE_NEWEST_TARGET", "86").set("FAKE_CUDA", "12020");
@@ -75,13 +75,13 @@ fn an_invalid_image_sets_card_target_and_driver_side_by_side() {
 fn only_running_work_proves_health() {
     let mut machine = Machine::healthy();
     for (fault, finding, stage, verdicts) in [
-        ("cublasLtCreate 1", "SELF_TEST_FAILED", "initialise", "pfsssssssssss"),
-        ("cuMemAllocFromPoolAsync 2", "DEVICE_FULL", "allocate", "ppfssssssssss"),
-        ("cuMemcpyDtoHAsync_v2 1", "SELF_TEST_FAILED", "copy", "pppfsssssssss"),
-        ("cuLaunchKernel 700", "SELF_TEST_FAILED", "built-in kernel", "ppppffppppppp"),
-        ("cublasLtMatmul crash", "PROBE_CRASHED", "gemm f64", "ppppppfssssss"),
-        ("multiply 1 14", "SELF_TEST_FAILED", "gemm bf16", "pppppppppfppp"),
-        ("cuGraphLaunch hang", "PROBE_HUNG", "capture and replay", "ppppppppppppf"),
+        ("cublasLtCreate 1", "SELF_TEST_FAILED", "initialise", "pfssssssssss"),
+        ("cuMemAllocFromPoolAsync 2", "DEVICE_FULL", "allocate", "ppfsssssssss"),
+        ("cuMemcpyDtoHAsync_v2 1", "SELF_TEST_FAILED", "copy", "pppfssssssss"),
+        ("cuLaunchKernel 700", "SELF_TEST_FAILED", "compiled kernel", "ppppfppppppp"),
+        ("cublasLtMatmul crash", "PROBE_CRASHED", "gemm f64", "pppppfssssss"),
+        ("multiply 1 14", "SELF_TEST_FAILED", "gemm bf16", "ppppppppfppp"),
+        ("cuGraphLaunch hang", "PROBE_HUNG", "capture and replay", "pppppppppppf"),
     ] {
         machine = machine.set("FAKE_FAULT", fault);
         let report = machine.doctor(if fault.ends_with("hang") { "--probe-timeout 5s" } else { "" });
@@ -111,11 +111,11 @@ fn a_fault_of_the_software_is_not_blamed_on_the_card() {
         "13.0.2",
     );
     let machine = machine.set("FAKE_FAULT", "").set("FAKE_CUDA", "13000");
-    machine.doctor("--compile-target sm_70").only("warning NVRTC_BROKEN", &["--compile-target is sm_70"]);
+    machine.doctor("--compile-target sm_70").only("error NVRTC_BROKEN", &["--compile-target is sm_70"]);
     machine
         .set("FAKE_SM", "61")
         .doctor("")
-        .only("warning CARD_TOO_OLD", &["sm_61", "up to 12.9", "nvrtc-cu12"]);
+        .only("error CARD_TOO_OLD", &["sm_61", "up to 12.9", "nvrtc-cu12"]);
 }
 
 #[tokio::test]

@@ -64,7 +64,7 @@ fn libraries_are_found_wherever_people_install_them() {
 fn a_user_with_only_a_driver_gets_one_command() {
     let machine = Machine::with_driver().set("FAKE_CUDA", "12020");
     let command = "`python3 -m pip install --upgrade --target ~/.local/share/telegpu/libs 'nvidia-cublas-cu12<12.3' 'nvidia-cuda-nvrtc-cu12<12.3'`";
-    machine.doctor("").has("error CUBLAS_NOT_FOUND", &[command]).has("warning NVRTC_MISSING", &[command]);
+    machine.doctor("").has("error CUBLAS_NOT_FOUND", &[command]).has("error NVRTC_MISSING", &[command]);
     machine.set("FAKE_CUDA", "13000").run("demo").expect(1, "'nvidia-cublas<13.2' 'nvidia-cuda-nvrtc<13.1'");
 }
 
@@ -173,7 +173,7 @@ fn without_nvml_there_is_less_telemetry_and_computing_goes_on() {
 }
 
 #[test]
-fn what_still_works_without_the_compilers_parts_is_said() {
+fn a_gpu_needs_the_compiler_and_its_builtins_but_no_header() {
     let machine = Machine::healthy();
     std::fs::remove_file(machine.path("usr/local/cuda/include/cuda_fp16.h")).unwrap();
     assert_eq!(
@@ -181,16 +181,8 @@ fn what_still_works_without_the_compilers_parts_is_said() {
         ALL_PASSED
     );
     let machine = machine.remove(TOOLKIT, "nvrtc-builtins");
-    let report = machine.doctor("");
-    assert_eq!(
-        report
-            .only("warning NVRTC_BROKEN", &["libnvrtc-builtins is missing", "kernels in PTX work"])
-            .verdicts(0),
-        "pppppsppppppp"
-    );
-    let report = machine.remove(TOOLKIT, "nvrtc").doctor("");
-    assert_eq!(
-        report.only("warning NVRTC_MISSING", &["built-in kernels and kernels in PTX work"]).verdicts(0),
-        "pppppsppppppp"
-    );
+    machine.doctor("").only("error NVRTC_BROKEN", &["libnvrtc-builtins is missing"]);
+    let machine = machine.remove(TOOLKIT, "nvrtc");
+    machine.doctor("").only("error NVRTC_MISSING", &["cannot compile", "nvidia-cuda-nvrtc"]);
+    machine.run("demo").expect(1, "NVRTC_MISSING");
 }

@@ -19,20 +19,21 @@ fn doctor(desk: &Desk, flags: &str) -> Report {
 
 async fn the_doctor_tests_the_server_and_measures_the_link(backend: Backend) {
     let server = Server::start(backend, "");
-    let (desk, bystander) =
-        (Desk::new(server.address()), server.client().await.upload(&counting(1 << 20, 0)).unwrap());
+    let desk = Desk::new(server.address());
+    let bystander = server.client().await.upload(&counting(1 << 20, 0)).unwrap();
     let report = doctor(&desk, "");
     report.has("info BREAK_EVEN", &["with operands sent", "with operands resident"]);
     if backend == Backend::Cpu {
         report.only("info CPU_BACKEND", &["--backend cpu"]);
     }
-    let (json, link) = (&report.json, &report.json["link"]);
+    let json = &report.json;
+    let link = &report.json["link"];
     assert_eq!([&json["server"]["version"], &json["client_version"]], [env!("CARGO_PKG_VERSION"); 2]);
     assert_eq!(
         [&json["devices"][0]["label"], &json["machine"]["devices"][0]["label"]],
         [&backend.label(); 2]
     );
-    assert_eq!(json["machine"]["devices"][0]["stages"][12]["verdict"], "pass");
+    assert_eq!(json["machine"]["devices"][0]["stages"][11]["verdict"], "pass");
     assert!(
         ["round_trip_us", "upload_bytes_per_second", "download_bytes_per_second"]
             .iter()
@@ -51,8 +52,8 @@ async fn the_doctor_tests_the_server_and_measures_the_link(backend: Backend) {
 /// Only gRPC health, and only for the token "right".
 async fn stranger(tls: Option<Identity>) -> String {
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let (address, mut builder) =
-        (listener.local_addr().unwrap().to_string(), tonic::transport::Server::builder());
+    let address = listener.local_addr().unwrap().to_string();
+    let mut builder = tonic::transport::Server::builder();
     if let Some(identity) = tls {
         builder = builder.tls_config(ServerTlsConfig::new().identity(identity)).unwrap();
     }

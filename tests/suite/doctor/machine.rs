@@ -197,4 +197,4 @@ impl Report {
     }
 }
 
-pub const ALL_PASSED: &str = "ppppppppppppp";
+pub const ALL_PASSED: &str = "pppppppppppp";

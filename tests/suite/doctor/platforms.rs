@@ -11,7 +11,8 @@ use crate::support::{assert_refused, filled, http_get, tensor};
 
 #[test]
 fn a_driver_that_cannot_compile_ptx_is_not_blamed_on_the_card() {
-    let machine = Machine::healthy().set("CUDA_DISABLE_PTX_JIT", "1");
+    // Kernels are PTX only for a card that is newer than the compiler.
+    let machine = Machine::healthy().set("FAKE_NEWEST_TARGET", "86").set("CUDA_DISABLE_PTX_JIT", "1");
     machine.doctor("").only("error PTX_JIT_DISABLED", &["error 223", "Unset CUDA_DISABLE_PTX_JIT"]);
     machine.run("demo").expect(1, "Unset CUDA_DISABLE_PTX_JIT");
     let machine = machine.set("CUDA_DISABLE_PTX_JIT", "0").set("FAKE_NEEDS_JIT", "1");
@@ -23,7 +24,8 @@ fn a_driver_off_the_loaders_path_finds_its_ptx_compiler_as_on_gke() {
     const MOUNT: &str = "usr/local/nvidia/lib64";
     let machine =
         Machine::bare().library(MOUNT, "cuda", DRIVER).library(MOUNT, "nvidia-ptxjitcompiler", DRIVER);
-    let report = machine.toolkit(TOOLKIT, "12.4.5").set("FAKE_NEEDS_JIT", "1").doctor("");
+    let report =
+        machine.toolkit(TOOLKIT, "12.4.5").set("FAKE_NEEDS_JIT", "1").doctor("--compile-target sm_86");
     assert_eq!(report.troubles(&[]).verdicts(0), ALL_PASSED);
 }
 

@@ -42,7 +42,7 @@ async fn the_config_and_the_users_file_of_0_1_still_serve() {
 async fn the_graph_file_of_0_1_still_computes() {
     let server = Server::start(Backend::Cpu, "");
     let gpu = Client::connect(server.address()).await.unwrap();
-    let graph = gpu.create_graph(&GraphDef::from_json(include_str!("0.1/graph.json")).unwrap()).unwrap();
+    let graph = gpu.build_graph(&GraphDef::from_json(include_str!("0.1/graph.json")).unwrap()).unwrap();
     let total = gpu.upload(&tensor(DType::F32, &[1, 2], &[100.0, 200.0])).unwrap();
     let launch = graph
         .launch()

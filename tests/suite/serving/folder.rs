@@ -83,3 +83,11 @@ async fn odd_names_stay_text_in_the_list_and_the_log() {
         assert!(text.contains(r"c\u{1b}[2J\nforged"), "{text}");
     }
 }
+
+#[tokio::test]
+async fn a_link_that_leads_nowhere_is_listed_as_failed() {
+    let shop = Shop::start(Backend::Cpu, "", &[("m.onnx", &embedder(1.0))]);
+    std::os::unix::fs::symlink("unmounted", shop.folder.path().join("linked")).unwrap();
+    let error = shop.connection.load_model("linked", None).await.unwrap_err();
+    assert!(error.message().contains("a link that leads nowhere"), "{error}");
+}

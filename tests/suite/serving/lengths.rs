@@ -1,11 +1,12 @@
 //! Sequences that are longer than a model's table of positions.
 
 use telegpu_client::models::TrialKind;
-use telegpu_client::{DType, HostTensor, Reason};
+use telegpu_client::{DType, HostTensor, Model, Reason};
 
 use super::Shop;
 use super::onnx::{Onnx, embedder};
-use crate::support::{Backend, assert_refused, filled, on_both_backends};
+use crate::support::desk::Desk;
+use crate::support::{Backend, Server, assert_refused, filled, on_both_backends};
 
 on_both_backends!(a_sequence_that_is_too_long_hears_the_longest_length);
 
@@ -23,8 +24,8 @@ fn positioned(spare: u64, rows: impl Fn(Onnx) -> Onnx) -> Vec<u8> {
     rows(model).node("y Add x rows").output("y").file()
 }
 
-/// The ways in which BERT, GPT-2 and RoBERTa find their positions.
-fn models() -> [(Vec<u8>, Reason); 3] {
+/// The ways in which BERT, GPT-2, RoBERTa and a left-padded decoder find their positions.
+fn models() -> [(Vec<u8>, Reason); 4] {
     let sliced = positioned(0, |model| {
         model.ints("start", &[0]).node("end Unsqueeze length start").node("rows Slice table start end")
     });
@@ -42,7 +43,18 @@ fn models() -> [(Vec<u8>, Reason); 3] {
             .node("positions Add masked one")
             .node("rows Gather table positions")
     });
-    [(sliced, Reason::ShapeMismatch), (counted, Reason::IndexOutOfRange), (summed, Reason::IndexOutOfRange)]
+    let chosen = positioned(0, |model| {
+        model
+            .scalar("padding", DType::F32, 0.0)
+            .scalar("most", DType::I64, 1e9)
+            .node("is_padding Equal x padding")
+            .node("counted Range zero length one")
+            .node("masked Where is_padding one counted")
+            .node("positions Clip masked zero most")
+            .node("rows Gather table positions")
+    });
+    let overrun = Reason::IndexOutOfRange;
+    [(sliced, Reason::ShapeMismatch), (counted, overrun), (summed, overrun), (chosen, overrun)]
 }
 
 async fn a_sequence_that_is_too_long_hears_the_longest_length(backend: Backend) {
@@ -84,4 +96,20 @@ async fn padding_past_the_longest_length_is_refused_with_it() {
         assert_refused(shop.connection.load_model("m", None).await, *reason, words);
     }
     assert_eq!(shop.info("m").await.max_length, None);
+}
+
+#[tokio::test]
+async fn a_model_that_is_not_served_names_its_longest_length_too() {
+    let server = Server::start(Backend::Cpu, "");
+    let desk = Desk::new(server.address());
+    let words = "is 21, and the longest that the model takes is 20;";
+    std::fs::write(desk.path("x.csv"), format!("{}\n", ["2.5"; 21].join(",")).repeat(3)).unwrap();
+    for (file, _) in models().into_iter().rev() {
+        std::fs::write(desk.path("m.onnx"), file).unwrap();
+        desk.run("graph run m.onnx --in x=x.csv").expect(1, words);
+    }
+    let gpu = server.client().await;
+    let graph = gpu.load_model(&Model::from_onnx(desk.path("m.onnx"), true).unwrap()).unwrap();
+    let launch = graph.launch().input("x", filled(DType::F32, &[3, 21], 2.0));
+    assert_refused(launch.await, Reason::ShapeMismatch, words);
 }

@@ -2,12 +2,13 @@ use futures_util::future::join_all;
 use telegpu_client::{Connection, Credentials, DType, Reason};
 
 use super::onnx::{embedder, linear};
-use super::{BATCHED, Jam, Text, lab};
+use super::{BATCHED, Jam, Shop, Text, lab};
 use crate::support::{Backend, assert_refused, filled, on_both_backends};
 
 on_both_backends!(
     models_need_a_token_and_only_admins_change_them,
     weights_are_there_once_and_other_shapes_count_against_their_callers_quota,
+    a_users_plans_do_not_evict_a_models,
     users_share_a_batch_and_its_bill,
     a_flood_does_not_keep_another_user_waiting_behind_it,
 );
@@ -42,6 +43,21 @@ async fn weights_are_there_once_and_other_shapes_count_against_their_callers_quo
     assert_refused(call("ada", 300).await, Reason::QuotaExceeded, "2.0 MiB");
     call("bob", 300).await.unwrap();
     call("ada", 32).await.unwrap();
+}
+
+async fn a_users_plans_do_not_evict_a_models(backend: Backend) {
+    let (shop, model) = Shop::of(backend, "--cache-plans 12", &embedder(1.0), BATCHED);
+    let gpu = shop.server.client().await;
+    for size in 1..=30 {
+        let matrix = filled(DType::F32, &[size, size], 1.0);
+        gpu.gemm(&matrix, &matrix).await.unwrap();
+    }
+    let before = shop.server.cache().await;
+    assert_eq!(before.evictions, 30 - 12);
+    for (rows, length) in [(1, 4), (8, 16)] {
+        Text::new(0, rows, length).embed(&model, 1.0).await;
+    }
+    assert_eq!(shop.server.cache().await.misses, before.misses);
 }
 
 async fn users_share_a_batch_and_its_bill(backend: Backend) {

@@ -6,14 +6,14 @@ use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 use serde_json::{Value as Json, json};
 use telegpu_client::{DType, GraphDef, Reason, TensorSpec};
-use telegpu_compute::plan::Plan;
+use telegpu_compiler::ir::Plan;
 use telegpu_graph::Graph;
 use telegpu_proto::command::Command;
 use telegpu_proto::v1::command::Kind;
 use telegpu_proto::v1::{self, GemmRequest};
 
 use crate::support::raw::{self, ADDER, RawLease};
-use crate::support::{Backend, Server, adder, counting, filled};
+use crate::support::{Backend, Server, adder, counting, filled, sample};
 
 fn seeds() -> Vec<Kind> {
     let matrix = || raw::inline(&filled(DType::F32, &[2, 2], 1.0));
@@ -102,7 +102,8 @@ fn random_graphs_with_extreme_attributes_are_planned_or_refused() {
     );
     let numbers = [0, 1, 1, -1, 2, 3, -3, 1 << 31, 1 << 62, i64::MAX, i64::MIN];
     let mut planned = 0;
-    for seed in 0..40_000 {
+    let seeds = sample(Backend::Cpu, 40_000);
+    for seed in 0..seeds {
         let random = &mut StdRng::seed_from_u64(seed);
         let list = |random: &mut StdRng| {
             json!(Vec::from_iter((0..random.random_range(0..4)).map(|_| *numbers.choose(random).unwrap())))
@@ -137,11 +138,12 @@ fn random_graphs_with_extreme_attributes_are_planned_or_refused() {
                 &Graph::check(&GraphDef::from_json(file.to_string().as_bytes())?)?,
                 &[TensorSpec::new(DType::F32, shape.clone())?.into()],
                 &[false],
+                &|_, _| true,
             )
         };
         planned += usize::from(
             std::panic::catch_unwind(plan).unwrap_or_else(|_| panic!("seed {seed}: {file}")).is_ok(),
         );
     }
-    assert!((1000..39_000).contains(&planned), "{planned}");
+    assert!((seeds / 40..seeds - seeds / 40).contains(&(planned as u64)), "{planned}");
 }

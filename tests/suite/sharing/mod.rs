@@ -1,4 +1,4 @@
-//! Several users on one server. `docs/promises.md` names the tests that hold each promise.
+//! Several users on one server. `docs/reference/promises.md` names the tests that hold each promise.
 
 mod access;
 mod decoding;
@@ -57,9 +57,9 @@ pub async fn checked_gemm(gpu: &Client, seed: u64) -> Result<()> {
 
 #[test]
 fn every_promise_names_a_test_that_exists() {
-    let docs = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("docs");
+    let docs = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("docs/reference");
     let links = Vec::from_iter(
-        include_str!("../../../docs/promises.md")
+        include_str!("../../../docs/reference/promises.md")
             .lines()
             .filter_map(|row| row.split_once("| [`")?.1.split_once("`](")),
     );

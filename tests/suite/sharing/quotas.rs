@@ -29,6 +29,7 @@ async fn cache_a_plan(gpu: &Client, mebibytes: u64) -> Result<telegpu_client::Gr
     (builder.input("column", F32, [256 * mebibytes, 1]) + builder.input("row", F32, [1024]))
         .reduce_sum(&[1])
         .output("y");
+    builder.no_fuse(true);
     let graph = gpu.build_graph(&builder)?;
     let outputs = graph
         .launch()
@@ -63,7 +64,7 @@ async fn a_quota_counts_tensors_results_and_plans_and_spares_the_others(backend:
     drop(hold(&alice, 4).await.unwrap());
     // Queued at once, these fit only one after another.
     drop(first);
-    let graph = alice.create_graph(&adder()).unwrap();
+    let graph = alice.build_graph(&adder()).unwrap();
     let queued = Vec::from_iter(
         (0..10)
             .map(|_| alice.upload(&counting(MIB, 0)).unwrap())

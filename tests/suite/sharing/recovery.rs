@@ -17,7 +17,7 @@ use crate::support::lab::Lab;
 use crate::support::process::{Daemon, command, signal};
 use crate::support::raw::{self, ADDER, RawLease};
 use crate::support::{
-    Backend, DEADLINE, Server, adder, assert_refused, counting, eventually, filled, http_get,
+    Backend, DEADLINE, Server, adder, assert_refused, counting, eventually, filled, http_get, sample,
 };
 
 fn is_running(process: u32) -> bool {
@@ -46,14 +46,15 @@ async fn a_worker_killed_under_load_20_times_gives_no_wrong_answer_and_hangs_no_
             match work.await.map_err(|error: telegpu_client::Error| (error.reason(), error)) {
                 Ok(()) => {}
                 Err((Reason::WorkerLost, _)) => losses += 1,
-                Err((Reason::DeviceUnavailable, _)) => tokio::time::sleep(Duration::from_millis(5)).await,
+                Err((Reason::DeviceUnavailable, _)) => tokio::time::sleep(Duration::from_millis(50)).await,
                 Err((_, error)) => panic!("{error:?}"),
             }
         }
         losses
     };
+    let all_kills = sample(Backend::Cpu, 20);
     let killer = async {
-        for kills in 0..20 {
+        for kills in 0..all_kills {
             server
                 .wait_until("work runs again", |device| {
                     device.restarts == kills
@@ -63,11 +64,11 @@ async fn a_worker_killed_under_load_20_times_gives_no_wrong_answer_and_hangs_no_
                 .await;
             signal(server.device().await.worker_pid, Signal::KILL);
         }
-        server.wait_until("it has healed", |device| device.restarts == 20 && device.healthy).await;
+        server.wait_until("it has healed", |device| device.restarts == all_kills && device.healthy).await;
         is_over.store(true, Relaxed);
     };
     let all = async { tokio::join!(futures_util::future::join_all((0..4).map(caller)), killer).0 };
-    assert_eq!(tokio::time::timeout(DEADLINE, all).await.expect("a call hangs"), [20; 4]);
+    assert_eq!(tokio::time::timeout(DEADLINE, all).await.expect("a call hangs"), [all_kills; 4]);
     server.assert_computes().await;
 }
 

@@ -26,7 +26,7 @@ async fn a_bystander_goes_on_beside_a_million_repeats(backend: Backend) {
     let kept = bystander.upload(&counting(1000, 5)).unwrap();
     // Minutes of work on either back end.
     let x = hog.upload(&counting(if backend == Backend::Cpu { 1 << 16 } else { 1 << 26 }, 0)).unwrap();
-    let graph = hog.create_graph(&adder()).unwrap();
+    let graph = hog.build_graph(&adder()).unwrap();
     let launch = graph
         .launch()
         .input("x", &x)

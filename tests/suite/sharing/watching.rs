@@ -2,13 +2,14 @@
 
 use serde_json::Value as Json;
 use telegpu_client::Reason;
+use telegpu_reference::RawDefinition;
 
 use super::checked_gemm;
 use crate::support::desk::{Desk, Ran};
 use crate::support::lab::{Lab, administer};
 use crate::support::process::channel;
-use crate::support::raw::{self, RawLease, call_by_path};
-use crate::support::{assert_refused, counting, eventually, http_get};
+use crate::support::raw::{RawLease, call_by_path};
+use crate::support::{assert_refused, counting, eventually, http_get, raw};
 
 #[tokio::test]
 async fn metrics_follow_each_user_and_no_caller_can_add_a_label() {

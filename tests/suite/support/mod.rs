@@ -9,6 +9,7 @@ use std::fmt::Debug;
 use std::time::{Duration, Instant};
 
 use telegpu_client::{DType, Dim, Error, GraphDef, HostTensor, NodeDef, Reason};
+use telegpu_reference::RawDefinition;
 
 pub use server::{Backend, Server};
 pub use telegpu_reference::counting;
@@ -37,6 +38,12 @@ macro_rules! on_both_backends {
     };
 }
 pub(crate) use on_both_backends;
+
+/// Says how many of so many seeded cases to run. CI and a GPU run all of them, and a plain `cargo test` the first fifth.
+pub fn sample(backend: Backend, cases: u64) -> u64 {
+    let is_whole = backend == Backend::Cuda || std::env::var_os("TELEGPU_TEST_ALL").is_some();
+    if is_whole { cases } else { cases / 5 }
+}
 
 pub async fn eventually(what: &str, mut is_so: impl AsyncFnMut() -> bool) {
     let start = Instant::now();

@@ -19,6 +19,9 @@ pub fn command(name: &str) -> Command {
     }
     // A folder that does not exist, so that no saved login is found.
     command.env("XDG_CONFIG_HOME", Path::new(command.get_program()).join("none"));
+    // The tests share their compiled kernels with each other, but not with the user's own server.
+    let user = rustix::process::geteuid().as_raw();
+    command.env("XDG_CACHE_HOME", std::env::temp_dir().join(format!("telegpu-tests-{user}")));
     command
 }
 

@@ -1,13 +1,13 @@
 //! A product of integers is exact, or it is refused.
 
 use anyhow::{Context, Result, ensure};
+use telegpu_files::{EXACT_IN_F64, Magnitudes, StoredTensor};
 use telegpu_graph::{DType, ops};
 
-use super::NAMES;
-use crate::files::{EXACT_IN_F64, Magnitudes, Stored};
+use super::operands::NAMES;
 
 /// Refuses operands whose sums could pass the integers that `result` holds exactly.
-pub fn check(operands: &[(Stored, DType)], settings: &ops::Gemm, result: DType) -> Result<()> {
+pub fn check(operands: &[(StoredTensor, DType)], settings: &ops::Gemm, result: DType) -> Result<()> {
     let limit = match result {
         DType::I32 => i32::MAX as u128,
         DType::F64 => u128::from(EXACT_IN_F64) - 1,
@@ -22,8 +22,8 @@ pub fn check(operands: &[(Stored, DType)], settings: &ops::Gemm, result: DType) 
         operands[operand].0.spec.shape().len().saturating_sub(if is_last { 1 } else { 2 })
     };
 
-    // Narrow types settle it without a look at the values.
-    let by_type = |(operand, (stored, dtype)): (usize, &(Stored, DType))| {
+    // If the types are narrow enough, no sum can pass the limit, and the values need not be read.
+    let by_type = |(operand, (stored, dtype)): (usize, &(StoredTensor, DType))| {
         let largest = match dtype {
             DType::I8 => 128,
             _ => 1_u128 << (8 * stored.element_size()),

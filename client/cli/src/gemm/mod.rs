@@ -1,17 +1,17 @@
 //! `telegpu gemm`.
 
 mod exact;
+mod operands;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::Args;
+use telegpu_files::{Hints, Output, PieceWriter, Rounding, StoredTensor, UsageError, note};
 use telegpu_graph::{DType, TensorSpec, ops};
 
-use crate::files::{self, Hints, Output, Rounding, Stored};
-use crate::note;
 use crate::remote::{self, Remote};
+use operands::{NAMES, upload, working_types};
 
 const RESULT: &str = "result";
-const NAMES: [&str; 3] = ["A", "B", "C"];
 
 #[derive(Args)]
 #[command(allow_negative_numbers = true)]
@@ -49,7 +49,7 @@ pub struct Arguments {
 
 pub async fn run(remote: &Remote, arguments: Arguments) -> Result<()> {
     let destination = arguments.output.prepare()?;
-    destination.spare(arguments.sources())?;
+    destination.refuse_overwriting(arguments.sources())?;
     let mut settings = arguments.settings()?;
     let mut operands = arguments.open_operands()?;
     let product = result_of(&operands[..2], &settings)?;
@@ -70,27 +70,37 @@ pub async fn run(remote: &Remote, arguments: Arguments) -> Result<()> {
         .with_lease(false, async |gpu| {
             let mut sent = Vec::new();
             for (name, (stored, dtype)) in NAMES.into_iter().zip(operands) {
-                sent.push(stored.operand(gpu, dtype, rounding).await.context(name)?);
+                sent.push(upload(gpu, stored, dtype, rounding).await.context(name)?);
             }
-            let gemm =
-                gpu.gemm(&sent[0], &sent[1]).alpha(settings.alpha).beta(settings.beta).tf32(settings.tf32);
-            let gemm = sent[2..]
-                .iter()
-                .fold(gemm, |gemm, c| gemm.c(c))
+            let mut gemm = gpu
+                .gemm(&sent[0], &sent[1])
+                .alpha(settings.alpha)
+                .beta(settings.beta)
+                .tf32(settings.tf32)
                 .trans_a(settings.trans_a)
                 .trans_b(settings.trans_b);
+            if let Some(c) = sent.get(2) {
+                gemm = gemm.c(c);
+            }
             let Some(header) = destination.header_for_streaming(RESULT, &result) else {
                 return Ok(gemm.submit()?.await.map(|(values, run)| (Some(values), run))?);
             };
             let (tensor, run) = gemm.submit_resident()?.await?;
-            destination.stream(header, &tensor).await.map(|()| (None, run))
+            let download = async |file: PieceWriter| {
+                Ok(tensor.download_with(move |offset, piece| file.write_at(offset, piece)).await?)
+            };
+            destination.stream(header, download).await?;
+            Ok((None, run))
         })
         .await?;
     remote::report(&run, 1);
-    held.iter().try_for_each(|values| destination.write(&[(RESULT, values)]))
+    if let Some(values) = &held {
+        destination.write(&[(RESULT, values)])?;
+    }
+    Ok(())
 }
 
-fn result_of(operands: &[(Stored, DType)], settings: &ops::Gemm) -> Result<TensorSpec> {
+fn result_of(operands: &[(StoredTensor, DType)], settings: &ops::Gemm) -> Result<TensorSpec> {
     let specs = operands.iter().map(|(stored, dtype)| TensorSpec::new(*dtype, stored.spec.shape()));
     let specs = specs.collect::<Result<Vec<_>, _>>()?;
     Ok(settings.shape(&Vec::from_iter(&specs)).map_err(with_flag_names)?.result)
@@ -98,7 +108,7 @@ fn result_of(operands: &[(Stored, DType)], settings: &ops::Gemm) -> Result<Tenso
 
 /// `numpy.savetxt` writes a vector as a column, and a vector is added to each row. So a C that is one column of text
 /// is read in whichever of the two ways fits the product.
-fn orient_bias(c: &mut Stored, product: &[u64]) -> Result<()> {
+fn orient_bias(c: &mut StoredTensor, product: &[u64]) -> Result<()> {
     let &[length, 1] = c.spec.shape() else { return Ok(()) };
     if !c.is_table || length == 1 || product.last() != Some(&length) {
         return Ok(());
@@ -119,23 +129,24 @@ impl Arguments {
 
     fn settings(&self) -> Result<ops::Gemm> {
         if self.c.is_none() && self.beta.is_some_and(|beta| beta != 0.0) {
-            return Err(
-                crate::WrongCall("--beta scales C, but there is none; give it with -c".to_owned()).into()
-            );
+            return Err(UsageError("--beta scales C, but there is none; give it with -c".to_owned()).into());
         }
         let mut gemm = ops::Gemm::default();
-        (gemm.alpha, gemm.beta) = (self.alpha, self.beta.unwrap_or(gemm.beta));
-        (gemm.trans_a, gemm.trans_b, gemm.tf32) = (self.trans_a, self.trans_b, self.tf32);
+        gemm.alpha = self.alpha;
+        gemm.beta = self.beta.unwrap_or(gemm.beta);
+        gemm.trans_a = self.trans_a;
+        gemm.trans_b = self.trans_b;
+        gemm.tf32 = self.tf32;
         Ok(gemm)
     }
 
-    /// Each with the type to compute in.
-    fn open_operands(&self) -> Result<Vec<(Stored, DType)>> {
+    /// Opens the operands, and gives each with the type to compute in.
+    fn open_operands(&self) -> Result<Vec<(StoredTensor, DType)>> {
         let operands: Vec<_> = self
             .sources()
-            .map(|source| files::open(source, self.dtype, &self.hints))
+            .map(|source| telegpu_files::open(source, self.dtype, &self.hints))
             .collect::<Result<_>>()?;
-        let own = Vec::from_iter(operands.iter().map(Stored::own_dtype));
+        let own = Vec::from_iter(operands.iter().map(StoredTensor::own_dtype));
         let [a, b] = self.dtype.map_or_else(|| working_types(&own, &operands), |dtype| [dtype; 2]);
         let c = if a == DType::I8 {
             DType::I32
@@ -153,29 +164,7 @@ impl Arguments {
     }
 }
 
-/// For A and B: their own if the device multiplies those, else the float that NumPy would promote to.
-fn working_types(own: &[DType], operands: &[Stored]) -> [DType; 2] {
-    use DType::*;
-    match *own {
-        [I8, I8] | [I8, I8, I8 | I32] => [I8; 2],
-        [a, b, ..] if a.is_fp8() && b.is_fp8() && own.get(2) != Some(&F64) => [a, b],
-        _ if !own.iter().any(|dtype| dtype.is_float()) => [F64; 2],
-        _ => {
-            // An integer needs a float of twice its size.
-            let size = |(dtype, operand): (&DType, &Stored)| {
-                operand.element_size() * if dtype.is_float() { 1 } else { 2 }
-            };
-            match (own.iter().zip(operands).map(size).max(), own.contains(&F16), own.contains(&BF16)) {
-                (Some(2), true, false) => [F16; 2],
-                (Some(2), false, true) => [BF16; 2],
-                (Some(..=4), ..) => [F32; 2],
-                _ => [F64; 2],
-            }
-        }
-    }
-}
-
-/// The shape rule's hints name fields, which here are flags.
+/// Rewrites the field names in the shape rule's hints as this command's flags.
 fn with_flag_names(error: telegpu_graph::Error) -> anyhow::Error {
     anyhow!(error.to_string().replace("to set trans_", "trans_").replace("trans_", "--trans-"))
 }

@@ -5,16 +5,16 @@
     w = gpu.tensor(b)                     # stays on the device
     y = telegpu.relu(a @ w + 1).numpy()   # only this waits
 
-docs/python.md is the manual.
+docs/guides/python.md is the manual.
 """
 
 import atexit
 import os
 
 from . import _native, _numpy  # noqa: F401 (_numpy registers NumPy's functions)
-from .client import Client, connect, doctor, local, models
-from .diagnostics import Finding, Report
-from .errors import (
+from ._client import Client, connect, doctor, local, models
+from ._doctor import Finding, Report
+from ._errors import (
     AccessError,
     BusyError,
     CancelledError,
@@ -36,11 +36,11 @@ from .errors import (
     UnreachableError,
     UnsupportedError,
 )
-from .function import Function, graph
-from .graphs import Graph, Outputs, Spec
-from .inspection import Inspection
-from .kernel import Kernel
-from .ops import (
+from ._function import Function, graph
+from ._graphs import Graph, Outputs, Spec
+from ._inspection import Inspection
+from ._kernel import Kernel
+from ._ops import (
     attention,
     broadcast_to,
     ceil,
@@ -65,12 +65,13 @@ from .ops import (
     sqrt,
     stack,
     tanh,
+    topk,
     where,
 )
-from .pytorch import Module
-from .served import ModelInfo, Models, ModelTrial, ServedModel
-from .server import Server
-from .tensor import Tensor, matmul
+from ._pytorch import Module
+from ._served import ModelInfo, Models, ModelTrial, ServedModel
+from ._server import Server
+from ._tensor import Tensor, matmul
 
 __version__ = _native.VERSION
 __all__ = [
@@ -140,6 +141,7 @@ __all__ = [
     "sqrt",
     "stack",
     "tanh",
+    "topk",
     "where",
 ]
 

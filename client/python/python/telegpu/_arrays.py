@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from . import _autograd, _dtypes, _native
-from .errors import DTypeError
+from ._errors import DTypeError
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 
@@ -22,7 +22,7 @@ def is_torch(value: object) -> bool:
 
 
 def as_array(value: Any, dtype: str | None = None) -> Array:
-    """In a type that the device has. It shares the value's memory if it can, whatever the layout."""
+    """Gives an array of a type that the device has. It shares the value's memory if it can, whatever the layout."""
     array = value if type(value) is np.ndarray else _unwrap(value)
     name = _dtypes.NAMES.get(array.dtype)
     if name is not None and dtype in (None, name):
@@ -67,7 +67,7 @@ def _no_such_type(value: object, array: Array) -> DTypeError:
 
 
 def _convert(array: Array, name: str) -> Array:
-    """It may round a float, and lose nothing else."""
+    """The conversion may round a float, and lose nothing else."""
     with np.errstate(all="ignore"):
         converted = array.astype(_dtypes.NUMPY[name], order="C")
         if name not in _dtypes.FP8 and np.can_cast(array.dtype, converted.dtype):
@@ -102,6 +102,6 @@ def to_torch(array: Array) -> Any:
 
 
 def in_kind(array: Array, sources: Collection[Any]) -> Any:
-    """As a PyTorch tensor beside the first one among the values that it was computed from, if there is one."""
+    """Gives a PyTorch tensor if one is among the values that the array was computed from, and on its device."""
     model = next(filter(is_torch, sources), None)
     return array if model is None else _autograd.guard(to_torch(array).to(model.device), sources)

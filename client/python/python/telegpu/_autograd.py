@@ -8,7 +8,7 @@ import types
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
-from .errors import GradientError
+from ._errors import GradientError
 
 # Among the sources of a result, this stands for a tracked value that is not at hand.
 TRACKED = types.SimpleNamespace(_is_tracked=True)

@@ -9,7 +9,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from .errors import DTypeError
+from ._errors import DTypeError
 
 NUMPY: dict[str, np.dtype[Any]] = {
     "f64": np.dtype(np.float64),
@@ -58,7 +58,7 @@ def given_name(value: Any) -> str:
 
 @functools.cache
 def promote(left: str, right: str) -> str:
-    """As NumPy does. Where it has no rule, as for bf16 with f16, both become f32 first."""
+    """Promotes as NumPy does. Where it has no rule, as for bf16 with f16, both become f32 first."""
     if left == right:
         return left
     if left in FP8 or right in FP8:

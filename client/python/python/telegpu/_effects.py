@@ -14,7 +14,7 @@ import numpy as np
 
 from . import _snapshot
 from ._arrays import is_torch
-from .errors import GraphError
+from ._errors import GraphError
 
 _UNSET = object()
 

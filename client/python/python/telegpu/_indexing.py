@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .errors import OutOfRangeError, RequestError
+from ._errors import OutOfRangeError, RequestError
 
 
 def axis_in(axis: int, rank: int) -> int:
@@ -18,7 +18,7 @@ def axis_in(axis: int, rank: int) -> int:
 
 
 def whole_numbers(given: Any) -> tuple[int, ...]:
-    """From one number, from several, or from one sequence of them in a tuple."""
+    """Makes a tuple from one number, from several, or from one sequence of them in a tuple."""
     if isinstance(given, tuple) and len(given) == 1:
         given = given[0]
     is_sequence = hasattr(given, "__iter__") and getattr(given, "ndim", 1) > 0
@@ -35,7 +35,7 @@ class Subscript:
     """A `Slice`, then a `Reshape`, then perhaps a `Gather`."""
 
     cuts: list[tuple[int, int, int, int]] = field(default_factory=list)
-    """The axis, start, end and step."""
+    """Each cut is an axis, a start, an end and a step."""
     shape: list[int] = field(default_factory=list)
     gather: tuple[int, Any] | None = None
     is_element: bool = False
@@ -64,7 +64,8 @@ def parse(key: Any, shape: tuple[int, ...]) -> Subscript:
     at = dots[0] if dots else len(items)
     items[at : at + 1] = [slice(None)] * missing
 
-    subscript, axes = Subscript(), enumerate(shape)
+    subscript = Subscript()
+    axes = enumerate(shape)
     for item in items:
         if item is None:
             subscript.shape.append(1)

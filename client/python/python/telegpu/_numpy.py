@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from . import _indexing, _views, ops
+from . import _indexing, _ops, _views
 from ._arrays import as_array
-from .errors import DTypeError, RequestError
-from .tensor import NUMPY_FUNCTIONS, Tensor, arithmetic, matmul, promoted, session_of
+from ._errors import DTypeError, RequestError
+from ._tensor import NUMPY_FUNCTIONS, Tensor, arithmetic, matmul, promoted, session_of
 
 # With these values, an option that the device lacks asks for nothing.
 _DEFAULTS: dict[str, tuple[object, ...]] = {
@@ -57,13 +57,13 @@ def _dot(a: Any, b: Any) -> Tensor:
 def _where(condition: Any, x: Any = None, y: Any = None) -> Tensor:
     if x is None or y is None:
         raise DTypeError("on the device, numpy.where needs both values to choose from; for indices, call numpy() first")
-    return ops.where(condition, x, y)
+    return _ops.where(condition, x, y)
 
 
 def _clip(a: Any, a_min: Any = None, a_max: Any = None, min: Any = None, max: Any = None) -> Tensor:
     if (a_min is not None or a_max is not None) and (min is not None or max is not None):
         raise RequestError("the bounds are given both as a_min and a_max, and as min and max; keep one pair")
-    return ops.clip(a, min if a_min is None else a_min, max if a_max is None else a_max)
+    return _ops.clip(a, min if a_min is None else a_min, max if a_max is None else a_max)
 
 
 def _reshape(a: Tensor, shape: Any = None, newshape: Any = None) -> Tensor:
@@ -77,13 +77,13 @@ def _expand_dims(a: Tensor, axis: Any) -> Tensor:
 
 def _concatenate(arrays: Any, axis: int | None = 0) -> Tensor:
     if axis is not None:
-        return ops.concatenate(arrays, axis)
+        return _ops.concatenate(arrays, axis)
     parts = list(arrays)
     session = session_of(parts)
     # Python's numbers take the other parts' type, which they would not once they were flattened into arrays.
     operands = promoted(session, parts)
     typed = [each if isinstance(each, np.ndarray) else Tensor(session, each, parts) for each in operands]
-    return ops.concatenate([part.reshape(-1) for part in typed])
+    return _ops.concatenate([part.reshape(-1) for part in typed])
 
 
 NUMPY_FUNCTIONS.update(
@@ -110,16 +110,16 @@ NUMPY_FUNCTIONS.update(
         np.absolute: Tensor.__abs__,
         np.square: lambda x: +x.astype(np.int8) if x.dtype == np.bool_ else x * x,
         np.matmul: matmul,
-        np.maximum: ops.maximum,
-        np.minimum: ops.minimum,
-        np.exp: ops.exp,
-        np.log: ops.log,
-        np.sqrt: ops.sqrt,
-        np.sin: ops.sin,
-        np.cos: ops.cos,
-        np.tanh: ops.tanh,
-        np.floor: ops.floor,
-        np.ceil: ops.ceil,
+        np.maximum: _ops.maximum,
+        np.minimum: _ops.minimum,
+        np.exp: _ops.exp,
+        np.log: _ops.log,
+        np.sqrt: _ops.sqrt,
+        np.sin: _ops.sin,
+        np.cos: _ops.cos,
+        np.tanh: _ops.tanh,
+        np.floor: _ops.floor,
+        np.ceil: _ops.ceil,
     }
 )
 
@@ -142,13 +142,13 @@ _register(np.reshape, "a shape order", _reshape)
 _register(np.transpose, "a axes", lambda a, axes=None: a.transpose(axes))
 _register(np.swapaxes, "a axis1 axis2", lambda a, axis1, axis2: a.swapaxes(axis1, axis2))
 _register(np.expand_dims, "a axis", _expand_dims)
-_register(np.broadcast_to, "array shape subok", lambda array, shape: ops.broadcast_to(array, shape))
+_register(np.broadcast_to, "array shape subok", lambda array, shape: _ops.broadcast_to(array, shape))
 _register(np.concatenate, "arrays axis out", _concatenate)
-_register(np.stack, "arrays axis out", lambda arrays, axis=0: ops.stack(arrays, axis))
+_register(np.stack, "arrays axis out", lambda arrays, axis=0: _ops.stack(arrays, axis))
 _register(
     np.split,
     "ary indices_or_sections axis",
-    lambda ary, indices_or_sections, axis=0: ops.split(ary, indices_or_sections, axis),
+    lambda ary, indices_or_sections, axis=0: _ops.split(ary, indices_or_sections, axis),
 )
 # A tensor has no layout that a caller could see, so any order will do for a copy.
 _register(np.copy, "a order subok", lambda a, order=None: a._derived("Identity"))

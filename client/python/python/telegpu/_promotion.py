@@ -10,9 +10,9 @@ import numpy as np
 
 from . import _dtypes
 from ._arrays import as_array
+from ._errors import _EXPONENT_CHECK, _NEGATIVE_POWER, DTypeError, RequestError
 from ._session import Session
-from ._trace import Operand, Resident, dtype_of
-from .errors import _EXPONENT_CHECK, _NEGATIVE_POWER, DTypeError, RequestError
+from ._values import Operand, Resident, dtype_of
 
 # Python's own numbers have no type until they meet the other operands.
 Untyped: TypeAlias = Operand | bool | int | float
@@ -86,7 +86,7 @@ def converted(session: Session, operand: Untyped, name: str) -> Operand:
 
 
 def right_operand(session: Session, op: str, operand: Untyped, name: str) -> Operand:
-    """Converts it, and refuses a negative exponent of an integer, for which the device would give 0."""
+    """Converts the operand, and refuses a negative exponent of an integer, for which the device would give 0."""
     result = converted(session, operand, name)
     if op != "Pow" or name not in _dtypes.INTEGERS:
         return result

@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 
 from . import _dtypes, _native, _trees, _views
-from ._trace import Operand, Trace, current, dtype_of
-from .errors import GraphError
-from .tensor import Tensor, is_array, operand_of
+from ._errors import GraphError
+from ._session import Session, current
+from ._tensor import Tensor, is_array, operand_of
+from ._trace import Trace
+from ._values import Aliasing, Operand, dtype_of
 
 # The device computes with these in wider types, and for int8 it does so in a matrix product.
 _NARROW = ("int8", *_dtypes.WIDENED)
@@ -57,7 +59,7 @@ class Arguments:
                 return value
             tensor = self._stand_in(name, value)
             if not isinstance(value, Tensor):
-                tensor._aliasing = _views.Aliasing(is_scalar=isinstance(value, np.generic), is_host_array=True)
+                tensor._aliasing = Aliasing(is_scalar=isinstance(value, np.generic), is_host_array=True)
                 self._arrays.append(tensor)
             return tensor
         if not _trees.is_container(value):
@@ -86,7 +88,8 @@ def _are_same(first: list[Any], second: list[Any]) -> bool:
 class Recording:
     """A trace, and the inputs that the call's arguments became."""
 
-    def __init__(self, trace: Trace, copies_tensors: bool) -> None:
+    def __init__(self, session: Session, trace: Trace, copies_tensors: bool) -> None:
+        self.session = session
         self.trace = trace
         self.given: dict[str, Operand] = {}
         """The arguments that the function got a stand-in for, by the names of their inputs."""
@@ -103,15 +106,17 @@ class Recording:
         declared = self.trace.input(name, dtype_of(operand), operand.shape)
         self.given[declared.name] = operand
         # A frozen function looks at the arguments of each call for a gradient, so it must not keep those of the first.
-        return Tensor(self.trace.session, declared, [] if self._copies_tensors else [value])
+        return Tensor(self.session, declared, [] if self._copies_tensors else [value])
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
         try:
             current.trace = self.trace
+            current.session = self.session
             yield
         finally:
             current.trace = None
+            current.session = None
 
 
 def split_result(result: Any) -> tuple[_trees.Tree, list[Any]]:
@@ -120,7 +125,7 @@ def split_result(result: Any) -> tuple[_trees.Tree, list[Any]]:
 
 
 def split_tensors(result: Any) -> tuple[_trees.Tree, list[Tensor]]:
-    """The same, but arrays stay in the rest, since they have their values already."""
+    """Splits a result as `split_result` does, but arrays stay in the rest, since they have their values already."""
     return _trees.flatten(result, lambda value: _is_result(value) and isinstance(value, Tensor))
 
 

@@ -9,7 +9,7 @@ from typing import Any, NoReturn, TypeAlias
 
 from . import _snapshot
 from ._arrays import is_torch
-from .errors import GraphError
+from ._errors import GraphError
 
 # It takes as many outputs as its part of the result has tensors.
 Builder: TypeAlias = Callable[[Iterator[Any]], Any]

@@ -2,63 +2,67 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from . import _native
-from ._arrays import Array, lend, snapshot
 from ._cache import Cache
-from ._trace import Node, Operand, Resident, current, dtype_of, has_no_values
+from ._errors import GraphError
+from ._trace import Node, Trace, result_names, with_results
+from ._uploader import Uploader
+from ._values import Operand, Resident, dtype_of, has_no_values
 
-# Up to this, copying an array is far quicker than waiting until it has been sent.
-_LARGEST_COPIED_BYTES = 64 << 10
 _CACHED_OPERATIONS = 512
 
 
-class Session:
+class _Current(threading.local):
+    """While a thread runs a graph function, these are the trace and the session that it will be launched in."""
+
+    trace: Trace | None = None
+    session: Session | None = None
+
+
+current = _Current()
+
+
+def refuse_while_tracing(action: str) -> None:
+    if current.trace is not None:
+        raise GraphError(
+            f"a graph function cannot {action}, since nothing runs on the device until it returns; "
+            "do that outside it, and choose between values with telegpu.where()"
+        )
+
+
+class Session(Uploader):
     def __init__(self, lease: _native.Lease, server: object) -> None:
-        self.lease = lease
+        super().__init__(lease)
         self.device, self.device_name, _ = lease.describe()
         self._operations: Cache[_native.Graph] = Cache(_CACHED_OPERATIONS)
         # A private server lives as long as any of its tensors.
         self._server = server
 
-    def upload(self, array: Array) -> _native.Handle:
-        """The array may be changed once this returns."""
-        if array.nbytes <= _LARGEST_COPIED_BYTES:
-            return self.lease.upload(snapshot(array))
-        handle = self.lease.upload(lend(array))
-        handle.wait()
-        return handle
-
-    def to_queue(self, operand: Operand) -> _native.Handle | _native.Host:
-        """For a command that nobody waits for."""
-        if isinstance(operand, _native.Handle):
-            return operand
-        if not isinstance(operand, np.ndarray):
-            raise has_no_values(operand)
-        return snapshot(operand) if operand.nbytes <= _LARGEST_COPIED_BYTES else self.upload(operand)
-
-    def to_run(self, operand: Operand) -> _native.Handle | _native.Host:
-        """For a command that the caller waits for, so that an array can be sent from where it lies."""
-        return lend(operand) if isinstance(operand, np.ndarray) else self.to_queue(operand)
-
     def apply(
         self, op: str, operands: Sequence[Operand | None], label: str | None = None, /, **attributes: Any
     ) -> Resident:
         """Queues one operation, or writes it down while a function is traced. Lists in attributes are tuples."""
+        return self.apply_all(op, 1, operands, attributes, label)[0]
+
+    def apply_all(
+        self, op: str, count: int, operands: Sequence[Operand | None], attributes: dict[str, Any], label: str | None
+    ) -> Sequence[Resident]:
+        """Does what `apply` does, for an operation that has `count` results."""
         if current.trace is not None:
-            return current.trace.record(op, operands, attributes, label)
+            return current.trace.record_all(op, count, operands, attributes, label)
         names = ["" if operand is None else str(at) for at, operand in enumerate(operands)]
-        return self._queue([(label or op.lower(), op, names, [], attributes)], operands, None)[0]
+        name = label or op.lower()
+        return self._queue([(name, op, names, [], with_results(attributes, name, count))], operands, None)
 
     def cast(self, operand: Resident, name: str) -> Resident:
         return operand if operand.dtype == name else self.apply("Cast", [operand], to=name)
 
     def overwrite(self, target: Resident, source: Resident) -> Resident:
-        """With values of its own type and shape. Returns what stands for the target from now on."""
+        """Overwrites the target with values of its type and shape. Returns what stands for it from now on."""
         trace = current.trace
         if trace is None:
             self._queue([("identity", "Identity", ["0"], [], {})], [source], target)
@@ -107,4 +111,4 @@ class Session:
         inputs = [
             (str(at), kind[0], [f"{at}.{axis}" for axis in range(kind[1])]) for at, kind in enumerate(kinds) if kind
         ]
-        return self._operations.put(key, self.lease.create_graph(inputs, nodes, [nodes[-1][0]], {}))
+        return self._operations.put(key, self.lease.create_graph(inputs, nodes, result_names(nodes[-1]), {}))

@@ -100,7 +100,7 @@ def parts_of(value: Any) -> list[Any] | None:
 
 
 def attributes_of(value: Any) -> dict[str, Any]:
-    """Those that the object holds itself, in its dictionary or its slots."""
+    """The attributes that the object holds itself, in its dictionary or its slots."""
     if isinstance(value, type):
         return {name: item for name, item in vars(value).items() if name not in _BOOKKEEPING}
     attributes = dict(getattr(value, "__dict__", {}))

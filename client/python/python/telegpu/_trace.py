@@ -2,84 +2,42 @@
 
 from __future__ import annotations
 
-import threading
 import weakref
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from . import _autograd, _dtypes, _native
+from . import _autograd, _native
 from ._arrays import Array, is_torch, snapshot
 from ._cache import Cache
-from .errors import GraphError, RequestError
-
-if TYPE_CHECKING:
-    from ._session import Session
-    from .tensor import Tensor
+from ._errors import GraphError, RequestError
+from ._uploader import Uploader
+from ._values import Holders, Operand, Resident, Stale, TensorBase, Value, dtype_of, has_no_values
 
 # The most elements that may decide a shape.
 _LARGEST_LITERAL = 128
 
 Node: TypeAlias = tuple[str, str, list[str], list[str], dict[str, Any]]
-Holders: TypeAlias = "list[weakref.ref[Tensor]]"
 
-
-@dataclass(eq=False, slots=True)
-class Value:
-    """An input or a node of a graph that is being traced."""
-
-    holders: Holders
-    """Every tensor that was made in the trace. The list also tells one trace's values from another's."""
-    name: str
-    dtype: str
-    shape: tuple[int, ...]
-    literal: _native.Host | None = None
-
-
-@dataclass(eq=False, slots=True)
-class Stale:
-    """What is left of a would-be view once its base has been written."""
-
-    dtype: str
-    shape: tuple[int, ...]
-
-
-Resident: TypeAlias = _native.Handle | Value | Stale
-Operand: TypeAlias = Resident | Array
-
-
-class _Current(threading.local):
-    trace: Trace | None = None
-
-
-current = _Current()
 
 # A function is recorded at each call, and asking for a result's type and shape costs more than the rest of that.
-_results: Cache[tuple[str, tuple[int, ...]]] = Cache(4096)
+_results: Cache[list[tuple[str, tuple[int, ...]]]] = Cache(4096)
 
 
-def refuse_while_tracing(action: str) -> None:
-    if current.trace is not None:
-        raise GraphError(
-            f"a graph function cannot {action}, since nothing runs on the device until it returns; "
-            "do that outside it, and choose between values with telegpu.where()"
-        )
+def result_names(node: Node) -> list[str]:
+    """The names under which a node's results are read."""
+    return list(node[4].get("outputs", node[:1]))
 
 
-def has_no_values(held: Value | Stale) -> RequestError:
-    if isinstance(held, Stale):
-        return RequestError(
-            "this tensor is a subscript, transpose or reshape of one that has been written since, and the device has "
-            "no views; take it again for the new values, or take a copy() before the write for the old ones"
-        )
-    return GraphError("this tensor was made inside a graph function whose graph has not run, so it has no values")
+def with_results(attributes: dict[str, Any], name: str, count: int) -> dict[str, Any]:
+    """The attributes of a node of that name, with a name for each result if it has several."""
+    return attributes if count == 1 else {**attributes, "outputs": tuple(f"{name}.{part}" for part in range(count))}
 
 
 def written_positions(op: str, attributes: dict[str, Any]) -> Sequence[int]:
     """The operands that an operation overwrites."""
-    positions = (0,) if op == "Assign" else attributes.get("writes", ())
+    positions = (0,) if op in ("Assign", "SpareState") else attributes.get("writes", ())
     return (positions,) if isinstance(positions, int) else positions
 
 
@@ -89,11 +47,11 @@ class Trace:
     A frozen trace is launched again without the function, so there they are constants and bindings instead.
     """
 
-    def __init__(self, session: Session, is_frozen: bool) -> None:
-        self.session = session
+    def __init__(self, uploader: Uploader, is_frozen: bool) -> None:
+        self._uploader = uploader
         self.supplied: dict[str, _native.Handle | _native.Host] = {}
         """The values of the inputs, other than of those that were declared with `input`."""
-        self.written_tensors: list[Tensor] = []
+        self.written_tensors: list[TensorBase] = []
         """The tensors from outside that the function overwrites."""
         self.scalar_arguments: set[Resident] = set()
         """What the arguments hold that NumPy would give as scalars."""
@@ -105,7 +63,7 @@ class Trace:
         self._nodes: list[Node] = []
         self._names: set[str] = set()
         self._captured: dict[_native.Handle, Value] = {}
-        self._stale: list[tuple[weakref.ref[Tensor], _native.Handle]] = []
+        self._stale: list[tuple[weakref.ref[TensorBase], _native.Handle]] = []
         # For each input, the node that last overwrote it, and those that have read it since.
         self._writer: dict[str, str] = {}
         self._readers: dict[str, list[str]] = {}
@@ -133,16 +91,21 @@ class Trace:
     def is_input(self, operand: Resident) -> bool:
         return not isinstance(operand, Value) or self._inputs.get(operand.name) is operand
 
-    def record(
-        self, op: str, operands: Sequence[Operand | None], attributes: dict[str, Any], label: str | None = None
-    ) -> Value:
+    def record(self, op: str, operands: Sequence[Operand | None], attributes: dict[str, Any]) -> Value:
+        return self.record_all(op, 1, operands, attributes, None)[0]
+
+    def record_all(
+        self, op: str, count: int, operands: Sequence[Operand | None], attributes: dict[str, Any], label: str | None
+    ) -> list[Value]:
+        """Records an operation that has `count` results."""
         values = [None if operand is None else self.value_of(operand) for operand in operands]
         name = self._fresh(label or op.lower())
         inputs = [value.name if value else "" for value in values]
-        dtype, shape = _result_of((name, op, inputs, [], attributes), values)
+        kinds = _results_of((name, op, inputs, [], attributes), count, values)
         written = [inputs[position] for position in written_positions(op, attributes)]
-        self._nodes.append((name, op, inputs, self._order(name, inputs, written), attributes))
-        return Value(self._holders, name, dtype, shape)
+        node = name, op, inputs, self._order(name, inputs, written), with_results(attributes, name, count)
+        self._nodes.append(node)
+        return [Value(self._holders, result, *kind) for result, kind in zip(result_names(node), kinds, strict=True)]
 
     def _order(self, node: str, inputs: list[str], written: list[str]) -> list[str]:
         """The nodes to wait for, so that state is read and written in the function's order."""
@@ -172,9 +135,9 @@ class Trace:
         literal = snapshot(array) if array.size <= _LARGEST_LITERAL else None
         if not self._is_frozen:
             value = self.input("constant", dtype, array.shape)
-            self.supplied[value.name] = literal or self.session.to_queue(array)
+            self.supplied[value.name] = literal or self._uploader.to_queue(array)
         elif literal is None:
-            value = self.capture(self.session.upload(array))
+            value = self.capture(self._uploader.upload(array))
         else:
             value = Value(self._holders, self._fresh("constant"), dtype, array.shape)
             self._nodes.append((value.name, "Constant", [], [], {"value": literal}))
@@ -189,11 +152,11 @@ class Trace:
             if is_torch(source) or isinstance(getattr(source, "_held", None), _native.Handle):
                 self.sources[id(source)] = source
 
-    def note_write(self, tensor: Tensor) -> None:
+    def note_write(self, tensor: TensorBase) -> None:
         if isinstance(tensor._held, _native.Handle):
             self.written_tensors.append(tensor)
 
-    def note_stale(self, view: Tensor) -> None:
+    def note_stale(self, view: TensorBase) -> None:
         if isinstance(view._held, _native.Handle):
             self._stale.append((weakref.ref(view), view._held))
 
@@ -203,7 +166,7 @@ class Trace:
             if (view := reference()) is not None:
                 view._held = handle
 
-    def live_tensors(self) -> list[Tensor]:
+    def live_tensors(self) -> list[TensorBase]:
         """The tensors that were made in the trace, and that something still refers to."""
         tensors = [reference() for reference in self._holders]
         return [tensor for tensor in tensors if tensor is not None and isinstance(tensor._held, Value)]
@@ -219,14 +182,14 @@ class Trace:
         return list(names)
 
     def key(self, outputs: list[str]) -> Hashable:
-        """It is equal for two traces that make the same graph. It is text, since 1 equals 1.0 and 0.0 equals -0.0."""
-        return self.session, repr((self._declarations(), self._nodes, outputs))
+        """The key is equal for traces that make the same graph. It is text, since 1 equals 1.0 and 0.0 equals -0.0."""
+        return self._uploader, repr((self._declarations(), self._nodes, outputs))
 
     def create_graph(self, outputs: list[str]) -> _native.Graph:
         if not outputs and not self._writer:
             raise GraphError("the function returns no tensor and changes none; return its result")
         bound = {value.name: handle for handle, value in self._captured.items()} if self._is_frozen else {}
-        return self.session.lease.create_graph(self._declarations(), self._nodes, outputs, bound)
+        return self._uploader.lease.create_graph(self._declarations(), self._nodes, outputs, bound)
 
     def _declarations(self) -> list[tuple[str, str, tuple[int, ...]]]:
         return [(value.name, value.dtype, value.shape) for value in self._inputs.values()]
@@ -241,22 +204,20 @@ class Trace:
         return name
 
 
-def _result_of(node: Node, operands: list[Value | None]) -> tuple[str, tuple[int, ...]]:
-    """The type and shape of a node's result, by the server's own rules."""
-    _, op, _, _, attributes = node
+def _results_of(node: Node, count: int, operands: list[Value | None]) -> list[tuple[str, tuple[int, ...]]]:
+    """The type and shape of each of a node's results, by the server's own rules."""
+    name, op, inputs, _, attributes = node
     key = op, tuple([value and (value.dtype, value.shape) for value in operands]), repr(attributes)
-    result = _results.get(key)
-    if result is not None:
-        return result
+    results = _results.get(key)
+    if results is not None:
+        return results
+    node = name, op, inputs, [], with_results(attributes, name, count)
+    names = result_names(node)
     distinct = [value for value in dict.fromkeys(operands) if value]
     try:
-        return _results.put(key, _native.result_of([(v.name, v.dtype, v.shape, None) for v in distinct], node))
+        return _results.put(key, _native.results_of([(v.name, v.dtype, v.shape, None) for v in distinct], node, names))
     except RequestError:
         if not any(value.literal for value in distinct):
             raise
     # An operand's values may decide the shape, and then the result is not one to keep.
-    return _native.result_of([(v.name, v.dtype, v.shape, v.literal) for v in distinct], node)
-
-
-def dtype_of(operand: Operand) -> str:
-    return _dtypes.NAMES[operand.dtype] if isinstance(operand, np.ndarray) else operand.dtype
+    return _native.results_of([(v.name, v.dtype, v.shape, v.literal) for v in distinct], node, names)

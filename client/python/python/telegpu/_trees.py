@@ -7,7 +7,7 @@ import copy
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeAlias
 
-from .errors import GraphError
+from ._errors import GraphError
 
 # None for a leaf. Else a container's type, its keys and its items' shapes, or a plain value's type, None and itself.
 # A dict's type comes in a tuple, with the arguments that make an empty one.

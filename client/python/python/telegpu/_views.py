@@ -8,37 +8,21 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TypeVar
 
-from ._trace import Stale, Trace, current, has_no_values
-from .errors import RequestError
+from ._errors import RequestError
+from ._session import current
+from ._trace import Trace
+from ._values import Aliasing, Stale, TensorBase, has_no_values
 
-if TYPE_CHECKING:
-    from .tensor import Tensor
+T = TypeVar("T", bound=TensorBase)
 
 # A trace knows only handles, so a frozen function looks here for the views that it has bound. The keys are their ids.
-_all_views: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+_all_views: weakref.WeakValueDictionary[int, TensorBase] = weakref.WeakValueDictionary()
 
 
-@dataclass(slots=True)
-class Aliasing:
-    """How one tensor would share memory with others."""
-
-    views: weakref.WeakValueDictionary[int, Tensor] = field(default_factory=weakref.WeakValueDictionary)
-    """All views of the same memory, by their ids. They and their base hold this one dictionary."""
-    bases: list[weakref.ref[Tensor]] = field(default_factory=list)
-    """The tensors that this one was taken from, directly or not."""
-    part: tuple[object, int] | None = None
-    """A split, and the part of it in which this tensor lies."""
-    is_scalar: bool = False
-    """NumPy would give an immutable scalar here, so ``+=`` makes a new tensor."""
-    is_host_array: bool = False
-    """It stands for an array that was passed to a graph function."""
-
-
-def mark_view(view: Tensor, base: Tensor) -> Tensor:
-    if not view.size:
+def mark_view(view: T, base: TensorBase) -> T:
+    if 0 in view._held.shape:
         return view
     shared = base._aliasing = base._aliasing or Aliasing()
     bases = [each for each in shared.bases if each() is not None]
@@ -48,31 +32,31 @@ def mark_view(view: Tensor, base: Tensor) -> Tensor:
     return view
 
 
-def mark_element(element: Tensor, base: Tensor) -> Tensor:
+def mark_element(element: T, base: TensorBase) -> T:
     """NumPy copies a single element too, so it keeps its value. Yet a write to it is meant for the base."""
     element._aliasing = Aliasing(bases=[weakref.ref(base)], is_scalar=True)
     return element
 
 
-def mark_scalar(result: Tensor) -> Tensor:
+def mark_scalar(result: T) -> T:
     """Marks the result of a computation, for which NumPy gives a scalar if it has no dimensions."""
     if not result._held.shape:
         result._aliasing = Aliasing(is_scalar=True)
     return result
 
 
-def is_scalar(tensor: Tensor) -> bool:
+def is_scalar(tensor: TensorBase) -> bool:
     return tensor._aliasing is not None and tensor._aliasing.is_scalar
 
 
-def mark_disjoint(parts: list[Tensor]) -> None:
+def mark_disjoint(parts: Sequence[TensorBase]) -> None:
     split = object()
     for number, part in enumerate(parts):
         if part._aliasing:
             part._aliasing.part = split, number
 
 
-def check_writable(tensor: Tensor) -> None:
+def check_writable(tensor: TensorBase) -> None:
     aliasing = tensor._aliasing
     if aliasing is None:
         return
@@ -99,13 +83,13 @@ def scalar_state() -> RequestError:
     )
 
 
-def captured_by(trace: Trace) -> list[Tensor]:
+def captured_by(trace: Trace) -> list[TensorBase]:
     """The views from outside that a trace reads."""
     views = [reference() for reference in _all_views.valuerefs()]
     return [view for view in views if view is not None and trace.has_captured(view._held)]
 
 
-def check_readable(read: Sequence[object], written: Sequence[Tensor]) -> None:
+def check_readable(read: Sequence[object], written: Sequence[TensorBase]) -> None:
     """A frozen function's Python does not run again, so it cannot tell whether a read comes before a write."""
     changed = {id(view) for tensor in written for view in _changed_by(tensor)}
     for value in read:
@@ -119,7 +103,7 @@ def check_readable(read: Sequence[object], written: Sequence[Tensor]) -> None:
             )
 
 
-def note_write(tensor: Tensor) -> None:
+def note_write(tensor: TensorBase) -> None:
     """Takes the values from the views that NumPy would have changed, so that reading one raises."""
     trace = current.trace
     if trace is not None:
@@ -127,10 +111,10 @@ def note_write(tensor: Tensor) -> None:
     for view in _changed_by(tensor):
         if trace is not None:
             trace.note_stale(view)
-        view._held = Stale(view._held.dtype, view.shape)
+        view._held = Stale(view._held.dtype, view._held.shape)
 
 
-def _changed_by(tensor: Tensor) -> list[Tensor]:
+def _changed_by(tensor: TensorBase) -> list[TensorBase]:
     """The views that still have values, and that NumPy would change in a write to the tensor."""
     aliasing = tensor._aliasing
     if aliasing is None:

@@ -1,5 +1,6 @@
 //! A caller's own kernel as a node.
 
+mod parameter;
 mod signature;
 mod term;
 
@@ -7,10 +8,11 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-pub use signature::{LaunchArgument, Linked, Parameter, ParameterKind};
+pub use parameter::{LaunchArgument, Linked, Parameter, ParameterKind};
 
-use super::catalogue::required;
-use super::{Attributes, Form, Inputs};
+use super::Inputs;
+use super::attributes::{Attributes, required};
+use super::signature::{MANY, Resolved, Row, Signature};
 use crate::limits::MAX_KERNEL_BYTES;
 use crate::{DType, Quoted, Result, Size, TensorSpec, refuse};
 use term::{Reference, Term};
@@ -36,32 +38,38 @@ pub struct KernelCode {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Kernel {
     pub code: Arc<KernelCode>,
-    /// Set by the server, once the code is compiled and loaded.
+    /// The server sets this once the code is compiled and loaded.
     pub linked: Option<Linked>,
-    pub(super) writes: Vec<usize>,
+    writes: Vec<usize>,
     arguments: Vec<Term>,
     dtype: Option<DType>,
     shape: Option<Vec<Term>>,
     block: Vec<Term>,
-    /// Counted in blocks, or else in threads.
-    grid: (Vec<Term>, bool),
+    grid: Grid,
     shared_bytes: Vec<Term>,
+}
+
+/// The size of a launch, in the unit that the caller gave it in.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+enum Grid {
+    Blocks(Vec<Term>),
+    Threads(Vec<Term>),
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct KernelLaunch {
-    /// `None` until the server has linked the graph.
+    /// The id is `None` until the server has linked the graph.
     pub id: Option<u64>,
     pub grid: [u32; 3],
     pub block: [u32; 3],
     pub shared_bytes: u32,
     pub arguments: Vec<LaunchArgument>,
-    /// The operands that it overwrites.
+    /// The positions of the operands that the kernel overwrites.
     pub writes: Vec<usize>,
 }
 
 impl Kernel {
-    pub(super) fn parse(given: &mut Attributes) -> Result<Self> {
+    fn parse(given: &mut Attributes) -> Result<Self> {
         let (language, text) = match (given.text("source")?, given.text("ptx")?) {
             (Some(text), None) => (Language::CudaCpp, text),
             (None, Some(text)) => (Language::Ptx, text),
@@ -85,7 +93,8 @@ impl Kernel {
             );
         }
         let code = Arc::new(KernelCode { language, text: text.to_owned(), entry: entry.to_owned() });
-        let (dtype, writes) = (given.dtype("dtype")?, given.ints("writes")?.unwrap_or_default());
+        let dtype = given.dtype("dtype")?;
+        let writes = given.ints("writes")?.unwrap_or_default();
         let mut terms = |name| {
             given
                 .texts(name)?
@@ -102,8 +111,8 @@ impl Kernel {
             (Some(_), Some(_)) => {
                 refuse!(InvalidGraph, "grid and threads both say how large the launch is; keep one")
             }
-            (Some(blocks), None) => (blocks, true),
-            (None, threads) => (threads.unwrap_or(vec![Term::Size(main)]), false),
+            (Some(blocks), None) => Grid::Blocks(blocks),
+            (None, threads) => Grid::Threads(threads.unwrap_or(vec![Term::Size(main)])),
         };
         Ok(Self {
             code,
@@ -119,10 +128,9 @@ impl Kernel {
     }
 
     pub(super) fn check_references(&self, inputs: usize) -> Result<()> {
-        let terms = [&self.arguments, &self.block, &self.grid.0, &self.shared_bytes]
-            .into_iter()
-            .chain(&self.shape)
-            .flatten();
+        let (Grid::Blocks(grid) | Grid::Threads(grid)) = &self.grid;
+        let terms =
+            [&self.arguments, &self.block, grid, &self.shared_bytes].into_iter().chain(&self.shape).flatten();
         let borrowed = (self.has_result() && (self.dtype.is_none() || self.shape.is_none())).then_some(0);
         match terms
             .filter_map(Term::input)
@@ -142,7 +150,7 @@ impl Kernel {
         self.arguments.contains(&Term::Tensor(Reference::Result))
     }
 
-    pub(super) fn resolve(&self, inputs: &Inputs) -> Result<(TensorSpec, Form)> {
+    fn launch(&self, inputs: &Inputs) -> Result<(TensorSpec, KernelLaunch)> {
         let inputs = inputs.specs();
         let result = self.result(&inputs)?;
         let extents = |name, terms: &[Term], limits: &[u64]| -> Result<[u64; 3]> {
@@ -163,8 +171,8 @@ impl Kernel {
             refuse!(InvalidKernel, "the block {block:?} must have 1 to {MAX_BLOCK_THREADS} threads");
         }
         let grid = match &self.grid {
-            (blocks, true) => extents("grid", blocks, &MAX_GRID)?,
-            (threads, false) => {
+            Grid::Blocks(blocks) => extents("grid", blocks, &MAX_GRID)?,
+            Grid::Threads(threads) => {
                 let threads =
                     extents("threads", threads, &[0, 1, 2].map(|axis| MAX_GRID[axis] * block[axis]))?;
                 [0, 1, 2].map(|axis| threads[axis].div_ceil(block[axis]))
@@ -188,10 +196,10 @@ impl Kernel {
                 .unwrap_or_default(),
             writes: self.writes.clone(),
         };
-        Ok((result, Form::Kernel(launch.into())))
+        Ok((result, launch))
     }
 
-    /// Empty for a kernel that only writes state.
+    /// Returns the spec of the result, which is empty for a kernel that only writes state.
     fn result(&self, inputs: &[&TensorSpec]) -> Result<TensorSpec> {
         if !self.has_result() {
             return TensorSpec::new(DType::F32, [0]);
@@ -203,5 +211,24 @@ impl Kernel {
             None => inputs[0].shape().to_vec(),
         };
         TensorSpec::new(self.dtype.unwrap_or_else(|| inputs[0].dtype()), shape)
+    }
+}
+
+impl Signature for Box<Kernel> {
+    type Work = Box<KernelLaunch>;
+
+    const ROWS: &[Row<Self>] = &[("Kernel", 0..=MANY, |given| Kernel::parse(given).map(Box::new))];
+
+    fn resolve(&self, inputs: &Inputs) -> Result<(TensorSpec, Resolved<Self::Work>)> {
+        let (result, launch) = self.launch(inputs)?;
+        Ok((result, Resolved::Computed(Box::new(launch))))
+    }
+
+    fn dtype(&self, inputs: &[DType], _: usize) -> DType {
+        if self.has_result() { self.dtype.unwrap_or_else(|| inputs[0]) } else { DType::F32 }
+    }
+
+    fn written_inputs(&self) -> &[usize] {
+        &self.writes
     }
 }

@@ -1,57 +1,16 @@
 //! Checks a kernel's arguments against its parameters.
 
-use serde::{Deserialize, Serialize};
-
 use super::Kernel;
+use super::parameter::{LaunchArgument, Linked, Parameter, ParameterKind};
 use super::term::{Reference, Term};
-use crate::{DType, Result, TensorSpec, printable, refuse};
-
-/// A kernel that a worker has loaded.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Linked {
-    pub id: u64,
-    pub parameters: Vec<Parameter>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Parameter {
-    /// As the code spells it.
-    pub name: String,
-    pub kind: ParameterKind,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum ParameterKind {
-    /// `to` is empty for a pointer that may point at anything, such as `void*` or `float4*`.
-    Pointer {
-        to: Vec<DType>,
-        is_const: bool,
-    },
-    Integer {
-        least: i128,
-        most: i128,
-    },
-    /// PTX does not tell pointers from 64-bit integers.
-    Word,
-    F32,
-    F64,
-    /// Such as a struct.
-    Other,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum LaunchArgument {
-    Operand(usize),
-    Result,
-    /// A number, of which the parameter takes as many low bytes as it has.
-    Bits(u64),
-}
+use crate::{Result, TensorSpec, printable, refuse};
 
 impl Kernel {
-    /// Makes the checks that need no shapes.
+    /// Attaches the loaded kernel, after the checks that need no shapes.
     pub fn link(&mut self, linked: Linked) -> Result<()> {
         if linked.parameters.len() != self.arguments.len() {
-            let (count, signature) = (linked.parameters.len(), self.signature(&linked));
+            let count = linked.parameters.len();
+            let signature = self.signature(&linked);
             refuse!(
                 InvalidKernel,
                 "{signature} takes {count} arguments, not {}; correct arguments",
@@ -90,7 +49,7 @@ impl Kernel {
         self.arguments.iter().zip(&linked.parameters).enumerate().map(bind).collect()
     }
 
-    /// An error says what was given instead.
+    /// Converts a term to an argument for that kind of parameter. An error says what was given instead.
     fn fit(
         &self,
         term: Term,

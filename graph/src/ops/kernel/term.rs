@@ -71,7 +71,7 @@ impl Term {
         }
     }
 
-    /// The same term with sizes and dimensions turned into numbers.
+    /// Returns the term with sizes and dimensions turned into numbers.
     pub fn evaluate(self, inputs: &[&TensorSpec], result: Option<&TensorSpec>) -> Result<Self> {
         Ok(match self {
             Term::Size(tensor) => Term::Int(tensor.spec(inputs, result)?.elements().into()),

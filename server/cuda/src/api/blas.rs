@@ -1,4 +1,4 @@
-//! cuBLAS.
+//! The functions of cuBLAS that telegpu calls.
 
 use std::ffi::c_void;
 

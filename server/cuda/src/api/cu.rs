@@ -1,4 +1,4 @@
-//! The driver.
+//! The functions of the CUDA driver that telegpu calls.
 
 use std::ffi::{c_char, c_void};
 use std::sync::LazyLock;
@@ -64,7 +64,8 @@ functions! {
         *mut *mut c_void);
 }
 
-// Newer functions, those that few devices need, and those that cudarc's CUDA 13 bindings lack.
+// This declares the functions that may be absent, because they are newer or few devices need them, and those that
+// cudarc's CUDA 13 bindings lack.
 macro_rules! by_hand {
     ($($name:ident = $symbol:ident($($parameter:ty),*);)*) => {$(
         pub static $name: LazyLock<Option<unsafe extern "C" fn($($parameter),*) -> CUresult>> = LazyLock::new(|| {
@@ -89,10 +90,10 @@ by_hand! {
     UPDATE_CAPTURE_DEPENDENCIES = cuStreamUpdateCaptureDependencies(CUstream, *const CUgraphNode, usize, u32);
     CAPTURE_INFO = cuStreamGetCaptureInfo_v2(CUstream, Capture, *mut u64, *mut CUgraph, Nodes, *mut usize);
     DEPENDENCIES = cuGraphNodeGetDependencies(CUgraphNode, *mut CUgraphNode, *mut usize);
-    // For a device without memory pools.
+    // Only a device without memory pools needs these two.
     ALLOCATE = cuMemAlloc_v2(*mut CUdeviceptr, usize);
     FREE = cuMemFree_v2(CUdeviceptr);
-    // From driver 12.3 on.
+    // The rest exist from driver 12.3 on.
     CAPTURE_INFO_WITH_EDGES =
         cuStreamGetCaptureInfo_v3(CUstream, Capture, *mut u64, *mut CUgraph, Nodes, *mut *const c_void, *mut usize);
     DEPENDENCIES_WITH_EDGES = cuGraphNodeGetDependencies_v2(CUgraphNode, *mut CUgraphNode, *mut c_void, *mut usize);

@@ -1,4 +1,4 @@
-//! cuBLASLt.
+//! The functions of cuBLASLt that telegpu calls.
 
 use std::ffi::c_void;
 use std::sync::LazyLock;
@@ -38,7 +38,7 @@ type GetSetting = unsafe extern "C" fn(
     *mut usize,
 ) -> cublasStatus_t;
 
-/// Only versions with a faulty algorithm are asked this, so the doctor does not demand it.
+/// This is called only in versions with a faulty algorithm, so the doctor does not demand it.
 pub static ALGORITHM_SETTING: LazyLock<Option<GetSetting>> = LazyLock::new(|| {
     // SAFETY: this is the signature that cublasLt.h gives the symbol.
     unsafe { LIBRARY.function("cublasLtMatmulAlgoConfigGetAttribute") }

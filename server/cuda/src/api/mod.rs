@@ -1,15 +1,15 @@
-//! Every library function that is called. All of those in a `functions!` list exist in CUDA 12.0.
+//! Declares every library function that telegpu calls. All of those in a `functions!` list exist in CUDA 12.0.
 //!
-//! The types are cudarc's, and each signature is checked against its. Its loader is not used, because it
-//! takes the first file of a name on the loader's path, and panics on a missing symbol.
+//! The types are cudarc's, and each signature is checked against cudarc's own. cudarc's loader is not used, because
+//! it takes the first file of a name on the loader's path, and panics on a missing symbol.
 
 macro_rules! functions {
     ($module:ident -> $status:ty, else $missing:expr; $($name:ident($($parameter:ty),*);)*) => {
-        pub static LIBRARY: super::Slot = super::Slot::empty();
+        pub static LIBRARY: super::SharedLibrary = super::SharedLibrary::empty();
         pub const SYMBOLS: &[&str] = &[$(stringify!($name)),*];
         $(functions!(@name $module $status, $missing, $name [] [$($parameter,)*]);)*
     };
-    // Each step's `argument` is a name of its own.
+    // Macro hygiene makes the `argument` of each step of this recursion a distinct name.
     (@name $module:ident $status:ty, $missing:expr, $name:ident [$($done:tt)*] [$next:ty, $($rest:ty,)*]) => {
         functions!(@name $module $status, $missing, $name [$($done)* argument: $next,] [$($rest,)*]);
     };
@@ -34,7 +34,7 @@ pub mod blas;
 pub mod cu;
 pub mod lt;
 pub mod rtc;
-mod slot;
+mod shared_library;
 
 use std::cell::Cell;
 use std::ffi::CStr;
@@ -44,9 +44,9 @@ use cudarc::driver::sys::CUresult;
 use cudarc::nvrtc::sys::nvrtcResult;
 use telegpu_graph::{Reason, Result};
 
-pub use slot::Slot;
+pub use shared_library::SharedLibrary;
 
-/// A function that every supported driver has.
+/// Unwraps a function that every supported driver has.
 pub fn required<F: Copy>(function: &Option<F>) -> Result<F> {
     function.ok_or_else(|| {
         Reason::DeviceFault.error("the driver lacks a function of CUDA 12.0; install it again")
@@ -63,7 +63,7 @@ pub fn take_driver_status() -> Option<u32> {
 }
 
 pub trait Status {
-    /// `action` completes "could not …".
+    /// Turns a failure into an error, in whose message `action` follows "could not".
     fn or_fail(self, action: &str) -> Result<()>;
 }
 
@@ -83,7 +83,8 @@ impl Status for CUresult {
                 if text.is_null() { "unknown".into() } else { CStr::from_ptr(text).to_string_lossy() }
             }
         };
-        let (name, meaning) = (text(cu::cuGetErrorName), text(cu::cuGetErrorString));
+        let name = text(cu::cuGetErrorName);
+        let meaning = text(cu::cuGetErrorString);
         Err(reason.error(format!("CUDA could not {action}: {meaning} ({name}, {})", self as u32)))
     }
 }
@@ -124,6 +125,6 @@ impl Status for nvrtcResult {
 pub unsafe fn fetch<T, S: Status>(action: &str, call: impl FnOnce(*mut T) -> S) -> Result<T> {
     let mut value = MaybeUninit::zeroed();
     call(value.as_mut_ptr()).or_fail(action)?;
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller upholds this function's contract.
     Ok(unsafe { value.assume_init() })
 }

@@ -1,4 +1,4 @@
-//! NVRTC.
+//! The functions of NVRTC that telegpu calls.
 
 use std::ffi::c_char;
 
@@ -11,6 +11,7 @@ functions! {
     nvrtcGetSupportedArchs(*mut i32);
     nvrtcCreateProgram(*mut nvrtcProgram, *const c_char, *const c_char, i32, *const *const c_char,
         *const *const c_char);
+    nvrtcDestroyProgram(*mut nvrtcProgram);
     nvrtcCompileProgram(nvrtcProgram, i32, *const *const c_char);
     nvrtcAddNameExpression(nvrtcProgram, *const c_char);
     nvrtcGetLoweredName(nvrtcProgram, *const c_char, *mut *const c_char);

@@ -1,18 +1,33 @@
 //! NVRTC, loaded at run time.
 
 use std::ffi::{CStr, CString, c_char};
+use std::path::PathBuf;
 use std::ptr::null;
 
 use cudarc::nvrtc::sys::{nvrtcProgram, nvrtcResult};
-use telegpu_graph::{Reason, Result, refuse};
+use serde::{Deserialize, Serialize};
+use telegpu_graph::{Error, Reason, Result, refuse};
 
 use crate::api::{Status, fetch, rtc};
 use crate::libraries::{Selection, Version, load_nvrtc};
-use crate::probe::CompilerFacts;
 
 const MAX_LOG_CHARACTERS: usize = 1500;
+/// A product and a sum must each round, so that fused work gives the same bits as unfused work.
+const OWN_OPTION: &CStr = c"--fmad=false";
 
-pub struct Compiler {
+/// What the doctor learns about an NVRTC.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct CompilerFacts {
+    pub targets: Vec<i32>,
+    /// This and `failure` come from compiling a trial kernel.
+    pub ptx_version: Option<Version>,
+    pub failure: Option<String>,
+}
+
+pub struct Nvrtc {
+    /// Releases that report one version can still differ, so the file counts too.
+    file: PathBuf,
+    version: (i32, i32),
     options: Vec<CString>,
     target: i32,
     knows_the_card: bool,
@@ -36,12 +51,12 @@ fn abilities() -> Result<((i32, i32), Vec<i32>)> {
     }
 }
 
-/// Tries the loaded compiler out.
+/// Reports the loaded compiler's targets, and whether it can compile a trial kernel.
 pub fn describe() -> CompilerFacts {
     let mut facts = CompilerFacts::default();
     let trial = abilities().and_then(|(version, targets)| {
         facts.targets = targets;
-        Compiler::new(version, facts.targets.last().copied().unwrap_or_default(), false)?.warm_up()
+        Nvrtc::new(version, facts.targets.last().copied().unwrap_or_default(), false)?.warm_up()
     });
     match trial {
         Ok(ptx) => {
@@ -54,11 +69,11 @@ pub fn describe() -> CompilerFacts {
     facts
 }
 
-impl Compiler {
+impl Nvrtc {
     pub fn load(selection: &Selection, architecture: i32) -> Result<Self> {
-        const REMEDY: &str = "`telegpu doctor` says how to mend that. Kernels in PTX need no compiler";
+        const REMEDY: &str = "`telegpud doctor` says how to mend that";
         let Some(path) = &selection.nvrtc else {
-            refuse!(Unsupported, "the server has no NVRTC to compile CUDA C++ with. {REMEDY}");
+            refuse!(Unsupported, "the server has no NVRTC to compile kernels with. {REMEDY}");
         };
         let broken =
             |error| Reason::Unsupported.error(format!("the server's NVRTC does not work: {error}. {REMEDY}"));
@@ -67,13 +82,14 @@ impl Compiler {
         let Some(target) = targets.into_iter().rfind(|&target| target <= newest) else {
             refuse!(
                 Unsupported,
-                "NVRTC {}.{} no longer compiles for sm_{newest}; install an older one, or send PTX",
+                "NVRTC {}.{} no longer compiles for sm_{newest}; install an older one",
                 version.0,
                 version.1
             );
         };
         // A cubin needs nothing of the driver. For a newer card than the compiler knows, PTX has to do.
-        let compiler = Self::new(version, target, target == architecture)?;
+        let file = path.canonicalize().unwrap_or_else(|_| path.clone());
+        let compiler = Self { file, ..Self::new(version, target, target == architecture)? };
         compiler.warm_up().map(|_| compiler).map_err(broken)
     }
 
@@ -82,15 +98,19 @@ impl Compiler {
             format!("--gpu-architecture={}_{target}", if knows_the_card { "sm" } else { "compute" }),
             "--std=c++17".to_owned(),
         ];
-        options.extend((version >= (12, 9)).then(|| "--no-cache".to_owned()));
+        if version >= (12, 9) {
+            options.push("--no-cache".to_owned());
+        }
         Ok(Self {
+            file: PathBuf::new(),
+            version,
             options: options.iter().map(|option| c_string(option)).collect::<Result<_>>()?,
             target,
             knows_the_card,
         })
     }
 
-    /// Makes it open the files that it needs, while it still may.
+    /// Compiles an empty kernel, so that NVRTC opens the files that it needs before the sandbox forbids that.
     fn warm_up(&self) -> Result<Vec<u8>> {
         Ok(self.compile("__global__ void first() {}", ["first"])?.0)
     }
@@ -99,19 +119,42 @@ impl Compiler {
         format!("{} for sm_{}", if self.knows_the_card { "a cubin" } else { "PTX" }, self.target)
     }
 
-    /// The image, and the mangled form of each name. The program is left for the process's end to free.
+    /// Says all that an image depends on beside its source.
+    pub fn identity(&self) -> String {
+        let size = self.file.metadata().map(|metadata| metadata.len()).ok();
+        format!("{:?} {size:?} {:?} {:?} {OWN_OPTION:?}", self.file, self.version, self.options)
+    }
+
+    /// Compiles a kernel of our own, so a failure is telegpu's fault and not the caller's.
+    pub fn compile_own(&self, source: &str) -> Result<Vec<u8>> {
+        let compiled = self.compile_with(source, [], &[OWN_OPTION]);
+        compiled.map(|(image, [])| image).map_err(|error| Error::internal(error.message()))
+    }
+
+    /// Returns the image, and the mangled form of each name.
     pub fn compile<const N: usize>(&self, source: &str, names: [&str; N]) -> Result<(Vec<u8>, [String; N])> {
-        let (source, names) =
-            (c_string(source)?, names.iter().map(|name| c_string(name)).collect::<Result<Vec<_>>>()?);
-        let options = Vec::from_iter(self.options.iter().map(|option| option.as_ptr()));
+        self.compile_with(source, names, &[])
+    }
+
+    fn compile_with<const N: usize>(
+        &self,
+        source: &str,
+        names: [&str; N],
+        more_options: &[&CStr],
+    ) -> Result<(Vec<u8>, [String; N])> {
+        let source = c_string(source)?;
+        let names = names.iter().map(|name| c_string(name)).collect::<Result<Vec<_>>>()?;
+        let options = self.options.iter().map(CString::as_c_str).chain(more_options.iter().copied());
+        let options = Vec::from_iter(options.map(CStr::as_ptr));
         // SAFETY: every string ends in a NUL and outlives the calls, and each call writes its result.
         unsafe {
             let program = fetch("start", |program| {
                 rtc::nvrtcCreateProgram(program, source.as_ptr(), c"kernel.cu".as_ptr(), 0, null(), null())
             })?;
-            names.iter().try_for_each(|name| {
-                rtc::nvrtcAddNameExpression(program, name.as_ptr()).or_fail("take the entry's name")
-            })?;
+            let _owner = Program(program);
+            for name in &names {
+                rtc::nvrtcAddNameExpression(program, name.as_ptr()).or_fail("take the entry's name")?;
+            }
             match rtc::nvrtcCompileProgram(program, options.len() as i32, options.as_ptr()) {
                 nvrtcResult::NVRTC_ERROR_COMPILATION => {
                     return Err(explain(&read(
@@ -139,6 +182,15 @@ impl Compiler {
     }
 }
 
+struct Program(nvrtcProgram);
+
+impl Drop for Program {
+    fn drop(&mut self) {
+        // SAFETY: the program is live, and not used again.
+        unsafe { rtc::nvrtcDestroyProgram(&mut self.0) };
+    }
+}
+
 /// # Safety
 /// The program must be live, and `size` must measure what `get` writes.
 unsafe fn read(
@@ -146,15 +198,15 @@ unsafe fn read(
     size: unsafe fn(nvrtcProgram, *mut usize) -> nvrtcResult,
     get: unsafe fn(nvrtcProgram, *mut c_char) -> nvrtcResult,
 ) -> Result<Vec<u8>> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller upholds this function's contract.
     unsafe {
         let mut bytes = vec![0_u8; fetch("give its result", |length| size(program, length))?];
         get(program, bytes.as_mut_ptr().cast()).or_fail("give its result").map(|()| bytes)
     }
 }
 
-/// The errors on one line, without the quoted source.
-fn explain(log: &[u8]) -> telegpu_graph::Error {
+/// Puts the errors of NVRTC's log on one line, without the quoted source.
+fn explain(log: &[u8]) -> Error {
     let log = String::from_utf8_lossy(log);
     let is_error = |line: &&str| {
         (line.contains("error") || line.contains("fatal")) && line.contains(':') && !line.starts_with(' ')

@@ -7,9 +7,7 @@ use std::error::Error;
 use rustix::process::{Resource, Rlimit, setrlimit};
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 
-use super::CompileRequest;
-
-/// Every call that reaches a file, or learns of one, by its name.
+/// These system calls reach a file, or learn of one, by its name.
 const BY_NAME: &[libc::c_long] = &[
     libc::SYS_openat,
     libc::SYS_openat2,
@@ -28,17 +26,19 @@ const OLDER_FORMS: &[libc::c_long] =
 #[cfg(not(target_arch = "x86_64"))]
 const OLDER_FORMS: &[libc::c_long] = &[];
 
-/// The allocator reserves addresses far ahead of its use, and the kernel counts those too.
+/// Returns the size of the data segment so far. The allocator reserves addresses far ahead of its use, and Linux
+/// counts those against the limit too.
 fn reserved_bytes() -> Option<u64> {
     let status = std::fs::read_to_string("/proc/self/status").ok()?;
     let kib = status.lines().find_map(|line| line.strip_prefix("VmData:")?.split_whitespace().next())?;
     kib.parse().ok().map(|kib: u64| kib << 10)
 }
 
-pub fn enter(request: &CompileRequest) -> Result<(), Box<dyn Error>> {
+/// Confines this process for good. It may then take `memory_bytes` more, and `seconds` of CPU time in all.
+pub fn enter(memory_bytes: u64, seconds: u64) -> Result<(), Box<dyn Error>> {
     let data_bytes =
-        reserved_bytes().ok_or("the process's memory cannot be read")?.saturating_add(request.memory_bytes);
-    for (resource, limit) in [(Resource::Data, data_bytes), (Resource::Cpu, request.seconds)] {
+        reserved_bytes().ok_or("the process's memory cannot be read")?.saturating_add(memory_bytes);
+    for (resource, limit) in [(Resource::Data, data_bytes), (Resource::Cpu, seconds)] {
         setrlimit(resource, Rlimit { current: Some(limit), maximum: Some(limit) })?;
     }
     let rules = BY_NAME.iter().chain(OLDER_FORMS).map(|&call| (call, Vec::new())).collect();

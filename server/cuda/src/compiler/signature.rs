@@ -3,13 +3,13 @@
 use telegpu_graph::ops::{Parameter, ParameterKind};
 use telegpu_graph::{DType, Quoted, Result, quoted_list, refuse};
 
-/// A name that is not mangled stays as it is.
+/// Demangles a C++ symbol. A name that is not mangled stays as it is.
 pub fn demangle(symbol: &str) -> String {
     let parsed = cpp_demangle::Symbol::new(symbol).ok().filter(|_| symbol.starts_with("_Z"));
     parsed.and_then(|symbol| symbol.demangle().ok()).unwrap_or_else(|| symbol.to_owned())
 }
 
-/// From `void telegpu_probe<void (*)(float const*, int)>()`.
+/// Reads the parameters from a name such as `void telegpu_probe<void (*)(float const*, int)>()`.
 pub(super) fn of_probe(probe: &str) -> Result<Vec<Parameter>> {
     let Some((list, _)) = probe.split_once("(*)(").and_then(|(_, rest)| rest.rsplit_once(")>")) else {
         refuse!(InvalidKernel, "entry must name one __global__ function");
@@ -64,7 +64,8 @@ fn cpp_kind(name: &str) -> ParameterKind {
     }
 }
 
-/// A misreading could only harm the caller's own worker.
+/// Reads an entry's parameters from PTX. The parser is rough, since a misreading could only harm the caller's own
+/// worker.
 pub(super) fn of_ptx(ptx: &str, entry: &str) -> Result<Vec<Parameter>> {
     let code = without_comments(ptx);
     let entries = code.split(".entry").skip(1).map(|rest| {

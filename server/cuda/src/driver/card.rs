@@ -1,9 +1,11 @@
+//! What the driver reports about a card, before any context exists.
+
 use std::ffi::CStr;
 
 use cudarc::driver::sys::CUdevice_attribute::*;
 use cudarc::driver::sys::{CUcomputemode, CUdevice, CUdevice_attribute, CUuuid};
-use telegpu_compute::{DeviceInfo, Rates};
 use telegpu_graph::Result;
+use telegpu_graph::device::{DeviceInfo, Rates};
 
 use crate::api::{Status, cu, fetch};
 
@@ -16,7 +18,7 @@ pub(super) const DEFAULT_STACK_BYTES: u64 = 1024;
 pub struct Card(pub(super) CUdevice);
 
 impl Card {
-    /// Starts the driver, which must be loaded.
+    /// Starts the driver, which must be loaded, and counts its devices.
     pub fn count() -> Result<u32> {
         // SAFETY: the first call takes no pointer, and the second writes the count.
         unsafe {
@@ -46,7 +48,7 @@ impl Card {
         Ok(format!("GPU-{}-{}-{}-{}-{}", &hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]))
     }
 
-    /// Such as 90.
+    /// Returns the compute capability, such as 90.
     pub fn sm(self) -> Result<i32> {
         Ok(10 * self.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
             + self.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?)
@@ -57,7 +59,7 @@ impl Card {
             == CUcomputemode::CU_COMPUTEMODE_EXCLUSIVE_PROCESS as i32)
     }
 
-    /// Whether it shares the host's memory, as a GB10 or a Jetson does.
+    /// Whether the card shares the host's memory, as a GB10 or a Jetson does.
     pub fn is_integrated(self) -> Result<bool> {
         Ok(self.attribute(CU_DEVICE_ATTRIBUTE_INTEGRATED)? == 1)
     }
@@ -69,18 +71,30 @@ impl Card {
             uuid: self.uuid()?,
             architecture: format!("sm_{sm}"),
             context_bytes: BARE_CONTEXT_BYTES + self.resident_threads()? * DEFAULT_STACK_BYTES,
+            peak_bandwidth: self.peak_bandwidth()?,
             rates: self.unmeasured_rates()?,
         })
     }
 
-    /// The driver sets local memory aside for each of them.
+    pub fn multiprocessors(self) -> Result<u64> {
+        Ok(self.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?.max(1) as u64)
+    }
+
+    /// Counts the threads that the card can hold at once. The driver sets local memory aside for each of them.
     pub(super) fn resident_threads(self) -> Result<u64> {
-        Ok(self.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as u64
+        Ok(self.multiprocessors()?
             * self.attribute(CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR)? as u64)
     }
 
     pub(super) fn shared_bytes_per_block(self) -> Result<i32> {
         self.attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)
+    }
+
+    /// Devices that share the host's memory may report no memory clock.
+    fn peak_bandwidth(self) -> Result<Option<f64>> {
+        let bus_bytes = f64::from(self.attribute(CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)?) / 8.0;
+        let transfers = f64::from(self.attribute(CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)?) * 2e3;
+        Ok(Some(bus_bytes * transfers).filter(|&bytes| bytes > 0.0))
     }
 
     /// The rates of arithmetic are far below what any card of this size reaches, until they are measured.
@@ -91,7 +105,6 @@ impl Card {
         let number = |attribute| self.attribute(attribute).map(|value| f64::from(value.max(1)));
         let sm_cycles =
             number(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? * number(CU_DEVICE_ATTRIBUTE_CLOCK_RATE)? * 1e3;
-        let bus_bytes = number(CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)? / 8.0;
         let flops = LEAST_FLOPS_PER_SM_CYCLE * sm_cycles;
         Ok(Rates {
             f64_flops: flops / number(CU_DEVICE_ATTRIBUTE_SINGLE_TO_DOUBLE_PRECISION_PERF_RATIO)?,
@@ -101,9 +114,7 @@ impl Card {
             i8_flops: flops,
             fp8_flops: flops,
             products: sm_cycles / CYCLES_PER_TINY_PRODUCT,
-            // Devices that share the host's memory may report no memory clock.
-            memory_bytes: (SHARE_OF_PEAK * bus_bytes * number(CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)? * 2e3)
-                .max(20e9),
+            memory_bytes: (SHARE_OF_PEAK * self.peak_bandwidth()?.unwrap_or(0.0)).max(20e9),
         })
     }
 

@@ -1,3 +1,5 @@
+//! A card with its context.
+
 use std::marker::PhantomData;
 
 use telegpu_graph::{Reason, Result};
@@ -31,7 +33,8 @@ impl Device {
 
     /// Free and total bytes, as the driver counts them.
     pub fn memory(&self) -> Result<(u64, u64)> {
-        let (mut free, mut total) = (0, 0);
+        let mut free = 0;
+        let mut total = 0;
         // SAFETY: both pointers are valid.
         unsafe { cu::cuMemGetInfo_v2(&mut free, &mut total) }.or_fail("measure the device's memory")?;
         Ok((free as u64, total as u64))

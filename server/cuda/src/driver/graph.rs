@@ -1,7 +1,9 @@
+//! CUDA graphs: capturing, instantiating, updating and launching them.
+
 use cudarc::driver::sys::{CUgraph, CUgraphExec, CUgraphExecUpdateResultInfo, CUresult, CUstreamCaptureMode};
 use telegpu_graph::Result;
 
-use super::{Node, Stream};
+use super::Stream;
 use crate::api::{Status, cu, fetch};
 
 pub struct Graph(CUgraph);
@@ -34,10 +36,10 @@ impl Drop for Graph {
     }
 }
 
-pub struct GraphExec(CUgraphExec);
+pub struct GraphExec(pub(super) CUgraphExec);
 
 impl GraphExec {
-    /// Takes over a graph's arguments for later launches. `false` if its topology differs.
+    /// Takes over a graph's arguments for later launches. Returns `false` if the graph's topology differs.
     pub fn update(&self, graph: &Graph) -> Result<bool> {
         let mut details = std::mem::MaybeUninit::<CUgraphExecUpdateResultInfo>::zeroed();
         // SAFETY: both handles are live, and `details` has room for the answer.
@@ -45,15 +47,6 @@ impl GraphExec {
             CUresult::CUDA_ERROR_GRAPH_EXEC_UPDATE_FAILURE => Ok(false),
             status => status.or_fail("update a graph").map(|()| true),
         }
-    }
-
-    /// Gives a node of the graph that this was made from the kernel and arguments of another graph's node.
-    /// `false` if either is no kernel, or if the driver will not have it.
-    pub fn copy_kernel(&self, target: Node, graph: &Graph, source: Node) -> Result<bool> {
-        let Some(parameters) = source.parameters(graph)? else { return Ok(false) };
-        // SAFETY: the driver checks that the node is this instance's, and copies what the parameters point at.
-        Ok(unsafe { cu::cuGraphExecKernelNodeSetParams_v2(self.0, target.0, &parameters) }
-            == CUresult::CUDA_SUCCESS)
     }
 
     pub fn launch(&self, stream: &Stream) -> Result<()> {

@@ -3,29 +3,14 @@
 use std::rc::Rc;
 
 use cudarc::driver::sys::CUdeviceptr;
-use telegpu_compute::{Buffer, Charge};
+use telegpu_compiler::{Buffer, Charge};
 use telegpu_graph::{Result, refuse};
 
+use super::allocator::Allocator;
 use super::plain_allocator::PlainAllocator;
 use super::stream_pool::StreamOrderedPool;
 use super::{Device, Stream};
 use crate::api::{Status, cu};
-
-pub(super) trait Allocator {
-    /// The block is usable on any stream at once. `None` means that the device has no room.
-    fn allocate(&self, bytes: u64) -> Result<Option<CUdeviceptr>>;
-
-    /// Keeps the block for later allocations, and does not wait for the device.
-    ///
-    /// # Safety
-    /// The block must have come from `allocate` with that size, and no work may use it any more.
-    unsafe fn free(&self, address: CUdeviceptr, bytes: u64);
-
-    fn idle_bytes(&self) -> Result<u64>;
-
-    /// Hands the idle memory back to the driver.
-    fn trim(&self) -> Result<()>;
-}
 
 pub struct Pool(Box<dyn Allocator>);
 
@@ -62,7 +47,7 @@ impl DeviceBuffer {
         self.charge.bytes()
     }
 
-    /// From ordinary memory, which the driver copies before it returns.
+    /// Writes bytes from pageable memory, which the driver copies before it returns.
     pub fn write(&self, stream: &Stream, bytes: &[u8]) -> Result<()> {
         // SAFETY: the range was checked, and the length is the slice's.
         unsafe {

@@ -2,6 +2,7 @@
 //!
 //! A `Drop` cannot report an error. One that matters has ruined the context, and fails the next call.
 
+mod allocator;
 mod card;
 mod device;
 mod graph;

@@ -1,3 +1,5 @@
+//! Loaded modules, and the kernels in them.
+
 use std::ffi::{CStr, CString, c_void};
 use std::rc::Rc;
 
@@ -28,7 +30,8 @@ pub struct Geometry {
 impl Module {
     /// Takes a cubin, or PTX, which the driver compiles for this card and caches on disk.
     pub fn load(_: &Device, image: &[u8]) -> Result<Rc<Self>> {
-        let (image, mut log) = ([image, b"\0"].concat(), [0_u8; 4096]);
+        let image = [image, b"\0"].concat();
+        let mut log = [0_u8; 4096];
         let mut options = [CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES];
         let mut values = [log.as_mut_ptr().cast(), (log.len() - 1) as *mut c_void];
         // SAFETY: the image ends in a NUL, each option has its value, and the call writes the handle.
@@ -67,7 +70,8 @@ impl Drop for Module {
 }
 
 impl Kernel {
-    /// What its first launch makes the context set aside, beyond the stacks that every context has.
+    /// Returns the local memory that the kernel's first launch makes the context set aside, beyond the stacks that
+    /// every context has.
     pub fn local_bytes(&self, device: &Device) -> Result<u64> {
         // SAFETY: the function is live, and the call writes the value.
         let each: i32 = unsafe {
@@ -91,8 +95,32 @@ impl Kernel {
     pub unsafe fn launch<A>(&self, stream: &Stream, geometry: Geometry, arguments: &[A]) -> Result<()> {
         let mut parameters =
             Vec::from_iter(arguments.iter().map(|argument| std::ptr::from_ref(argument).cast_mut().cast()));
+        // SAFETY: the caller upholds this function's contract.
+        unsafe { self.launch_with_pointers(stream, geometry, &mut parameters) }
+    }
+
+    /// # Safety
+    /// The kernel must have one parameter, which is no larger than these words.
+    pub unsafe fn launch_with_struct(
+        &self,
+        stream: &Stream,
+        geometry: Geometry,
+        words: &[u64],
+    ) -> Result<()> {
+        // SAFETY: the caller upholds this function's contract.
+        unsafe { self.launch_with_pointers(stream, geometry, &mut [words.as_ptr().cast_mut().cast()]) }
+    }
+
+    /// # Safety
+    /// There must be a pointer to a value for each of the kernel's parameters.
+    unsafe fn launch_with_pointers(
+        &self,
+        stream: &Stream,
+        geometry: Geometry,
+        parameters: &mut [*mut c_void],
+    ) -> Result<()> {
         let Geometry { grid: [gx, gy, gz], block: [bx, by, bz], shared_bytes } = geometry;
-        // SAFETY: the caller's promise. The driver copies the arguments before it returns.
+        // SAFETY: the caller upholds this function's contract. The driver copies the arguments before it returns.
         unsafe {
             cu::cuLaunchKernel(
                 self.raw,

@@ -10,13 +10,13 @@ use telegpu_graph::Result;
 use telegpu_graph::inspection::RunningNode;
 
 use super::module::static_shared_bytes;
-use super::{Graph, Kernel, Stream};
+use super::{Graph, GraphExec, Kernel, Stream};
 use crate::api::{Status, cu, fetch, required};
 
-/// Of use as long as its graph lives, which every method asks to see.
+/// A node is valid only while its graph lives, so every method takes the graph as proof.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 #[repr(transparent)]
-pub struct Node(pub(super) CUgraphNode);
+pub struct Node(CUgraphNode);
 
 impl Stream {
     /// Makes the next captured work wait for exactly these nodes of the same capture.
@@ -30,8 +30,10 @@ impl Stream {
 
     /// The nodes that the next captured work would wait for.
     pub fn last_nodes(&self) -> Result<Vec<Node>> {
-        let (mut status, mut nodes, mut edges, mut count) =
-            (CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE, null(), null(), 0);
+        let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+        let mut nodes = null();
+        let mut edges = null();
+        let mut count = 0;
         // SAFETY: null is allowed for what is not wanted, and the list lasts until the next call on the stream.
         unsafe {
             // The older call refuses edges that carry data, as a library's may.
@@ -54,8 +56,19 @@ impl Stream {
     }
 }
 
+impl GraphExec {
+    /// Copies the kernel and arguments of another graph's node to a node of the graph that this instance was made
+    /// from. Returns `false` if either is not a kernel node, or if the driver refuses.
+    pub fn copy_kernel(&self, target: Node, graph: &Graph, source: Node) -> Result<bool> {
+        let Some(parameters) = source.parameters(graph)? else { return Ok(false) };
+        // SAFETY: the driver checks that the node is this instance's, and copies what the parameters point at.
+        Ok(unsafe { cu::cuGraphExecKernelNodeSetParams_v2(self.0, target.0, &parameters) }
+            == CUresult::CUDA_SUCCESS)
+    }
+}
+
 impl Node {
-    /// `None` if an edge carries data that this driver's functions cannot report.
+    /// Returns the nodes that this one waits for, or `None` if an edge carries data that this driver cannot report.
     pub fn dependencies(self, _: &Graph) -> Result<Option<Vec<Node>>> {
         let ask = |nodes: *mut Node, edges: *mut u64, count: &mut usize| {
             // SAFETY: the node is live, and the lists are null or have room for `count` entries of 8 bytes.
@@ -73,7 +86,8 @@ impl Node {
         };
         let mut count = 0;
         let is_counted = ask(null_mut(), null_mut(), &mut count)?;
-        let (mut nodes, mut edges) = (vec![Node(null_mut()); count], vec![0; count]);
+        let mut nodes = vec![Node(null_mut()); count];
+        let mut edges = vec![0; count];
         Ok((is_counted && (count == 0 || ask(nodes.as_mut_ptr(), edges.as_mut_ptr(), &mut count)?))
             .then_some(nodes))
     }
@@ -83,8 +97,9 @@ impl Node {
         unsafe { fetch("read a graph's node", |kind| cu::cuGraphNodeGetType(self.0, kind)) }
     }
 
-    /// `None` if it is no kernel. What they point at lives in the graph.
-    pub(super) fn parameters(self, graph: &Graph) -> Result<Option<CUDA_KERNEL_NODE_PARAMS>> {
+    /// Returns a kernel node's parameters, or `None` for another kind of node. What they point at lives in the
+    /// graph.
+    fn parameters(self, graph: &Graph) -> Result<Option<CUDA_KERNEL_NODE_PARAMS>> {
         let is_kernel = self.kind(graph)? == CUgraphNodeType::CU_GRAPH_NODE_TYPE_KERNEL;
         // SAFETY: it is a live kernel node, and the call writes the parameters.
         is_kernel
@@ -96,7 +111,7 @@ impl Node {
             .transpose()
     }
 
-    /// All but its edges and origins. `known` names kernels for a driver that cannot.
+    /// Describes the node, except for its edges and origins. `known` names the kernels for a driver that cannot.
     pub fn describe<'a>(
         self,
         graph: &Graph,

@@ -1,4 +1,4 @@
-//! Host memory that the device reaches by itself.
+//! Pinned host memory, which the device reads and writes directly.
 
 use std::ffi::c_void;
 use std::ops::Range;
@@ -31,7 +31,8 @@ impl PinnedRange {
         buffer: &DeviceBuffer,
         offset: u64,
     ) -> Result<()> {
-        let (source, target) = (self.address(&range)?, buffer.range(offset, range.len())?);
+        let source = self.address(&range)?;
+        let target = buffer.range(offset, range.len())?;
         // SAFETY: both ranges were checked, and nothing in this process holds a reference into the region.
         unsafe { cu::cuMemcpyHtoDAsync_v2(target, source, range.len(), stream.0) }
             .or_fail("copy to the device")
@@ -44,8 +45,9 @@ impl PinnedRange {
         buffer: &DeviceBuffer,
         offset: u64,
     ) -> Result<()> {
-        let (source, target) = (buffer.range(offset, range.len())?, self.address(&range)?);
-        // SAFETY: as in `write_to`.
+        let source = buffer.range(offset, range.len())?;
+        let target = self.address(&range)?;
+        // SAFETY: both ranges were checked, and nothing in this process holds a reference into the region.
         unsafe { cu::cuMemcpyDtoHAsync_v2(target, source, range.len(), stream.0) }
             .or_fail("copy from the device")
     }
@@ -84,7 +86,7 @@ impl PinnedStatus {
             .or_fail("copy a status")
     }
 
-    /// Meaningful once the fetch has finished.
+    /// Reads the status, which is meaningful only once the fetch has finished.
     pub fn get(&self) -> [i64; 2] {
         // SAFETY: the memory is live and aligned, and any bits are numbers.
         unsafe { self.0.read_volatile() }

@@ -7,10 +7,11 @@ use cudarc::driver::sys::{CUdeviceptr, CUresult};
 use telegpu_graph::Result;
 
 use super::Device;
-use super::memory::Allocator;
+use super::allocator::Allocator;
 use crate::api::{Status, cu, required};
 
-/// An idle block serves only its own size, so past this much they are released before the next one is allocated.
+/// An idle block serves only its own size, so past this many idle bytes, all are released before a new block is
+/// allocated.
 const MAX_IDLE_BYTES: u64 = 1 << 30;
 
 /// `cuMemFree` waits for all work on the device, so freed blocks are kept and used again.
@@ -70,7 +71,7 @@ impl Allocator for PlainAllocator {
     }
 }
 
-/// The driver hands out no smaller unit, and small tensors of similar sizes can then share blocks.
+/// Rounds a size up to the driver's smallest unit, so that small tensors of similar sizes can share blocks.
 fn block_bytes(bytes: u64) -> u64 {
     bytes.next_multiple_of(512)
 }

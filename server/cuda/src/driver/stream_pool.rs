@@ -7,7 +7,7 @@ use cudarc::driver::sys::{
 };
 use telegpu_graph::Result;
 
-use super::memory::Allocator;
+use super::allocator::Allocator;
 use super::{Device, Stream};
 use crate::api::{Status, cu, fetch};
 
@@ -18,7 +18,7 @@ pub(super) struct StreamOrderedPool {
 }
 
 impl StreamOrderedPool {
-    /// `None` if the device has no memory pools, as a vGPU may not.
+    /// Returns `None` if the device has no memory pools, which is so on some vGPUs.
     pub fn new(device: &Device) -> Result<Option<Self>> {
         let properties = CUmemPoolProps {
             allocType: CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
@@ -63,7 +63,7 @@ impl Allocator for StreamOrderedPool {
     }
 
     unsafe fn free(&self, address: CUdeviceptr, _: u64) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller upholds this function's contract.
         unsafe { cu::cuMemFreeAsync(address, self.stream.0) };
     }
 

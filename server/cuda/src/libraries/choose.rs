@@ -1,4 +1,4 @@
-//! Which copies to use.
+//! Chooses which copy of each library to use.
 
 use super::{Inventory, Library, LibraryFile, Origin, Selection};
 use crate::probe::DriverFacts;
@@ -6,7 +6,7 @@ use crate::probe::DriverFacts;
 const OLDEST_MAJOR: u32 = 12;
 
 impl Inventory {
-    /// The first copies that the driver and its cards can run. Those that `--libs` names win in any case.
+    /// Chooses the first copies that the driver and its cards can run. Those that `--libs` names win in any case.
     pub fn choose(&self, driver: Option<&DriverFacts>) -> Selection {
         let newest = driver.and_then(DriverFacts::newest_usable_major).unwrap_or(u32::MAX);
         let best = |library| {
@@ -17,7 +17,8 @@ impl Inventory {
             self.of(library)
                 .min_by_key(|copy| (copy.origin != Origin::Configured, !fits(copy), !is_whole(copy)))
         };
-        let (cublas, alone) = (best(Library::Cublas), best(Library::CublasLt));
+        let cublas = best(Library::Cublas);
+        let alone = best(Library::CublasLt);
         let cublaslt = cublas.and_then(|cublas| self.partner(cublas)).or(alone);
         // A configured cuBLASLt is what the user asked about, even if cuBLAS has another beside it.
         let is_asked_for = |copy: &&LibraryFile| copy.origin == Origin::Configured;
@@ -32,7 +33,7 @@ impl Inventory {
         }
     }
 
-    /// The cuBLASLt of the same install.
+    /// Finds the cuBLASLt that was installed together with this cuBLAS.
     pub fn partner(&self, cublas: &LibraryFile) -> Option<&LibraryFile> {
         let major = cublas.named_version().major();
         self.of(Library::CublasLt)

@@ -4,9 +4,12 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-/// Deep enough for `lib/python3.12/site-packages/nvidia/cublas/lib` below a virtual environment's parent.
+use super::file_name::library_in_name;
+
+/// `--libs` is searched this deep, which reaches `lib/python3.12/site-packages/nvidia/cublas/lib` from a virtual
+/// environment's parent.
 const CONFIGURED_DEPTH: usize = 7;
-/// Keeps a mistaken `--libs /` from walking the whole disk.
+/// This limit keeps a mistaken `--libs /` from walking the whole disk.
 const CONFIGURED_FOLDERS: usize = 50_000;
 
 /// How a folder came to be searched.
@@ -31,7 +34,7 @@ impl Origin {
     }
 }
 
-/// All that decides where to look.
+/// The `--libs` setting and the environment variables, which together decide where to look.
 #[derive(Clone, Debug)]
 pub struct Surroundings {
     pub configured: Option<PathBuf>,
@@ -50,7 +53,8 @@ impl Surroundings {
         }
     }
 
-    /// One of the machine's own files. `TELEGPU_ROOT` moves them all, so that a test can pose as another machine.
+    /// Returns the path of a system file. `TELEGPU_ROOT` moves them all, so that a test can simulate another
+    /// machine.
     pub fn system(&self, path: &str) -> PathBuf {
         self.paths("TELEGPU_ROOT").pop().unwrap_or_else(|| "/".into()).join(path.trim_start_matches('/'))
     }
@@ -93,7 +97,8 @@ impl Surroundings {
     }
 
     fn python_folders(&self) -> Vec<PathBuf> {
-        let (conda, home) = (self.paths("CONDA_PREFIX"), self.paths("HOME"));
+        let conda = self.paths("CONDA_PREFIX");
+        let home = self.paths("HOME");
         let on_path = self.paths("PATH").into_iter().find(|folder| folder.join("python3").exists());
         let prefixes = [self.paths("VIRTUAL_ENV"), conda.clone()].concat().into_iter();
         let prefixes = prefixes.chain(on_path.and_then(|bin| Some(bin.parent()?.to_owned())));
@@ -118,7 +123,8 @@ fn children(folder: &Path, prefix: &str) -> Vec<PathBuf> {
     folders
 }
 
-/// Shallow folders first. Stubs and compatibility drivers are never meant to be loaded unasked.
+/// Lists the folders below `top`, shallow ones first. Stubs and compatibility drivers are left out, since they must
+/// not be loaded unasked.
 fn tree(top: &Path) -> Vec<PathBuf> {
     let mut folders = Vec::from_iter(std::path::absolute(top));
     let mut level = 0..folders.len();
@@ -146,9 +152,8 @@ fn cached_folders(cache: &[u8]) -> Vec<PathBuf> {
         std::ffi::CStr::from_bytes_until_nul(text).ok()?.to_str().ok().map(Path::new)
     };
     let files = (0..number(MAGIC.len()).unwrap_or(0)).map_while(path);
-    let ours = files.filter(|file| {
-        super::search::library_in_name(file).is_some_and(|_| file.extension() != Some("so".as_ref()))
-    });
+    let ours =
+        files.filter(|file| library_in_name(file).is_some_and(|_| file.extension() != Some("so".as_ref())));
     ours.filter_map(|file| Some(file.parent()?.to_owned())).collect()
 }
 

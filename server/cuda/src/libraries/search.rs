@@ -6,6 +6,7 @@ use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
+use super::file_name::{library_in_name, version_in_name};
 use super::{Library, Origin, Surroundings, Version};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -13,13 +14,13 @@ pub struct LibraryFile {
     pub library: Library,
     /// The name that stays when the library is upgraded.
     pub path: PathBuf,
-    /// Where its links lead.
+    /// The file that `path` leads to, once its links are followed.
     pub real_path: PathBuf,
     pub origin: Origin,
 }
 
 impl LibraryFile {
-    /// What the file's name tells, which for a wheel is only the major version.
+    /// Returns the version in the file's name, which for a wheel is only the major version.
     pub fn named_version(&self) -> Version {
         [&self.real_path, &self.path]
             .map(|path| version_in_name(path))
@@ -33,13 +34,14 @@ impl LibraryFile {
     }
 }
 
-/// In the order of the search.
+/// Every copy that was found, in the order of the search.
 #[derive(Clone, Debug, Default)]
 pub struct Inventory(pub Vec<LibraryFile>);
 
 impl Inventory {
     pub fn search(surroundings: &Surroundings) -> Self {
-        let (mut folders, mut files) = (HashSet::new(), HashSet::new());
+        let mut folders = HashSet::new();
+        let mut files = HashSet::new();
         let is_new =
             |(_, folder): &(_, PathBuf)| folder.canonicalize().is_ok_and(|real| folders.insert(real));
         let found = surroundings.folders().into_iter().filter(is_new);
@@ -59,7 +61,8 @@ impl Inventory {
 
 fn copies_in(folder: &Path, origin: Origin) -> Vec<LibraryFile> {
     let copy = |path: PathBuf| {
-        let (library, real_path) = (library_in_name(&path)?, path.canonicalize().ok()?);
+        let library = library_in_name(&path)?;
+        let real_path = path.canonicalize().ok()?;
         let is_usable = path.to_str().is_some() && real_path.is_file() && !is_32_bit(&real_path);
         is_usable.then_some(LibraryFile { library, path, real_path, origin })
     };
@@ -73,18 +76,7 @@ fn copies_in(folder: &Path, origin: Origin) -> Vec<LibraryFile> {
     kinds.flat_map(|kind| kind.iter().take_while(|copy| rank(copy) == rank(&kind[0]))).cloned().collect()
 }
 
-pub(super) fn library_in_name(path: &Path) -> Option<Library> {
-    let (stem, rest) = path.file_name()?.to_str()?.strip_prefix("lib")?.split_once(".so")?;
-    let is_plain = rest.is_empty() || rest.strip_prefix('.').and_then(Version::parse).is_some();
-    Library::ALL.into_iter().find(|library| is_plain && library.stem() == stem)
-}
-
-pub(super) fn version_in_name(path: &Path) -> Version {
-    let version = path.file_name().and_then(|name| Version::parse(name.to_str()?.split_once(".so.")?.1));
-    version.unwrap_or_default()
-}
-
-/// The loader passes over these.
+/// The dynamic loader passes over 32-bit files, so the search does too.
 fn is_32_bit(path: &Path) -> bool {
     let mut start = [0; 5];
     File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok() && start == *b"\x7fELF\x01"

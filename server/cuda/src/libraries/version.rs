@@ -1,10 +1,12 @@
+//! The versions of drivers and libraries.
+
 use std::cmp::Ordering;
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-/// Numbers between dots, with the text as it was written, since a driver is called 580.178.04.
-/// There are no numbers when it is unknown.
+/// A version's numbers, with the text as it was written, which keeps the leading zero of a driver such as
+/// 580.178.04. An unknown version has no numbers.
 #[derive(Clone, Debug, Default, Eq, Serialize, Deserialize)]
 pub struct Version(pub Vec<u32>, String);
 
@@ -28,7 +30,7 @@ impl Version {
         self.0.first().copied()
     }
 
-    /// The first two numbers.
+    /// Returns the major and the minor version alone.
     pub fn release(&self) -> Self {
         Self::of(&self.0[..self.0.len().min(2)])
     }

@@ -30,7 +30,7 @@ pub enum Fault {
 struct Row {
     fault: Fault,
     versions: Range<[u32; 3]>,
-    /// Compute capabilities, such as 90.
+    /// The compute capabilities of the affected cards, such as 90.
     cards: Range<i32>,
 }
 

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::ffi::c_void;
 use std::num::NonZeroUsize;
-use std::rc::Rc;
+use std::sync::Arc;
 
 use cudarc::cublaslt::sys::cublasLtEpilogue_t::*;
 use cudarc::cublaslt::sys::cublasLtMatmulAlgoConfigAttributes_t::*;
@@ -16,15 +16,16 @@ use cudarc::cublaslt::sys::{
     cublasLtMatmulPreference_t, cublasLtMatrixLayout_t, cublasStatus_t, cudaDataType_t,
 };
 use lru::LruCache;
-use telegpu_compute::plan::GemmStep;
+use telegpu_compiler::ir::GemmStep;
 use telegpu_graph::ops::Elementwise;
 use telegpu_graph::{DType, Result, refuse};
 
+use super::call::Call;
 use super::faults::{Fault, Faults, is_faulty_split};
-use super::tiling::{Matrix, Problem};
-use super::{Call, OFFERED_WORKSPACE_BYTES, Site, sum_dtype};
+use super::tiling::{Matrix, OFFERED_WORKSPACE_BYTES, Problem};
+use super::types::{sum_dtype, type_names};
 use crate::api::{Status, fetch, lt};
-use crate::driver::Device;
+use crate::driver::{Device, Stream};
 
 const RELU: u32 = CUBLASLT_EPILOGUE_RELU as u32;
 const BIAS: u32 = CUBLASLT_EPILOGUE_BIAS as u32;
@@ -32,7 +33,7 @@ const GELU: u32 = CUBLASLT_EPILOGUE_GELU as u32;
 
 const REMEMBERED_PROBLEMS: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
 
-super::type_names!();
+type_names!();
 
 /// cuBLASLt's bits for a bias and an activation.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -60,7 +61,7 @@ impl<T: Copy> Owned<T> {
         attribute: A,
         value: V,
     ) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller upholds this function's contract.
         unsafe { setter(self.0, attribute, (&raw const value).cast(), size_of::<V>()) }
             .or_fail("describe a GEMM")
     }
@@ -139,6 +140,12 @@ pub(super) struct Solution {
     choice: cublasLtMatmulHeuristicResult_t,
 }
 
+// SAFETY: The descriptors are plain host memory, and only the thread that owns the `Lt` makes or uses a solution. A
+// `Matmul` comes to that thread before it has any.
+unsafe impl Send for Solution {}
+// SAFETY: As above.
+unsafe impl Sync for Solution {}
+
 impl Solution {
     pub fn workspace_bytes(&self) -> u64 {
         self.choice.workspaceSize as u64
@@ -152,7 +159,7 @@ impl PartialEq for Solution {
 }
 
 pub struct Lt {
-    solutions: RefCell<LruCache<(Problem, Epilogue), Rc<Solution>>>,
+    solutions: RefCell<LruCache<(Problem, Epilogue), Arc<Solution>>>,
     may_split_wrongly: bool,
     preference: Owned<cublasLtMatmulPreference_t>,
     handle: Owned<cublasLtHandle_t>,
@@ -174,8 +181,8 @@ impl Lt {
         }
     }
 
-    pub(super) fn solution(&self, problem: Problem, epilogue: Epilogue) -> Result<Rc<Solution>> {
-        let solve = || self.solve(problem, epilogue).map(Rc::new);
+    pub(super) fn solution(&self, problem: Problem, epilogue: Epilogue) -> Result<Arc<Solution>> {
+        let solve = || self.solve(problem, epilogue).map(Arc::new);
         self.solutions.borrow_mut().try_get_or_insert((problem, epilogue), solve).cloned()
     }
 
@@ -255,7 +262,7 @@ impl Lt {
         Ok((found > 0).then_some(choice))
     }
 
-    pub(super) fn launch(&self, site: Site, call: &Call, solutions: &[Rc<Solution>]) -> Result<()> {
+    pub(super) fn launch(&self, stream: &Stream, call: &Call, solutions: &[Arc<Solution>]) -> Result<()> {
         let Some(solution) = solutions.iter().find(|solution| solution.problem == call.problem) else {
             refuse!(Internal, "a tile of a GEMM was not prepared")
         };
@@ -279,9 +286,9 @@ impl Lt {
                 call.output as _,
                 solution.output.0,
                 &solution.choice.algo,
-                site.workspace as _,
+                call.workspace as _,
                 solution.choice.workspaceSize,
-                site.stream.0.cast(),
+                stream.0.cast(),
             )
         }
         .or_fail("run a GEMM")

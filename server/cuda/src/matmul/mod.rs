@@ -1,30 +1,37 @@
 //! GEMM on cuBLASLt, or on cuBLAS where the server was told to do without.
 //!
 //! `tiling` cuts a GEMM into calls that avoid the library's `faults`, `staging` makes the copies that those need,
-//! and `lt` or `plain` makes each call. Both libraries are column-major, so each product is computed as
+//! and `lt` or `cublas` makes each call. Both libraries are column-major, so each product is computed as
 //! `Dᵀ = Bᵀ·Aᵀ`, which moves no data.
 
+mod call;
+mod cublas;
 mod faults;
 mod lt;
-mod plain;
 mod staging;
+mod target;
 mod tiling;
+mod types;
 
-use std::rc::Rc;
+use std::sync::Arc;
 
-use telegpu_compute::plan::{GemmStep, MapStep, Place};
-use telegpu_compute::{Bindings, Buffer};
+use telegpu_compiler::Buffer;
+use telegpu_compiler::ir::{GemmStep, Loop, Matrices, Place};
 use telegpu_graph::{DType, Result};
 
+use call::Call;
 pub use faults::{Fault, Faults};
-use tiling::{ALIGNMENT, Api, Problem, Tile, Tiling, Window};
+pub use target::Target;
+pub use tiling::Api;
+use tiling::{ALIGNMENT, Problem, Tile, Tiling, Window};
+use types::{scalar_words, sum_dtype};
 
-use crate::driver::{Device, DeviceBuffer, Stream};
-use crate::kernels::BuiltIns;
+use crate::codegen::generate;
+use crate::driver::Device;
+use crate::kernels::LaunchContext;
+use crate::launch::Launch;
 use crate::libraries::Selection;
 use crate::probe::loaded_blas_version;
-
-const OFFERED_WORKSPACE_BYTES: u64 = 32 << 20;
 
 pub struct Blas {
     library: Library,
@@ -33,54 +40,34 @@ pub struct Blas {
 
 enum Library {
     Lt(lt::Lt),
-    Plain(plain::Plain),
+    Cublas(cublas::Cublas),
 }
 
-/// A GEMM step, made ready. Equal ones run the same kernels.
+/// A GEMM step with its tiles and, once it is solved, its algorithms. Two that are equal run the same kernels.
 #[derive(PartialEq)]
 pub struct Matmul {
     tiling: Tiling,
     epilogue: Epilogue,
-    /// Whether the library reads C only from the output.
-    needs_c_in_output: bool,
-    /// cuBLASLt's choice for each distinct problem among the tiles.
-    solutions: Vec<Rc<lt::Solution>>,
-    /// The library's share of the workspace, which the staged tiles follow.
+    /// The copy of C into the output, for a library that reads C only from there.
+    copy_of_c: Vec<Launch>,
+    /// The launches before and after each tile's call. There are none at all if nothing is staged.
+    staging: Vec<[Vec<Launch>; 2]>,
+    /// The staged tiles come first in the workspace, and the library's share follows.
+    staged_bytes: u64,
     library_bytes: u64,
-    pub workspace_bytes: u64,
+    /// cuBLASLt's choice for each distinct problem among the tiles.
+    solutions: Vec<Arc<lt::Solution>>,
 }
 
-/// What adds the bias and applies the activation.
+/// Where the bias is added and the activation is applied.
 #[derive(PartialEq)]
 enum Epilogue {
-    /// The library does, if the step has either.
+    /// The library's call applies them, if the step has either.
     Library(lt::Epilogue),
-    /// A step does, on the whole output, after the last call.
-    InPlace(MapStep),
-    /// The step does that writes each staged tile to the output.
+    /// A loop applies them to the whole output, after the last call.
+    InPlace(Vec<Launch>),
+    /// The loop that writes each staged tile to the output applies them.
     Staging,
-}
-
-/// What a launch works with.
-#[derive(Clone, Copy)]
-pub struct Site<'a> {
-    pub stream: &'a Stream,
-    pub built_ins: &'a BuiltIns,
-    /// The address of this GEMM's share of the bindings' workspace.
-    pub workspace: u64,
-    pub bindings: &'a Bindings<DeviceBuffer>,
-}
-
-/// One call of the library, with its device addresses.
-struct Call {
-    problem: Problem,
-    a: u64,
-    b: u64,
-    c: u64,
-    output: u64,
-    bias: Option<u64>,
-    /// Alpha and beta, each in the low bytes of a word.
-    scalars: [u64; 2],
 }
 
 impl Blas {
@@ -88,201 +75,182 @@ impl Blas {
         selection.load_blas()?;
         let faults = Faults::of(&loaded_blas_version(selection), device.card.sm()?);
         let library = if selection.skips_cublaslt {
-            Library::Plain(plain::Plain::new(device)?)
+            Library::Cublas(cublas::Cublas::new(device)?)
         } else {
             Library::Lt(lt::Lt::new(device, &faults)?)
         };
         Ok(Self { library, faults })
     }
 
-    pub fn prepare(&self, step: &GemmStep) -> Result<Matmul> {
-        let api = if matches!(self.library, Library::Lt(_)) { Api::Lt } else { Api::Plain };
-        let mut matmul = Matmul::outline(step, api, &self.faults)?;
+    pub fn api(&self) -> Api {
+        if matches!(self.library, Library::Lt(_)) { Api::Lt } else { Api::Cublas }
+    }
+
+    /// Asks the library how to make each call. Returns the launches that this adds, whose kernels have yet to be compiled.
+    pub fn solve<'a>(
+        &self,
+        step: &GemmStep,
+        matmul: &'a mut Matmul,
+        target: &Target,
+    ) -> Result<&'a [Launch]> {
         let mut problems = Vec::new();
         for problem in matmul.tiling.tiles().map(|tile| tile.problem()) {
             if !problems.contains(&problem) {
                 problems.push(problem);
             }
         }
+        let mut has_new_epilogue = false;
         let library_bytes = match &self.library {
             Library::Lt(library) => {
-                matmul.solve(library, step, &problems)?;
+                has_new_epilogue = matmul.choose_algorithms(library, step, &problems, target)?;
                 matmul.solutions.iter().map(|solution| solution.workspace_bytes()).max()
             }
-            Library::Plain(_) => {
-                problems.iter().map(|problem| plain::workspace_bytes(problem, &self.faults)).max()
+            Library::Cublas(_) => {
+                problems.iter().map(|problem| cublas::workspace_bytes(problem, &self.faults)).max()
             }
         };
         matmul.library_bytes = library_bytes.unwrap_or(0).next_multiple_of(ALIGNMENT);
-        let staged_bytes = matmul.tiling.tiles().take(1).flat_map(|largest| {
-            [largest.output, largest.a, largest.b].map(|window| window.staged_bytes(largest.batch))
-        });
-        matmul.workspace_bytes = matmul.library_bytes + staged_bytes.sum::<u64>();
-        Ok(matmul)
+        Ok(match &matmul.epilogue {
+            Epilogue::InPlace(launches) if has_new_epilogue => launches,
+            _ => &[],
+        })
     }
 
-    pub fn launch(&self, site: Site, step: &GemmStep, matmul: &Matmul) -> Result<()> {
-        let address = |place| site.bindings.buffer(place).address();
-        let mut c = step.c.unwrap_or(step.output);
-        if matmul.needs_c_in_output && address(c) != address(step.output) {
-            staging::copy_c_to_output(site, step, c)?;
-            c = step.output;
-        }
-        for tile in matmul.tiling.tiles() {
-            self.launch_tile(site, step, matmul, &tile, c)?;
+    pub fn launch(&self, context: LaunchContext, step: &GemmStep, matmul: &Matmul) -> Result<()> {
+        context.launch(&matmul.copy_of_c)?;
+        for (number, tile) in matmul.tiling.tiles().enumerate() {
+            let [before, after] =
+                matmul.staging.get(number).map_or([&[][..]; 2], |[before, after]| [before, after]);
+            context.launch(before)?;
+            self.call(context, step, matmul, &tile)?;
+            context.launch(after)?;
         }
         match &matmul.epilogue {
-            Epilogue::InPlace(epilogue) => site.built_ins.map(site.stream, epilogue, site.bindings),
+            Epilogue::InPlace(launches) => context.launch(launches),
             Epilogue::Library(_) | Epilogue::Staging => Ok(()),
         }
     }
 
-    fn launch_tile(&self, site: Site, step: &GemmStep, matmul: &Matmul, tile: &Tile, c: Place) -> Result<()> {
-        let in_place = |place, window: &Window| site.bindings.buffer(place).address() + window.offset_bytes();
-        let operand = |place, window: &Window, address| match window.staged {
-            Some(staged) => {
-                staging::stage(site, place, window, tile.batch, staged, address).map(|()| address)
-            }
-            None => Ok(in_place(place, window)),
+    fn call(&self, context: LaunchContext, step: &GemmStep, matmul: &Matmul, tile: &Tile) -> Result<()> {
+        let address = |place, window: &Window, staging_offset: u64| match window.staged {
+            Some(_) => context.workspace + staging_offset,
+            None => context.bindings.buffer(place).address() + window.offset_bytes(),
         };
-        // The sums come first, so that they stay in one place while the tiles of k change in size.
-        let staged_sums = site.workspace + matmul.library_bytes;
-        let staged_a = staged_sums + tile.output.staged_bytes(tile.batch);
-        let staged_b = staged_a + tile.a.staged_bytes(tile.batch);
-
-        let is_staged = tile.output.staged.is_some();
+        let [sums_offset, a_offset, b_offset, _] = tile.staging_offsets();
         let beta = match step.c {
-            _ if is_staged => f64::from(!tile.starts_sum),
-            Some(_) => site.bindings.scalars[step.beta],
+            _ if tile.output.staged.is_some() => f64::from(!tile.starts_sum),
+            Some(_) => context.bindings.scalars[step.beta],
             None => 0.0,
         };
+        let c = step.c.filter(|_| matmul.copy_of_c.is_empty()).unwrap_or(step.output);
         let bias = step.bias.filter(|_| matches!(matmul.epilogue, Epilogue::Library(_)));
         let call = Call {
             problem: tile.problem(),
-            a: operand(step.a, &tile.a, staged_a)?,
-            b: operand(step.b, &tile.b, staged_b)?,
-            c: if is_staged { staged_sums } else { in_place(c, &tile.output) },
-            output: if is_staged { staged_sums } else { in_place(step.output, &tile.output) },
-            bias: bias.map(|bias| site.bindings.buffer(bias).address()),
-            scalars: scalar_words(step.dtype, site.bindings.scalars[step.alpha], beta),
+            a: address(step.a.place, &tile.a, a_offset),
+            b: address(step.b.place, &tile.b, b_offset),
+            c: address(c, &tile.output, sums_offset),
+            output: address(step.output, &tile.output, sums_offset),
+            bias: bias.map(|bias| context.bindings.buffer(bias).address()),
+            scalars: scalar_words(step.dtype, context.bindings.scalars[step.alpha], beta),
+            workspace: context.workspace + matmul.staged_bytes,
         };
         match &self.library {
-            Library::Lt(library) => library.launch(site, &call, &matmul.solutions)?,
-            Library::Plain(library) => library.launch(site, &call, matmul.library_bytes)?,
-        }
-        match tile.output.staged {
-            Some(sums) if tile.ends_sum => staging::finish(site, step, tile, sums, staged_sums),
-            _ => Ok(()),
+            Library::Lt(library) => library.launch(context.stream, &call, &matmul.solutions),
+            Library::Cublas(library) => library.launch(context.stream, &call, matmul.library_bytes),
         }
     }
 }
 
 impl Matmul {
     /// Decides all that needs no answer from the library.
-    fn outline(step: &GemmStep, api: Api, faults: &Faults) -> Result<Self> {
+    pub fn outline(step: &GemmStep, target: &Target) -> Result<Self> {
+        let Target { api, ref faults, .. } = *target;
         let tiling = Tiling::new(step, api, faults)?;
         let is_bias_faulty = faults.has(Fault::VectorBias) && step.bias.is_some() && step.m.min(step.n) == 1;
-        let library_cannot = api == Api::Plain || !tiling.allows_fused_epilogue() || is_bias_faulty;
+        let library_cannot = api == Api::Cublas || !tiling.allows_fused_epilogue() || is_bias_faulty;
         let epilogue = match step.epilogue() {
             _ if tiling.is_output_staged() => Epilogue::Staging,
-            Some(epilogue) if library_cannot => Epilogue::InPlace(epilogue),
+            Some(epilogue) if library_cannot => Epilogue::InPlace(launches_of([epilogue], target)),
             _ => Epilogue::Library(lt::Epilogue::of(step)),
         };
         let is_c_faulty = faults.has(Fault::BatchWithSeparateC) && step.batch > 1;
-        let needs_c_in_output = (api == Api::Plain || is_c_faulty) && !tiling.is_output_staged();
+        let needs_c_in_output = (api == Api::Cublas || is_c_faulty) && !tiling.is_output_staged();
+        let c = step.c.filter(|&c| needs_c_in_output && c != step.output);
+        let staged_bytes = tiling.tiles().next().map_or(0, |largest| largest.staging_offsets()[3]);
+        let staging = tiling.tiles().take_while(|_| staged_bytes > 0).map(|tile| {
+            [
+                launches_of(staging::stage(step, &tile), target),
+                launches_of(staging::finish(step, &tile), target),
+            ]
+        });
         Ok(Self {
             tiling,
             epilogue,
-            needs_c_in_output,
-            solutions: Vec::new(),
+            copy_of_c: launches_of(c.map(|c| staging::copy_c_to_output(step, c)), target),
+            staging: staging.collect(),
+            staged_bytes,
             library_bytes: 0,
-            workspace_bytes: 0,
+            solutions: Vec::new(),
         })
     }
 
-    /// If cuBLASLt has no kernel that includes the epilogue, that becomes a step of its own.
-    fn solve(&mut self, library: &lt::Lt, step: &GemmStep, problems: &[Problem]) -> Result<()> {
+    pub fn workspace_bytes(&self) -> u64 {
+        self.staged_bytes + self.library_bytes
+    }
+
+    pub fn launches_mut(&mut self) -> impl Iterator<Item = &mut Launch> {
+        let epilogue =
+            if let Epilogue::InPlace(launches) = &mut self.epilogue { Some(launches) } else { None };
+        self.staging.iter_mut().flatten().chain([&mut self.copy_of_c]).chain(epilogue).flatten()
+    }
+
+    /// If cuBLASLt has no kernel that includes the epilogue, that becomes a loop of its own, and this returns `true`.
+    fn choose_algorithms(
+        &mut self,
+        library: &lt::Lt,
+        step: &GemmStep,
+        problems: &[Problem],
+        target: &Target,
+    ) -> Result<bool> {
         let solve_all = |epilogue| -> Result<Vec<_>> {
             problems.iter().map(|&problem| library.solution(problem, epilogue)).collect()
         };
+        let mut has_new_epilogue = false;
         if let (Epilogue::Library(fused), Some(unfused)) = (&self.epilogue, step.epilogue()) {
             if let Ok(solutions) = solve_all(*fused) {
                 self.solutions = solutions;
-                return Ok(());
+                return Ok(false);
             }
-            self.epilogue = Epilogue::InPlace(unfused);
+            self.epilogue = Epilogue::InPlace(launches_of([unfused], target));
+            has_new_epilogue = true;
         }
         self.solutions = solve_all(lt::Epilogue::NONE)?;
-        Ok(())
+        Ok(has_new_epilogue)
     }
+}
+
+/// A GEMM's loops have no lines, so they need no workspace of their own.
+fn launches_of(loops: impl IntoIterator<Item = Loop>, target: &Target) -> Vec<Launch> {
+    generate(&Vec::from_iter(loops), target.multiprocessors).launches
 }
 
 /// A batch of plain products of inputs 0 and 1 into output 0. The extents are the batch, m, n and k.
 pub fn dense_step(dtype: DType, [batch, m, n, k]: [u64; 4]) -> GemmStep {
     let is_narrow = dtype.size() == 1;
     GemmStep {
-        a_dtype: dtype,
-        b_dtype: dtype,
+        a: Matrices::dense(Place::Input(0), dtype, [m, k], false),
+        b: Matrices::dense(Place::Input(1), dtype, [k, n], is_narrow),
         dtype: if is_narrow { sum_dtype(dtype) } else { dtype },
         tf32: false,
         m,
         n,
         k,
         batch,
-        trans_a: false,
-        trans_b: is_narrow,
-        stride_a: m * k,
-        stride_b: k * n,
         alpha: 0,
         beta: 1,
-        a: Place::Input(0),
-        b: Place::Input(1),
         c: None,
         bias: None,
         activation: None,
         output: Place::Output(0),
     }
 }
-
-/// The type in which the library sums products of `dtype`, and takes alpha and beta.
-fn sum_dtype(dtype: DType) -> DType {
-    if dtype.is_integer() { DType::I32 } else { dtype.accumulator() }
-}
-
-/// The planner scales integers in a step of its own, so their alpha is 1.
-fn scalar_words(result: DType, alpha: f64, beta: f64) -> [u64; 2] {
-    match result {
-        DType::F64 => [alpha, beta].map(f64::to_bits),
-        DType::I32 => [1, beta as u64],
-        _ => [alpha, beta].map(|scalar| (scalar as f32).to_bits().into()),
-    }
-}
-
-/// cudarc declares the two libraries' common types once for each.
-macro_rules! type_names {
-    () => {
-        fn data_type(dtype: DType) -> cudaDataType_t {
-            match dtype {
-                DType::F64 => cudaDataType_t::CUDA_R_64F,
-                DType::F32 => cudaDataType_t::CUDA_R_32F,
-                DType::F16 => cudaDataType_t::CUDA_R_16F,
-                DType::BF16 => cudaDataType_t::CUDA_R_16BF,
-                DType::F8E4M3 => cudaDataType_t::CUDA_R_8F_E4M3,
-                DType::F8E5M2 => cudaDataType_t::CUDA_R_8F_E5M2,
-                DType::I8 | DType::Bool => cudaDataType_t::CUDA_R_8I,
-                DType::I32 => cudaDataType_t::CUDA_R_32I,
-                DType::I64 => cudaDataType_t::CUDA_R_64I,
-            }
-        }
-
-        fn compute_type(problem: &Problem) -> cublasComputeType_t {
-            match problem.output.dtype {
-                DType::F64 => cublasComputeType_t::CUBLAS_COMPUTE_64F,
-                DType::I32 => cublasComputeType_t::CUBLAS_COMPUTE_32I,
-                _ if problem.tf32 => cublasComputeType_t::CUBLAS_COMPUTE_32F_FAST_TF32,
-                _ => cublasComputeType_t::CUBLAS_COMPUTE_32F,
-            }
-        }
-    };
-}
-use type_names;

@@ -13,9 +13,9 @@ use crate::libraries::Version;
 pub struct DriverFacts {
     pub load_error: Option<String>,
     pub missing: Vec<String>,
-    /// The newest CUDA that it runs.
+    /// The newest CUDA version that the driver runs.
     pub cuda: Option<Version>,
-    /// The number and text of the error with which it refused to start.
+    /// The number and text of the error with which the driver refused to start.
     pub refusal: Option<(u32, String)>,
     pub cards: Vec<Result<CardFacts, String>>,
 }
@@ -24,9 +24,9 @@ pub struct DriverFacts {
 pub struct CardFacts {
     pub name: String,
     pub uuid: String,
-    /// Such as 90.
+    /// The compute capability, such as 90.
     pub sm: i32,
-    /// Only one process at a time may use it.
+    /// Whether only one process at a time may use the card.
     pub is_exclusive: bool,
 }
 
@@ -43,7 +43,8 @@ impl CardFacts {
 }
 
 impl DriverFacts {
-    /// Cards that no supported CUDA runs on do not count.
+    /// Returns the newest major version of CUDA that the driver and its cards all run. Cards that no supported CUDA
+    /// runs on do not count.
     pub fn newest_usable_major(&self) -> Option<u32> {
         let of_cards = self.cards.iter().flatten().filter_map(|card| card.last_cuda()?.major());
         let of_driver = self.cuda.as_ref()?.major()?;
@@ -51,7 +52,8 @@ impl DriverFacts {
     }
 }
 
-/// `begin` hears of each step before it is taken. The cards in `shunned` are left alone, for the cause given.
+/// Loads the driver and describes its cards. `begin` is called before each step, so that a crash can be traced to
+/// one. The cards in `shunned` are not touched, and report the cause that is given there.
 pub fn examine_driver(path: &Path, shunned: &[(u32, String)], mut begin: impl FnMut(&str)) -> DriverFacts {
     let mut facts = DriverFacts::default();
     begin("load");

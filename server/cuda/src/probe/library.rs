@@ -7,8 +7,8 @@ use std::ptr::null_mut;
 use serde::{Deserialize, Serialize};
 use telegpu_graph::{Result, refuse};
 
-use crate::api::{Slot, blas, lt, rtc};
-use crate::compiler;
+use crate::api::{SharedLibrary, blas, lt, rtc};
+use crate::compiler::{self, CompilerFacts};
 use crate::driver::Device;
 use crate::libraries::Library::{self, *};
 use crate::libraries::{Selection, Version, load_nvrtc};
@@ -17,22 +17,15 @@ use crate::libraries::{Selection, Version, load_nvrtc};
 pub struct LibraryFacts {
     pub load_error: Option<String>,
     pub version: Version,
-    /// The CUDA release that it came with, where it tells.
+    /// The CUDA release that the library came with, if it reports that.
     pub cuda: Option<Version>,
     pub missing: Vec<String>,
-    /// Only of NVRTC.
+    /// Only NVRTC has these facts.
     pub compiler: Option<CompilerFacts>,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct CompilerFacts {
-    pub targets: Vec<i32>,
-    /// From a trial, like `failure`.
-    pub ptx_version: Option<Version>,
-    pub failure: Option<String>,
-}
-
-/// The functions that telegpu calls. Of an optional library, the one that makes a handle and a few that any user needs.
+/// Lists the functions that telegpu calls. For an optional library, it lists the one that makes a handle, and then
+/// a few that any user needs.
 fn symbols(library: Library) -> &'static [&'static str] {
     match library {
         Driver => &[],
@@ -53,16 +46,19 @@ fn symbols(library: Library) -> &'static [&'static str] {
 
 /// `partner` is the cuBLASLt to load before a cuBLAS.
 pub fn examine_library(library: Library, path: &Path, partner: Option<&Path>) -> LibraryFacts {
-    static OTHER: Slot = Slot::empty();
-    partner.into_iter().for_each(|path| drop(lt::LIBRARY.load(path)));
-    let (slot, loaded) =
+    static OTHER: SharedLibrary = SharedLibrary::empty();
+    if let Some(partner) = partner {
+        drop(lt::LIBRARY.load(partner));
+    }
+    let (file, loaded) =
         if library == Nvrtc { (&rtc::LIBRARY, load_nvrtc(path)) } else { (&OTHER, OTHER.load(path)) };
     if let Err(error) = loaded {
         return LibraryFacts { load_error: Some(error.to_string()), ..LibraryFacts::default() };
     }
-    let (version, missing) = (version(library, slot).unwrap_or_default(), slot.missing(symbols(library)));
+    let version = version(library, file).unwrap_or_default();
+    let missing = file.missing(symbols(library));
     let cuda = match library {
-        Cublas | CublasLt => number(slot, &format!("{}GetCudartVersion", library.stem()))
+        Cublas | CublasLt => number(file, &format!("{}GetCudartVersion", library.stem()))
             .map(Version::of_cuda)
             .or(Some(version.release())),
         Nvrtc => Some(version.clone()),
@@ -88,26 +84,27 @@ pub(crate) fn loaded_blas_version(selection: &Selection) -> Version {
     version.unwrap_or_default()
 }
 
-fn number(slot: &Slot, function: &str) -> Option<u32> {
+fn number(file: &SharedLibrary, function: &str) -> Option<u32> {
     // SAFETY: cuBLAS's version functions take nothing, and return a size_t.
-    unsafe { slot.function::<unsafe extern "C" fn() -> usize>(function).map(|get| get() as u32) }
+    unsafe { file.function::<unsafe extern "C" fn() -> usize>(function).map(|get| get() as u32) }
 }
 
-fn version(library: Library, slot: &Slot) -> Option<Version> {
-    let (mut first, mut second) = (0, 0);
+fn version(library: Library, file: &SharedLibrary) -> Option<Version> {
+    let mut first = 0;
+    let mut second = 0;
     // SAFETY: these are the signatures in NVIDIA's headers, and 0 is success in each library.
     unsafe {
         match library {
             Nvrtc => {
-                let get = slot.function::<unsafe extern "C" fn(*mut u32, *mut u32) -> i32>("nvrtcVersion")?;
+                let get = file.function::<unsafe extern "C" fn(*mut u32, *mut u32) -> i32>("nvrtcVersion")?;
                 (get(&mut first, &mut second) == 0).then(|| Version::of([first, second]))
             }
-            CublasLt => number(slot, "cublasLtGetVersion")
+            CublasLt => number(file, "cublasLtGetVersion")
                 .map(|all| Version::of([all / 10_000, all / 100 % 100, all % 100])),
             Driver | Nvml | Cupti => None,
             _ => {
                 let name = format!("{}GetProperty", library.stem());
-                let get = slot.function::<unsafe extern "C" fn(i32, *mut u32) -> i32>(&name)?;
+                let get = file.function::<unsafe extern "C" fn(i32, *mut u32) -> i32>(&name)?;
                 (0..3)
                     .map(|part| (get(part, &mut first) == 0).then_some(first))
                     .collect::<Option<Vec<_>>>()
@@ -120,22 +117,23 @@ fn version(library: Library, slot: &Slot) -> Option<Version> {
 /// Makes a handle in an optional library, and leaves it for the process's end to free.
 pub fn make_handle(library: Library, path: &Path, selection: &Selection, ordinal: u32) -> Result<()> {
     const DEFAULT_GENERATOR: i32 = 100;
-    static SLOT: Slot = Slot::empty();
+    static FILE: SharedLibrary = SharedLibrary::empty();
     type Handle = *mut c_void;
     extern "C" fn ignore(_: Handle, _: u32, _: u32, _: Handle) {}
 
     let _context = Device::open(selection, ordinal)?;
-    SLOT.load(path)?;
-    let (name, mut handle) = (symbols(library).first().copied().unwrap_or_default(), null_mut());
+    FILE.load(path)?;
+    let name = symbols(library).first().copied().unwrap_or_default();
+    let mut handle = null_mut();
     // SAFETY: these are the signatures in NVIDIA's headers. cuFFT's handle is an int, for which there is room.
     let status = unsafe {
         match library {
-            Curand => SLOT.function::<unsafe extern "C" fn(*mut Handle, i32) -> i32>(name).map(|create| create(&mut handle, DEFAULT_GENERATOR)),
-            Cupti => SLOT
+            Curand => FILE.function::<unsafe extern "C" fn(*mut Handle, i32) -> i32>(name).map(|create| create(&mut handle, DEFAULT_GENERATOR)),
+            Cupti => FILE
                 .function::<unsafe extern "C" fn(*mut Handle, extern "C" fn(Handle, u32, u32, Handle), Handle) -> i32>(name)
                 .map(|create| create(&mut handle, ignore, null_mut())),
             Cufft | Cusolver | Cusparse | Cudnn => {
-                SLOT.function::<unsafe extern "C" fn(*mut Handle) -> i32>(name).map(|create| create(&mut handle))
+                FILE.function::<unsafe extern "C" fn(*mut Handle) -> i32>(name).map(|create| create(&mut handle))
             }
             _ => refuse!(Internal, "{} is not optional", library.name()),
         }

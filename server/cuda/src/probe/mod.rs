@@ -6,7 +6,8 @@ mod nvml;
 
 pub use driver::{CardFacts, DriverFacts, examine_driver};
 pub(crate) use library::loaded_blas_version;
-pub use library::{CompilerFacts, LibraryFacts, examine_library, make_handle};
+pub use library::{LibraryFacts, examine_library, make_handle};
 pub use nvml::{NvmlFacts, NvmlFailure, Telemetry, examine_nvml};
 
 pub use crate::api::take_driver_status;
+pub use crate::compiler::CompilerFacts;

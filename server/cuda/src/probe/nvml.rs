@@ -1,4 +1,4 @@
-//! Telemetry. Any figure may be denied by itself, as under MIG and WSL.
+//! Reads the cards' telemetry from NVML. Any single figure may be denied, as under MIG and WSL.
 
 use std::path::Path;
 
@@ -11,9 +11,9 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct NvmlFacts {
     pub failure: Option<NvmlFailure>,
-    /// Such as 550.54.15.
+    /// The driver's version, such as 550.54.15.
     pub driver_version: Option<String>,
-    /// In NVML's order, which is not CUDA's. A card's MIG instances follow it.
+    /// The cards are in NVML's order, which is not CUDA's. A card's MIG instances follow it.
     pub cards: Vec<Telemetry>,
 }
 
@@ -26,23 +26,23 @@ pub enum NvmlFailure {
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Telemetry {
-    /// As CUDA's devices are described, with `GPU-` before a MIG instance's too.
+    /// The UUID as CUDA's devices are described, which starts with `GPU-` even for a MIG instance.
     pub uuid: String,
-    /// As `nvidia-smi -L` lists it, and as `CUDA_VISIBLE_DEVICES` takes it.
+    /// The UUID as `nvidia-smi -L` lists it, and as `CUDA_VISIBLE_DEVICES` takes it.
     pub listed_as: String,
     /// Free and total bytes.
     pub memory: Option<(u64, u64)>,
     pub load_percent: Option<u32>,
     pub celsius: Option<u32>,
-    /// Drawn, and allowed.
+    /// The power that the card draws, and its limit.
     pub watts: [Option<f64>; 2],
     pub throttling: Option<Vec<String>>,
-    /// Since the driver was loaded: corrected, and not.
+    /// The corrected and the uncorrected errors since the driver was loaded.
     pub ecc_errors: [Option<u64>; 2],
-    /// Now, and at best.
+    /// Each PCIe figure is given as its current value and its maximum.
     pub pcie_generation: [Option<u32>; 2],
     pub pcie_lanes: [Option<u32>; 2],
-    /// The ids and names of the processes that compute on it.
+    /// The ids and names of the processes that compute on the card.
     pub processes: Vec<(u32, String)>,
 }
 
@@ -50,7 +50,7 @@ pub struct Telemetry {
 const POWER_CAP: &str = "power cap";
 
 impl Telemetry {
-    /// Whether more than its power cap holds it back.
+    /// Whether anything but its power cap slows the card down.
     pub fn is_throttled(&self) -> Option<bool> {
         self.throttling.as_ref().map(|reasons| reasons.iter().any(|reason| reason != POWER_CAP))
     }

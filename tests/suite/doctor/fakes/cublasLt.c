@@ -17,13 +17,19 @@ static void multiply(void *arguments) {
     // With FAKE_SLOW_TYPE, a multiplication takes 0.25 µs, and nine times as long in that type.
     int slowness = !getenv("FAKE_SLOW_TYPE") ? 0 : product->a.type == setting("FAKE_SLOW_TYPE", 0) ? 9 : 1;
     *(double *)of_driver("fake_clock") += 0.25e-6 * slowness * product->m * product->n * product->k;
+    // Decoding an element takes far longer than multiplying it, so each is decoded once.
+    long k = product->k;
+    double *left = malloc((product->n + 1) * k * sizeof(double)), *rights = left + k;
+    for (long at = 0; at < product->n * k; at++) rights[at] = element(&product->b, at % k, at / k);
     for (long row = 0; row < product->m; row++) {
+        for (long at = 0; at < k; at++) left[at] = element(&product->a, row, at);
         for (long column = 0; column < product->n; column++) {
             double sum = is_off;
-            for (long at = 0; at < product->k; at++) sum += element(&product->a, row, at) * element(&product->b, at, column);
+            for (long at = 0; at < k; at++) sum += left[at] * rights[column * k + at];
             store((void *)product->result.address, product->result.type, column * product->result.pitch + row, sum);
         }
     }
+    free(left);
 }
 
 // The fake cuBLAS calls this, and so needs this file, as the real one does.

@@ -132,34 +132,53 @@ int cuGraphLaunch(Graph *instance, Stream *stream) {
 // It refuses what the real one would: a target past the card, and PTX past the driver.
 int cuModuleLoadDataEx(void **module, const char *image) {
     MAY_FAIL(current);
-    if (setting("CUDA_DISABLE_PTX_JIT", 0)) return 223;
-    if (setting("FAKE_NEEDS_JIT", 0) && !dlopen("libnvidia-ptxjitcompiler.so.1", RTLD_LAZY | RTLD_NOLOAD)) return 221;
+    int is_ptx = strstr(image, ".version ") != 0;
+    *module = strdup(image);
+    if (is_ptx && setting("CUDA_DISABLE_PTX_JIT", 0)) return 223;
+    if (is_ptx && setting("FAKE_NEEDS_JIT", 0) && !dlopen("libnvidia-ptxjitcompiler.so.1", RTLD_LAZY | RTLD_NOLOAD)) return 221;
     const char *target = strstr(image, ".target sm_"), *origin = strstr(image, "// CUDA ");
     if (target && atoi(target + 11) > setting("FAKE_SM", 90)) return 218;
     return origin && atoi(origin + 8) > setting("FAKE_CUDA", 12040) ? 222 : 0;
 }
 
-int cuModuleGetFunction(char **function, void *module, const char *name) { *function = strdup(name); return 0; }
+// A function is its module's image, which holds its source.
+int cuModuleGetFunction(void **function, void *module) { *function = module; return 0; }
 
-// The start of map.cu's arguments. Two instructions are taken for Relu, and one for a conversion.
-// A fill, which has no input, is left undone.
-typedef struct { void *address; int64_t strides[8]; int type, is_packed; } View;
-typedef struct { uint64_t packs[2]; int rank, instructions; uint64_t extents[8]; View output, input; } Map;
+// These are the arguments of a generated kernel that reads one dense tensor and writes another. Any other does nothing.
+typedef struct { int steps; void *input, *output; } Arguments;
+typedef struct { int first_blocks[32]; Arguments members[32]; } Batch;
+typedef struct { Arguments arguments; int width, input_type, output_type, is_relu; } Pointwise;
 
-static void map(void *arguments) {
-    static const int types[] = {F64, F32, F16, BF16, F8E4M3};
-    Map *map = arguments;
-    for (uint64_t at = 0; at < map->extents[0]; at++) {
-        double value = load(map->input.address, types[map->input.type], at);
-        store(map->output.address, types[map->output.type], at, map->instructions > 1 && value < 0 ? 0 : value);
+static int type_of(const char *source, const char *field) {
+    static const struct { const char *name; int type; } types[] =
+        {{"double", F64}, {"float", F32}, {"F16", F16}, {"BF16", BF16}, {"signed char", F8E4M3}};
+    for (int at = 0; at < 5; at++) {
+        char declaration[64];
+        snprintf(declaration, sizeof declaration, " %s * %s", types[at].name, field);
+        if (strstr(source, declaration)) return types[at].type;
+    }
+    return -1;
+}
+
+static void pointwise(void *work) {
+    Pointwise *loop = work;
+    for (long at = 0; at < loop->arguments.steps * loop->width; at++) {
+        double value = load(loop->arguments.input, loop->input_type, at);
+        store(loop->arguments.output, loop->output_type, at, loop->is_relu && value < 0 ? 0 : value);
     }
 }
 
-int cuLaunchKernel(const char *name, unsigned blocks, unsigned gy, unsigned gz, unsigned bx, unsigned by, unsigned bz,
+int cuLaunchKernel(const char *source, unsigned blocks, unsigned gy, unsigned gz, unsigned bx, unsigned by, unsigned bz,
                    unsigned shared, void *stream, void **parameters) {
     MAY_FAIL(current);
-    if (!strncmp(name, "map_f", 5) && ((Map *)parameters[0])->input.address) fake_enqueue(map, parameters[0], sizeof(Map));
-    if (!strcmp(name, "squares")) for (unsigned at = 0; at < blocks; at++) (*(int **)parameters[0])[at] = at * at;
+    int input_type = type_of(source, "buffer_8;"), output_type = type_of(source, "buffer_16;\n}");
+    if (!strstr(source, "KERNEL pointwise_") || input_type < 0 || output_type < 0) return 0;
+    int width = atoi(strstr(source, "WIDTH = ") + strlen("WIDTH = "));
+    Batch alone = {{0, -1}, {*(Arguments *)parameters[0]}}, *batch = strstr(source, "MEMBERS") ? parameters[0] : &alone;
+    for (int member = 0; member < 32 && batch->first_blocks[member] >= 0; member++) {
+        Pointwise loop = {batch->members[member], width, input_type, output_type, strstr(source, "Relu<") != 0};
+        fake_enqueue(pointwise, &loop, sizeof loop);
+    }
     return 0;
 }
 

@@ -4,10 +4,11 @@
 //! batch that spans 2³¹ elements. A matrix that the library cannot use where it lies is *staged*: each tile of it
 //! is copied to the workspace. A staged output sums the tiles of k in the accumulator's type, and is rounded once.
 
-use telegpu_compute::plan::GemmStep;
+use telegpu_compiler::ir::{GemmStep, Matrices};
 use telegpu_graph::{DType, Result, refuse};
 
 use super::faults::{Fault, Faults, SMALLEST_STAGE, takes_algorithm_66};
+use super::types::sum_dtype;
 
 /// The longest m, n or k of a call. It is also below the extent from which NVIDIA's note CUB-10445 applies.
 const MAX_EXTENT: u64 = 1 << 21;
@@ -21,6 +22,8 @@ const MAX_SPAN: u64 = 1 << 30;
 const MIN_TILE_ROWS: u64 = 16;
 /// The worker's thread makes the calls, so one GEMM may not keep it for longer than these take.
 const MAX_CALLS: u64 = 1 << 17;
+/// The library is offered at most this much workspace for a call.
+pub(super) const OFFERED_WORKSPACE_BYTES: u64 = 32 << 20;
 /// Every buffer starts at a multiple of this many bytes.
 pub(super) const ALIGNMENT: u64 = 256;
 
@@ -37,12 +40,12 @@ const OVERREAD_OPERAND_BYTES: u64 = 1 << 20;
 /// The most that the copies of a shared operand take.
 const SHARED_COPIES_BYTES: u64 = 16 << 20;
 /// Two partial sums of a larger output do not fit the library's workspace, so it does not split k.
-const MAX_SPLIT_OUTPUT: u64 = super::OFFERED_WORKSPACE_BYTES / 8;
+const MAX_SPLIT_OUTPUT: u64 = OFFERED_WORKSPACE_BYTES / 8;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Api {
+pub enum Api {
     Lt,
-    Plain,
+    Cublas,
 }
 
 /// A batch of row-major matrices, as it is stored. Distances are in elements.
@@ -105,7 +108,7 @@ pub(super) struct Tile {
     pub batch: u64,
     /// The first of the output's columns, and so of the bias's.
     pub first_column: u64,
-    /// Whether it is the first of the tiles whose products are summed.
+    /// Whether this is the first of the tiles whose products are summed.
     pub starts_sum: bool,
     pub ends_sum: bool,
     tf32: bool,
@@ -143,9 +146,9 @@ pub(super) struct Tiling {
 impl Tiling {
     pub fn new(step: &GemmStep, api: Api, faults: &Faults) -> Result<Self> {
         let mut tiling = Self {
-            a: Operand::new(step.a_dtype, [step.m, step.k], step.stride_a, step.trans_a),
-            b: Operand::new(step.b_dtype, [step.k, step.n], step.stride_b, step.trans_b),
-            output: Operand::new(step.dtype, [step.m, step.n], step.m * step.n, false),
+            a: Operand::new(step.a, [step.m, step.k]),
+            b: Operand::new(step.b, [step.k, step.n]),
+            output: Operand::new(step.outputs(), [step.m, step.n]),
             tf32: step.tf32,
             batch: Axis::new(step.batch, MAX_BATCH),
             m: Axis::new(step.m, MAX_EXTENT),
@@ -157,8 +160,8 @@ impl Tiling {
         tiling.avoid_faults(api, faults);
 
         let is_output_staged = tiling.k.count() > 1 || tiling.output.staged_as.is_some();
-        tiling.output.staged_as = is_output_staged.then_some(super::sum_dtype(step.dtype));
-        if api == Api::Plain && step.a_dtype.is_fp8() {
+        tiling.output.staged_as = is_output_staged.then_some(sum_dtype(step.dtype));
+        if api == Api::Cublas && step.a.dtype.is_fp8() {
             // cuBLAS has no fp8, and both 16-bit types hold every fp8 value exactly.
             let wide = if step.dtype == DType::BF16 { DType::BF16 } else { DType::F16 };
             tiling.a.staged_as = Some(wide);
@@ -170,7 +173,7 @@ impl Tiling {
                 LimitExceeded,
                 "a batch of {} {} products takes {calls} calls of this cuBLAS, and the limit is {MAX_CALLS}; split the batch",
                 step.batch,
-                step.a_dtype
+                step.a.dtype
             );
         }
         Ok(tiling)
@@ -237,7 +240,7 @@ impl Tiling {
         // cuBLASLt says how it splits k, so `lt` passes over a faulty choice. cuBLAS does not say.
         let may_split = self.k.extent > 2 * SMALLEST_STAGE
             && self.batch.tile * self.m.tile * self.n.tile <= MAX_SPLIT_OUTPUT;
-        if api == Api::Plain
+        if api == Api::Cublas
             && faults.has(Fault::UnevenSplitK)
             && takes_algorithm_66(dtype, self.tf32)
             && may_split
@@ -277,7 +280,7 @@ impl Tiling {
 }
 
 impl Matrix {
-    /// The elements of that many dense matrices of this shape.
+    /// Counts the elements in a dense batch of matrices of this shape.
     pub fn elements(&self, batch: u64) -> u64 {
         self.rows * self.columns * if self.stride == 0 { 1 } else { batch }
     }
@@ -286,16 +289,17 @@ impl Matrix {
 #[derive(Clone, Copy, Debug, PartialEq)]
 struct Operand {
     whole: Matrix,
+    offset: u64,
     staged_as: Option<DType>,
     is_copied_for_each_product: bool,
 }
 
 impl Operand {
     /// `shape` is the one that the product sees, after the transposition.
-    fn new(dtype: DType, shape: [u64; 2], stride: u64, transposed: bool) -> Self {
-        let [rows, columns] = if transposed { [shape[1], shape[0]] } else { shape };
-        let whole = Matrix { dtype, rows, columns, pitch: columns, stride, transposed };
-        Self { whole, staged_as: None, is_copied_for_each_product: false }
+    fn new(Matrices { dtype, offset, pitch, stride, is_transposed, .. }: Matrices, shape: [u64; 2]) -> Self {
+        let [rows, columns] = if is_transposed { [shape[1], shape[0]] } else { shape };
+        let whole = Matrix { dtype, rows, columns, pitch, stride, transposed: is_transposed };
+        Self { whole, offset, staged_as: None, is_copied_for_each_product: false }
     }
 
     /// Shortens the axis of its rows until a tile spans no more than [`MAX_SPAN`].
@@ -326,7 +330,7 @@ impl Operand {
         let is_shared = matrix.stride == 0 && !self.is_copied_for_each_product;
         let dense_stride = if is_shared { 0 } else { matrix.rows * matrix.columns };
         Window {
-            offset: batch.start * whole.stride + rows.start * whole.pitch + columns.start,
+            offset: self.offset + batch.start * whole.stride + rows.start * whole.pitch + columns.start,
             matrix,
             staged: self.staged_as.map(|dtype| Matrix {
                 dtype,

@@ -1,9 +1,10 @@
-use telegpu_compute::plan::GemmStep;
+use telegpu_compiler::ir::{GemmStep, Matrices};
 use telegpu_graph::DType::{self, *};
 use telegpu_graph::Reason;
 
 use super::{Api, Tile, Tiling};
 use crate::libraries::Version;
+use crate::matmul::Target;
 use crate::matmul::{Epilogue, Faults, Matmul, dense_step};
 
 const BOUNDARY: u64 = 1 << 31;
@@ -17,11 +18,18 @@ fn tiles(step: &GemmStep, api: Api, faults: &Faults) -> Vec<Tile> {
 }
 
 fn in_every_layout(dtype: DType, extents: [u64; 4]) -> [GemmStep; 4] {
+    let [_, m, n, k] = extents;
+    let plain = dense_step(dtype, extents);
     [(false, false), (false, true), (true, false), (true, true)].map(|(trans_a, trans_b)| GemmStep {
-        trans_a,
-        trans_b,
-        ..dense_step(dtype, extents)
+        a: Matrices::dense(plain.a.place, dtype, [m, k], trans_a),
+        b: Matrices::dense(plain.b.place, dtype, [k, n], trans_b),
+        ..plain
     })
+}
+
+fn outline(step: &GemmStep, version: &str, sm: i32) -> Matmul {
+    Matmul::outline(step, &Target { sm, multiprocessors: 1, api: Api::Lt, faults: faults(version, sm) })
+        .unwrap()
 }
 
 #[test]
@@ -66,7 +74,7 @@ fn the_calls_do_all_the_work_and_none_comes_near_32_bits() {
 
 #[test]
 fn a_long_sum_of_halves_is_kept_in_f32_and_takes_little_workspace() {
-    let step = GemmStep { trans_b: true, ..dense_step(F16, [1, 8, 8, 1 << 30]) };
+    let [_, step, ..] = in_every_layout(F16, [1, 8, 8, 1 << 30]);
     let tiles = tiles(&step, Api::Lt, &Faults::default());
     assert!(tiles.iter().all(|tile| tile.problem().output.dtype == F32));
     assert_eq!(tiles.iter().position(|tile| tile.ends_sum), Some(tiles.len() - 1));
@@ -92,7 +100,8 @@ fn large_or_batched_int8_is_cut_only_for_cublas_13_0() {
 
 #[test]
 fn each_product_gets_a_copy_of_a_small_shared_operand_on_sm_120() {
-    let step = GemmStep { stride_a: 0, ..dense_step(F16, [10, 8, 8, 8]) };
+    let mut step = dense_step(F16, [10, 8, 8, 8]);
+    step.a.stride = 0;
     let stride = |sm| tiles(&step, Api::Lt, &faults("13.1.0", sm))[0].problem().a.stride;
     assert_eq!([stride(90), stride(120)], [0, 64]);
 }
@@ -103,8 +112,8 @@ fn cublas_is_given_no_k_that_it_could_split_wrongly() {
         let tiles = tiles(&dense_step(F16, [1, 64, 64, 1160]), api, &faults(version, 90));
         Vec::from_iter(tiles.iter().map(|tile| tile.problem().k()))
     };
-    assert_eq!(lengths(Api::Plain, "13.1.0"), [1152, 8]);
-    assert_eq!(lengths(Api::Plain, "12.4.5"), [1160]);
+    assert_eq!(lengths(Api::Cublas, "13.1.0"), [1152, 8]);
+    assert_eq!(lengths(Api::Cublas, "12.4.5"), [1160]);
     assert_eq!(lengths(Api::Lt, "13.1.0"), [1160]);
 }
 
@@ -112,8 +121,8 @@ fn cublas_is_given_no_k_that_it_could_split_wrongly() {
 fn an_old_library_does_not_add_the_bias_of_a_vector() {
     let epilogue = |version, [m, n]: [u64; 2]| {
         let plain = dense_step(F32, [1, m, n, 8]);
-        let step = GemmStep { bias: Some(plain.a), ..plain };
-        Matmul::outline(&step, Api::Lt, &faults(version, 80)).unwrap().epilogue
+        let step = GemmStep { bias: Some(plain.a.place), ..plain };
+        outline(&step, version, 80).epilogue
     };
     assert!(matches!(epilogue("12.8.3", [1, 8]), Epilogue::InPlace(_)));
     assert!(matches!(epilogue("12.8.3", [8, 1]), Epilogue::InPlace(_)));
@@ -124,8 +133,9 @@ fn an_old_library_does_not_add_the_bias_of_a_vector() {
 #[test]
 fn a_batch_on_pascal_finds_c_in_its_output() {
     let copies_c = |version, sm, batch| {
-        let step = dense_step(F32, [batch, 8, 8, 8]);
-        Matmul::outline(&step, Api::Lt, &faults(version, sm)).unwrap().needs_c_in_output
+        let plain = dense_step(F32, [batch, 8, 8, 8]);
+        let step = GemmStep { c: Some(plain.a.place), ..plain };
+        !outline(&step, version, sm).copy_of_c.is_empty()
     };
     assert!(copies_c("12.4.5", 61, 2));
     assert!(!copies_c("12.4.5", 61, 1));
@@ -135,7 +145,7 @@ fn a_batch_on_pascal_finds_c_in_its_output() {
 
 #[test]
 fn a_long_thin_sum_of_an_odd_length_has_aligned_operands() {
-    let step = GemmStep { trans_b: true, ..dense_step(F16, [2, 2, 1, (1 << 23) + 1]) };
+    let [_, step, ..] = in_every_layout(F16, [2, 2, 1, (1 << 23) + 1]);
     for problem in tiles(&step, Api::Lt, &Faults::default()).iter().map(Tile::problem) {
         let is_aligned = problem.alignment >= 16 && problem.a.pitch % 8 == 0 && problem.b.pitch % 8 == 0;
         assert!(is_aligned || problem.k() < 32, "{problem:?}");

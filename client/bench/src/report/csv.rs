@@ -1,0 +1,93 @@
+//! The report as one table: a row for each run, followed by one for each of its seconds.
+
+use anyhow::Result;
+use serde::Serialize;
+use telegpu_graph::printable;
+
+use super::contents::Report;
+use crate::load::{Figures, Latency};
+use crate::run::Run;
+
+#[derive(Serialize)]
+struct Row<'a> {
+    /// This is `run` for a whole run's row, and `second` for one second's.
+    scope: &'static str,
+    run: &'a str,
+    workload: &'a str,
+    second: Option<u64>,
+    clients: usize,
+    depth: usize,
+    rate: Option<f64>,
+    requests: u64,
+    succeeded: u64,
+    errors: u64,
+    shed: u64,
+    requests_per_second: f64,
+    tflop_per_second: Option<f64>,
+    gb_per_second: Option<f64>,
+    mean_us: Option<f64>,
+    p50_us: Option<f64>,
+    p90_us: Option<f64>,
+    p99_us: Option<f64>,
+    p999_us: Option<f64>,
+    max_us: Option<f64>,
+    held_us: Option<f64>,
+    network_us: Option<f64>,
+    queue_us: Option<f64>,
+    transfer_us: Option<f64>,
+    device_us: Option<f64>,
+    unsent: Option<u64>,
+    checked: Option<u64>,
+    wrong: Option<u64>,
+    tester_bottleneck: Option<bool>,
+}
+
+pub fn render(report: &Report) -> Result<String> {
+    let mut writer = csv::Writer::from_writer(Vec::new());
+    for run in report.every_run() {
+        // Both begin with a name of the tester's own, so no spreadsheet takes them for a formula.
+        let texts = [&run.name, &run.label].map(|text| printable(text));
+        writer.serialize(row(run, &texts, None, &run.figures))?;
+        for second in &run.seconds {
+            writer.serialize(row(run, &texts, Some(second.second), &second.figures))?;
+        }
+    }
+    Ok(String::from_utf8(writer.into_inner()?)?)
+}
+
+fn row<'a>(run: &Run, [name, label]: &'a [String; 2], second: Option<u64>, figures: &Figures) -> Row<'a> {
+    let latency = |part: fn(Latency) -> f64| figures.latency_us.map(part);
+    let whole = second.is_none().then_some(run);
+    let split = whole.and_then(|run| run.split_us);
+    Row {
+        scope: if whole.is_some() { "run" } else { "second" },
+        run: name,
+        workload: label,
+        second,
+        clients: run.load.clients,
+        depth: run.load.depth,
+        rate: run.load.rate,
+        requests: figures.requests,
+        succeeded: figures.succeeded,
+        errors: figures.errors,
+        shed: figures.shed,
+        requests_per_second: figures.requests_per_second,
+        tflop_per_second: figures.tflop_per_second,
+        gb_per_second: figures.gb_per_second,
+        mean_us: latency(|latency| latency.mean),
+        p50_us: latency(|latency| latency.p50),
+        p90_us: latency(|latency| latency.p90),
+        p99_us: latency(|latency| latency.p99),
+        p999_us: latency(|latency| latency.p999),
+        max_us: latency(|latency| latency.max),
+        held_us: split.map(|split| split.held),
+        network_us: split.map(|split| split.network),
+        queue_us: split.map(|split| split.queue),
+        transfer_us: split.map(|split| split.transfer),
+        device_us: split.map(|split| split.device),
+        unsent: whole.map(|run| run.unsent),
+        checked: whole.map(|run| run.check.checked),
+        wrong: whole.map(|run| run.check.wrong),
+        tester_bottleneck: whole.map(|run| run.tester.bottleneck),
+    }
+}

@@ -1,0 +1,19 @@
+//! The kinds of request that the tester can send. Each is a file here, and a variant of `Command`.
+
+mod case;
+mod gemm;
+mod launch;
+mod model;
+mod ping;
+mod session;
+mod transfer;
+mod workload;
+
+pub use case::{Answer, Case, Reply, Sender};
+pub use gemm::Gemm;
+pub use launch::Launch;
+pub use model::Model;
+pub use ping::Ping;
+pub use session::Session;
+pub use transfer::{Download, Upload};
+pub use workload::{Workload, wrong_value};

@@ -1,0 +1,13 @@
+//! What the `telegpu` command and the Python package tell people: the doctor's report, tables and drawings.
+
+pub mod doctor;
+pub mod inspection;
+mod login_line;
+mod models;
+mod table;
+mod usage;
+
+pub use doctor::machine::{findings_text, machine_text};
+pub use login_line::login_line;
+pub use models::{model_json, models_table, trial_notes};
+pub use usage::{UsageSample, usage_tables};

@@ -1,0 +1,73 @@
+//! Carries a lease's commands over one call after another.
+//!
+//! Sending a command again is always safe: the server knows it by its sequence number.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use telegpu_graph::{Error, Reason, Result};
+use telegpu_proto::chunks::{EXECUTE_PATH, Reader};
+use telegpu_proto::codec::decode_shared;
+
+use crate::commands::Commands;
+use crate::connection::PATIENCE;
+use crate::route::Route;
+
+const SHORTEST_PAUSE: Duration = Duration::from_millis(20);
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+
+/// Returns when the lease is over, with the cause. Only the server can say so, since it keeps a lapsed lease for a long time.
+pub async fn carry(route: &Route, commands: &Arc<Commands>) -> Error {
+    let mut last_contact = Instant::now();
+    let mut pause = SHORTEST_PAUSE;
+    loop {
+        let cause = match attach(route, commands).await {
+            Ok(replies) => {
+                commands.note_server_is_back();
+                let cause = tokio::select! {
+                    biased;
+                    cause = read_replies(route, commands, replies) => cause,
+                    cause = route.silence() => cause,
+                };
+                last_contact = Instant::now();
+                pause = SHORTEST_PAUSE;
+                cause
+            }
+            Err(cause) => cause,
+        };
+        // Only this client knows the lease, so what fences it is one of its own calls, arriving late.
+        if !matches!(cause.reason(), Reason::Unreachable | Reason::StreamFenced)
+            || commands.ending().is_some()
+        {
+            return cause;
+        }
+        // Callers get their error soon, but the tensors are not given up while the lease may be alive.
+        if last_contact.elapsed() > PATIENCE {
+            commands.give_up_waiting(&cause);
+        }
+        tokio::time::sleep(pause).await;
+        pause = LONGEST_PAUSE.min(2 * pause);
+    }
+}
+
+async fn attach(route: &Route, commands: &Arc<Commands>) -> Result<Reader> {
+    let call = commands.rewind(route.lease_id.clone());
+    let commands = commands.clone();
+    let frames = futures_util::stream::poll_fn(move |context| commands.poll_frames(call, context));
+    let attaching = route.call(&route.connection.channel, EXECUTE_PATH, frames, usize::MAX);
+    let attached = tokio::time::timeout(PATIENCE, attaching).await;
+    attached.map_err(|_| route.connection.no_answer_in(PATIENCE))?
+}
+
+async fn read_replies(route: &Route, commands: &Commands, mut replies: Reader) -> Error {
+    loop {
+        match replies.next_encoded().await {
+            Ok(Some(bytes)) => match decode_shared(bytes) {
+                Ok(reply) => commands.answer(reply),
+                Err(error) => return error,
+            },
+            Ok(None) => return route.connection.unreachable("it ended the command stream"),
+            Err(status) => return route.connection.explain(&status),
+        }
+    }
+}

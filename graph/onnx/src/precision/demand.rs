@@ -1,0 +1,137 @@
+//! What the readers of each value ask of it. This is worked out from the outputs backwards.
+
+use telegpu_graph::ops::{Elementwise, Op, ReductionKind, Role};
+use telegpu_graph::{Graph, Node, ValueId};
+
+use crate::model::MASK_POSITION;
+
+#[derive(Clone, Copy, Default)]
+pub struct Demand {
+    pub digits: Digits,
+    /// The value reaches an output, a divisor, a root or a logarithm with no product or normalisation in between.
+    /// There a small element counts for itself, and does not vanish beside its neighbours.
+    pub is_exposed: bool,
+    /// The value reaches a product or a normalisation through nothing but moves and additions, so it is not a mask.
+    pub is_activation: bool,
+    /// A sum or a mean reads the value.
+    pub is_summed: bool,
+}
+
+/// How far back the steps that make a value must keep f32's digits.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Digits {
+    #[default]
+    Nowhere,
+    /// This is for scores, masks and the operands of logarithms, whose absolute error counts however large they are.
+    SinceTheLastProduct,
+    /// This is for the cross term of a squared distance, which cancels against the squared lengths.
+    InTheLastProduct,
+    /// This is for angles, which may be the product of positions and frequencies.
+    ThroughProducts,
+}
+
+/// Returns the demand on each of the graph's values.
+pub fn demands(graph: &Graph) -> Vec<Demand> {
+    let mut demands = vec![Demand::default(); graph.inputs().len() + graph.nodes().len()];
+    for &output in graph.outputs() {
+        demands[output].is_exposed = true;
+    }
+    let squares = squares(graph);
+    let follows_a_product = follows_a_product(graph);
+    for (value, node) in graph.results().rev() {
+        let is_addition = matches!(node.op, Op::Elementwise(Elementwise::Add | Elementwise::Sub));
+        let addend = node.inputs.get(2).copied().flatten().filter(|_| matches!(node.op, Op::Gemm(_)));
+        let is_summed = |operand: ValueId| squares[operand] == Squares::Summed;
+        let is_cross_term = |operand: ValueId| !is_summed(operand) && follows_a_product[operand];
+        if addend.is_some_and(is_summed)
+            || (is_addition && node.operands().any(is_summed) && node.operands().any(is_cross_term))
+        {
+            demands[value].digits = demands[value].digits.max(Digits::InTheLastProduct);
+        }
+        for (position, input) in node.inputs.iter().enumerate() {
+            if let Some(input) = input.filter(|_| node.op.role(position) == Role::Data) {
+                let asked = of_operand(node, position, demands[value]);
+                let demand = &mut demands[input];
+                demand.digits = demand.digits.max(asked.digits);
+                demand.is_exposed |= asked.is_exposed;
+                demand.is_activation |= asked.is_activation;
+                demand.is_summed |= asked.is_summed;
+            }
+        }
+    }
+    demands
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Squares {
+    None,
+    Each,
+    Summed,
+}
+
+/// For each of the graph's values, whether it holds squares or their sums.
+fn squares(graph: &Graph) -> Vec<Squares> {
+    use Elementwise::{Add, Mul, Pow, Sub};
+    let mut squares = vec![Squares::None; graph.inputs().len()];
+    for (_, node) in graph.results() {
+        let inherited = node.operands().map(|operand| squares[operand]).max().unwrap_or(Squares::None);
+        squares.push(match &node.op {
+            Op::Elementwise(Pow) => Squares::Each,
+            Op::Elementwise(Mul) if node.inputs[0] == node.inputs[1] => Squares::Each,
+            op if sums(op) && inherited == Squares::Each => Squares::Summed,
+            Op::Movement(_) | Op::Cast(_) | Op::Elementwise(Add | Sub) => inherited,
+            _ => Squares::None,
+        });
+    }
+    squares
+}
+
+/// For each of the graph's values, whether a product went into it. That tells a cross term from the constant that a
+/// normalisation adds to its mean square.
+fn follows_a_product(graph: &Graph) -> Vec<bool> {
+    let mut follows = vec![false; graph.inputs().len()];
+    for (_, node) in graph.results() {
+        follows.push(matches!(node.op, Op::Gemm(_)) || node.operands().any(|operand| follows[operand]));
+    }
+    follows
+}
+
+/// What a node asks of one operand, given what is asked of its result.
+fn of_operand(node: &Node, position: usize, result: Demand) -> Demand {
+    use Elementwise::*;
+    let nothing = Demand::default();
+    let activation = Demand { is_activation: true, ..nothing };
+    let score = Demand { digits: Digits::SinceTheLastProduct, ..nothing };
+    let passed = Demand { digits: result.digits, is_exposed: result.is_exposed, ..nothing };
+    let as_score = Demand { digits: result.digits.max(score.digits), ..passed };
+    match &node.op {
+        Op::Gemm(_) if position == 2 => passed,
+        Op::Gemm(_) if result.digits == Digits::ThroughProducts => {
+            Demand { digits: result.digits, ..nothing }
+        }
+        Op::Attention(_) if position == MASK_POSITION => score,
+        Op::Gemm(_) | Op::Attention(_) => activation,
+        Op::Reduction(op) => match op.kind() {
+            ReductionKind::Normalize { .. } => activation,
+            ReductionKind::Softmax => score,
+            kind if kind.gives_a_position() => nothing,
+            _ => Demand { is_summed: sums(&node.op), ..passed },
+        },
+        Op::Cast(cast) if cast.to.is_integer() => as_score,
+        Op::Elementwise(Exp | Floor | Ceil) => as_score,
+        Op::Elementwise(Sin | Cos) => Demand { digits: Digits::ThroughProducts, ..passed },
+        Op::Elementwise(Div) if position == 1 => Demand { is_exposed: true, ..passed },
+        // What is left of a value near 1, as in log(1 - p), is lost in 16 bits.
+        Op::Elementwise(Log) => Demand { is_exposed: true, ..as_score },
+        Op::Elementwise(Sqrt | Reciprocal | Pow) => Demand { is_exposed: true, ..passed },
+        Op::Elementwise(function) if function.compares() => Demand { is_exposed: true, ..nothing },
+        Op::Movement(_) | Op::Elementwise(Add | Sub) => {
+            Demand { is_activation: result.is_activation, ..passed }
+        }
+        _ => passed,
+    }
+}
+
+pub fn sums(op: &Op) -> bool {
+    matches!(op, Op::Reduction(op) if matches!(op.kind(), ReductionKind::Sum | ReductionKind::Mean | ReductionKind::CumSum { .. }))
+}

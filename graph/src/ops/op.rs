@@ -1,0 +1,100 @@
+//! A node's operation, which hands each question on to the file of its family.
+
+use std::ops::RangeInclusive;
+
+use serde::{Deserialize, Serialize};
+
+use super::attributes::Attributes;
+use super::signature::{Resolved, Signature};
+use super::{
+    Attention, Cast, CheckOverflow, Elementwise, Gemm, Generator, Inputs, Kernel, Movement, Primitive,
+    ReductionOp, Role, SortingOp, StateOp,
+};
+use crate::{DType, Result, TensorSpec};
+
+/// An operation's own spelling of its name, the number of its inputs, and what its attributes make of it.
+pub(super) type Parsed = (&'static str, RangeInclusive<usize>, Result<Op>);
+
+/// Each line has a family, and the primitive that its work becomes.
+macro_rules! families {
+    ($($variant:ident($family:ty) => $primitive:expr,)*) => {
+        /// An operation means what the ONNX operator of its name means, with NumPy's broadcasting.
+        #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+        pub enum Op {
+            $($variant($family),)*
+        }
+
+        impl Op {
+            pub(super) fn names_in_rows() -> impl Iterator<Item = &'static str> {
+                std::iter::empty()$(.chain(<$family>::ROWS.iter().map(|row| row.0)))*
+            }
+
+            pub(super) fn from_row(name: &str, given: &mut Attributes) -> Option<Parsed> {
+                None$(.or_else(|| parse(name, given, Op::$variant)))*
+            }
+
+            /// Checks the inputs, and returns the spec of a result with the primitive that computes it.
+            pub(crate) fn resolve(&self, inputs: &Inputs) -> Result<(TensorSpec, Primitive)> {
+                match self { $(Op::$variant(op) => resolve(op, inputs, $primitive),)* }
+            }
+
+            /// Infers the type of one result from those of the inputs that are given, before any shape is known.
+            pub fn dtype(&self, inputs: &[DType], result: usize) -> DType {
+                match self { $(Op::$variant(op) => Signature::dtype(op, inputs, result),)* }
+            }
+
+            pub fn role(&self, position: usize) -> Role {
+                match self { $(Op::$variant(op) => op.role(position),)* }
+            }
+
+            /// Says how many results a node may name in its `outputs`. An operation with one result has no such list.
+            pub fn named_results(&self) -> Option<RangeInclusive<usize>> {
+                match self { $(Op::$variant(op) => op.named_results(),)* }
+            }
+
+            /// Returns the positions of the inputs that the operation overwrites.
+            pub fn written_inputs(&self) -> &[usize] {
+                match self { $(Op::$variant(op) => op.written_inputs(),)* }
+            }
+
+            /// Whether the operation can fail a launch on the device.
+            pub fn can_fail(&self) -> bool {
+                match self { $(Op::$variant(op) => op.can_fail(),)* }
+            }
+        }
+    };
+}
+
+families! {
+    Gemm(Gemm) => Primitive::Gemm,
+    Elementwise(Elementwise) => Primitive::Map,
+    Cast(Cast) => Primitive::Map,
+    Reduction(ReductionOp) => Primitive::Reduction,
+    Sorting(SortingOp) => Primitive::Sorting,
+    Attention(Attention) => Primitive::Attention,
+    Movement(Movement) => Primitive::Move,
+    Generator(Generator) => Primitive::Sequence,
+    CheckOverflow(CheckOverflow) => |rows| Primitive::CheckOverflow { rows },
+    State(StateOp) => Primitive::State,
+    Kernel(Box<Kernel>) => Primitive::Kernel,
+}
+
+fn parse<F: Signature>(name: &str, given: &mut Attributes, wrap: fn(F) -> Op) -> Option<Parsed> {
+    let (name, arity, parse) = F::ROWS.iter().find(|row| row.0.eq_ignore_ascii_case(name))?;
+    Some((name, arity.clone(), parse(given).map(wrap)))
+}
+
+fn resolve<F: Signature>(
+    op: &F,
+    inputs: &Inputs,
+    wrap: fn(F::Work) -> Primitive,
+) -> Result<(TensorSpec, Primitive)> {
+    let (spec, resolved) = op.resolve(inputs)?;
+    let primitive = match resolved {
+        Resolved::Alias => Primitive::Alias,
+        Resolved::Literal(value) => Primitive::Literal(value),
+        Resolved::Fill(number) => Primitive::Fill(number),
+        Resolved::Computed(work) => wrap(work),
+    };
+    Ok((spec, primitive))
+}

@@ -1,0 +1,178 @@
+//! Brings a GEMM into the form that libraries take: one batch axis, and sizes that tensor cores can use.
+
+use telegpu_graph::ops::Elementwise::{Add, Mul};
+use telegpu_graph::ops::{Gemm as Attributes, GemmShape};
+use telegpu_graph::{DType, Result, Scalar, TensorSpec};
+
+use super::builder::Builder;
+use crate::ir::ScalarId;
+use crate::ir::dataflow::{Gemm, Primitive, Tensor};
+
+/// Tensor cores read rows of a multiple of this many bytes.
+const ROW_BYTES: u64 = 16;
+/// With every side at least this long, padding a 16-bit product costs far less than the slow kernel that it avoids.
+const SHORTEST_PADDED_SIDE: u64 = 256;
+const LEAST_PADDED_MULTIPLICATIONS: f64 = (1 << 29) as f64;
+/// A larger matrix is not copied only to gain speed, since the memory may not be there.
+const MOST_PADDED_ELEMENTS: u64 = 1 << 28;
+
+/// `takes_bias` allows a C that is one row to be added by the library's epilogue.
+pub fn decompose(
+    builder: &mut Builder,
+    attributes: &Attributes,
+    operands: &[Tensor],
+    takes_bias: bool,
+) -> Result<Tensor> {
+    let shape = attributes.shape(&Vec::from_iter(operands.iter().map(|&operand| builder.spec(operand))))?;
+    let alpha = builder.flow.scalars.len();
+    builder.flow.scalars.extend([attributes.factor(), attributes.beta]);
+
+    // BLAS's rules: a zero beta leaves C unread, and a zero alpha leaves A and B unread.
+    let c = operands.get(2).copied().filter(|_| attributes.beta != 0.0);
+    if shape.k == 0 || attributes.factor() == 0.0 || shape.result.elements() == 0 {
+        let Some(c) = c else { return builder.fill(Scalar::Int(0), &shape.result) };
+        let c = builder.expand(c, shape.result.shape())?;
+        return scaled(builder, c, alpha + 1);
+    }
+
+    let a = matrices(builder, operands[0], &shape, stored([shape.m, shape.k], attributes.trans_a))?;
+    let b = matrices(builder, operands[1], &shape, stored([shape.k, shape.n], attributes.trans_b))?;
+    let mut product = Product {
+        gemm: Gemm {
+            trans_a: attributes.trans_a,
+            trans_b: attributes.trans_b,
+            tf32: attributes.tf32,
+            alpha,
+            c: None,
+            bias: None,
+            activation: None,
+            absorbed: Vec::new(),
+        },
+        operands: vec![a, b],
+        shape: &shape,
+    };
+    if builder.dtype(a).size() == 1 {
+        return product.of_narrow_operands(builder, attributes.factor() != 1.0, c);
+    }
+    let is_padded = product.gains_from_padding();
+    if let Some(c) = c {
+        let is_bias = takes_bias && attributes.beta == 1.0 && is_row(builder.spec(c), &shape.result, shape.n);
+        if is_bias && !is_padded {
+            product.gemm.bias = Some(product.operands.len());
+            product.operands.push(c);
+        } else {
+            product.gemm.c = Some(product.operands.len());
+            product.operands.push(builder.expand(c, shape.result.shape())?);
+        }
+    }
+    if is_padded {
+        return product.padded(builder);
+    }
+    Ok(builder.add(Primitive::Gemm(Box::new(product.gemm)), &product.operands, shape.result.clone()))
+}
+
+/// Whether `addend` is one row of a product that has `n` columns and several rows.
+pub fn is_row(addend: &TensorSpec, product: &TensorSpec, n: u64) -> bool {
+    let ends_in_columns = |spec: &TensorSpec| spec.shape().last() == Some(&n);
+    addend.elements() == n && ends_in_columns(addend) && ends_in_columns(product)
+}
+
+fn stored([rows, columns]: [u64; 2], is_transposed: bool) -> [u64; 2] {
+    if is_transposed { [columns, rows] } else { [rows, columns] }
+}
+
+/// Returns the operand as one matrix, or as one for each product.
+fn matrices(
+    builder: &mut Builder,
+    mut operand: Tensor,
+    shape: &GemmShape,
+    [rows, columns]: [u64; 2],
+) -> Result<Tensor> {
+    let mut count = builder.spec(operand).elements() / (rows * columns);
+    if count > 1 {
+        operand = builder.expand(operand, &[&shape.batch[..], &[rows, columns]].concat())?;
+        count = shape.batch.iter().product();
+    }
+    builder.reshape(operand, &[count, rows, columns])
+}
+
+fn scaled(builder: &mut Builder, tensor: Tensor, scalar: ScalarId) -> Result<Tensor> {
+    let dtype = builder.dtype(tensor);
+    let wide = if dtype.is_integer() { dtype } else { dtype.accumulator() };
+    let factor = builder.add(Primitive::Scalar(scalar), &[], TensorSpec::new(wide, [])?);
+    builder.map(Mul, dtype, &[tensor, factor])
+}
+
+struct Product<'a> {
+    gemm: Gemm,
+    operands: Vec<Tensor>,
+    shape: &'a GemmShape,
+}
+
+impl Product<'_> {
+    fn batch(&self) -> u64 {
+        self.shape.batch.iter().product()
+    }
+
+    /// Returns m, n and k, each rounded up if it is the length of some stored row.
+    fn aligned_sizes(&self, element_bytes: usize) -> [u64; 3] {
+        let GemmShape { m, n, k, .. } = *self.shape;
+        let Gemm { trans_a, trans_b, .. } = self.gemm;
+        [(m, trans_a), (n, true), (k, !trans_a || trans_b)].map(|(extent, is_row_length)| {
+            if is_row_length { extent.next_multiple_of(ROW_BYTES / element_bytes as u64) } else { extent }
+        })
+    }
+
+    fn gains_from_padding(&self) -> bool {
+        let GemmShape { m, n, k, ref result, .. } = *self.shape;
+        let largest = [m * n, m * k, n * k].into_iter().fold(0, u64::max).saturating_mul(self.batch());
+        result.dtype().size() == 2
+            && self.aligned_sizes(2) != [m, n, k]
+            && m.min(n).min(k) >= SHORTEST_PADDED_SIDE
+            && result.elements() as f64 * k as f64 >= LEAST_PADDED_MULTIPLICATIONS
+            && largest <= MOST_PADDED_ELEMENTS
+    }
+
+    fn padded(mut self, builder: &mut Builder) -> Result<Tensor> {
+        let [m, n, k] = self.aligned_sizes(builder.dtype(self.operands[0]).size());
+        let batch = self.batch();
+        if let Some(c) = self.gemm.c {
+            self.operands[c] = builder.reshape(self.operands[c], &[batch, self.shape.m, self.shape.n])?;
+        }
+        let sizes = [stored([m, k], self.gemm.trans_a), stored([k, n], self.gemm.trans_b), [m, n]];
+        for (operand, [rows, columns]) in self.operands.iter_mut().zip(sizes) {
+            *operand = builder.pad(*operand, 2, columns)?;
+            *operand = builder.pad(*operand, 1, rows)?;
+        }
+        let spec = self.shape.result.reshaped([batch, m, n])?;
+        let result = builder.add(Primitive::Gemm(Box::new(self.gemm)), &self.operands, spec);
+        let result = builder.slice(result, 1, 0..self.shape.m)?;
+        let result = builder.slice(result, 2, 0..self.shape.n)?;
+        builder.reshape(result, self.shape.result.shape())
+    }
+
+    /// Libraries take 8-bit operands only along k, and neither add C to their product nor scale one of integers.
+    fn of_narrow_operands(
+        mut self,
+        builder: &mut Builder,
+        is_scaled: bool,
+        c: Option<Tensor>,
+    ) -> Result<Tensor> {
+        for (operand, is_across_k) in self.operands.iter_mut().zip([self.gemm.trans_a, !self.gemm.trans_b]) {
+            if is_across_k {
+                *operand = builder.permute(*operand, &[0, 2, 1])?;
+            }
+        }
+        self.gemm.trans_a = false;
+        self.gemm.trans_b = true;
+        let alpha = self.gemm.alpha;
+        let dtype = self.shape.result.dtype();
+        let mut result = self.padded(builder)?;
+        if is_scaled && dtype == DType::I32 {
+            result = scaled(builder, result, alpha)?;
+        }
+        let Some(c) = c else { return Ok(result) };
+        let addend = scaled(builder, c, alpha + 1)?;
+        builder.map(Add, dtype, &[result, addend])
+    }
+}

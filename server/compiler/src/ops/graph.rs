@@ -1,0 +1,223 @@
+//! Walks a graph's live nodes, and hands each to the decomposition of its family.
+
+use std::collections::hash_map::Entry;
+
+use foldhash::HashMap;
+use telegpu_graph::ops::Primitive as Resolved;
+use telegpu_graph::{Concrete, Graph, Part, Result, ValueId, refuse};
+
+use super::attention::{self, AttentionOptions, HasAttention};
+use super::builder::Builder;
+use super::{elementwise, gemm, movement, reduction, rounding, sorting, state};
+use crate::ir::Affine;
+use crate::ir::dataflow::{Dataflow, Primitive, Tensor};
+
+/// A dataflow may have this many nodes for each of the graph's, and this many more. That keeps a plan's size a multiple
+/// of its graph's, although one sort can take thousands.
+const NODES_FOR_EACH: usize = 64;
+const SPARE_NODES: usize = 1 << 18;
+
+struct Decomposer<'a> {
+    builder: Builder,
+    graph: &'a Graph,
+    concrete: &'a Concrete,
+    /// The tensor of each value that has been decomposed.
+    tensors: Vec<Option<Tensor>>,
+    /// The results of each operation that computes several together, by its group.
+    results: HashMap<u32, Vec<Tensor>>,
+    must_round: Vec<bool>,
+    has_failed: Option<Tensor>,
+    attention: AttentionOptions<'a>,
+}
+
+/// `aliased` marks the outputs that share their buffer with an input, and `is_ordered` the nodes that must stay
+/// steps of their own, because ordering edges hold them.
+pub fn decompose(
+    graph: &Graph,
+    concrete: &Concrete,
+    aliased: &[bool],
+    is_ordered: &[bool],
+    has_attention: HasAttention,
+) -> Result<Dataflow> {
+    let mut decomposer = Decomposer {
+        builder: Builder { flow: Dataflow::default(), origin: 0, finds_constants: false },
+        graph,
+        concrete,
+        tensors: vec![None; concrete.values.len()],
+        results: HashMap::default(),
+        has_failed: None,
+        must_round: rounding::compared_values(graph, concrete),
+        attention: AttentionOptions::new(has_attention, graph.no_fuse),
+    };
+    for input in 0..graph.inputs().len() {
+        decomposer.builder.origin = input;
+        decomposer.tensors[input] =
+            Some(decomposer.builder.add(Primitive::Input, &[], concrete.spec(input).clone()));
+    }
+    let is_live = live_values(graph, concrete);
+    for (value, _) in graph.results().filter(|&(value, _)| is_live[value] && !is_folded(concrete, value)) {
+        decomposer.node(value, is_ordered[value])?;
+        if decomposer.builder.flow.nodes.len() > NODES_FOR_EACH * concrete.values.len() + SPARE_NODES {
+            refuse!(
+                LimitExceeded,
+                "the graph's operations take too many steps at these shapes; split it into several"
+            );
+        }
+    }
+    decomposer.outputs(aliased);
+    Ok(decomposer.builder.flow)
+}
+
+fn is_folded(concrete: &Concrete, value: ValueId) -> bool {
+    concrete.values[value].value.is_some()
+}
+
+/// A node lives if an output depends on it, or if it writes state.
+fn live_values(graph: &Graph, concrete: &Concrete) -> Vec<bool> {
+    let mut is_live = vec![false; concrete.values.len()];
+    graph.outputs().iter().for_each(|&output| is_live[output] = true);
+    for (value, node) in graph.results().rev() {
+        is_live[value] |= !node.op.written_inputs().is_empty();
+        if is_live[value] {
+            let operands = node.operands().filter(|_| !is_folded(concrete, value));
+            operands.chain(node.after.iter().copied()).for_each(|earlier| is_live[earlier] = true);
+        }
+    }
+    is_live
+}
+
+impl Decomposer<'_> {
+    fn node(&mut self, value: ValueId, is_ordered: bool) -> Result<()> {
+        let operands = self.graph.node(value).into_iter().flat_map(|node| node.operands());
+        let operands = Vec::from_iter(operands.map(|operand| self.tensor(operand)));
+        self.builder.origin = value;
+        self.builder.finds_constants = !self.graph.no_fuse && !is_ordered;
+        let first_new = self.builder.flow.nodes.len();
+        let mut result = self.operation(value, &operands)?;
+        if self.must_round[value] {
+            result = self.builder.rounded(result);
+        }
+
+        let spec = self.concrete.spec(value);
+        // An input may be overwritten later, so even a result that equals its operand needs a node of its own.
+        if result < first_new || self.builder.spec(result) != spec {
+            result = self.builder.add(Primitive::Reshape, &[result], spec.clone());
+        }
+        if is_ordered {
+            operands.iter().for_each(|&operand| self.mark_boundary(operand));
+        }
+        // An assignment's own step is its write.
+        if !matches!(self.concrete.primitives[value], Resolved::State(_)) {
+            if is_ordered && self.base_of(result) < first_new {
+                result = self.copy(result);
+            }
+            if is_ordered || self.graph.no_fuse {
+                self.mark_boundary(result);
+            }
+        }
+        self.tensors[value] = Some(result);
+        Ok(())
+    }
+
+    fn operation(&mut self, value: ValueId, operands: &[Tensor]) -> Result<Tensor> {
+        let builder = &mut self.builder;
+        let spec = self.concrete.spec(value);
+        let name = self.graph.name(value);
+        match &self.concrete.primitives[value] {
+            Resolved::Kernel(launch) => {
+                Ok(builder.add(Primitive::Kernel(launch.clone()), operands, spec.clone()))
+            }
+            // A GEMM has its scalars even if it is empty, because a caller may bind others.
+            Resolved::Gemm(attributes) => gemm::decompose(builder, attributes, operands, !self.graph.no_fuse),
+            _ if spec.elements() == 0 => Ok(builder.add(Primitive::Reshape, &[], spec.clone())),
+            Resolved::Literal(literal) => Ok(builder.literal(literal)),
+            Resolved::Fill(number) => builder.fill(*number, spec),
+            Resolved::Sequence(sequence) => elementwise::sequence(builder, *sequence, spec),
+            Resolved::Map(function) => elementwise::apply(builder, *function, operands, spec.dtype()),
+            Resolved::CheckOverflow { rows } => elementwise::check_overflow(builder, name, *rows, operands),
+            Resolved::Alias => Ok(operands[0]),
+            Resolved::Move(movement) => movement::decompose(builder, name, movement, operands, spec),
+            Resolved::State(change) => {
+                state::decompose(builder, name, change, operands, &mut self.has_failed)
+            }
+            Resolved::Reduction(reduction) => reduction::decompose(builder, reduction, operands),
+            Resolved::Sorting(sort) => {
+                self.one_of(value, |builder| sorting::decompose(builder, sort, operands[0]))
+            }
+            Resolved::Attention(shape) => attention::decompose(builder, shape, operands, &mut self.attention),
+        }
+    }
+
+    /// Returns one result of an operation that has several. It is decomposed once, for the first of them that lives.
+    fn one_of(
+        &mut self,
+        value: ValueId,
+        decompose: impl FnOnce(&mut Builder) -> Result<Vec<Tensor>>,
+    ) -> Result<Tensor> {
+        let part = self.graph.node(value).map_or(Part::ONLY, |node| node.part);
+        let results = match self.results.entry(part.group) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(unknown) => unknown.insert(decompose(&mut self.builder)?),
+        };
+        Ok(results[usize::from(part.index)])
+    }
+
+    /// A folded value gets its tensor only once something reads it.
+    fn tensor(&mut self, value: ValueId) -> Tensor {
+        *self.tensors[value].get_or_insert_with(|| {
+            let Some(literal) = &self.concrete.values[value].value else {
+                unreachable!("a node stands after the nodes that it reads")
+            };
+            self.builder.origin = value;
+            self.builder.finds_constants = true;
+            self.builder.literal(literal)
+        })
+    }
+
+    /// Looks past the reshapes, which never need memory of their own. It gives up on a long chain of them.
+    fn base_of(&self, mut tensor: Tensor) -> Tensor {
+        const LONGEST_CHAIN: usize = 8;
+        for _ in 0..LONGEST_CHAIN {
+            let node = &self.builder.flow.nodes[tensor];
+            if !matches!(node.op, Primitive::Reshape) {
+                break;
+            }
+            tensor = node.operands[0];
+        }
+        tensor
+    }
+
+    fn mark_boundary(&mut self, tensor: Tensor) {
+        let base = self.base_of(tensor);
+        let node = &mut self.builder.flow.nodes[base];
+        node.is_boundary |= !is_folded(self.concrete, node.origin);
+    }
+
+    fn copy(&mut self, tensor: Tensor) -> Tensor {
+        let spec = self.builder.spec(tensor).clone();
+        let copy = self.builder.add(Primitive::View(Affine::dense(spec.shape())), &[tensor], spec);
+        self.builder.flow.nodes[copy].is_boundary = true;
+        copy
+    }
+
+    fn outputs(&mut self, aliased: &[bool]) {
+        let overwrites_inputs = aliased.contains(&true);
+        let mut sources = Vec::new();
+        for &value in self.graph.outputs() {
+            let source = self.tensor(value);
+            self.builder.origin = value;
+            // An input that is passed through is saved before any output can overwrite it.
+            let base = &self.builder.flow.nodes[self.base_of(source)];
+            let may_be_input = matches!(base.op, Primitive::Input | Primitive::Reshape);
+            sources.push(if overwrites_inputs && may_be_input { self.copy(source) } else { source });
+        }
+        // The aliased outputs come last, since their buffers may be read until then.
+        for is_aliased in [false, true] {
+            for index in (0..sources.len()).filter(|&index| aliased[index] == is_aliased) {
+                self.builder.origin = self.graph.outputs()[index];
+                let spec = self.builder.spec(sources[index]).clone();
+                self.builder.add(Primitive::Output { index, is_aliased }, &[sources[index]], spec);
+            }
+        }
+    }
+}

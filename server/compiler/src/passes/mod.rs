@@ -1,0 +1,17 @@
+//! The passes that turn a graph into a plan. `pipeline` runs them in order.
+
+mod batch;
+mod donation;
+mod epilogues;
+mod fuse;
+mod lower;
+mod memory;
+mod merge;
+mod merged_heads;
+mod ordering;
+mod pipeline;
+mod schedule;
+mod segments;
+mod simplify;
+mod storage;
+mod timeline;

@@ -1,0 +1,321 @@
+//! What each pass makes of a small graph. After a deliberate change, `UPDATE_EXPECT=1` rewrites the expected plans.
+
+use std::collections::HashMap;
+
+use expect_test::{Expect, expect};
+use telegpu_compiler::ir::Plan;
+use telegpu_graph::DType::{Bool, F16, F32, I64};
+use telegpu_graph::{Graph, GraphBuilder, Known};
+
+fn check(build: impl FnOnce(&GraphBuilder<()>), expected: Expect) {
+    let builder = GraphBuilder::default();
+    build(&builder);
+    let graph = Graph::check(&builder.definition()).unwrap();
+    let specs = graph.complete_specs(&vec![None; graph.inputs().len()], &HashMap::new()).unwrap();
+    let inputs = Vec::from_iter(specs.into_iter().map(Known::from));
+    let plan = Plan::new(&graph, &inputs, &vec![false; graph.outputs().len()], &|_, _| true).unwrap();
+    expected.assert_eq(&plan.to_string());
+}
+
+#[test]
+fn a_gemm_takes_in_its_bias_and_its_activation() {
+    let build = |graph: &GraphBuilder<()>| {
+        let product = graph.op("MatMul", [graph.input("x", F32, [8, 16]), graph.input("w", F32, [16, 32])]);
+        (product + graph.input("bias", F32, [32])).relu().output("y");
+    };
+    check(
+        build,
+        expect![[r#"
+        task 0: gemm 1×8×32×16 of in0[0, 16, 1] and in1[0, 32, 1], bias in2, Relu -> out0
+        scratch []
+    "#]],
+    );
+}
+
+#[test]
+fn a_gemm_reads_a_slice_and_a_transpose_in_place() {
+    let build = |graph: &GraphBuilder<()>| {
+        let x = graph.input("x", F32, [64, 32]);
+        graph.op("MatMul", [x.slice(1, 8, 24).transpose(&[1, 0]), x]).output("y");
+    };
+    check(
+        build,
+        expect![[r#"
+        task 0: gemm 1×16×32×64 of in0[0, 32, 1]+8ᵀ and in0[0, 32, 1] -> out0
+        scratch []
+    "#]],
+    );
+}
+
+#[test]
+fn views_of_one_tensor_are_loads_of_one_loop() {
+    let build = |graph: &GraphBuilder<()>| {
+        let x = graph.input("x", F32, [4, 10]);
+        (x.slice(1, 2, 10) - x.slice(1, 0, 8)).transpose(&[1, 0]).output("y");
+    };
+    check(
+        build,
+        expect![[r#"
+        task 0: loop 8 4
+          r0: f32 = in0[1, 10]+2
+          r1: f32 = in0[1, 10]
+          r2: f32 = Sub r0 r1
+          out0[4, 1] = r2
+        scratch []
+    "#]],
+    );
+}
+
+#[test]
+fn a_softmax_is_one_loop_with_the_work_before_it() {
+    let build = |graph: &GraphBuilder<()>| {
+        let scores = graph.input("x", F32, [4, 10]) + graph.input("mask", F32, [10]);
+        graph.op("Softmax", [scores]).output("y");
+    };
+    check(
+        build,
+        expect![[r#"
+        task 0: loop 4 reduce 10
+          r0: f32 = in0[10, 1]
+          r1: f32 = in1[0, 1]
+          r2: f32 = Add r0 r1
+          r3: f32 = reduce Max r2
+          r4: f32 = Sub r2 r3
+          r5: f32 = Exp r4
+          r6: f32 = reduce Sum r5
+          r7: f32 = Div r5 r6
+          out0[10, 1] = r7
+        scratch []
+    "#]],
+    );
+}
+
+#[test]
+fn a_fused_value_of_16_bits_is_rounded_only_for_a_cast() {
+    let build = |graph: &GraphBuilder<()>| {
+        let x = graph.input("x", F16, [8]);
+        (x.exp() + x).cast(F32).output("y");
+    };
+    check(
+        build,
+        expect![[r#"
+        task 0: loop 8
+          r0: f16 = in0[1]
+          r1: f16 = Exp r0
+          r2: f16 = Add r1 r0
+          r3: f16 = r2
+          r4: f32 = r3
+          out0[1] = r4
+        scratch []
+    "#]],
+    );
+}
+
+#[test]
+fn a_lookup_fuses_into_a_sum_and_is_checked_apart() {
+    let build = |graph: &GraphBuilder<()>| {
+        let rows = graph.op("Gather", [graph.input("table", F32, [100, 8]), graph.input("ids", I64, [5])]);
+        rows.reduce_sum(&[1]).output("y");
+    };
+    check(
+        build,
+        expect![[r#"
+        task 0: loop 5
+          r0: i64 = in1[1]
+          r1: i64 = -100
+          r2: bool = Less r0 r1
+          r3: i64 = 100
+          r4: bool = GreaterOrEqual r0 r3
+          r5: bool = Or r2 r4
+          fail 0 with r0 if r5
+        task 1: loop 5 reduce 8
+          r0: i64 = in1[1, 0]
+          r1: i64 = 0
+          r2: i64 = 99
+          r3: i64 = 100
+          r4: bool = Less r0 r1
+          r5: i64 = Add r0 r3
+          r6: i64 = Where r4 r5 r0
+          r7: i64 = Clip r6 r1 r2
+          r8: f32 = in0[0, 1] + r7 × 8
+          r9: f32 = reduce Sum r8
+          out0[1, 0] = r9
+        scratch [16]
+    "#]],
+    );
+}
+
+#[test]
+fn small_updates_of_state_share_a_task() {
+    let build = |graph: &GraphBuilder<()>| {
+        for (name, length) in [("a", 3), ("b", 50)] {
+            let state = graph.input(name, F32, [length]);
+            state.assign(state.abs());
+        }
+    };
+    check(
+        build,
+        expect![[r#"
+        task 0: loop 3
+          r0: f32 = in0[1]
+          r1: f32 = Abs r0
+          in0[1] = r1
+        loop 50
+          r0: f32 = in1[1]
+          r1: f32 = Abs r0
+          in1[1] = r1
+        scratch []
+    "#]],
+    );
+}
+
+#[test]
+fn state_that_is_read_at_other_positions_is_written_in_a_later_task() {
+    let build = |graph: &GraphBuilder<()>| {
+        let state = graph.input("state", F32, [4, 4]);
+        state.assign(state.transpose(&[1, 0]));
+    };
+    check(
+        build,
+        expect![[r#"
+        task 0: loop 4 4
+          r0: f32 = in0[1, 4]
+          tmp0[4, 1] = r0
+        task 1 after [0]: loop 16
+          r0: f32 = tmp0[1]
+          in0[1] = r0
+        scratch [64]
+    "#]],
+    );
+}
+
+#[test]
+fn branches_run_side_by_side_and_a_chain_reuses_its_scratch() {
+    let build = |graph: &GraphBuilder<()>| {
+        let x = graph.input("x", F32, [8, 8]);
+        (0..4).fold(x, |product, _| graph.op("MatMul", [product, x])).output("y");
+        graph.op("MatMul", [x, x.transpose(&[1, 0])]).output("z");
+    };
+    check(
+        build,
+        expect![[r#"
+        task 0: gemm 1×8×8×8 of in0[0, 8, 1] and in0[0, 8, 1] -> tmp0
+        task 1 after [0]: gemm 1×8×8×8 of tmp0[0, 8, 1] and in0[0, 8, 1] -> tmp1
+        task 2 after [1]: gemm 1×8×8×8 of tmp1[0, 8, 1] and in0[0, 8, 1] -> tmp0
+        task 3 after [2]: gemm 1×8×8×8 of tmp0[0, 8, 1] and in0[0, 8, 1] -> out0
+        task 4: gemm 1×8×8×8 of in0[0, 8, 1] and in0[0, 8, 1]ᵀ -> out1
+        scratch [256, 256]
+    "#]],
+    );
+}
+
+#[test]
+fn attention_copies_neither_repeated_heads_nor_its_transposed_result() {
+    let build = |graph: &GraphBuilder<()>| {
+        let q = graph.input("q", F16, [2, 6, 10, 8]);
+        let [k, v] = ["k", "v"].map(|name| {
+            let shared = graph.input(name, F16, [2, 2, 1, 10, 8]);
+            graph.op("Expand", [shared, graph.ints(&[3, 1, 1])]).reshape(&[2, 6, 10, 8])
+        });
+        graph.op("Attention", [q, k, v]).transpose(&[0, 2, 1, 3]).output("y");
+    };
+    check(
+        build,
+        expect![[r#"
+        task 0: attention in0 in1 in2 -> out0
+        scratch []
+    "#]],
+    );
+}
+
+#[test]
+fn an_update_of_a_part_writes_only_that_part() {
+    let build = |graph: &GraphBuilder<()>| {
+        let cache = graph.input("cache", F16, [64, 32]).assign_slice(0, 5, 6, graph.input("row", F16, [32]));
+        graph.input("query", F16, [1, 64]).matmul(cache).output("y");
+    };
+    check(
+        build,
+        expect![[r#"
+        task 0: loop 32
+          r0: f16 = in1[1]
+          in0[1]+160 = r0
+        task 1 after [0]: gemm 1×1×32×64 of in2[0, 64, 1] and in0[0, 32, 1] -> out0
+        scratch []
+    "#]],
+    );
+}
+
+#[test]
+fn a_donated_input_holds_later_values_and_then_the_output() {
+    let build = |graph: &GraphBuilder<()>| {
+        let w = graph.input("w", F32, [16, 16]);
+        graph.input("x", F32, [8, 16]).donate().exp().matmul(w).matmul(w).sin().output("y");
+    };
+    check(
+        build,
+        expect![[r#"
+        task 0: loop 128
+          r0: f32 = in1[1]
+          r1: f32 = Exp r0
+          in1[1] = r1
+        task 1 after [0]: gemm 1×8×16×16 of in1[0, 16, 1] and in0[0, 16, 1] -> tmp0
+        task 2 after [1]: gemm 1×8×16×16 of tmp0[0, 16, 1] and in0[0, 16, 1] -> in1
+        task 3 after [2]: loop 128
+          r0: f32 = in1[1]
+          r1: f32 = Sin r0
+          in1[1] = r1
+        scratch [512]
+    "#]],
+    );
+}
+
+#[test]
+fn spared_state_is_written_back_unchanged_after_a_failed_check() {
+    let build = |graph: &GraphBuilder<()>| {
+        let total = graph.input("total", F32, [8]);
+        total.assign(total + total.gather(graph.input("index", I64, [1]), 0));
+        graph.spare_state(graph.input("flag", Bool, [1]));
+    };
+    check(
+        build,
+        expect![[r#"
+        task 0: loop 1
+          r0: bool = in2[0]
+          r1: i64 = 0
+          r2: i64 = in1[0]
+          r3: i64 = -8
+          r4: bool = Less r2 r3
+          r5: i64 = 8
+          r6: bool = GreaterOrEqual r2 r5
+          r7: bool = Or r4 r6
+          r8: i8 = r7
+          r9: i8 = r0
+          r10: i8 = Max r9 r8
+          r11: bool = r10
+          tmp0[0] = r11
+          in2[0] = r11
+          fail 1 with r1 if r0
+          fail 0 with r2 if r7
+        task 1 after [0]: loop 8
+          r0: bool = tmp0[0]
+          r1: f32 = in0[1]
+          r2: i64 = in1[0]
+          r3: i64 = 0
+          r4: i64 = 7
+          r5: i64 = 8
+          r6: bool = Less r2 r3
+          r7: i64 = Add r2 r5
+          r8: i64 = Where r6 r7 r2
+          r9: i64 = Clip r8 r3 r4
+          r10: f32 = in0[0] + r9 × 1
+          r11: f32 = Add r1 r10
+          r12: f32 = Where r0 r1 r11
+          tmp1[1] = r12
+        task 2 after [1]: loop 8
+          r0: f32 = tmp1[1]
+          in0[1] = r0
+        scratch [1, 32, 16]
+    "#]],
+    );
+}

@@ -1,0 +1,6 @@
+//! Compiles our own kernels with NVRTC, and keeps the results in memory and on disk.
+
+mod disk;
+mod images;
+
+pub use images::{Image, Images};

@@ -1,0 +1,106 @@
+//! A socket, with or without TLS, that counts against the limits on connections.
+
+use std::io;
+use std::io::IoSlice;
+use std::net::SocketAddr;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use telegpu_runtime::logging;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::TcpStream;
+use tonic::transport::server::Connected;
+
+use super::table::{Permit, Slot};
+use crate::tls::Tls;
+
+trait Socket: AsyncRead + AsyncWrite + Send {}
+
+impl<T: AsyncRead + AsyncWrite + Send> Socket for T {}
+
+/// A socket whose reads and writes fail once the connection table has closed its slot.
+pub struct Connection {
+    socket: Pin<Box<dyn Socket>>,
+    permit: Permit,
+}
+
+impl Connection {
+    pub fn plain(socket: TcpStream, permit: Permit) -> Self {
+        Self { socket: Box::pin(socket), permit }
+    }
+
+    /// Takes over a socket that another thread has accepted.
+    pub async fn open(socket: std::net::TcpStream, permit: Permit, tls: Option<Arc<Tls>>) -> Option<Self> {
+        let peer = socket.peer_addr().ok()?;
+        let socket = TcpStream::from_std(socket).ok()?;
+        let Some(tls) = tls else { return Some(Self::plain(socket, permit)) };
+        let handshake = async { tls.acceptor().await.accept(socket).await };
+        let secured = tokio::select! {
+            () = std::future::poll_fn(|context| permit.slot.poll_closed(context)) => return None,
+            secured = handshake => secured.inspect_err(|error| log_failed_handshake(peer, error)).ok()?,
+        };
+        Some(Self { socket: Box::pin(secured), permit })
+    }
+
+    fn unless_closed<T>(
+        &mut self,
+        context: &mut Context,
+        poll: impl FnOnce(Pin<&mut (dyn Socket + 'static)>, &mut Context) -> Poll<io::Result<T>>,
+    ) -> Poll<io::Result<T>> {
+        match self.permit.slot.poll_closed(context) {
+            Poll::Ready(()) => Poll::Ready(Err(io::ErrorKind::ConnectionAborted.into())),
+            Poll::Pending => poll(self.socket.as_mut(), context),
+        }
+    }
+}
+
+fn log_failed_handshake(peer: SocketAddr, error: &io::Error) {
+    if error.kind() != io::ErrorKind::UnexpectedEof && logging::has_room() {
+        tracing::info!(%peer, "a TLS handshake failed: {error}");
+    }
+}
+
+impl Connected for Connection {
+    type ConnectInfo = Arc<Slot>;
+
+    fn connect_info(&self) -> Arc<Slot> {
+        self.permit.slot.clone()
+    }
+}
+
+impl AsyncRead for Connection {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+        buffer: &mut ReadBuf,
+    ) -> Poll<io::Result<()>> {
+        self.unless_closed(context, |socket, context| socket.poll_read(context, buffer))
+    }
+}
+
+impl AsyncWrite for Connection {
+    fn poll_write(mut self: Pin<&mut Self>, context: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        self.unless_closed(context, |socket, context| socket.poll_write(context, bytes))
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+        parts: &[IoSlice],
+    ) -> Poll<io::Result<usize>> {
+        self.unless_closed(context, |socket, context| socket.poll_write_vectored(context, parts))
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        self.socket.is_write_vectored()
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
+        self.unless_closed(context, |socket, context| socket.poll_flush(context))
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
+        self.unless_closed(context, |socket, context| socket.poll_shutdown(context))
+    }
+}

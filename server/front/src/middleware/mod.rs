@@ -1,0 +1,41 @@
+//! What happens around every call.
+
+mod bulk;
+mod deadline;
+mod decoding;
+mod identity;
+mod incoming;
+mod misrouted;
+mod observe;
+mod unsent;
+
+use std::sync::Arc;
+
+use axum::middleware::{from_fn, from_fn_with_state, map_response};
+use tonic::service::Routes;
+use tower::ServiceBuilder;
+
+use crate::Front;
+
+pub use bulk::RawBody;
+pub use incoming::{SMALL_BYTES, suggest_chunks};
+pub use unsent::Unsent;
+
+pub fn around(routes: Routes, front: &Arc<Front>) -> Routes {
+    let stack = ServiceBuilder::new()
+        // This layer is outermost, so that it counts and logs what the caller hears.
+        .layer(from_fn(observe::observe))
+        // Authentication comes before any decoding, so that no memory is spent on a stranger.
+        .layer(from_fn_with_state(front.clone(), identity::identify))
+        // This layer comes after authentication, so that only users learn this server's name.
+        .layer(from_fn_with_state(front.clone(), misrouted::explain))
+        // Dropping a call cancels its work, so the deadline needs no help from the layers below.
+        .layer(from_fn(deadline::enforce))
+        // This layer needs only the encoded reply, so its position does not matter.
+        .layer(map_response(unsent::keep_charged))
+        // Decoding lies within the deadline, since a call may have to wait for its turn to be decoded.
+        .layer(from_fn_with_state(front.clone(), decoding::place))
+        // This layer is innermost, so that every limit above also holds for the bodies that bypass the codec.
+        .layer(from_fn(bulk::bypass_codec));
+    routes.into_axum_router().layer(stack).into()
+}

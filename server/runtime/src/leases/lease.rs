@@ -1,0 +1,171 @@
+//! Defines a lease, which is one caller's hold on one device.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use parking_lot::{Mutex, MutexGuard};
+use telegpu_graph::{Error, Reason, Result};
+use telegpu_proto::command::Handle;
+use telegpu_proto::v1::LeaseUsage;
+use tokio::sync::{Notify, SetOnce, watch};
+use tokio_util::sync::CancellationToken;
+
+use super::background::Background;
+use super::backlog::Backlog;
+use super::handles::Handles;
+use super::hazards::Place;
+use super::stream::CommandStream;
+use super::transfer::TransferCalls;
+use crate::kernels::Kernels;
+use crate::scheduler::{Scheduler, SharedRegion};
+use crate::settings::Limits;
+use crate::users::{Share, User};
+
+pub struct Lease {
+    /// The number by which an admin names the lease. It is 0 for a lease that serves a single call.
+    pub(crate) number: u64,
+    /// The secret that identifies the lease on the same-host socket, where no token is sent.
+    pub ticket: String,
+    opened: Instant,
+    /// Milliseconds from `opened` until a command last came or ended.
+    pub(crate) latest_use: AtomicU64,
+    pub user: User,
+    pub scheduler: Arc<Scheduler>,
+    pub limits: Limits,
+    /// The caller's own kernels. Only a lease on a private worker has any.
+    pub(crate) kernels: Option<Kernels>,
+    pub(crate) backlog: Arc<Backlog>,
+    pub(crate) background: Background,
+    /// Code that needs both locks takes this one before `handles`.
+    pub(crate) stream: Mutex<CommandStream>,
+    pub(crate) handles: Mutex<Handles>,
+    /// The client's shared memory regions. Each lives as long as the connection that asked for it.
+    regions: Mutex<Vec<Weak<SharedRegion>>>,
+    pub(crate) transfer_calls: watch::Sender<TransferCalls>,
+    /// The parent of every command's cancellation token, so that ending the lease cancels them all.
+    pub(crate) cancel: CancellationToken,
+    pub(crate) life: Life,
+}
+
+#[derive(Default)]
+pub(crate) struct Life {
+    pub renewed: Notify,
+    /// This flag is set only under the lock of the lease's handles, and a command clears it under that lock.
+    /// So a lease that is admitting a command is never reclaimed, and two leases cannot wait for each other's
+    /// locks.
+    pub is_lapsed: AtomicBool,
+    pub ending: SetOnce<Error>,
+    /// The lease's shares of its user's quotas for leases and private workers. They are released as soon as it ends.
+    pub places: Mutex<Vec<Share>>,
+}
+
+impl Lease {
+    pub(crate) fn new(
+        number: u64,
+        user: User,
+        scheduler: Arc<Scheduler>,
+        limits: Limits,
+        backlog: Arc<Backlog>,
+        background: Background,
+        kernels: Option<Kernels>,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            number,
+            ticket: format!("{:032x}", rand::random::<u128>()),
+            regions: Mutex::default(),
+            opened: Instant::now(),
+            latest_use: 0.into(),
+            scheduler,
+            kernels,
+            backlog,
+            background,
+            stream: Mutex::new(CommandStream::new(&limits, &user)),
+            handles: Mutex::new(Handles::new(limits.max_handles.get(), &user)),
+            transfer_calls: watch::Sender::default(),
+            cancel: CancellationToken::new(),
+            life: Life::default(),
+            limits,
+            user,
+        })
+    }
+
+    /// Locks the handles, and revives the lease. It cannot lapse while the lock is held, so a command never
+    /// ends its own lease to make room.
+    pub(crate) fn handles_for_command(&self) -> MutexGuard<'_, Handles> {
+        let handles = self.handles.lock();
+        self.revive();
+        handles
+    }
+
+    pub(crate) fn note_use(&self) {
+        self.latest_use.store(self.opened.elapsed().as_millis() as u64, Relaxed);
+    }
+
+    pub(crate) fn idle_time(&self) -> Duration {
+        let since =
+            self.opened.elapsed().saturating_sub(Duration::from_millis(self.latest_use.load(Relaxed)));
+        if self.backlog.commands() > 0 { Duration::ZERO } else { since }
+    }
+
+    pub fn usage(&self) -> LeaseUsage {
+        LeaseUsage {
+            number: self.number,
+            user: self.user.name.clone(),
+            device: self.scheduler.link.label.clone(),
+            own_kernels: self.kernels.is_some(),
+            tensor_bytes: self.handles.lock().tensors.total(),
+            queued_commands: self.backlog.commands(),
+            age_ms: self.opened.elapsed().as_millis() as u64,
+            idle_ms: self.idle_time().as_millis() as u64,
+        }
+    }
+
+    pub fn add_region(&self, region: &Arc<SharedRegion>) {
+        let mut regions = self.regions.lock();
+        regions.retain(|region| region.strong_count() > 0);
+        regions.push(Arc::downgrade(region));
+    }
+
+    pub(crate) fn regions(&self) -> Vec<Arc<SharedRegion>> {
+        self.regions.lock().iter().filter_map(Weak::upgrade).collect()
+    }
+
+    pub fn region(&self, number: u64) -> Result<Arc<SharedRegion>> {
+        let found = self.regions().into_iter().find(|region| region.number() == number);
+        let problem = || {
+            format!(
+                "this lease has no shared region {number}; its connection was closed, or it was never made"
+            )
+        };
+        found.ok_or_else(|| Reason::HandleNotFound.error(problem()))
+    }
+
+    pub fn cancel_command(&self, sequence: u64) {
+        self.stream.lock().cancel(sequence);
+    }
+
+    /// Waits until every command of the stream has been answered.
+    pub(crate) async fn drained(&self) {
+        self.stream_reaches(|stream| stream.running.is_empty()).await;
+    }
+
+    pub(super) async fn stream_reaches(&self, is_there: impl Fn(&CommandStream) -> bool) {
+        let progress = self.stream.lock().progress.clone();
+        loop {
+            let step = progress.notified();
+            if is_there(&self.stream.lock()) {
+                return;
+            }
+            step.await;
+        }
+    }
+
+    /// Records that a job failed, and returns the error to report. If the lease has ended, that cause takes precedence.
+    pub(crate) fn fail(&self, place: &Place, written: &[Handle], cause: Error) -> Error {
+        self.notice_lost_worker();
+        self.handles.lock().record_failure(place, written, &cause);
+        self.ending().unwrap_or(cause)
+    }
+}

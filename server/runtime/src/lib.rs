@@ -1,0 +1,15 @@
+//! Shares the devices among users. It knows neither sockets nor CUDA.
+//!
+//! A command goes from [`commands`] through the [`scheduler`] to the [`supervisor`], which talks to the workers.
+//! [`leases`] holds what each caller owns, and [`users`] holds their quotas.
+
+pub mod clock;
+pub mod commands;
+pub mod kernels;
+pub mod leases;
+pub mod logging;
+pub mod poller;
+pub mod scheduler;
+pub mod settings;
+pub mod supervisor;
+pub mod users;

@@ -1,0 +1,124 @@
+//! Registers a graph with the worker, and estimates the cost of running it.
+
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+use std::time::Duration;
+
+use foldhash::fast::RandomState;
+use lru::LruCache;
+use parking_lot::Mutex;
+use telegpu_graph::ops::Gemm;
+use telegpu_graph::{Graph, HostTensor, Known, Result, TensorSpec};
+use telegpu_ipc::SentGraph;
+use telegpu_ipc::messages::{GraphId, GraphUpdate, Request, ToWorker};
+
+use super::{DeviceTensor, Scheduler};
+use crate::supervisor::Completion;
+use crate::users::User;
+
+/// The time assumed for a caller's own kernel. It is long enough that the kernel is measured before several
+/// runs share a slice.
+const UNKNOWN_KERNEL: Duration = Duration::from_millis(2);
+const REMEMBERED_ESTIMATES: NonZeroUsize = NonZeroUsize::new(16).unwrap();
+
+/// A graph that the worker knows. The worker drops the graph and its plans when this is dropped.
+pub struct DeviceGraph {
+    pub graph: Arc<Graph>,
+    pub(crate) id: GraphId,
+    estimates: Mutex<LruCache<Vec<Known>, Arc<Estimate>, RandomState>>,
+    scheduler: Arc<Scheduler>,
+}
+
+/// The outputs of one run of a program, and an estimate of its cost.
+pub struct Estimate {
+    pub outputs: Vec<TensorSpec>,
+    pub time: Duration,
+    /// A guess at the memory for the run's intermediate values, which only its plan knows.
+    pub scratch_bytes: u64,
+}
+
+impl Scheduler {
+    pub fn graph(self: &Arc<Self>, graph: Arc<Graph>) -> Arc<DeviceGraph> {
+        let id = GraphId(self.new_id());
+        self.link.tell(&ToWorker::DefineGraph(id, Arc::new(SentGraph::encode(&graph))));
+        Arc::new(DeviceGraph {
+            graph,
+            id,
+            estimates: Mutex::new(LruCache::with_hasher(REMEMBERED_ESTIMATES, RandomState::default())),
+            scheduler: self.clone(),
+        })
+    }
+
+    pub fn estimate_gemm(&self, gemm: Gemm, operands: &[TensorSpec]) -> Result<Arc<Estimate>> {
+        let operands: Vec<_> = operands.iter().collect();
+        let outputs = vec![gemm.shape(&operands)?.result];
+        let time = self.info.rates.estimate(gemm.cost(&operands));
+        Ok(Arc::new(Estimate { outputs, time, scratch_bytes: 0 }))
+    }
+
+    /// Has the worker update its cached instance of the graph `old` to the edited graph `new`.
+    pub async fn update_graph(
+        &self,
+        user: &User,
+        old: &DeviceGraph,
+        new: &DeviceGraph,
+        bound: &[Option<Arc<DeviceTensor>>],
+    ) -> Completion {
+        let bound = bound.iter().map(|tensor| tensor.as_ref().map(|tensor| tensor.id)).collect();
+        let update = GraphUpdate { old: old.id, new: new.id, bound };
+        // A failure to plan does not undo the edit. The next launch reports it.
+        drop(self.plan_in_turn(user, Request::PlanEdit(update.clone())).await);
+        let turn = self.launches.turn(user, new.planning_time()).await;
+        self.link.request(user.payer(), Request::Edit(update), turn)
+    }
+}
+
+impl DeviceGraph {
+    pub fn remembered_estimate(&self, inputs: &[Known]) -> Option<Arc<Estimate>> {
+        self.estimates.lock().get(inputs).cloned()
+    }
+
+    /// Estimates a run with these inputs, from the cache if it can. No lock is held while it walks the graph,
+    /// so other launches go on.
+    pub fn estimate(&self, inputs: &[Known]) -> Result<Arc<Estimate>> {
+        if let Some(estimate) = self.remembered_estimate(inputs) {
+            return Ok(estimate);
+        }
+        let estimate = Arc::new(self.walk(inputs)?);
+        // An inline value shares the bytes of its whole message, which must not be kept with it.
+        let copy = |value: &HostTensor| HostTensor::from_bytes(value.spec().clone(), value.bytes().to_vec());
+        let key = inputs.iter().map(|input| {
+            Ok(Known { spec: input.spec.clone(), value: input.value.as_ref().map(copy).transpose()? })
+        });
+        let key = key.collect::<Result<_>>()?;
+        self.estimates.lock().put(key, estimate.clone());
+        Ok(estimate)
+    }
+
+    pub(super) fn planning_time(&self) -> Duration {
+        Duration::from_micros(10) * self.graph.nodes().len() as u32
+    }
+
+    fn walk(&self, inputs: &[Known]) -> Result<Estimate> {
+        let concrete = self.graph.concretize(inputs)?;
+        let mut time = Duration::ZERO;
+        let mut largest = 0;
+        for (value, node) in self.graph.results().filter(|&(value, _)| concrete.values[value].value.is_none())
+        {
+            let result = concrete.spec(value);
+            let cost = concrete.primitives[value]
+                .cost(&Vec::from_iter(node.operands().map(|operand| concrete.spec(operand))), result);
+            time = time
+                .saturating_add(cost.map_or(UNKNOWN_KERNEL, |cost| self.scheduler.info.rates.estimate(cost)));
+            largest = result.bytes().max(largest);
+        }
+        let scratch_bytes = largest.saturating_mul(self.graph.nodes().len().min(4) as u64);
+        Ok(Estimate { outputs: concrete.output_specs(&self.graph), time, scratch_bytes })
+    }
+}
+
+impl Drop for DeviceGraph {
+    fn drop(&mut self) {
+        self.scheduler.link.tell(&ToWorker::ForgetGraph(self.id));
+    }
+}

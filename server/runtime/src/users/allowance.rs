@@ -1,0 +1,153 @@
+//! A count that may not pass a limit, which can change while it is in use.
+
+use std::cmp::Ordering;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, OnceLock};
+
+use tokio::sync::Notify;
+
+/// Frees at least the given amount of an allowance and returns `true`, or frees nothing and returns `false`.
+type Reclaimer = Box<dyn Fn(&Allowance, u64) -> bool + Send + Sync>;
+
+#[derive(Default)]
+pub struct Allowance {
+    used: AtomicU64,
+    limit: AtomicU64,
+    freed: Notify,
+    /// How many tasks wait for room. While none does, releasing a share takes no lock.
+    waiters: AtomicU64,
+    reclaimer: OnceLock<Reclaimer>,
+}
+
+/// An amount that counts against an allowance until it is dropped.
+pub struct Share {
+    allowance: Arc<Allowance>,
+    amount: u64,
+}
+
+impl Allowance {
+    pub fn used(&self) -> u64 {
+        self.used.load(SeqCst)
+    }
+
+    pub fn limit(&self) -> u64 {
+        self.limit.load(SeqCst)
+    }
+
+    pub fn set_limit(&self, limit: u64) {
+        self.limit.store(limit, SeqCst);
+        self.wake_waiters();
+    }
+
+    /// Wakes the tasks that wait for room, so that they check again.
+    pub fn wake_waiters(&self) {
+        self.freed.notify_waiters();
+    }
+
+    /// Sets the function that frees room when the limit is reached. Only the first call has any effect.
+    pub fn reclaim_with(&self, reclaimer: impl Fn(&Self, u64) -> bool + Send + Sync + 'static) {
+        drop(self.reclaimer.set(Box::new(reclaimer)));
+    }
+
+    pub fn has_room(&self, amount: u64) -> bool {
+        amount == 0 || self.used().saturating_add(amount) <= self.limit()
+    }
+
+    /// Returns whether there is room for `amount`, or will be in a moment because the reclaimer has freed some.
+    pub fn make_room(&self, amount: u64) -> bool {
+        self.has_room(amount) || self.reclaim(amount)
+    }
+
+    fn reclaim(&self, amount: u64) -> bool {
+        let shortfall = self.used().saturating_add(amount).saturating_sub(self.limit());
+        shortfall > 0 && self.reclaimer.get().is_some_and(|reclaim| reclaim(self, shortfall))
+    }
+
+    pub async fn room(&self, amount: u64) {
+        while !self.has_room(amount) {
+            let _waiting = Waiting::on(self);
+            let freed = self.freed.notified();
+            if self.make_room(amount) {
+                return;
+            }
+            freed.await;
+        }
+    }
+
+    pub async fn take(self: &Arc<Self>, amount: u64) -> Share {
+        loop {
+            match self.try_take(amount) {
+                Some(share) => return share,
+                None => self.room(amount).await,
+            }
+        }
+    }
+
+    pub fn try_take(self: &Arc<Self>, amount: u64) -> Option<Share> {
+        let added = |used: u64| used.checked_add(amount).filter(|&sum| sum <= self.limit());
+        match self.used.fetch_update(SeqCst, SeqCst, added) {
+            Ok(_) => Some(Share { allowance: self.clone(), amount }),
+            Err(_) => self.reclaim(amount).then(|| self.count(amount)),
+        }
+    }
+
+    /// Counts an amount without checking the limit, for something that has been admitted already.
+    pub fn count(self: &Arc<Self>, amount: u64) -> Share {
+        self.add(amount);
+        Share { allowance: self.clone(), amount }
+    }
+
+    /// Counts an amount for a holder that calls [`remove`](Self::remove) itself.
+    pub(crate) fn add(&self, amount: u64) {
+        self.used.fetch_add(amount, SeqCst);
+    }
+
+    pub(crate) fn remove(&self, amount: u64) {
+        self.used.fetch_sub(amount, SeqCst);
+        if self.waiters.load(SeqCst) > 0 {
+            self.wake_waiters();
+        }
+    }
+}
+
+/// Counts among an allowance's waiters until it is dropped.
+struct Waiting<'a>(&'a Allowance);
+
+impl<'a> Waiting<'a> {
+    fn on(allowance: &'a Allowance) -> Self {
+        allowance.waiters.fetch_add(1, SeqCst);
+        Self(allowance)
+    }
+}
+
+impl Drop for Waiting<'_> {
+    fn drop(&mut self) {
+        self.0.waiters.fetch_sub(1, SeqCst);
+    }
+}
+
+impl Share {
+    pub fn resize(&mut self, amount: u64) {
+        let old = std::mem::replace(&mut self.amount, amount);
+        match amount.cmp(&old) {
+            Ordering::Greater => self.allowance.add(amount - old),
+            Ordering::Less => self.allowance.remove(old - amount),
+            Ordering::Equal => {}
+        }
+    }
+
+    pub fn amount(&self) -> u64 {
+        self.amount
+    }
+
+    pub fn allowance(&self) -> &Allowance {
+        &self.allowance
+    }
+}
+
+impl Drop for Share {
+    fn drop(&mut self) {
+        self.resize(0);
+    }
+}

@@ -1,0 +1,98 @@
+//! Assigns the columns of the shared memory tally to users, and its rows to workers.
+
+use std::sync::{Arc, Weak};
+
+use anyhow::{Context, Result};
+use parking_lot::Mutex;
+use telegpu_shm::{Payer, Tally};
+
+use super::lapsed::LapsedLeases;
+use crate::supervisor::Link;
+
+pub struct MemoryBook {
+    pub tally: Tally,
+    /// The leases whose memory can be taken back.
+    pub(crate) lapsed: Arc<LapsedLeases>,
+    columns: Mutex<Vec<Weak<Payer>>>,
+    /// Each row that is taken, with its worker once that has started.
+    rows: Mutex<Vec<Option<Weak<Link>>>>,
+}
+
+/// A worker's row in the memory tally. Dropping it clears the row, so the process must be gone or killed by then.
+pub struct Row {
+    pub index: usize,
+    pub book: Arc<MemoryBook>,
+}
+
+impl MemoryBook {
+    pub fn new() -> Result<Arc<Self>> {
+        Ok(Arc::new(Self {
+            tally: Tally::create()?,
+            lapsed: Arc::default(),
+            columns: Mutex::default(),
+            rows: Mutex::new(vec![None; Tally::ROWS]),
+        }))
+    }
+
+    /// Assigns a free column to a new user. A removed user's column is reused only once their cached plans
+    /// are gone too.
+    pub(super) fn column(&self) -> Result<Arc<Payer>> {
+        let mut columns = self.columns.lock();
+        let is_free = |&column: &usize| {
+            columns
+                .get(column)
+                .is_none_or(|owner| owner.strong_count() == 0 && self.tally.held(column as Payer) == 0)
+        };
+        let column = (0..Tally::COLUMNS)
+            .find(is_free)
+            .with_context(|| format!("a server can have {} users", Tally::COLUMNS - 1))?;
+        let payer = Arc::new(column as Payer);
+        let length = columns.len().max(column + 1);
+        columns.resize(length, Weak::new());
+        columns[column] = Arc::downgrade(&payer);
+        Ok(payer)
+    }
+
+    pub fn has_free_row(&self) -> bool {
+        self.rows.lock().iter().any(Option::is_none)
+    }
+
+    /// Returns whether the worker still has its row, which it keeps until its process has gone.
+    pub fn has_row_for(&self, link: &Arc<Link>) -> bool {
+        self.rows.lock().iter().flatten().any(|worker| worker.as_ptr() == Arc::as_ptr(link))
+    }
+
+    pub fn row(self: &Arc<Self>) -> Option<Row> {
+        let mut rows = self.rows.lock();
+        let index = rows.iter().position(Option::is_none)?;
+        rows[index] = Some(Weak::new());
+        Some(Row { index, book: self.clone() })
+    }
+
+    /// Returns the workers in which the user holds memory.
+    pub fn holders(&self, payer: Payer) -> Vec<Arc<Link>> {
+        let rows = self.rows.lock();
+        let holding = rows.iter().enumerate().filter(|&(row, _)| self.tally.held_in(row, payer) > 0);
+        holding.filter_map(|(_, link)| link.as_ref()?.upgrade()).collect()
+    }
+}
+
+impl Row {
+    pub fn belongs_to(&self, link: &Arc<Link>) {
+        self.book.rows.lock()[self.index] = Some(Arc::downgrade(link));
+    }
+
+    fn clear(&self) {
+        let columns = self.book.columns.lock();
+        for column in 0..columns.len() {
+            self.book.tally.clear(self.index, column as Payer);
+        }
+    }
+}
+
+impl Drop for Row {
+    fn drop(&mut self) {
+        self.clear();
+        self.book.rows.lock()[self.index] = None;
+    }
+}

@@ -1,0 +1,182 @@
+//! Parses a model's `model.toml`.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::RangeInclusive;
+use std::path::Path;
+
+use serde::de::Error;
+use serde::{Deserialize, Deserializer};
+use telegpu_graph::{DType, Reason, Result};
+use telegpu_onnx::{Pooling, PoolingMethod};
+use telegpu_runtime::settings::{TomlFile, values};
+
+const VERSION: u64 = 1;
+const MAX_INSTANCES: u64 = 8;
+const MAX_BATCH_SIZE: u64 = 4096;
+const MAX_LENGTHS: usize = 32;
+const MAX_LENGTH: u64 = 1 << 20;
+
+#[derive(Clone, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct ModelConfig {
+    /// The version of the file's format, which is only checked.
+    #[serde(deserialize_with = "version")]
+    version: (),
+    #[serde(deserialize_with = "precision")]
+    pub precision: Option<DType>,
+    #[serde(deserialize_with = "devices")]
+    pub devices: Devices,
+    /// How many batches may run on each device at once. With two, one batch is put together while another computes.
+    #[serde(deserialize_with = "up_to::<_, MAX_INSTANCES>")]
+    pub instances: u64,
+    pub batching: Option<Batching>,
+    pub padding: Option<Padding>,
+    pooling: Option<PoolingTable>,
+}
+
+#[derive(Clone)]
+pub enum Devices {
+    /// The model goes on whichever device has the most free memory.
+    One,
+    All,
+    These(BTreeSet<u32>),
+}
+
+#[derive(Clone, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a section, such as [batching]")]
+pub struct Batching {
+    #[serde(deserialize_with = "up_to::<_, MAX_BATCH_SIZE>")]
+    pub max_batch_size: u64,
+}
+
+#[derive(Clone, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a section, such as [padding]")]
+pub struct Padding {
+    #[serde(default = "second_axis")]
+    pub axis: usize,
+    /// The lengths that requests are padded to, in ascending order.
+    #[serde(deserialize_with = "lengths")]
+    pub lengths: Vec<u64>,
+    /// The value that each named input is padded with. Any other input is padded with 0.
+    #[serde(default)]
+    pub values: BTreeMap<String, f64>,
+}
+
+#[derive(Clone, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a section, such as [pooling]")]
+struct PoolingTable {
+    #[serde(deserialize_with = "pooling_method")]
+    method: PoolingMethod,
+    #[serde(default)]
+    normalize: bool,
+    output: Option<String>,
+    mask: Option<String>,
+}
+
+impl ModelConfig {
+    pub fn read(path: &Path) -> Result<Self> {
+        TomlFile::read(path)
+            .and_then(|file| file.parse())
+            .map_err(|error| Reason::InvalidRequest.error(format!("{error:#}")))
+    }
+
+    pub fn pooling(&self) -> Option<Pooling> {
+        let PoolingTable { method, normalize, output, mask } = self.pooling.as_ref()?;
+        Some(Pooling { method: *method, normalize: *normalize, output: output.clone(), mask: mask.clone() })
+    }
+}
+
+impl Default for ModelConfig {
+    fn default() -> Self {
+        Self {
+            version: (),
+            precision: None,
+            devices: Devices::One,
+            instances: 2,
+            batching: None,
+            padding: None,
+            pooling: None,
+        }
+    }
+}
+
+impl Default for Batching {
+    fn default() -> Self {
+        Self { max_batch_size: 32 }
+    }
+}
+
+impl Batching {
+    /// Returns the batch sizes that requests are rounded up to: the powers of two below the largest size, and
+    /// that size.
+    pub fn sizes(&self) -> Vec<u64> {
+        let powers = (0..).map(|power| 1 << power).take_while(|&size| size < self.max_batch_size);
+        powers.chain([self.max_batch_size]).collect()
+    }
+}
+
+fn second_axis() -> usize {
+    1
+}
+
+/// Reads a value as the text that a flag would have, whether the file has it as text, as a number or as a list.
+fn text<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
+    let plain = |value: &toml::Value| value.as_str().map_or_else(|| value.to_string(), str::to_lowercase);
+    Ok(match toml::Value::deserialize(deserializer)? {
+        toml::Value::Array(items) => Vec::from_iter(items.iter().map(plain)).join(","),
+        value => plain(&value),
+    })
+}
+
+fn count_in(range: RangeInclusive<u64>, text: &str) -> Option<u64> {
+    text.trim().parse().ok().filter(|count| range.contains(count))
+}
+
+fn up_to<'de, D: Deserializer<'de>, const MOST: u64>(deserializer: D) -> Result<u64, D::Error> {
+    count_in(1..=MOST, &text(deserializer)?)
+        .ok_or_else(|| D::Error::custom(format!("write a count from 1 to {MOST}")))
+}
+
+fn version<'de, D: Deserializer<'de>>(deserializer: D) -> Result<(), D::Error> {
+    count_in(VERSION..=VERSION, &text(deserializer)?).map(drop).ok_or_else(|| {
+        D::Error::custom(format!(
+            "this release reads the format's version {VERSION}; a model's version is its folder's name"
+        ))
+    })
+}
+
+fn precision<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<DType>, D::Error> {
+    match text(deserializer)?.trim() {
+        "f32" | "fp32" | "float32" => Ok(Some(DType::F32)),
+        "f16" | "fp16" | "float16" => Ok(Some(DType::F16)),
+        "bf16" | "bfloat16" => Ok(Some(DType::BF16)),
+        _ => Err(D::Error::custom(r#"write the precision as "f32", "f16" or "bf16""#)),
+    }
+}
+
+fn devices<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Devices, D::Error> {
+    match text(deserializer)?.trim() {
+        "all" => Ok(Devices::All),
+        list => values::device_list(list)
+            .map(Devices::These)
+            .map_err(|_| D::Error::custom(r#"write the devices as "all", "0-3" or [0, 2]"#)),
+    }
+}
+
+fn lengths<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<u64>, D::Error> {
+    let lengths: Option<BTreeSet<_>> =
+        text(deserializer)?.split(',').map(|length| count_in(1..=MAX_LENGTH, length)).collect();
+    lengths.filter(|lengths| lengths.len() <= MAX_LENGTHS).map(Vec::from_iter).ok_or_else(|| {
+        D::Error::custom(format!(
+            "write up to {MAX_LENGTHS} lengths from 1 to {MAX_LENGTH}, such as [32, 64, 128]"
+        ))
+    })
+}
+
+fn pooling_method<'de, D: Deserializer<'de>>(deserializer: D) -> Result<PoolingMethod, D::Error> {
+    match text(deserializer)?.trim() {
+        "mean" => Ok(PoolingMethod::Mean),
+        "first" | "cls" => Ok(PoolingMethod::First),
+        _ => Err(D::Error::custom(r#"write the method as "mean" or "first""#)),
+    }
+}

@@ -1,0 +1,215 @@
+//! Finds models and their versions in the `--models` folder.
+//!
+//! A caller's text is only compared with the names found there, and never becomes part of a path.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+
+use telegpu_graph::{Error, Quoted, Reason, Result, quoted_list, refuse};
+
+const MODEL_FILE: &str = "model.onnx";
+const CONFIG_FILE: &str = "model.toml";
+
+/// The file extensions of models in any format, so that one which is not ONNX gets a helpful error.
+const MODEL_ENDINGS: [&str; 19] = [
+    "ckpt",
+    "engine",
+    "gguf",
+    "graphdef",
+    "h5",
+    "joblib",
+    "keras",
+    "msgpack",
+    "onnx",
+    "ort",
+    "pb",
+    "pkl",
+    "plan",
+    "pt",
+    "pt2",
+    "pth",
+    "safetensors",
+    "savedmodel",
+    "tflite",
+];
+/// A file called `model` with one of these extensions only describes a model, and is not taken for one.
+const TEXT_ENDINGS: [&str; 7] = ["json", "md", "pbtxt", "toml", "txt", "yaml", "yml"];
+
+pub struct Folder(pub Option<PathBuf>);
+
+/// The files of one version of a model.
+pub struct ModelVersion {
+    pub name: String,
+    pub version: u64,
+    /// The ONNX file, or why what lies in its place cannot be served.
+    pub model: Result<PathBuf>,
+    pub config: Option<PathBuf>,
+}
+
+impl Folder {
+    pub fn names(&self) -> Result<BTreeSet<String>> {
+        Ok(self.scan()?.into_iter().map(|found| found.name).collect())
+    }
+
+    /// Returns a model's versions, lowest first.
+    pub fn versions(&self, name: &str) -> Result<Vec<ModelVersion>> {
+        if self.0.is_none() {
+            refuse!(ModelNotFound, "the server has no folder of models; start it with --models DIR");
+        }
+        let (mut versions, others): (Vec<_>, Vec<_>) =
+            self.scan()?.into_iter().partition(|found| found.name == name);
+        if versions.is_empty() {
+            refuse!(
+                ModelNotFound,
+                "the server's folder has no model {}, as NAME.onnx or NAME/VERSION/{MODEL_FILE}; it has {}",
+                Quoted(name),
+                quoted_list(BTreeSet::from_iter(others.iter().map(|found| found.name.as_str())))
+            );
+        }
+        // A file in another format is ignored if the same version also has a file that can be served.
+        let servable = BTreeSet::from_iter(
+            versions.iter().filter(|found| found.model.is_ok()).map(|found| found.version),
+        );
+        versions.retain(|found| found.model.is_ok() || !servable.contains(&found.version));
+        versions.sort_by_key(|found| found.version);
+        for pair in versions.windows(2).filter(|pair| pair[0].version == pair[1].version) {
+            if let (Ok(one), Ok(other)) = (&pair[0].model, &pair[1].model) {
+                refuse!(
+                    InvalidRequest,
+                    "both {} and {} are version {} of {}; remove one",
+                    one.display(),
+                    other.display(),
+                    pair[0].version,
+                    Quoted(name)
+                );
+            }
+        }
+        Ok(versions)
+    }
+
+    /// Returns the given version of a model or, without one, the highest.
+    pub fn find(&self, name: &str, version: Option<u64>) -> Result<ModelVersion> {
+        let versions = self.versions(name)?;
+        let numbers = Vec::from_iter(versions.iter().map(|found| found.version.to_string())).join(", ");
+        versions.into_iter().rfind(|found| version.is_none_or(|version| found.version == version)).ok_or_else(
+            || {
+                let name = Quoted(name);
+                let version = version.unwrap_or_default();
+                Reason::ModelNotFound
+                    .error(format!("the folder has no version {version} of {name}; it has {numbers}"))
+            },
+        )
+    }
+
+    fn scan(&self) -> Result<Vec<ModelVersion>> {
+        let Some(folder) = &self.0 else { return Ok(Vec::new()) };
+        let entries = entries(folder).map_err(|error| {
+            Reason::ModelNotFound.error(format!("cannot read the folder of models: {error}"))
+        })?;
+        Ok(entries.iter().flat_map(|(name, path)| versions_in(name, path)).collect())
+    }
+}
+
+/// Lists a folder's entries in the order of their names, without hidden ones such as a download's cache.
+fn entries(folder: &Path) -> std::io::Result<Vec<(String, PathBuf)>> {
+    let named = folder
+        .read_dir()?
+        .flatten()
+        .map(|entry| (entry.file_name().to_string_lossy().into_owned(), entry.path()));
+    let mut visible =
+        Vec::from_iter(named.filter(|(name, _)| !name.starts_with('.') && name != "lost+found"));
+    visible.sort();
+    Ok(visible)
+}
+
+/// Returns whether anything is at the path. A dangling link counts, so that loading it says what is wrong.
+fn exists(path: &Path) -> bool {
+    path.symlink_metadata().is_ok()
+}
+
+/// Returns the model versions in one entry of the `--models` folder. A model without a numbered folder has version 1.
+fn versions_in(entry: &str, path: &Path) -> Vec<ModelVersion> {
+    let new_version = |name: &str, version, model, configs: [PathBuf; 2]| ModelVersion {
+        name: name.to_owned(),
+        version,
+        model,
+        config: configs.into_iter().find(|config| exists(config)),
+    };
+    if !path.exists() && !entry.contains('.') {
+        let problem = format!("{} is a link that leads nowhere; mend it, or remove it", path.display());
+        return vec![new_version(entry, 1, Err(Reason::InvalidRequest.error(problem)), Default::default())];
+    }
+    if !path.is_dir() {
+        let Some((name, ending)) = entry.rsplit_once('.') else { return Vec::new() };
+        let model = match ending.to_lowercase().as_str() {
+            "onnx" => Ok(path.to_owned()),
+            ending if MODEL_ENDINGS.contains(&ending) => Err(not_onnx(entry, &format!("{name}.onnx"))),
+            _ => return Vec::new(),
+        };
+        let configs = [path.with_extension("toml"), path.with_file_name(name).join(CONFIG_FILE)];
+        return vec![new_version(name, 1, model, configs)];
+    }
+    let version_in = |version, folder: &Path| {
+        let configs = [folder.join(CONFIG_FILE), path.join(CONFIG_FILE)];
+        Some(new_version(entry, version, model_in(folder)?, configs))
+    };
+    let inside = entries(path).unwrap_or_default();
+    let numbered = inside.iter().filter(|(_, folder)| folder.is_dir());
+    let mut versions =
+        Vec::from_iter(numbered.filter_map(|(name, folder)| version_in(name.parse().ok()?, folder)));
+    let unnumbered = version_in(1, path).filter(|found| found.model.is_ok() || versions.is_empty());
+    versions.extend(unnumbered);
+    versions
+}
+
+/// Returns a folder's ONNX file or why it cannot be served, or `None` if the folder holds no model of any kind.
+fn model_in(folder: &Path) -> Option<Result<PathBuf>> {
+    let usual = folder.join(MODEL_FILE);
+    // Triton's layout puts a model with external data in a folder that is itself called `model.onnx`.
+    let file = if usual.is_dir() { usual.join(MODEL_FILE) } else { usual.clone() };
+    if exists(&file) && !file.is_dir() {
+        return Some(Ok(file));
+    }
+    let refusal = |problem: String| Some(Err(Reason::InvalidRequest.error(problem)));
+    if usual.is_dir() {
+        return refusal(format!(
+            "{MODEL_FILE} is a folder with no {MODEL_FILE} in it; give the model's file that name"
+        ));
+    }
+    let mut files = Vec::new();
+    match entries(folder) {
+        Err(error) => {
+            return refusal(format!("cannot read its folder: {error}; let the server's account read it"));
+        }
+        Ok(inside) => {
+            for (name, path) in inside {
+                let below = entries(&path).unwrap_or_default();
+                files.extend(below.into_iter().map(|(file, _)| format!("{name}/{file}")));
+                files.push(name);
+            }
+        }
+    }
+    let onnx_files = Vec::from_iter(files.iter().filter(|file| file.to_lowercase().ends_with(".onnx")));
+    if !onnx_files.is_empty() {
+        let found = quoted_list(onnx_files.into_iter().map(String::as_str));
+        return refusal(format!(
+            "its folder has {found}, but no {MODEL_FILE}; move the one to serve there, under that name"
+        ));
+    }
+    files.iter().find(|file| is_model_file(file)).map(|file| Err(not_onnx(file, MODEL_FILE)))
+}
+
+fn is_model_file(path: &str) -> bool {
+    let name = path.rsplit('/').next().unwrap_or(path).to_lowercase();
+    let Some((_, ending)) = name.rsplit_once('.') else { return false };
+    ending == "bin"
+        || MODEL_ENDINGS.contains(&ending)
+        || (name.starts_with("model.") && !name.split('.').any(|part| TEXT_ENDINGS.contains(&part)))
+}
+
+fn not_onnx(file: &str, wanted: &str) -> Error {
+    Reason::InvalidRequest.error(format!(
+        "{} is no ONNX file, and only those are served; export the model as {wanted}",
+        Quoted(file)
+    ))
+}

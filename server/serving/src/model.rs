@@ -1,0 +1,244 @@
+//! One version of a model in host memory. It stays there, so that a new worker gets what the old one had.
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use telegpu_graph::{
+    Concrete, DType, Error, Graph, HostTensor, Known, Quoted, Reason, Result, quoted_list, refuse,
+};
+use telegpu_onnx::PoolingMethod;
+use telegpu_proto::v1::{DataType, ModelInfo, ModelTrial, TrialKind, TrialVerdict};
+use telegpu_runtime::settings::Limits;
+
+use super::config::ModelConfig;
+use super::folder::ModelVersion;
+use super::layout::{Extent, Layout, Port};
+use super::sequence::Sequence;
+
+#[derive(Clone)]
+pub struct Model {
+    pub name: String,
+    pub version: u64,
+    pub config: ModelConfig,
+    pub graph: Arc<Graph>,
+    /// The values of the weights, which are the graph's last inputs.
+    pub weights: Vec<HostTensor>,
+    pub layout: Layout,
+    pub sequence: Sequence,
+    trials: Vec<ModelTrial>,
+    input_positions: HashMap<String, usize>,
+    output_positions: HashMap<String, usize>,
+}
+
+impl Model {
+    /// Reads a model and applies its config. If that sets a 16-bit precision, the model is also returned as
+    /// it was exported, for comparison. This blocks while the files are read.
+    pub fn read(
+        ModelVersion { name, version, model, config }: ModelVersion,
+        limits: &Limits,
+    ) -> Result<(Self, Option<Self>)> {
+        let path = model?;
+        let config = config.map_or_else(|| Ok(ModelConfig::default()), |path| ModelConfig::read(&path))?;
+        let mut exported = telegpu_onnx::Model::from_onnx(path, true)?;
+        if let Some(pooling) = config.pooling() {
+            let has_one_input = exported.definition.inputs.len() == exported.weights.len() + 1;
+            if pooling.method == PoolingMethod::Mean && has_one_input && config.padding.is_some() {
+                refuse!(
+                    InvalidRequest,
+                    "the model has no mask beside its input, so a mean would count the padding; remove [padding]"
+                );
+            }
+            exported = exported.with_pooling(&pooling)?;
+        }
+        let prepare = |mut model: telegpu_onnx::Model| {
+            let nodes = model.definition.node_count();
+            let limit = limits.max_nodes.get();
+            if nodes > limit {
+                refuse!(
+                    LimitExceeded,
+                    "the model has {nodes} nodes, and the limit is {limit}; raise --max-nodes"
+                );
+            }
+            let graph = Arc::new(Graph::check(&model.definition)?);
+            let weights =
+                graph.inputs().iter().filter_map(|input| model.weights.remove(&input.name)).collect();
+            Self::new(name.clone(), version, config.clone(), graph, weights)
+        };
+        match config.precision {
+            None => Ok((prepare(exported)?, None)),
+            Some(DType::F32) => Ok((prepare(exported.with_precision(DType::F32)?)?, None)),
+            Some(dtype) => Ok((prepare(exported.clone().with_precision(dtype)?)?, Some(prepare(exported)?))),
+        }
+    }
+
+    fn new(
+        name: String,
+        version: u64,
+        config: ModelConfig,
+        graph: Arc<Graph>,
+        weights: Vec<HostTensor>,
+    ) -> Result<Self> {
+        let known_weights = known(&weights);
+        let mut layout = Layout::of_inputs(&graph, &known_weights, &config)?;
+        let sequence = Sequence::of(&graph, &known_weights, &layout);
+        layout.probe(&graph, &known_weights).map_err(|error| explain_padding(&sequence, &layout, error))?;
+        for (port, filler) in layout.inputs.iter().filter_map(|port| Some((port, port.filler.as_ref()?))) {
+            check_indices(port, filler).map_err(|error| error.within("[padding]"))?;
+        }
+        Ok(Self {
+            input_positions: positions(&layout.inputs),
+            output_positions: positions(&layout.outputs),
+            trials: Vec::new(),
+            name,
+            version,
+            config,
+            graph,
+            weights,
+            layout,
+            sequence,
+        })
+    }
+
+    /// Attaches the trials' reports to the model, and turns off any padding or batching that they found to
+    /// change its results.
+    pub fn after(self, trials: Vec<ModelTrial>) -> Result<Self> {
+        let differs = |kind| {
+            trials.iter().any(|trial| trial.kind() == kind && trial.verdict() == TrialVerdict::Differs)
+        };
+        if !differs(TrialKind::Padding) && !differs(TrialKind::Batching) {
+            return Ok(Self { trials, ..self });
+        }
+        let mut config = self.config;
+        if differs(TrialKind::Padding) {
+            config.padding = None;
+        }
+        if differs(TrialKind::Batching) {
+            config.batching = None;
+        }
+        Ok(Self { trials, ..Self::new(self.name, self.version, config, self.graph, self.weights)? })
+    }
+
+    /// Rewords a bucket's error, if its cause is a padded length beyond the longest that the model takes.
+    pub fn explain_padding(&self, error: Error) -> Error {
+        explain_padding(&self.sequence, &self.layout, error)
+    }
+
+    /// Checks a request's inputs, and puts them into the model's order.
+    pub fn check_inputs(&self, named: Vec<(String, HostTensor)>) -> Result<Vec<HostTensor>> {
+        let ports = &self.layout.inputs;
+        let mut arranged = vec![None; ports.len()];
+        for (name, values) in named {
+            let input = position("input", ports, &self.input_positions, &name)?;
+            let earlier = arranged[input].replace(values);
+            if earlier.is_some() {
+                refuse!(InvalidRequest, "input {} is given twice; remove one", Quoted(&name));
+            }
+        }
+        if arranged.iter().any(Option::is_none) {
+            let missing = ports.iter().zip(&arranged).filter(|(_, values)| values.is_none());
+            let missing = quoted_list(missing.map(|(port, _)| port.name.as_str()));
+            refuse!(InvalidRequest, "the model needs a tensor for each input; missing: {missing}");
+        }
+        let inputs = Vec::from_iter(arranged.into_iter().flatten());
+        self.graph.check_fit(inputs.iter().map(HostTensor::spec).enumerate())?;
+        for (port, values) in ports.iter().zip(&inputs) {
+            check_indices(port, values).map_err(|error| self.explain(error, &inputs))?;
+        }
+        Ok(inputs)
+    }
+
+    /// Adds the model's maximum length to an error, if a request with these inputs failed for exceeding it.
+    pub fn explain(&self, error: Error, inputs: &[HostTensor]) -> Error {
+        self.sequence.explain(error, self.sequence.length_of(inputs))
+    }
+
+    /// Returns the positions of the named outputs, or of all outputs if no name is given.
+    pub fn find_outputs(&self, names: &[String]) -> Result<Vec<usize>> {
+        let ports = &self.layout.outputs;
+        if names.is_empty() {
+            return Ok((0..ports.len()).collect());
+        }
+        let mut is_found = vec![false; ports.len()];
+        let find = |name: &String| {
+            let output = position("output", ports, &self.output_positions, name)?;
+            if std::mem::replace(&mut is_found[output], true) {
+                refuse!(InvalidRequest, "output {} is asked for twice; remove one", Quoted(name));
+            }
+            Ok(output)
+        };
+        names.iter().map(find).collect()
+    }
+
+    /// Returns the shapes and shape-deciding values of a request's inputs, once they are packed into a batch
+    /// of this extent. They select the plan.
+    pub fn known_inputs(&self, inputs: &[HostTensor], extent: Extent) -> Result<Vec<Known>> {
+        let known = |(input, (port, values)): (usize, (&Port, &HostTensor))| {
+            self.graph.known_input(input, &port.resized(values.spec(), extent)?, Some(values))
+        };
+        self.layout.inputs.iter().zip(inputs).enumerate().map(known).collect()
+    }
+
+    /// Infers the shape of every value of the graph, for a request of one row and this length.
+    pub fn concretize(&self, length: u64) -> Result<Concrete> {
+        self.sequence.concretize(&self.graph, &known(&self.weights), length)
+    }
+
+    /// Appends the weights to a request's inputs, which makes the graph's full list of inputs.
+    pub fn with_weights(&self, inputs: &[Known]) -> Vec<Known> {
+        [inputs, &known(&self.weights)].concat()
+    }
+
+    pub fn describe(&self) -> ModelInfo {
+        ModelInfo {
+            version: Some(self.version),
+            weight_bytes: self.weights.iter().map(|weight| weight.spec().bytes()).sum(),
+            precision: self.config.precision.map_or(DataType::Unspecified, DataType::from).into(),
+            max_batch_size: self.layout.max_batch_size().unwrap_or(0),
+            padded_lengths: self.layout.lengths.clone(),
+            inputs: self.layout.inputs.iter().map(Port::describe).collect(),
+            outputs: self.layout.outputs.iter().map(Port::describe).collect(),
+            max_length: self.sequence.longest,
+            trials: self.trials.clone(),
+            ..ModelInfo::default()
+        }
+    }
+}
+
+fn explain_padding(sequence: &Sequence, layout: &Layout, error: Error) -> Error {
+    match (layout.lengths.last(), sequence.longest) {
+        (Some(&length), Some(longest)) if length > longest && error.can_mean_too_long() => {
+            error.reason().error(format!(
+                "[padding] has a length of {length}, and the longest that the model takes is {longest}; remove the longer ones"
+            ))
+        }
+        _ => error,
+    }
+}
+
+fn positions(ports: &[Port]) -> HashMap<String, usize> {
+    ports.iter().map(|port| port.name.clone()).zip(0..).collect()
+}
+
+fn position(kind: &str, ports: &[Port], positions: &HashMap<String, usize>, name: &str) -> Result<usize> {
+    positions.get(name).copied().ok_or_else(|| {
+        let known = quoted_list(ports.iter().map(|port| port.name.as_str()));
+        Reason::InvalidRequest.error(format!("the model has no {kind} {}; it has {known}", Quoted(name)))
+    })
+}
+
+/// Checks that an input's indices lie within their table. The device checks too, but there one bad token
+/// would make its whole batch run again.
+fn check_indices(port: &Port, values: &HostTensor) -> Result<()> {
+    let Some(limit) = port.index_limit else { return Ok(()) };
+    let is_outside = |index: &i64| !(-(limit as i64)..limit as i64).contains(index);
+    let outside = match values.dtype() {
+        DType::I64 => values.bytes().as_chunks().0.iter().copied().map(i64::from_le_bytes).find(is_outside),
+        _ => values.iter_f64().map(|index| index as i64).find(is_outside),
+    };
+    let place = || format!("input {}", Quoted(&port.name));
+    outside.map_or(Ok(()), |index| Err(Error::index_out_of_range(index, limit).within(place())))
+}
+
+fn known(weights: &[HostTensor]) -> Vec<Known> {
+    weights.iter().map(|weight| weight.spec().clone().into()).collect()
+}

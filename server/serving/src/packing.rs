@@ -1,0 +1,89 @@
+//! Puts requests' tensors together into a padded batch, and cuts its results apart again.
+
+use telegpu_graph::{HostTensor, Quoted, Result, TensorSpec, refuse};
+
+use super::layout::{Extent, Port};
+
+/// Packs the requests' parts of one input into a padded batch. Spare rows repeat the first row, so that they
+/// hold no value which a request did not.
+pub fn pack(port: &Port, parts: &[&HostTensor], whole: &TensorSpec) -> Result<HostTensor> {
+    if let [alone] = parts
+        && alone.spec() == whole
+    {
+        return Ok((*alone).clone());
+    }
+    let mut bytes = match &port.filler {
+        Some(filler) => filler.bytes().repeat(whole.elements() as usize),
+        None => vec![0; whole.bytes() as usize],
+    };
+    let row_bytes = row_bytes(whole);
+    let mut row = 0;
+    for part in parts.iter().filter(|part| !part.bytes().is_empty()) {
+        for_each_run(part.shape(), whole.shape(), part.dtype().size(), &mut |small, large, length| {
+            bytes[row * row_bytes + large..][..length].copy_from_slice(&part.bytes()[small..][..length]);
+        });
+        row += part.shape()[0] as usize;
+    }
+    // An empty tensor may claim any number of rows, so looping over them could take very long.
+    if port.has_rows() && row_bytes > 0 {
+        for spare in row..whole.shape()[0] as usize {
+            bytes.copy_within(..row_bytes, spare * row_bytes);
+        }
+    }
+    HostTensor::from_bytes(whole.clone(), bytes)
+}
+
+/// Cuts one request's rows and length out of an output of a batch, whose extent is `bucket`.
+pub fn unpack(
+    port: &Port,
+    whole: &HostTensor,
+    bucket: Extent,
+    first_row: u64,
+    own: Extent,
+) -> Result<HostTensor> {
+    if own == bucket {
+        return Ok(whole.clone());
+    }
+    if whole.shape().len() != port.axes.len() || port.resized(whole.spec(), bucket)? != *whole.spec() {
+        refuse!(
+            ShapeMismatch,
+            "output {} is {}, which does not follow the batch size and the length; the model cannot be batched or padded",
+            Quoted(&port.name),
+            whole.spec()
+        );
+    }
+    let spec = port.resized(whole.spec(), own)?;
+    let rows = &whole.bytes()[first_row as usize * row_bytes(whole.spec())..];
+    let mut bytes = vec![0; spec.bytes() as usize];
+    if !bytes.is_empty() {
+        for_each_run(spec.shape(), whole.shape(), spec.dtype().size(), &mut |small, large, length| {
+            bytes[small..][..length].copy_from_slice(&rows[large..][..length]);
+        });
+    }
+    HostTensor::from_bytes(spec, bytes)
+}
+
+fn row_bytes(spec: &TensorSpec) -> usize {
+    spec.shape().iter().skip(1).product::<u64>() as usize * spec.dtype().size()
+}
+
+/// Visits the contiguous runs of bytes of a tensor that lies in a corner of a larger one. `visit` gets each
+/// run's offset in the small tensor, its offset in the large one, and its length.
+fn for_each_run(
+    small: &[u64],
+    large: &[u64],
+    element_bytes: usize,
+    visit: &mut dyn FnMut(usize, usize, usize),
+) {
+    let bytes = |shape: &[u64]| shape.iter().product::<u64>() as usize * element_bytes;
+    if small.get(1..) == large.get(1..) {
+        return visit(0, 0, bytes(small));
+    }
+    let small_step = bytes(&small[1..]);
+    let large_step = bytes(&large[1..]);
+    for index in 0..small[0] as usize {
+        for_each_run(&small[1..], &large[1..], element_bytes, &mut |small, large, length| {
+            visit(index * small_step + small, index * large_step + large, length);
+        });
+    }
+}
