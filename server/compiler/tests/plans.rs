@@ -210,6 +210,34 @@ fn branches_run_side_by_side_and_a_chain_reuses_its_scratch() {
 }
 
 #[test]
+fn small_results_do_not_keep_the_buffer_of_large_ones() {
+    let build = |graph: &GraphBuilder<()>| {
+        let w = graph.input("w", F32, [2, 4096]);
+        let round_trip = |name| graph.input(name, F32, [4096, 2]).matmul(w).matmul(w.transpose(&[1, 0]));
+        (round_trip("a") * round_trip("b") * round_trip("c")).output("y");
+    };
+    check(
+        build,
+        expect![[r#"
+        task 0: gemm 1×4096×4096×2 of in1[0, 2, 1] and in0[0, 4096, 1] -> tmp0
+        task 1 after [0]: gemm 1×4096×2×4096 of tmp0[0, 4096, 1] and in0[0, 4096, 1]ᵀ -> tmp1
+        task 2 after [1]: gemm 1×4096×4096×2 of in2[0, 2, 1] and in0[0, 4096, 1] -> tmp0
+        task 3 after [2]: gemm 1×4096×2×4096 of tmp0[0, 4096, 1] and in0[0, 4096, 1]ᵀ -> tmp2
+        task 4 after [3]: gemm 1×4096×4096×2 of in3[0, 2, 1] and in0[0, 4096, 1] -> tmp0
+        task 5 after [4]: gemm 1×4096×2×4096 of tmp0[0, 4096, 1] and in0[0, 4096, 1]ᵀ -> tmp3
+        task 6 after [5]: loop 8192
+          r0: f32 = tmp1[1]
+          r1: f32 = tmp2[1]
+          r2: f32 = Mul r0 r1
+          r3: f32 = tmp3[1]
+          r4: f32 = Mul r2 r3
+          out0[1] = r4
+        scratch [67108864, 32768, 32768, 32768]
+    "#]],
+    );
+}
+
+#[test]
 fn attention_copies_neither_repeated_heads_nor_its_transposed_result() {
     let build = |graph: &GraphBuilder<()>| {
         let q = graph.input("q", F16, [2, 6, 10, 8]);

@@ -7,6 +7,10 @@ use crate::ir::{Place, Segment};
 
 /// How many idle buffers are looked at on each side of the wanted size.
 const CANDIDATES: usize = 16;
+/// A buffer may be this many times as large as its value, and this many bytes more. A small value that lives long would
+/// otherwise keep a large buffer from the next large value.
+const MOST_OVERSIZE: u64 = 4;
+const SPARE_BYTES: u64 = 64 << 10;
 
 #[derive(Default)]
 struct Buffers {
@@ -46,9 +50,10 @@ pub(super) fn reuse_scratch(whole: &mut Segment, needed: &[u64], clocks: &[Vecto
 }
 
 impl Buffers {
-    /// The smallest idle buffer that is large enough, else the largest one, grown, else a new one.
+    /// Takes the smallest idle buffer that fits, else grows the largest one that is too small, else makes a new one.
     fn take(&mut self, bytes: u64, now: &VectorClock) -> usize {
-        let larger = self.idle.range((bytes, 0)..);
+        let largest_fit = bytes.saturating_mul(MOST_OVERSIZE).saturating_add(SPARE_BYTES);
+        let larger = self.idle.range((bytes, 0)..=(largest_fit, usize::MAX));
         let smaller = self.idle.range(..(bytes, 0)).rev();
         let found = larger
             .take(CANDIDATES)
