@@ -102,7 +102,7 @@ pub enum ToWorker {
     ForgetGraph(GraphId),
     DefineLaunch(LaunchId, Box<LaunchDef>),
     ForgetLaunch(LaunchId),
-    /// No more segments will come for the run that this launch has begun.
+    /// No more segments will come for the run or the inspection that this launch has begun.
     AbandonRun(LaunchId),
     ForgetRegion(RegionId),
     Free(TensorId),
@@ -128,10 +128,11 @@ pub enum Request {
     Run(Run),
     /// Caches the launch's plan, with one more instance for its tensors, which must all have memory. Nothing runs.
     Instantiate(LaunchId),
-    /// Describes a launch's plan, and with `profiles` times its tasks. The launch has no outputs, and its
-    /// state inputs are temporary tensors.
+    /// Describes one segment of a launch's plan, and with `profiles` times its tasks. The segments are asked for in
+    /// their order. The launch has no outputs, and its state inputs are temporary tensors.
     Inspect {
         launch: LaunchId,
+        segment: u32,
         profiles: bool,
     },
     Edit(GraphUpdate),

@@ -1,54 +1,72 @@
-//! Describes a graph's plan and times its tasks, using an instance that is not cached.
+//! Describes a graph's plan and times its tasks, one segment for each request, using instances that are not cached.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{HashMap, HashSet};
 use std::ops::Range;
+use std::rc::Rc;
 use std::time::Duration;
 
 use telegpu_compiler::ir::Segment;
 use telegpu_compiler::{Backend, Bindings, Work};
 use telegpu_graph::inspection::{RunningGraph, RunningNode};
 use telegpu_graph::{Graph, Result, TensorSpec, refuse};
-use telegpu_ipc::messages::{PROFILE_ROUNDS, ProgramId};
+use telegpu_ipc::messages::{LaunchId, PROFILE_ROUNDS, ProgramId};
 
-use crate::instances::{Arguments, Scratch};
+use crate::instances::{Arguments, OpenInspection, Scratch};
 use crate::key::Key;
-use crate::loading::{Loaded, LoadedSegment};
-use crate::prepared::Prepared;
 use crate::worker::Worker;
 
 impl<B: Backend + 'static> Worker<B> {
-    pub(crate) fn inspect(&mut self, launch: &Prepared, profiles: bool) -> Result<RunningGraph> {
+    /// The nodes are numbered within their segment, and a kernel's source comes only with the first segment that runs it.
+    pub(crate) fn inspect(
+        &mut self,
+        launch: LaunchId,
+        number: usize,
+        profiles: bool,
+    ) -> Result<RunningGraph> {
+        let mut open = match self.open_inspections.remove(&launch) {
+            Some(open) => open,
+            None if number == 0 => self.begin_inspection(launch)?,
+            None => refuse!(Cancelled, "an earlier part of the inspection was refused"),
+        };
+        let OpenInspection { graph, loaded, bindings, shown_kernels } = &mut open;
+        let segment = &loaded.plan.segments[number];
+        let program = &loaded.segments[number].program;
+        let times = if profiles { self.profile(segment, program, bindings)? } else { Vec::new() };
+        let nodes = self.backend.nodes(&self.backend.instantiate(program, bindings)?)?;
+        let nodes = self.annotate(nodes, graph.decoded()?, segment, times);
+
+        // The sources come in the order of their first nodes, and without those of kernels that only the setup runs.
+        let all_sources = self.backend.sources(program).into_iter();
+        let mut by_kernel =
+            HashMap::<_, _>::from_iter(all_sources.map(|source| (source.kernel.clone(), source)));
+        let sources = nodes.iter().filter_map(|node| by_kernel.remove(&node.kernel));
+        let sources = sources.filter(|source| shown_kernels.insert(source.kernel.clone())).collect();
+        let scratch_bytes = loaded.scratch_bytes() + loaded.workspace_bytes;
+        if number + 1 < loaded.segments.len() {
+            self.open_inspections.insert(launch, open);
+        }
+        Ok(RunningGraph { nodes, scratch_bytes, sources })
+    }
+
+    fn begin_inspection(&mut self, launch: LaunchId) -> Result<OpenInspection<B>> {
+        let launch = self.prepared(launch)?;
         let program = launch.definition.program;
         let ProgramId::Graph(id) = program else { refuse!(Internal, "only a graph can be inspected") };
-        let sent = self.graphs.get(id)?;
-        let graph = sent.decoded()?;
+        let graph = self.graphs.get(id)?;
         let inputs = launch.key(&self.tensors)?.inputs.clone();
-        let key = Key::new(self.ledger.payer, program, inputs, vec![false; graph.outputs().len()]);
-        let cached = self.take_plan(program, &key)?;
-        let Loaded { plan, segments, .. } = &*cached.loaded;
-        let scratch_sizes = cached.loaded.scratch_sizes();
-        let sizes = Vec::from_iter(plan.outputs.iter().map(TensorSpec::bytes).chain(scratch_sizes.clone()));
+        let key = Key::new(self.ledger.payer, program, inputs, vec![false; graph.decoded()?.outputs().len()]);
+        let cached = self.cache.peek_mut(&key).map(|plan| plan.loaded.clone());
+        let loaded = cached.map_or_else(|| self.take_plan(program, &key).map(|plan| plan.loaded), Ok)?;
+
+        let specs = &loaded.plan.outputs;
+        let sizes = Vec::from_iter(specs.iter().map(TensorSpec::bytes).chain(loaded.scratch_sizes()));
         let mut outputs = self.allocate(&sizes, || "inspecting the graph".to_owned())?;
-        let bindings = Scratch::<B>::of(outputs.split_off(plan.outputs.len()))?.bind(&Arguments {
+        let bindings = Scratch::<B>::of(outputs.split_off(specs.len()))?.bind(&Arguments {
             inputs: self.buffers(&launch.definition.inputs)?,
             outputs,
-            scalars: cached.scalars.clone(),
+            scalars: Rc::from(loaded.plan.scalars.as_slice()),
         });
-
-        let mut all_nodes = Vec::new();
-        let mut sources = HashMap::new();
-        let mut latest = 0;
-        for (segment, LoadedSegment { program, .. }) in plan.segments.iter().zip(segments) {
-            let times = if profiles { self.profile(segment, program, &bindings)? } else { Vec::new() };
-            let nodes = self.backend.nodes(&self.backend.instantiate(program, &bindings)?)?;
-            append(&mut all_nodes, &mut latest, self.annotate(nodes, graph, segment, times));
-            sources.extend(
-                self.backend.sources(program).into_iter().map(|source| (source.kernel.clone(), source)),
-            );
-        }
-        // The sources come in the order of their first nodes, and without those of kernels that only the setup runs.
-        let sources = all_nodes.iter().filter_map(|node| sources.remove(&node.kernel)).collect();
-        Ok(RunningGraph { nodes: all_nodes, scratch_bytes: scratch_sizes.iter().sum(), sources })
+        Ok(OpenInspection { graph, loaded, bindings, shown_kernels: HashSet::new() })
     }
 
     /// Gives each node its origins, and the last node of each task that task's time.
@@ -98,20 +116,5 @@ impl<B: Backend + 'static> Worker<B> {
             times[task] = Some(run(task..task + 1)?.min(times[task].unwrap_or(Duration::MAX)));
         }
         Ok(times)
-    }
-}
-
-/// Adds a segment's nodes. Its first ones wait for the last ones of the segment before, which starts at `latest`.
-fn append(all: &mut Vec<RunningNode>, latest: &mut u32, nodes: Vec<RunningNode>) {
-    let first = all.len() as u32;
-    let mut ends = BTreeSet::from_iter(*latest..first);
-    all[*latest as usize..].iter().flat_map(|node| &node.after).for_each(|earlier| _ = ends.remove(earlier));
-    for mut node in nodes {
-        node.after.iter_mut().for_each(|earlier| *earlier += first);
-        if node.after.is_empty() {
-            node.after.extend(&ends);
-        }
-        all.push(node);
-        *latest = first;
     }
 }

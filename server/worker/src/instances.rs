@@ -1,10 +1,12 @@
 //! A cached plan with its instances, each of which has one set of tensor addresses built in.
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 use std::rc::{Rc, Weak};
+use std::sync::Arc;
 
 use telegpu_compiler::{Backend, Bindings, Buffer};
 use telegpu_graph::{Result, refuse};
+use telegpu_ipc::SentGraph;
 use telegpu_ipc::messages::CacheLimits;
 
 use crate::loading::Loaded;
@@ -220,4 +222,13 @@ pub struct OpenRun<B: Backend> {
     pub memory: Rc<(Arguments<B>, Rc<Scratch<B>>)>,
     pub verdict: Option<Rc<Verdict>>,
     pub is_cache_hit: bool,
+}
+
+/// An inspection of which not all segments have been described.
+pub struct OpenInspection<B: Backend> {
+    pub graph: Arc<SentGraph>,
+    pub loaded: Rc<Loaded<B>>,
+    pub bindings: Bindings<B::Buffer>,
+    /// The kernels whose source has been sent.
+    pub shown_kernels: HashSet<String>,
 }

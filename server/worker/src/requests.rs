@@ -165,10 +165,9 @@ impl<B: Backend + 'static> Worker<B> {
                 let launch = self.prepared(*launch)?;
                 self.instantiate_ahead(&launch).and_then(|()| self.tell(id, Detail::None))
             }
-            Request::Inspect { launch, profiles } => {
-                let launch = self.prepared(*launch)?;
-                self.inspect(&launch, *profiles).and_then(|running| self.tell(id, Detail::Running(running)))
-            }
+            Request::Inspect { launch, segment, profiles } => self
+                .inspect(*launch, *segment as usize, *profiles)
+                .and_then(|running| self.tell(id, Detail::Running(running))),
             Request::Edit(update) => {
                 let edited = self.edit(update);
                 self.tell(id, Detail::Edited(edited))

@@ -37,6 +37,7 @@ impl<B: Backend + 'static> Worker<B> {
     }
 
     pub(crate) fn abandon(&mut self, launch: LaunchId) {
+        self.open_inspections.remove(&launch);
         if let Some(open) = self.open_runs.remove(&launch) {
             self.break_off(open);
         }

@@ -14,7 +14,7 @@ use telegpu_shm::Tally;
 use crate::cache::PlanCache;
 use crate::graphs::Graphs;
 use crate::host::HostMemory;
-use crate::instances::OpenRun;
+use crate::instances::{OpenInspection, OpenRun};
 use crate::planning::Planner;
 use crate::prepared::Prepared;
 use crate::repeats::Repeats;
@@ -34,6 +34,7 @@ pub struct Worker<B: Backend> {
     pub(crate) planner: Planner<B>,
     pub(crate) launches: HashMap<LaunchId, Rc<Prepared>>,
     pub(crate) open_runs: HashMap<LaunchId, OpenRun<B>>,
+    pub(crate) open_inspections: HashMap<LaunchId, OpenInspection<B>>,
     pub(crate) settling: Vec<Settling>,
     pub(crate) cache: PlanCache<B>,
     pub(crate) ledger: Ledger,
@@ -63,6 +64,7 @@ impl<B: Backend + 'static> Worker<B> {
             planner: Planner::new(&backend, settings.cache),
             launches: HashMap::default(),
             open_runs: HashMap::default(),
+            open_inspections: HashMap::default(),
             settling: Vec::new(),
             cache: PlanCache::new(settings.cache, settings.server),
             ledger: Ledger::new(

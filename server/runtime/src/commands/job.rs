@@ -189,7 +189,7 @@ impl Inspect {
                 None => copies.extend(tensor.fill_with_zeros().await?),
             }
         }
-        let completion = lease.scheduler.inspect(&launch, caller, profiles).await?;
+        let sent = lease.scheduler.inspect(&launch, caller, profiles).await?;
         let Program::Graph(graph, known) = launch.program else {
             refuse!(Internal, "only a graph can be inspected")
         };
@@ -198,9 +198,7 @@ impl Inspect {
         let mut source_room = lease.limits.max_message / SOURCE_SHARE;
         let describe = async move {
             wait_for_all(copies).await?;
-            let Detail::Running(mut running) = completion.wait().await?.detail else {
-                return Err(wrong_answer());
-            };
+            let mut running = sent.finish().await?;
             running.sources.retain(|source| {
                 source_room = source_room.saturating_sub(source.text.len() as u64);
                 source_room > 0

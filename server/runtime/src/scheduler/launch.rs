@@ -174,16 +174,6 @@ impl Scheduler {
         self.link.request(user.payer(), Request::Instantiate(launch.define()), turn).wait().await.map(drop)
     }
 
-    pub async fn inspect(&self, launch: &Launch, caller: &Caller, profiles: bool) -> Result<Completion> {
-        self.plan(launch, &caller.user, &mut None).await?;
-        let turn = self.turn(caller, launch.estimate + launch.planning_time()).await;
-        Ok(self.link.request(
-            caller.user.payer(),
-            Request::Inspect { launch: launch.define(), profiles },
-            turn,
-        ))
-    }
-
     /// Waits for the caller's turn. A caller whose client has disconnected gets none until it is back.
     pub async fn turn(&self, caller: &Caller, cost: Duration) -> Turn {
         let start = Instant::now();
@@ -252,7 +242,7 @@ impl Launch {
         (time <= longest && self.program.flag().is_none()).then_some(time)
     }
 
-    fn planning_time(&self) -> Duration {
+    pub(super) fn planning_time(&self) -> Duration {
         if let Program::Graph(graph, _) = &self.program { graph.planning_time() } else { Duration::ZERO }
     }
 

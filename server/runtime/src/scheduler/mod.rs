@@ -7,6 +7,7 @@ mod arena;
 mod caller;
 mod fair_queue;
 mod graph;
+mod inspection;
 mod kernel;
 mod launch;
 mod memory;

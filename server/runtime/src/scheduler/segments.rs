@@ -15,9 +15,9 @@ use crate::supervisor::{KnownPlan, Link};
 const OPEN_RUNS_PER_USER: usize = 2;
 
 /// Tells the worker, if it is dropped before the last segment, to let go of the run's memory.
-struct Unfinished<'a> {
-    link: &'a Link,
-    launch: Option<LaunchId>,
+pub(super) struct Unfinished<'a> {
+    pub link: &'a Link,
+    pub launch: Option<LaunchId>,
 }
 
 impl Scheduler {
@@ -51,7 +51,7 @@ impl Scheduler {
         Ok(segments.iter().copied().max().unwrap_or_default())
     }
 
-    fn places_of(&self, payer: Payer) -> Arc<Semaphore> {
+    pub(super) fn places_of(&self, payer: Payer) -> Arc<Semaphore> {
         self.open_runs
             .lock()
             .entry(payer)
