@@ -3,7 +3,9 @@
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use futures_util::future::BoxFuture;
 use futures_util::future::try_join_all;
+use futures_util::{FutureExt, TryFutureExt};
 use telegpu_client::{Client, DType, GraphBuilder, HostTensor, Tensor};
 
 use crate::lab::Lab;
@@ -123,22 +125,35 @@ pub async fn bystander() -> Result<()> {
     (0..NODES / 2).fold(weight, |x, _| builder.op("Gemm", [x, weight]).tanh()).output("y");
     let graph = gpu.build_graph(&builder)?;
 
-    let start = Instant::now();
-    let first_launch = tokio::spawn(graph.launch().into_future());
-    let mut worst = Duration::ZERO;
-    while !first_launch.is_finished() {
-        let sent = Instant::now();
-        caller.submit()?.await?;
-        worst = worst.max(sent.elapsed());
-    }
-    first_launch.await??;
-    report(
-        "a bystander's worst call while another user first launches 20,000 nodes",
-        format!("{worst:.1?} (that launch takes {:.0?})", start.elapsed()),
-        "≤ 10 ms",
-        worst <= Duration::from_millis(10),
-    );
-    Ok(())
+    let worst_call_during = async |what: &str, work: BoxFuture<'static, Result<()>>| {
+        let start = Instant::now();
+        let work = tokio::spawn(work);
+        let mut worst = Duration::ZERO;
+        while !work.is_finished() {
+            let sent = Instant::now();
+            caller.submit()?.await?;
+            worst = worst.max(sent.elapsed());
+        }
+        work.await??;
+        report(
+            &format!("a bystander's worst call while another user {what} 20,000 nodes"),
+            format!("{worst:.1?} (that takes {:.0?})", start.elapsed()),
+            "≤ 10 ms",
+            worst <= Duration::from_millis(10),
+        );
+        anyhow::Ok(())
+    };
+    let launch = graph.launch().into_future().map_ok(drop).err_into();
+    worst_call_during("first launches", launch.boxed()).await?;
+    let inspection = graph.inspect().into_future().map_ok(drop).err_into();
+    worst_call_during("inspects", inspection.boxed()).await?;
+    // Nothing answers a free, so this leaves time for it.
+    let freeing = async move {
+        drop(graph);
+        tokio::time::sleep(Duration::from_millis(500)).await;
+        Ok(())
+    };
+    worst_call_during("frees", freeing.boxed()).await
 }
 
 pub async fn recovery() -> Result<()> {

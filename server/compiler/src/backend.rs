@@ -36,7 +36,7 @@ pub trait Compiler: Send + Sync + 'static {
 /// One device, driven by one thread. Work on a stream runs in order, and streams overlap.
 ///
 /// The caller keeps every buffer and instance alive until the work that uses it has finished.
-pub trait Backend: Sized {
+pub trait Backend: Sized + 'static {
     type Compiler: Compiler;
     type Buffer: Buffer;
     /// Shared host memory that the device can copy from and to. Dropping it waits for running work.

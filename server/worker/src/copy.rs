@@ -12,7 +12,7 @@ use crate::worker::Worker;
 /// prevents unpinning.
 const MAX_RETIRED_BYTES: usize = 1 << 30;
 
-impl<B: Backend + 'static> Worker<B> {
+impl<B: Backend> Worker<B> {
     pub(crate) fn adopt(&mut self, id: RegionId, identity: u64) -> Result<()> {
         let unmapped =
             |error| Reason::OutOfMemory.error(format!("the worker cannot map the memory: {error}"));

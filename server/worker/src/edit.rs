@@ -14,7 +14,7 @@ use crate::worker::Worker;
 
 const PLACEHOLDER_BYTES: u64 = 256;
 
-impl<B: Backend + 'static> Worker<B> {
+impl<B: Backend> Worker<B> {
     /// Starts to make the plan that the edit will need. If it needs none, this returns the answer at once.
     pub(crate) fn plan_edit(&mut self, request: u64, update: &GraphUpdate) -> Result<Option<Detail>> {
         let Some(old_key) = self.cache.latest_key(update.old) else { return Ok(Some(Detail::None)) };

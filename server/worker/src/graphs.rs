@@ -1,6 +1,6 @@
 //! The graphs that the front has defined.
 
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 
 use foldhash::HashMap;
 use telegpu_graph::{Graph, Node, Result, refuse};
@@ -11,7 +11,9 @@ use crate::key::Key;
 
 pub struct Graphs {
     pub by_id: HashMap<GraphId, Arc<SentGraph>>,
-    pub max_steps: usize,
+    max_steps: usize,
+    /// Freeing a large graph takes milliseconds, so another thread does it.
+    forgotten: mpsc::Sender<Arc<SentGraph>>,
 }
 
 /// The graph that a plan is to be made of.
@@ -21,6 +23,18 @@ pub struct Source {
 }
 
 impl Graphs {
+    pub fn new(max_steps: usize) -> Self {
+        let (forgotten, to_free) = mpsc::channel();
+        std::thread::spawn(move || to_free.into_iter().for_each(drop));
+        Self { by_id: HashMap::default(), max_steps, forgotten }
+    }
+
+    pub fn forget(&mut self, id: GraphId) {
+        if let Some(graph) = self.by_id.remove(&id) {
+            drop(self.forgotten.send(graph));
+        }
+    }
+
     pub fn get(&self, id: GraphId) -> Result<Arc<SentGraph>> {
         match self.by_id.get(&id) {
             Some(graph) => Ok(graph.clone()),

@@ -15,7 +15,7 @@ use crate::instances::{Arguments, OpenInspection, Scratch};
 use crate::key::Key;
 use crate::worker::Worker;
 
-impl<B: Backend + 'static> Worker<B> {
+impl<B: Backend> Worker<B> {
     /// The nodes are numbered within their segment, and a kernel's source comes only with the first segment that runs it.
     pub(crate) fn inspect(
         &mut self,

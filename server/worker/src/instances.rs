@@ -9,6 +9,7 @@ use telegpu_graph::{Result, refuse};
 use telegpu_ipc::SentGraph;
 use telegpu_ipc::messages::CacheLimits;
 
+use crate::disposal::BySegment;
 use crate::loading::Loaded;
 use crate::planning::Notice;
 use crate::prepared::Prepared;
@@ -108,7 +109,7 @@ pub struct Capture<B: Backend> {
 }
 
 pub struct Instance<B: Backend> {
-    pub captures: Vec<Capture<B>>,
+    pub captures: BySegment<Capture<B>>,
     pub binding_key: BindingKey<B>,
     pub last_job: JobRef<B>,
     /// It lapses if the instance has given its scratch up, and no run uses that any more.
@@ -122,7 +123,7 @@ impl<B: Backend> Instance<B> {
     pub fn new(segments: usize) -> Self {
         let capture = || Capture { executable: None, is_stale: false, needs_setup: true };
         Self {
-            captures: std::iter::repeat_with(capture).take(segments).collect(),
+            captures: BySegment(std::iter::repeat_with(capture).take(segments).collect()),
             binding_key: BindingKey::default(),
             last_job: Weak::new(),
             scratch: Weak::new(),
@@ -143,7 +144,7 @@ impl<B: Backend> Instance<B> {
     pub fn move_to(&mut self, scratch: Scratch<B>) -> Rc<Scratch<B>> {
         let buffers = scratch.buffers.iter().chain([&scratch.workspace]);
         let addresses = Vec::from_iter(buffers.map(|buffer| buffer.address()));
-        for capture in &mut self.captures {
+        for capture in self.captures.iter_mut() {
             capture.is_stale |= addresses != self.scratch_addresses;
             capture.needs_setup = true;
         }

@@ -13,7 +13,7 @@ use crate::streams::{JobRef, Purpose, Runs};
 use crate::verdict::Verdict;
 use crate::worker::Worker;
 
-impl<B: Backend + 'static> Worker<B> {
+impl<B: Backend> Worker<B> {
     /// Starts a run's first segment. Returns its job if that is the whole run, and identical runs may be merged with it.
     pub(crate) fn launch(
         &mut self,

@@ -7,6 +7,7 @@
 mod cache;
 mod copy;
 mod core_dumps;
+mod disposal;
 mod edit;
 mod graphs;
 mod host;

@@ -8,6 +8,7 @@ use telegpu_graph::device::Rates;
 use telegpu_graph::{Known, Result};
 use telegpu_ipc::messages::{Detail, PlanSummary};
 
+use crate::disposal::BySegment;
 use crate::graphs::Source;
 use crate::meter::Pace;
 
@@ -29,7 +30,7 @@ pub struct Loading<B: Backend> {
 
 pub struct Loaded<B: Backend> {
     pub plan: Plan,
-    pub segments: Vec<LoadedSegment<B>>,
+    pub segments: BySegment<LoadedSegment<B>>,
     /// The segments never overlap, so they share one workspace.
     pub workspace_bytes: u64,
     pub host_bytes: u64,
@@ -62,8 +63,14 @@ impl<C: Compiler> Planned<C> {
 impl<B: Backend> Loading<B> {
     pub fn new(Planned { plan, segments, host_bytes, has_callers_kernels }: Planned<B::Compiler>) -> Self {
         let tasks = plan.segments.iter().map(|segment| segment.tasks.len()).sum();
-        let loaded =
-            Loaded { plan, segments: Vec::new(), workspace_bytes: 0, host_bytes, tasks, has_callers_kernels };
+        let loaded = Loaded {
+            plan,
+            segments: BySegment(Vec::new()),
+            workspace_bytes: 0,
+            host_bytes,
+            tasks,
+            has_callers_kernels,
+        };
         Self { loaded, left: segments.into_iter(), time: Duration::ZERO }
     }
 

@@ -8,7 +8,7 @@ use telegpu_graph::{Error, Reason, Result, Size, refuse};
 
 use crate::worker::Worker;
 
-impl<B: Backend + 'static> Worker<B> {
+impl<B: Backend> Worker<B> {
     pub(crate) fn memory(&self) -> Result<MemoryReport> {
         let device = self.backend.memory()?;
         let total = self.ledger.capacity();

@@ -12,7 +12,7 @@ use crate::key::Key;
 use crate::planning::Notice;
 use crate::worker::Worker;
 
-impl<B: Backend + 'static> Worker<B> {
+impl<B: Backend> Worker<B> {
     /// Starts to make a plan in the background. If it is in the cache, this returns the answer at once.
     pub(crate) fn plan_ahead(&mut self, request: u64, definition: &PlanDef) -> Result<Option<Detail>> {
         let PlanDef { id, program, inputs, aliased, owner } = definition.clone();

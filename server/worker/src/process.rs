@@ -59,7 +59,7 @@ fn first_message(front: &mut Front) -> io::Result<ToWorker> {
     }
 }
 
-fn serve<B: Backend + 'static>(
+fn serve<B: Backend>(
     backend: Result<B>,
     arena: Region,
     mut front: Front,

@@ -9,13 +9,14 @@ use telegpu_graph::{Error, Reason, Result, TensorSpec, refuse};
 use telegpu_ipc::messages::{Detail, FromWorker, Outcome, Report, Request, TensorId, ToWorker, Transfer};
 use telegpu_shm::Payer;
 
+use crate::disposal;
 use crate::prepared::Prepared;
 use crate::worker::Worker;
 
 /// At most this many messages are taken between two looks at the device, so that neither side starves.
 const MESSAGES_PER_ROUND: usize = 32;
 
-impl<B: Backend + 'static> Worker<B> {
+impl<B: Backend> Worker<B> {
     /// Returns when the front has gone, or the device is beyond use.
     pub fn serve(mut self) -> io::Result<()> {
         self.front
@@ -40,6 +41,7 @@ impl<B: Backend + 'static> Worker<B> {
             was_active |= self.reap().map_err(|fatal| self.die(fatal))?;
             was_active |= self.start_repeats(false).map_err(|fatal| self.die(fatal))?;
             was_active |= self.report_plans().map_err(|fatal| self.die(fatal))?;
+            was_active |= disposal::free_some();
             was_active |=
                 self.host.has_retired() && !self.streams.has_long_runs() && self.host.unpin_a_piece();
             if was_active {
@@ -88,7 +90,7 @@ impl<B: Backend + 'static> Worker<B> {
             ToWorker::ForgetLaunch(id) => drop(self.launches.remove(&id)),
             ToWorker::AbandonRun(id) => self.abandon(id),
             ToWorker::ForgetGraph(id) => {
-                self.graphs.by_id.remove(&id);
+                self.graphs.forget(id);
                 self.planner.forget(id);
                 self.cache.forget(id);
             }

@@ -14,7 +14,7 @@ use crate::streams::{JobRef, Purpose, Runs};
 use crate::verdict::Verdict;
 use crate::worker::Worker;
 
-impl<B: Backend + 'static> Worker<B> {
+impl<B: Backend> Worker<B> {
     /// Starts a segment after the first.
     pub(crate) fn go_on(&mut self, request: u64, run: Run) -> Result<()> {
         let Some(mut open) = self.open_runs.remove(&run.launch) else {

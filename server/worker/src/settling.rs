@@ -10,7 +10,7 @@ use crate::prepared::Prepared;
 use crate::verdict::{Settling, Watch};
 use crate::worker::Worker;
 
-impl<B: Backend + 'static> Worker<B> {
+impl<B: Backend> Worker<B> {
     /// Returns the series that the launch goes on with, or else a new one. A launch without a flag has none.
     pub(crate) fn watch_of(&self, request: u64, launch: &Prepared) -> Option<Watch> {
         let flag = launch.definition.flag?;

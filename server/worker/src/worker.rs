@@ -48,7 +48,7 @@ pub struct Worker<B: Backend> {
     pub(crate) trim_after: Duration,
 }
 
-impl<B: Backend + 'static> Worker<B> {
+impl<B: Backend> Worker<B> {
     pub fn new(
         backend: B,
         host: HostMemory<B>,
@@ -60,7 +60,7 @@ impl<B: Backend + 'static> Worker<B> {
         Self {
             streams: StreamPool::new(settings.streams),
             tensors: Tensors::new(),
-            graphs: Graphs { by_id: HashMap::default(), max_steps: settings.max_steps },
+            graphs: Graphs::new(settings.max_steps),
             planner: Planner::new(&backend, settings.cache),
             launches: HashMap::default(),
             open_runs: HashMap::default(),
