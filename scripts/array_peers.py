@@ -63,6 +63,7 @@ CASES: dict[str, Callable[..., Any]] = {
     "rms_norm": lambda x, scale: functional.rms_norm(x, scale.shape, scale, 1e-5),
     "lookup": lambda table, shares: functional.embedding((shares.float().abs() * 49_999).long(), table),
     "causal_attention": lambda q, k, v: functional.scaled_dot_product_attention(q, k, v, is_causal=True),
+    "cached_attention": lambda q, k, v: functional.scaled_dot_product_attention(q, k, v, enable_gqa=True),
     "product": lambda a, b: a @ b,
     "gram": lambda x: x.T @ x,
 }

@@ -13,6 +13,7 @@ const REPEATS: u32 = 20;
 const SQUARE: &[u64] = &[8192, 8192];
 const IMAGES: &[u64] = &[64, 256, 56, 56];
 const HEADS: &[u64] = &[2, 32, 4096, 128];
+const CACHE: &[u64] = &[4, 8, 16_384, 128];
 
 /// Gives the results of a computation on these inputs.
 type Expression = for<'g> fn(&'g GraphBuilder, &[Value<'g>], DType) -> Vec<Value<'g>>;
@@ -59,6 +60,7 @@ fn cases() -> Vec<Case> {
         case("rms_norm", BF16, &[&[16_384, 4096], &[4096]], |_, x, _| vec![x[0].rms_norm(x[1])]),
         case("lookup", BF16, &[&[50_000, 1024], &[65_536]], lookup),
         case("causal_attention", BF16, &[HEADS; 3], |graph, x, _| vec![graph.op("Attention", x.to_vec()).with("is_causal", true)]),
+        case("cached_attention", BF16, &[&[4, 32, 1, 128], CACHE, CACHE], |_, x, _| vec![x[0].attention(x[1], x[2])]),
         case("product", F16, &[&[4097, 4093], &[4093, 4095]], |_, x, _| vec![x[0].matmul(x[1])]),
         case("product", BF16, &[&[8, 8192], SQUARE], |_, x, _| vec![x[0].matmul(x[1])]),
         case("gram", F64, &[&[1 << 20, 64]], |_, x, _| vec![x[0].transpose(&[1, 0]).matmul(x[0])]),

@@ -94,6 +94,8 @@ mod nvrtc {
                 .with("is_causal", width == 64)
                 .output(&format!("mixed{width}"));
         }
+        let cache = builder.input("cache", BF16, [1, 2, 4096, 128]);
+        builder.input("query", BF16, [1, 8, 1, 128]).attention(cache, cache).output("decoded");
         compile_all(&[builder.definition()]);
     }
 }

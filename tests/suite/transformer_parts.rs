@@ -11,6 +11,7 @@ use crate::support::{Backend, Server, on_both_backends};
 
 on_both_backends!(
     attention_agrees_with_f64,
+    few_queries_on_many_keys_agree_with_f64,
     attention_has_its_scores_and_its_mask_in_f32,
     repeated_heads_and_a_transposed_result_agree_with_f64,
     an_infinite_key_gives_nan,
@@ -123,6 +124,39 @@ async fn attention_agrees_with_f64(backend: Backend) {
         assert_eq!(kernels.starts_with("attention_"), backend == Backend::Cuda, "{case}");
         let expected = layout(&attention(&q, &k, &v, &added, is_causal));
         expected.assert_near(&result, &expected.map(|_| step_of(dtype)), &case);
+    }
+}
+
+/// A GPU splits these keys among its blocks, and takes a lone query of each head in a group together.
+async fn few_queries_on_many_keys_agree_with_f64(backend: Backend) {
+    let server = Server::start(backend, "");
+    let gpu = &server.client().await;
+    let random = &mut SmallRng::seed_from_u64(11);
+    let cases = [
+        (F16, [2, 8, 1, 128], 2, 1500, false),
+        (BF16, [1, 70, 1, 8], 1, 1024, true),
+        (F16, [1, 2, 70, 40], 2, 1025, true),
+        (BF16, [3, 4, 1, 16], 2, 30, false),
+    ];
+    for (dtype, shape @ [batch, heads, queries, width], key_heads, keys, is_merged) in cases {
+        let q = Array::uniform(random, dtype, &shape).map(|value| 8.0 * value);
+        let [k, v] = [(); 2].map(|()| Array::uniform(random, dtype, &[batch, key_heads, keys, width]));
+        // The first head sees no key, and each other head sees only a stretch, so that whole parts are hidden.
+        let is_seen = Array::from_fn(&[heads, queries, keys], |at| {
+            let first = (at[0] * 131 + at[1] * 17) % keys;
+            f64::from(at[0] > 0 && (first..first + keys / 2).contains(&at[2]))
+        });
+        let layout = |array: &Array| if is_merged { with_merged_heads(array) } else { array.clone() };
+        let mut inputs = Vec::from([&q, &k, &v].map(|operand| layout(operand).tensor(dtype)));
+        inputs.push(is_seen.tensor(Bool));
+        let attributes = [("q_num_heads", heads as i64), ("kv_num_heads", key_heads as i64)];
+        for (count, added) in [(3, is_seen.map(|_| 0.0)), (4, is_seen.map(f64::ln))] {
+            let (result, kernels) = run(gpu, "Attention", &attributes, &inputs[..count]).await;
+            let case = format!("{shape:?} on {keys} keys, with {count} inputs, on {kernels}");
+            assert_eq!(kernels.contains("attention_join"), backend == Backend::Cuda && keys > 1000, "{case}");
+            let expected = layout(&attention(&q, &k, &v, &added, false));
+            expected.assert_near(&result, &expected.map(|_| step_of(dtype)), &case);
+        }
     }
 }
 

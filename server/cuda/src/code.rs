@@ -60,7 +60,9 @@ impl CudaCompiler {
     fn task(&self, step: &Step) -> Result<TaskCode> {
         Ok(match step {
             Step::Loops(loops) => TaskCode::Kernels(generate(loops, self.target.multiprocessors)),
-            Step::Attention(step) => TaskCode::Kernels(attention::launches(step)),
+            Step::Attention(step) => {
+                TaskCode::Kernels(attention::launches(step, self.target.multiprocessors))
+            }
             Step::Gemm(step) => TaskCode::Gemm(Box::new(Matmul::outline(step, &self.target)?)),
             Step::Literal(..) | Step::Kernel(_) => TaskCode::Step,
         })

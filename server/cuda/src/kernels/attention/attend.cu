@@ -1,28 +1,7 @@
 // Attention in f16 and bf16 on tensor cores, in one pass over the keys. The scores stay in registers, as f32.
 //
 // A warp takes 16 queries. Of each 16×8 tile of a product, a thread holds two neighbouring columns in rows r and r + 8.
-// It needs sm_80. attention.rs defines the types `Element` and `Mask`, and the constants that are not defined here.
-
-// These mirror attention.rs.
-constexpr int THREADS = 128;
-constexpr int QUERIES_PER_BLOCK = 64;
-
-struct Operand {
-    unsigned short *start;
-    i64 batch_stride, head_stride, row_stride;
-
-    INLINE i64 offset(unsigned batch, unsigned head) const { return batch * batch_stride + head * head_stride; }
-};
-
-struct Arguments {
-    Operand q, k, v, mask, output;
-    int heads, heads_per_key_head, queries, keys, width;
-    // A mask has one column for each key, or one for all.
-    int last_mask_column;
-    float scale;
-};
-
-#define HIDDEN __uint_as_float(0xFF800000)
+// It needs sm_80. mod.rs defines the types `Element` and `Mask`, and the constants that are not defined here.
 
 // This adds the product of a (16×16) and b (16×8) to the sums.
 INLINE void multiply(float (&sums)[4], const unsigned (&a)[4], unsigned b_low, unsigned b_high) {
@@ -72,7 +51,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) KERNEL(cons
     unsigned batch = blockIdx.x / blocks_per_head / arguments.heads, head = blockIdx.x / blocks_per_head % arguments.heads;
     int lane = threadIdx.x % WARP, own_column = lane % 4 * 2, first_query = blockIdx.x % blocks_per_head * QUERIES_PER_BLOCK;
     int own_query = first_query + threadIdx.x / WARP * 16 + lane / 4;
+    int begin = IS_SPLIT ? blockIdx.y * arguments.keys_per_part : 0;
     int end = IS_CAUSAL ? min(arguments.keys, first_query + QUERIES_PER_BLOCK) : arguments.keys;
+    if (IS_SPLIT) end = min(end, begin + arguments.keys_per_part);
 
     const unsigned short *k = arguments.k.start + arguments.k.offset(batch, head / arguments.heads_per_key_head);
     const unsigned short *v = arguments.v.start + arguments.v.offset(batch, head / arguments.heads_per_key_head);
@@ -80,7 +61,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) KERNEL(cons
         k_tiles[first / KEYS % 2].fetch(arguments, k, arguments.k.row_stride, first);
         v_tiles[first / KEYS % 2].fetch(arguments, v, arguments.v.row_stride, first);
     };
-    fetch(0);
+    fetch(begin);
 
     unsigned q[WIDTH / 16][4];
     i64 mask_rows[2];
@@ -93,7 +74,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) KERNEL(cons
 
     float mixed[WIDTH / 8][4] = {}, most[2] = {HIDDEN, HIDDEN}, total[2] = {};
 #pragma unroll 1
-    for (int first = 0; first < end; first += KEYS) {
+    for (int first = begin; first < end; first += KEYS) {
         float added[2][KEYS / 8][2], scores[KEYS / 8][4] = {};
         read_mask(added[0], arguments, mask_rows[0], first + own_column);
         if (arguments.mask.row_stride) read_mask(added[1], arguments, mask_rows[1], first + own_column);
@@ -142,9 +123,20 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) KERNEL(cons
 
     FOR(half, 2) {
         FOR(step, 2) total[half] += __shfl_xor_sync(~0u, total[half], 1 << step);
-        // A query that may see no key gives zeros.
-        float share = total[half] == 0 ? 0 : 1 / total[half];
+        float share = share_of(total[half]);
         int query = own_query + 8 * half;
+        if constexpr (IS_SPLIT) {
+            if (query < arguments.queries) {
+                i64 row = (i64(batch) * arguments.heads + head) * arguments.queries + query;
+                Partial &partial = arguments.partials[row * arguments.parts + blockIdx.y];
+                FOR(tile, WIDTH / 8) FOR(i, 2) partial.mixed[8 * tile + own_column + i] = mixed[tile][2 * half + i];
+                if (own_column == 0) {
+                    partial.most = most[half];
+                    partial.total = total[half];
+                }
+            }
+            continue;
+        }
         unsigned short *row = arguments.output.start + arguments.output.offset(batch, head) + query * arguments.output.row_stride;
         FOR(tile, WIDTH / 8) if (query < arguments.queries && 8 * tile < arguments.width)
             *(unsigned *)(row + 8 * tile + own_column) = narrow(mixed[tile][2 * half] * share, mixed[tile][2 * half + 1] * share);
