@@ -325,6 +325,11 @@ impl<'a> Value<'a> {
         self.op("Where", [self, chosen, otherwise])
     }
 
+    /// Attends within each of several sequences that lie one behind the other, and have those lengths.
+    pub fn packed_attention(self, keys: Self, values: Self, lengths: Self, max_length: i64) -> Self {
+        self.op("PackedAttention", [self, keys, values, lengths]).with("max_length", max_length)
+    }
+
     operations! {
         matmul = "MatMul"(right);
         gemm = "Gemm"(b, c);

@@ -96,6 +96,11 @@ mod nvrtc {
         }
         let cache = builder.input("cache", BF16, [1, 2, 4096, 128]);
         builder.input("query", BF16, [1, 8, 1, 128]).attention(cache, cache).output("decoded");
+        for dtype in [F16, F32] {
+            let tokens = builder.input(&format!("tokens_{dtype}"), dtype, [1, 2, 1000, 64]);
+            let lengths = builder.input(&format!("lengths_{dtype}"), I32, [20]);
+            tokens.packed_attention(tokens, tokens, lengths, 100).output(&format!("packed_{dtype}"));
+        }
         compile_all(&[builder.definition()]);
     }
 }

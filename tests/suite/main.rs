@@ -24,6 +24,7 @@ mod loops;
 mod narrow_gemm;
 mod operations;
 mod order;
+mod packed_attention;
 mod prepared;
 mod random_graphs;
 mod reconnect;

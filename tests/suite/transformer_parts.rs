@@ -21,7 +21,7 @@ on_both_backends!(
 );
 
 /// The result of one node, and the kernels that ran it.
-async fn run(
+pub async fn run(
     gpu: &Client,
     op: &str,
     attributes: &[(&str, i64)],
@@ -42,7 +42,7 @@ async fn run(
 }
 
 /// The distance from 1 to the next number.
-fn step_of(dtype: DType) -> f64 {
+pub fn step_of(dtype: DType) -> f64 {
     match dtype {
         BF16 => 2_f64.powi(-7),
         F16 => 2_f64.powi(-10),
@@ -51,7 +51,7 @@ fn step_of(dtype: DType) -> f64 {
 }
 
 /// All as batch × heads × positions × width.
-fn attention(q: &Array, k: &Array, v: &Array, added: &Array, is_causal: bool) -> Array {
+pub fn attention(q: &Array, k: &Array, v: &Array, added: &Array, is_causal: bool) -> Array {
     let (heads, keys, width) = (q.shape[1], k.shape[2], q.shape[3]);
     let [k, v] = [k, v].map(|shared| {
         let group = heads / shared.shape[1];
@@ -71,7 +71,7 @@ fn attention(q: &Array, k: &Array, v: &Array, added: &Array, is_causal: bool) ->
     weights.matmul(&v)
 }
 
-fn with_merged_heads(by_head: &Array) -> Array {
+pub fn with_merged_heads(by_head: &Array) -> Array {
     let [batch, heads, positions, width] = by_head.shape[..] else { unreachable!() };
     Array::from_fn(&[batch, positions, heads * width], |at| {
         by_head.at(&[at[0], at[2] / width, at[1], at[2] % width])

@@ -67,6 +67,9 @@ def test_the_parts_of_a_network(gpu, random):
     scores, seen = x @ x.swapaxes(-1, -2), np.tri(5, dtype=bool)
     agree(telegpu.attention(t, t, x, causal=True), softmax(np.where(seen, scores / math.sqrt(8), -np.inf)) @ x)
     agree(telegpu.attention(t, t, t, seen.T, scale=0.1), softmax(np.where(seen.T, scores / 10, -np.inf)) @ x)
+    is_own = np.equal.outer([0, 0, 1, 1, 1], [0, 0, 1, 1, 1])
+    packed = telegpu.packed_attention(t, t, t, [2, 0, 3], max_length=3, causal=True, scale=0.1)
+    agree(packed, softmax(np.where(seen & is_own, scores / 10, -np.inf)) @ x)
 
 
 def test_topk_gives_what_a_stable_sort_gives(gpu, random):

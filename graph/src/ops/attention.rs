@@ -1,4 +1,6 @@
 //! `softmax(scale · Q · Kᵀ + mask) · V`, for each head.
+//!
+//! `PackedAttention` takes the lengths of sequences that lie one behind the other, in place of a mask.
 
 use serde::{Deserialize, Serialize};
 
@@ -17,6 +19,8 @@ pub struct Attention {
     key_heads: Option<i64>,
     /// Whether the mask may repeat Q, K and V, as it does where attention is spelled out with `Add`.
     broadcasts: bool,
+    /// This is set if the sequences are packed, and is the most tokens that one may have.
+    max_length: Option<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -29,25 +33,67 @@ pub struct AttentionShape {
     pub has_merged_heads: bool,
     pub is_causal: bool,
     pub scale: f64,
+    pub packing: Option<Packing>,
+}
+
+/// The positions hold several sequences, and a query sees only the keys of its own.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Packing {
+    pub sequences: u64,
+    /// This is never more than the number of positions.
+    pub max_length: u64,
 }
 
 impl Attention {
     fn parse(given: &mut Attributes) -> Result<Self> {
+        Ok(Self { broadcasts: given.flag("broadcast")?, ..Self::parse_common(given)? })
+    }
+
+    fn parse_packed(given: &mut Attributes) -> Result<Self> {
+        let max_length = match given.int("max_length")? {
+            None => u64::MAX,
+            Some(length @ 1..) => length as u64,
+            Some(length) => refuse!(InvalidGraph, "max_length is {length}; make it 1 or more"),
+        };
+        Ok(Self { max_length: Some(max_length), ..Self::parse_common(given)? })
+    }
+
+    fn parse_common(given: &mut Attributes) -> Result<Self> {
         let scale = Some(given.number("scale", f64::NAN)?).filter(|scale| !scale.is_nan());
         Ok(Self {
             is_causal: given.flag("is_causal")?,
             scale,
             heads: given.int("q_num_heads")?,
             key_heads: given.int("kv_num_heads")?,
-            broadcasts: given.flag("broadcast")?,
+            broadcasts: false,
+            max_length: None,
         })
+    }
+}
+
+impl Packing {
+    fn of(lengths: &TensorSpec, max_length: u64, queries: u64, keys: u64) -> Result<Self> {
+        if !matches!(lengths.dtype(), DType::I32 | DType::I64) {
+            refuse!(TypeMismatch, "the lengths are {}; make them i32 or i64", lengths.dtype());
+        }
+        let &[sequences @ (1..)] = lengths.shape() else {
+            refuse!(ShapeMismatch, "the lengths are {lengths}; make them a vector with at least one element");
+        };
+        if queries != keys {
+            refuse!(
+                ShapeMismatch,
+                "Q has {queries} positions and K has {keys}; packed sequences need the same in both"
+            );
+        }
+        Ok(Self { sequences, max_length: max_length.min(queries) })
     }
 }
 
 impl Signature for Attention {
     type Work = Box<AttentionShape>;
 
-    const ROWS: &[Row<Self>] = &[("Attention", 3..=4, Attention::parse)];
+    const ROWS: &[Row<Self>] =
+        &[("Attention", 3..=4, Attention::parse), ("PackedAttention", 4..=4, Attention::parse_packed)];
 
     fn resolve(&self, inputs: &Inputs) -> Result<(TensorSpec, Resolved<Self::Work>)> {
         let dtype = common_dtype(&inputs.dtypes()[..3], Accepts::Floats)?;
@@ -84,7 +130,9 @@ impl Signature for Attention {
                 described()
             );
         }
-        let mask = inputs.get(3).map(|mask| &mask.spec);
+        let packing =
+            self.max_length.map(|most| Packing::of(inputs.spec(3), most, q[2], k[2])).transpose()?;
+        let mask = inputs.get(3).filter(|_| packing.is_none()).map(|mask| &mask.spec);
         if let Some(mask) = mask.filter(|_| self.broadcasts) {
             for (axis, &extent) in (0..4).rev().zip(mask.shape().iter().rev()).skip(1) {
                 // Heads that lie side by side are counted by an attribute, which no mask changes.
@@ -96,7 +144,8 @@ impl Signature for Attention {
             k[0] = q[0];
             v[0] = q[0];
         }
-        let scores = TensorSpec::new(dtype, [q[0], q[1], q[2], k[2]])?;
+        let scores =
+            TensorSpec::new(dtype, [q[0], q[1], q[2], packing.map_or(k[2], |packing| packing.max_length)])?;
         if let Some(mask) = mask {
             if ![dtype, dtype.accumulator(), DType::Bool].contains(&mask.dtype()) {
                 refuse!(TypeMismatch, "the mask is {}; make it bool, or {dtype} like Q", mask.dtype());
@@ -106,14 +155,23 @@ impl Signature for Attention {
         let by_heads = TensorSpec::new(dtype, [q[0], q[1], q[2], v[3]])?;
         let result = if has_merged_heads { by_heads.reshaped([q[0], q[2], q[1] * v[3]])? } else { by_heads };
         let scale = self.scale.unwrap_or(1.0 / (q[3].max(1) as f64).sqrt());
-        let shape = AttentionShape { q, k, v, has_merged_heads, is_causal: self.is_causal, scale };
+        let shape = AttentionShape { q, k, v, has_merged_heads, is_causal: self.is_causal, scale, packing };
         Ok((result, Resolved::Computed(Box::new(shape))))
+    }
+
+    fn can_fail(&self) -> bool {
+        self.max_length.is_some()
     }
 }
 
 impl AttentionShape {
+    /// Returns the most keys that one query can see.
+    pub fn keys_per_query(&self) -> u64 {
+        self.packing.map_or(self.k[2], |packing| packing.max_length)
+    }
+
     fn scores(&self) -> f64 {
-        [self.q[0], self.q[1], self.q[2], self.k[2]].map(|extent| extent as f64).iter().product()
+        [self.q[0], self.q[1], self.q[2], self.keys_per_query()].map(|extent| extent as f64).iter().product()
     }
 
     pub fn flops(&self) -> f64 {

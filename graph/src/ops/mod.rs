@@ -24,7 +24,7 @@ mod sorting;
 mod state;
 mod type_rule;
 
-pub use attention::{Attention, AttentionShape};
+pub use attention::{Attention, AttentionShape, Packing};
 pub use bounds::Region;
 pub use cast::Cast;
 pub use cost::Cost;

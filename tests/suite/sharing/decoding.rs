@@ -95,7 +95,7 @@ async fn mutated_commands_each_get_an_answer_and_harm_nobody() {
 #[test]
 fn random_graphs_with_extreme_attributes_are_planned_or_refused() {
     let operations = "Gemm MatMul Add Pow Where Cast Clip Gelu ReduceSum ReduceMax ArgMax CumSum Softmax LayerNormalization RMSNormalization \
-                      Attention Gather Reshape Transpose Slice Concat Split Expand Squeeze Unsqueeze Shape Range ConstantOfShape Constant Assign";
+                      Attention PackedAttention Gather Reshape Transpose Slice Concat Split Expand Squeeze Unsqueeze Shape Range ConstantOfShape Constant Assign";
     let (operations, attributes) = (
         Vec::from_iter(operations.split_whitespace()),
         ["axis", "axes", "perm", "keepdims", "to", "start", "end", "num_outputs", "value", "alpha"],

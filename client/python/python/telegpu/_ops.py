@@ -194,6 +194,28 @@ def attention(
     return Tensor(session, session.apply("Attention", operands, is_causal=causal, **scaling), given)
 
 
+def packed_attention(
+    queries: ArrayLike,
+    keys: ArrayLike,
+    values: ArrayLike,
+    lengths: ArrayLike,
+    *,
+    max_length: int,
+    causal: bool = False,
+    scale: float | None = None,
+) -> Tensor:
+    """Attention of batch × heads × tokens × width, within each of several sequences that lie one behind the other.
+
+    `lengths` has the number of tokens of each sequence, and none may be more than `max_length`.
+    """
+    given = queries, keys, values, lengths
+    session = session_of(given)
+    operands = [*promoted(session, [queries, keys, values]), operand_of(lengths)]
+    scaling = {} if scale is None else {"scale": float(scale)}
+    result = session.apply("PackedAttention", operands, max_length=_plain(max_length), is_causal=causal, **scaling)
+    return Tensor(session, result, given)
+
+
 def concatenate(parts: Sequence[ArrayLike], axis: int = 0) -> Tensor:
     """Joins tensors along an axis that they have."""
     return combine("Concat", *parts, axis=_plain(axis))

@@ -85,7 +85,8 @@ impl GemmStep {
 #[derive(Clone, Debug, PartialEq)]
 pub struct AttentionStep {
     pub shape: AttentionShape,
-    /// Q, K, V and perhaps a mask, which has keys in place of a width.
+    /// Q, K, V and perhaps a mask, which has keys in place of a width. Packed sequences have their bounds in its place,
+    /// as a dense row of i32: where each starts, where the last one ends, and the number of positions.
     pub operands: Vec<Access>,
     pub output: Access,
 }

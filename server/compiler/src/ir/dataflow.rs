@@ -66,7 +66,7 @@ pub enum Primitive {
         is_reversed: bool,
     },
     Gemm(Box<Gemm>),
-    /// Q, K, V and perhaps a mask are given by batch, head, position and width.
+    /// Q, K, V and perhaps a mask or the bounds of packed sequences are given by batch, head, position and width.
     Attention(Box<AttentionShape>),
     Kernel(Box<KernelLaunch>),
     /// Fails the launch where the first operand is true, and reports the second, which broadcasts.

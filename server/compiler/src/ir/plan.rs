@@ -55,6 +55,14 @@ pub enum Check {
     Index {
         extent: u64,
     },
+    /// A packed sequence is longer than this, or its length is negative.
+    Length {
+        most: u64,
+    },
+    /// The lengths of packed sequences add up to more than there are positions.
+    TotalLength {
+        positions: u64,
+    },
     Overflow,
     /// The flag of a graph that spares its state is set when the launch starts.
     Flag,
@@ -65,6 +73,12 @@ impl Check {
     pub fn error(self, index: i64) -> Error {
         match self {
             Check::Index { extent } => Error::index_out_of_range(index, extent),
+            Check::Length { most } => Reason::IndexOutOfRange.error(format!(
+                "a sequence has the length {index}; each must be from 0 to {most}, as max_length and the number of positions allow"
+            )),
+            Check::TotalLength { positions } => Reason::IndexOutOfRange.error(format!(
+                "the lengths add up to {index}, and there are {positions} positions; pack fewer sequences"
+            )),
             Check::Flag => Reason::Cancelled.error("the flag is true, so the launch was skipped; give it a flag that is false"),
             Check::Overflow => Reason::Overflow.error(
                 "a value is outside the range of f16, which loses inputs below 4e-6 and overflows past 65504; run the model in bf16 or f32",

@@ -144,7 +144,9 @@ impl Decomposer<'_> {
             Resolved::Sorting(sort) => {
                 self.one_of(value, |builder| sorting::decompose(builder, sort, operands[0]))
             }
-            Resolved::Attention(shape) => attention::decompose(builder, shape, operands, &mut self.attention),
+            Resolved::Attention(shape) => {
+                attention::decompose(builder, name, shape, operands, &mut self.attention)
+            }
         }
     }
 

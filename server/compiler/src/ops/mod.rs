@@ -7,7 +7,6 @@ mod gemm;
 mod graph;
 mod movement;
 mod reduction;
-mod repeated_heads;
 mod rounding;
 mod sorting;
 mod state;

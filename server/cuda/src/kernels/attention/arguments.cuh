@@ -22,6 +22,8 @@ struct Arguments {
     // A mask has one column for each key, or one for all.
     int last_mask_column;
     float scale;
+    // If sequences are packed, this counts them, and `mask` holds their bounds.
+    int sequences;
     // If the keys are split, each query has a `Partial` for each part.
     int parts, keys_per_part;
     Partial *partials;

@@ -26,10 +26,10 @@ struct alignas(16) Tile {
     unsigned short rows[KEYS][WIDTH + 8];
 
     // Starts to copy. What lies outside the tensor becomes zero.
-    INLINE void fetch(const Arguments &arguments, const unsigned short *source, i64 stride, int first) {
+    INLINE void fetch(const Arguments &arguments, const unsigned short *source, i64 stride, int first, int keys) {
         FOR(round, KEYS * WIDTH / 8 / THREADS) {
             int piece = round * THREADS + threadIdx.x, row = piece / (WIDTH / 8), column = piece % (WIDTH / 8) * 8;
-            bool is_inside = first + row < arguments.keys && column < arguments.width;
+            bool is_inside = first + row < keys && column < arguments.width;
             asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(unsigned(__cvta_generic_to_shared(&rows[row][column]))),
                 "l"(source + (is_inside ? (first + row) * stride + column : 0)), "r"(is_inside ? 16 : 0) : "memory");
         }
@@ -45,29 +45,55 @@ template <int TILES> INLINE void read_mask(float (&added)[TILES][2], const Argum
     FOR(tile, TILES) FOR(i, 2) added[tile][i] = HAS_MASK ? addend(mask[min(first + 8 * tile + i, arguments.last_mask_column)]) : 0;
 }
 
+// The sequence that a block works on, and the first of its queries that the block takes.
+struct Sequence {
+    int start, queries, keys, first_query;
+};
+
+// A sequence's first block has the number `start / QUERIES_PER_BLOCK + sequence`. That leaves each of them enough blocks, and at
+// most one too many. The positions behind the last sequence count as one more, which has no keys.
+INLINE Sequence packed_sequence(const Arguments &arguments, int block) {
+    const int *bounds = reinterpret_cast<const int *>(arguments.mask.start);
+    auto first_block = [&](int sequence) { return __ldg(bounds + sequence) / QUERIES_PER_BLOCK + sequence; };
+    int sequence = 0;
+    for (int last = arguments.sequences; sequence < last;) {
+        int middle = last - (last - sequence) / 2;
+        if (first_block(middle) <= block) sequence = middle;
+        else last = middle - 1;
+    }
+    int start = __ldg(bounds + sequence);
+    int length = __ldg(bounds + sequence + 1) - start;
+    return {start, length, sequence < arguments.sequences ? length : 0, (block - first_block(sequence)) * QUERIES_PER_BLOCK};
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) KERNEL(const Arguments arguments) {
     __shared__ Tile k_tiles[2], v_tiles[2];
-    unsigned blocks_per_head = (arguments.queries + QUERIES_PER_BLOCK - 1) / QUERIES_PER_BLOCK;
+    unsigned blocks_per_head = (arguments.queries + QUERIES_PER_BLOCK - 1) / QUERIES_PER_BLOCK + (IS_PACKED ? arguments.sequences + 1 : 0);
     unsigned batch = blockIdx.x / blocks_per_head / arguments.heads, head = blockIdx.x / blocks_per_head % arguments.heads;
-    int lane = threadIdx.x % WARP, own_column = lane % 4 * 2, first_query = blockIdx.x % blocks_per_head * QUERIES_PER_BLOCK;
-    int own_query = first_query + threadIdx.x / WARP * 16 + lane / 4;
+    int block = blockIdx.x % blocks_per_head;
+    Sequence own = IS_PACKED ? packed_sequence(arguments, block) : Sequence{0, arguments.queries, arguments.keys, block * QUERIES_PER_BLOCK};
+    if (IS_PACKED && own.first_query >= own.queries) return;
+    auto rows_of = [&](const Operand &operand, unsigned head) { return operand.start + operand.offset(batch, head) + own.start * operand.row_stride; };
+
+    int lane = threadIdx.x % WARP, own_column = lane % 4 * 2;
+    int own_query = own.first_query + threadIdx.x / WARP * 16 + lane / 4;
     int begin = IS_SPLIT ? blockIdx.y * arguments.keys_per_part : 0;
-    int end = IS_CAUSAL ? min(arguments.keys, first_query + QUERIES_PER_BLOCK) : arguments.keys;
+    int end = IS_CAUSAL ? min(own.keys, own.first_query + QUERIES_PER_BLOCK) : own.keys;
     if (IS_SPLIT) end = min(end, begin + arguments.keys_per_part);
 
-    const unsigned short *k = arguments.k.start + arguments.k.offset(batch, head / arguments.heads_per_key_head);
-    const unsigned short *v = arguments.v.start + arguments.v.offset(batch, head / arguments.heads_per_key_head);
+    const unsigned short *k = rows_of(arguments.k, head / arguments.heads_per_key_head);
+    const unsigned short *v = rows_of(arguments.v, head / arguments.heads_per_key_head);
     auto fetch = [&](int first) {
-        k_tiles[first / KEYS % 2].fetch(arguments, k, arguments.k.row_stride, first);
-        v_tiles[first / KEYS % 2].fetch(arguments, v, arguments.v.row_stride, first);
+        k_tiles[first / KEYS % 2].fetch(arguments, k, arguments.k.row_stride, first, own.keys);
+        v_tiles[first / KEYS % 2].fetch(arguments, v, arguments.v.row_stride, first, own.keys);
     };
-    fetch(begin);
+    if (!IS_PACKED || end > 0) fetch(begin);
 
     unsigned q[WIDTH / 16][4];
     i64 mask_rows[2];
     FOR(half, 2) {
-        int query = min(own_query + 8 * half, arguments.queries - 1);
-        const unsigned short *row = arguments.q.start + arguments.q.offset(batch, head) + query * arguments.q.row_stride;
+        int query = min(own_query + 8 * half, own.queries - 1);
+        const unsigned short *row = rows_of(arguments.q, head) + query * arguments.q.row_stride;
         FOR(tile, WIDTH / 8) q[tile / 2][tile % 2 * 2 + half] = 8 * tile < arguments.width ? __ldg((const unsigned *)(row + 8 * tile + own_column)) : 0;
         mask_rows[half] = arguments.mask.offset(batch, head) + query * arguments.mask.row_stride;
     }
@@ -137,8 +163,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) KERNEL(cons
             }
             continue;
         }
-        unsigned short *row = arguments.output.start + arguments.output.offset(batch, head) + query * arguments.output.row_stride;
-        FOR(tile, WIDTH / 8) if (query < arguments.queries && 8 * tile < arguments.width)
+        unsigned short *row = rows_of(arguments.output, head) + query * arguments.output.row_stride;
+        FOR(tile, WIDTH / 8) if (query < own.queries && 8 * tile < arguments.width)
             *(unsigned *)(row + 8 * tile + own_column) = narrow(mixed[tile][2 * half] * share, mixed[tile][2 * half + 1] * share);
     }
 }

@@ -12,6 +12,8 @@ const THREADS: u32 = 128;
 const QUERIES_PER_BLOCK: u64 = 64;
 /// A block walks its keys alone, so more would keep it busy for too long.
 const MAX_POSITIONS: u64 = 1 << 17;
+/// The kernel counts positions in an `int`.
+const MAX_PACKED_POSITIONS: u64 = 1 << 30;
 
 /// With fewer keys, splitting them would not pay for the second kernel.
 const FEWEST_SPLIT_KEYS: u64 = 1024;
@@ -24,19 +26,22 @@ const VARIANTS: [[u64; 3]; 3] = [[32, 64, 4], [64, 64, 3], [128, 32, 2]];
 
 pub fn supports(shape: &AttentionShape, dtype: DType, sm: i32) -> bool {
     let [_, _, queries, width] = shape.q;
-    let [_, _, keys, value_width] = shape.v;
+    let value_width = shape.v[3];
     sm >= OLDEST_SM
         && matches!(dtype, DType::F16 | DType::BF16)
         && width == value_width
         && width.is_multiple_of(8)
         && VARIANTS.iter().any(|&[widest, ..]| width <= widest)
-        && [queries, keys].iter().all(|count| (1..=MAX_POSITIONS).contains(count))
+        && (1..=MAX_POSITIONS).contains(&shape.keys_per_query())
+        && (1..=if shape.packing.is_some() { MAX_PACKED_POSITIONS } else { MAX_POSITIONS }).contains(&queries)
         && i32::try_from(blocks(shape)).is_ok()
 }
 
 fn blocks(shape: &AttentionShape) -> u64 {
     let [batch, heads, queries, _] = shape.q;
-    batch * heads * queries.div_ceil(QUERIES_PER_BLOCK)
+    // Each packed sequence starts a block of its own, and so do the positions behind the last one.
+    let further_blocks = shape.packing.map_or(0, |packing| packing.sequences + 1);
+    (batch * heads).saturating_mul(queries.div_ceil(QUERIES_PER_BLOCK) + further_blocks)
 }
 
 pub fn launches(step: &AttentionStep, multiprocessors: u64) -> Launches {
@@ -49,9 +54,9 @@ pub fn launches(step: &AttentionStep, multiprocessors: u64) -> Launches {
     let parts = keys.div_ceil(keys_per_part);
     let is_split = parts > 1;
 
-    let mask = operands.get(3);
+    let mask = operands.get(3).filter(|_| shape.packing.is_none());
     let mut arguments = Arguments::default();
-    for operand in operands[..3].iter().chain([mask.unwrap_or(output), output]) {
+    for operand in operands[..3].iter().chain([operands.get(3).unwrap_or(output), output]) {
         push_operand(&mut arguments, operand);
     }
     let last_mask_column = if mask.is_some_and(|mask| mask.position.strides[3] != 0) { keys - 1 } else { 0 };
@@ -59,7 +64,8 @@ pub fn launches(step: &AttentionStep, multiprocessors: u64) -> Launches {
         arguments.push(&(number as i32).to_le_bytes());
     }
     arguments.push(&(shape.scale as f32).to_le_bytes());
-    for number in [parts, keys_per_part] {
+    let sequences = shape.packing.map_or(0, |packing| packing.sequences);
+    for number in [sequences, parts, keys_per_part] {
         arguments.push(&(number as i32).to_le_bytes());
     }
     arguments.push_bound(Binding::Address(Place::Workspace, 0));
@@ -74,10 +80,11 @@ pub fn launches(step: &AttentionStep, multiprocessors: u64) -> Launches {
     let constants = format!(
         "{shared_constants}#define ELEMENT \"{}\"\n#define Mask {mask_type}\n\
          constexpr int KEYS = {tile_keys}, BLOCKS_PER_SM = {blocks_per_sm};\n\
-         constexpr bool HAS_MASK = {}, IS_CAUSAL = {}, IS_SPLIT = {is_split};\n",
+         constexpr bool HAS_MASK = {}, IS_CAUSAL = {}, IS_PACKED = {}, IS_SPLIT = {is_split};\n",
         output.dtype,
         mask.is_some(),
-        shape.is_causal
+        shape.is_causal,
+        shape.packing.is_some()
     );
     let launch = |kind, constants, text: &str, grid: [u64; 2]| Launch {
         source: Source::new(kind, constants, vec![ELEMENTS, include_str!("arguments.cuh")], text.to_owned()),
@@ -100,7 +107,7 @@ fn with_groups_as_queries(mut step: AttentionStep) -> AttentionStep {
     let AttentionStep { shape, operands, output } = &mut step;
     let [batch, heads, queries, width] = shape.q;
     let key_heads = shape.k[1];
-    if queries == 1 && heads > key_heads && !shape.is_causal {
+    if queries == 1 && heads > key_heads && !shape.is_causal && shape.packing.is_none() {
         let group = heads / key_heads;
         shape.q = [batch, key_heads, group, width];
         let (q, others) = operands.split_at_mut(1);
@@ -115,7 +122,7 @@ fn with_groups_as_queries(mut step: AttentionStep) -> AttentionStep {
 /// Splits the keys if the queries alone would leave most of the card idle, as one query against a long cache does.
 fn keys_per_part(shape: &AttentionShape, resident_blocks: u64) -> u64 {
     let keys = shape.k[2];
-    if shape.is_causal || keys < FEWEST_SPLIT_KEYS {
+    if shape.is_causal || shape.packing.is_some() || keys < FEWEST_SPLIT_KEYS {
         return keys;
     }
     let parts = (resident_blocks / blocks(shape)).clamp(1, MOST_PARTS);

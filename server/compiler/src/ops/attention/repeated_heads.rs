@@ -2,8 +2,8 @@
 
 use telegpu_graph::{DType, Result};
 
-use super::builder::Builder;
 use crate::ir::dataflow::{Primitive, Tensor};
+use crate::ops::builder::Builder;
 
 /// This bounds the search, so that planning stays linear.
 const LONGEST_CHAIN: usize = 8;

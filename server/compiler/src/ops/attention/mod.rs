@@ -1,0 +1,120 @@
+//! Attention as one library call, or else as two batched GEMMs around a softmax.
+
+mod packed;
+mod pieces;
+mod repeated_heads;
+
+use telegpu_graph::ops::AttentionShape;
+use telegpu_graph::{DType, Result, Scalar, TensorSpec};
+
+use super::builder::Builder;
+use crate::ir::dataflow::{Primitive, Tensor};
+use pieces::Operands;
+use repeated_heads::RepeatedHeads;
+
+/// Swaps between batch × heads × positions × width and batch × positions × heads × width, either way.
+const SWAP_HEADS: [usize; 4] = [0, 2, 1, 3];
+/// A plan has at most this many pieces beyond one for each node, so that its size stays a multiple of its graph's.
+const MOST_PIECES_IN_A_PLAN: u64 = 8192;
+
+/// Says whether a back end can run that attention as one step.
+pub type HasAttention<'a> = &'a dyn Fn(&AttentionShape, DType) -> bool;
+
+pub struct AttentionOptions<'a> {
+    has_attention: HasAttention<'a>,
+    spare_pieces: u64,
+}
+
+impl<'a> AttentionOptions<'a> {
+    pub fn new(has_attention: HasAttention<'a>, no_fuse: bool) -> Self {
+        let has_attention: HasAttention = if no_fuse { &|_, _| false } else { has_attention };
+        Self { has_attention, spare_pieces: MOST_PIECES_IN_A_PLAN }
+    }
+}
+
+pub fn decompose(
+    builder: &mut Builder,
+    name: &str,
+    shape: &AttentionShape,
+    operands: &[Tensor],
+    options: &mut AttentionOptions,
+) -> Result<Tensor> {
+    let dtype = builder.dtype(operands[0]);
+    let [batch, heads, queries, _] = shape.q;
+    let [_, _, keys, value_width] = shape.v;
+    let result = TensorSpec::new(dtype, [batch, heads, queries, value_width])?;
+    if keys == 0 {
+        return builder.fill(Scalar::Int(0), &result);
+    }
+    let mut by_head = Vec::new();
+    for (&operand, extents) in operands.iter().zip([shape.q, shape.k, shape.v]) {
+        by_head.push(split_heads(builder, operand, extents)?);
+    }
+    let shape = &without_repeated_heads(builder, shape, &mut by_head)?;
+    let [q, k, v] = [0, 1, 2].map(|position| by_head[position]);
+    let bounds = shape.packing.map(|packing| packed::bounds(builder, name, packing, queries, operands[3]));
+    let bounds = bounds.transpose()?;
+    if (options.has_attention)(shape, dtype) {
+        let narrow_bounds = bounds.map(|bounds| builder.convert(bounds, DType::I32)).transpose()?;
+        if let Some(last) = narrow_bounds.or(operands.get(3).copied()) {
+            by_head.push(with_four_axes(builder, last)?);
+        }
+        let stored = if shape.has_merged_heads {
+            [batch, queries, heads, value_width]
+        } else {
+            [batch, heads, queries, value_width]
+        };
+        return Ok(builder.add(
+            Primitive::Attention(Box::new(shape.clone())),
+            &by_head,
+            result.reshaped(stored)?,
+        ));
+    }
+
+    let mixed = match bounds {
+        Some(bounds) => packed::attend(builder, shape, [q, k, v], bounds, &mut options.spare_pieces)?,
+        None => {
+            let mask = operands.get(3).map(|&mask| with_four_axes(builder, mask)).transpose()?;
+            pieces::attend(
+                builder,
+                shape,
+                Operands { q, k, v, mask, spans: None },
+                &mut options.spare_pieces,
+            )?
+        }
+    };
+    if shape.has_merged_heads { builder.permute(mixed, &SWAP_HEADS) } else { Ok(mixed) }
+}
+
+fn with_four_axes(builder: &mut Builder, tensor: Tensor) -> Result<Tensor> {
+    let shape = builder.shape(tensor);
+    builder.reshape(tensor, &[vec![1; 4 - shape.len()], shape].concat())
+}
+
+/// Returns the operand as batch × heads × positions × width, whether or not its heads lie side by side.
+fn split_heads(builder: &mut Builder, mut operand: Tensor, extents: [u64; 4]) -> Result<Tensor> {
+    if let &[batch, positions, _] = builder.spec(operand).shape() {
+        operand = builder.reshape(operand, &[batch, positions, extents[1], extents[3]])?;
+        operand = builder.permute(operand, &SWAP_HEADS)?;
+    }
+    builder.expand(operand, &extents)
+}
+
+/// Models that share each key head among several query heads often repeat K and V for that, which would copy them.
+fn without_repeated_heads(
+    builder: &mut Builder,
+    shape: &AttentionShape,
+    operands: &mut [Tensor],
+) -> Result<AttentionShape> {
+    let mut shape = shape.clone();
+    if let Some(k) = RepeatedHeads::find(builder, operands[1])
+        && let Some(v) = RepeatedHeads::find(builder, operands[2])
+        && k.group == v.group
+    {
+        operands[1] = k.once(builder)?;
+        operands[2] = v.once(builder)?;
+        shape.k[1] /= k.group;
+        shape.v[1] /= v.group;
+    }
+    Ok(shape)
+}
