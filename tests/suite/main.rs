@@ -37,6 +37,7 @@ mod service;
 mod serving;
 mod sharing;
 mod sorting;
+mod spelled_attention;
 mod state;
 mod support;
 mod transfers;

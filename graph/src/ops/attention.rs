@@ -34,6 +34,8 @@ pub struct AttentionShape {
     pub is_causal: bool,
     pub scale: f64,
     pub packing: Option<Packing>,
+    /// Whether infinities act as in a plain softmax, where a query that may see no key gives NaN and not zeros.
+    pub has_plain_softmax: bool,
 }
 
 /// The positions hold several sequences, and a query sees only the keys of its own.
@@ -155,7 +157,16 @@ impl Signature for Attention {
         let by_heads = TensorSpec::new(dtype, [q[0], q[1], q[2], v[3]])?;
         let result = if has_merged_heads { by_heads.reshaped([q[0], q[2], q[1] * v[3]])? } else { by_heads };
         let scale = self.scale.unwrap_or(1.0 / (q[3].max(1) as f64).sqrt());
-        let shape = AttentionShape { q, k, v, has_merged_heads, is_causal: self.is_causal, scale, packing };
+        let shape = AttentionShape {
+            q,
+            k,
+            v,
+            has_merged_heads,
+            is_causal: self.is_causal,
+            scale,
+            packing,
+            has_plain_softmax: false,
+        };
         Ok((result, Resolved::Computed(Box::new(shape))))
     }
 
@@ -170,7 +181,7 @@ impl AttentionShape {
         self.packing.map_or(self.k[2], |packing| packing.max_length)
     }
 
-    fn scores(&self) -> f64 {
+    pub fn scores(&self) -> f64 {
         [self.q[0], self.q[1], self.q[2], self.keys_per_query()].map(|extent| extent as f64).iter().product()
     }
 

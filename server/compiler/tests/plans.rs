@@ -257,6 +257,22 @@ fn attention_copies_neither_repeated_heads_nor_its_transposed_result() {
 }
 
 #[test]
+fn attention_that_is_spelled_out_is_one_step() {
+    let build = |graph: &GraphBuilder<()>| {
+        let [q, k, v] = ["q", "k", "v"].map(|name| graph.input(name, F16, [2, 6, 10, 8]));
+        let scores = q.matmul(k.transpose(&[0, 1, 3, 2])) / graph.scalar(F16, 4.0);
+        (scores + graph.input("mask", F16, [10])).softmax(-1).matmul(v).output("y");
+    };
+    check(
+        build,
+        expect![[r#"
+        task 0: attention in0 in1 in2 in3 -> out0
+        scratch []
+    "#]],
+    );
+}
+
+#[test]
 fn an_update_of_a_part_writes_only_that_part() {
     let build = |graph: &GraphBuilder<()>| {
         let cache = graph.input("cache", F16, [64, 32]).assign_slice(0, 5, 6, graph.input("row", F16, [32]));

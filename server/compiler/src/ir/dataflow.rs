@@ -67,7 +67,7 @@ pub enum Primitive {
     },
     Gemm(Box<Gemm>),
     /// Q, K, V and perhaps a mask or the bounds of packed sequences are given by batch, head, position and width.
-    Attention(Box<AttentionShape>),
+    Attention(Box<Attention>),
     Kernel(Box<KernelLaunch>),
     /// Fails the launch where the first operand is true, and reports the second, which broadcasts.
     Fail {
@@ -96,6 +96,12 @@ pub struct Gemm {
     pub c: Option<usize>,
     pub bias: Option<usize>,
     pub activation: Option<Elementwise>,
+    /// The graph's nodes whose work it has taken over.
+    pub absorbed: Vec<ValueId>,
+}
+
+pub struct Attention {
+    pub shape: AttentionShape,
     /// The graph's nodes whose work it has taken over.
     pub absorbed: Vec<ValueId>,
 }

@@ -6,7 +6,7 @@ use foldhash::HashMap;
 use telegpu_graph::ops::Primitive as Resolved;
 use telegpu_graph::{Concrete, Graph, Part, Result, ValueId, refuse};
 
-use super::attention::{self, AttentionOptions, HasAttention};
+use super::attention::{self, AttentionOptions, HasAttention, SpelledOut};
 use super::builder::Builder;
 use super::{elementwise, gemm, movement, reduction, rounding, sorting, state};
 use crate::ir::Affine;
@@ -28,6 +28,8 @@ struct Decomposer<'a> {
     must_round: Vec<bool>,
     has_failed: Option<Tensor>,
     attention: AttentionOptions<'a>,
+    /// The attention that ends at each of these values, and that is decomposed as a whole.
+    spelled_out: HashMap<ValueId, SpelledOut>,
 }
 
 /// `aliased` marks the outputs that share their buffer with an input, and `is_ordered` the nodes that must stay
@@ -39,6 +41,7 @@ pub fn decompose(
     is_ordered: &[bool],
     has_attention: HasAttention,
 ) -> Result<Dataflow> {
+    let attention = AttentionOptions::new(has_attention, graph.no_fuse);
     let mut decomposer = Decomposer {
         builder: Builder { flow: Dataflow::default(), origin: 0, finds_constants: false },
         graph,
@@ -47,14 +50,20 @@ pub fn decompose(
         results: HashMap::default(),
         has_failed: None,
         must_round: rounding::compared_values(graph, concrete),
-        attention: AttentionOptions::new(has_attention, graph.no_fuse),
+        spelled_out: SpelledOut::find_all(graph, concrete, is_ordered, &attention),
+        attention,
     };
     for input in 0..graph.inputs().len() {
         decomposer.builder.origin = input;
         decomposer.tensors[input] =
             Some(decomposer.builder.add(Primitive::Input, &[], concrete.spec(input).clone()));
     }
-    let is_live = live_values(graph, concrete);
+    let mut is_live = live_values(graph, concrete);
+    decomposer
+        .spelled_out
+        .values()
+        .flat_map(|found| &found.absorbed)
+        .for_each(|&value| is_live[value] = false);
     for (value, _) in graph.results().filter(|&(value, _)| is_live[value] && !is_folded(concrete, value)) {
         decomposer.node(value, is_ordered[value])?;
         if decomposer.builder.flow.nodes.len() > NODES_FOR_EACH * concrete.values.len() + SPARE_NODES {
@@ -88,12 +97,24 @@ fn live_values(graph: &Graph, concrete: &Concrete) -> Vec<bool> {
 
 impl Decomposer<'_> {
     fn node(&mut self, value: ValueId, is_ordered: bool) -> Result<()> {
-        let operands = self.graph.node(value).into_iter().flat_map(|node| node.operands());
-        let operands = Vec::from_iter(operands.map(|operand| self.tensor(operand)));
+        let spelled_out = self.spelled_out.remove(&value);
+        let operands = match &spelled_out {
+            Some(attention) => attention.operands.clone(),
+            None => self.graph.node(value).into_iter().flat_map(|node| node.operands()).collect(),
+        };
+        let operands = Vec::from_iter(operands.into_iter().map(|operand| self.tensor(operand)));
         self.builder.origin = value;
         self.builder.finds_constants = !self.graph.no_fuse && !is_ordered;
         let first_new = self.builder.flow.nodes.len();
-        let mut result = self.operation(value, &operands)?;
+        let mut result = match spelled_out {
+            Some(attention) => attention.decompose(
+                &mut self.builder,
+                self.graph.name(value),
+                &operands,
+                &mut self.attention,
+            )?,
+            None => self.operation(value, &operands)?,
+        };
         if self.must_round[value] {
             result = self.builder.rounded(result);
         }

@@ -52,11 +52,7 @@ pub fn decompose(
             let scan = Primitive::Scan { axis: axes[0], is_exclusive: exclusive, is_reversed: reverse };
             Ok(builder.add(scan, &[x], builder.spec(x).clone()))
         }
-        ReductionKind::Softmax => {
-            let largest = builder.reduce(Reducer::Max, dtype.accumulator(), x, axes)?;
-            let (powers, total) = shifted_exponentials(builder, x, largest, axes)?;
-            shares(builder, dtype, powers, total)
-        }
+        ReductionKind::Softmax => softmax(builder, dtype, x, axes),
         ReductionKind::Normalize { centers, epsilon } => normalize(builder, centers, epsilon, operands, axes),
     }
 }
@@ -79,6 +75,12 @@ fn mean(builder: &mut Builder, dtype: DType, x: Tensor, axes: &[usize]) -> Resul
     let sum = builder.reduce(Reducer::Sum, dtype.accumulator(), x, axes)?;
     let count = builder.float(line_length(builder, x, axes) as f64, dtype.accumulator())?;
     builder.map(Div, dtype, &[sum, count])
+}
+
+pub fn softmax(builder: &mut Builder, dtype: DType, x: Tensor, axes: &[usize]) -> Result<Tensor> {
+    let largest = builder.reduce(Reducer::Max, dtype.accumulator(), x, axes)?;
+    let (powers, total) = shifted_exponentials(builder, x, largest, axes)?;
+    shares(builder, dtype, powers, total)
 }
 
 /// Returns `exp(x - shift)` and its sum, both in the accumulator's type.

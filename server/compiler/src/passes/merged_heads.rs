@@ -11,7 +11,8 @@ pub fn run(flow: &mut Dataflow) {
         let Primitive::View(position) = &transpose.op else { continue };
         let source = transpose.operands[0];
         let attention = &mut earlier[source];
-        let Primitive::Attention(shape) = &mut attention.op else { continue };
+        let Primitive::Attention(call) = &mut attention.op else { continue };
+        let shape = &mut call.shape;
         if uses[source] > 1 || shape.has_merged_heads || attention.is_boundary || transpose.is_boundary {
             continue;
         }

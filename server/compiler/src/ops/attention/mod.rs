@@ -3,14 +3,16 @@
 mod packed;
 mod pieces;
 mod repeated_heads;
+mod spelled_out;
 
 use telegpu_graph::ops::AttentionShape;
 use telegpu_graph::{DType, Result, Scalar, TensorSpec};
 
 use super::builder::Builder;
-use crate::ir::dataflow::{Primitive, Tensor};
+use crate::ir::dataflow::{Attention, Primitive, Tensor};
 use pieces::Operands;
 use repeated_heads::RepeatedHeads;
+pub use spelled_out::SpelledOut;
 
 /// Swaps between batch × heads × positions × width and batch × positions × heads × width, either way.
 const SWAP_HEADS: [usize; 4] = [0, 2, 1, 3];
@@ -29,6 +31,13 @@ impl<'a> AttentionOptions<'a> {
     pub fn new(has_attention: HasAttention<'a>, no_fuse: bool) -> Self {
         let has_attention: HasAttention = if no_fuse { &|_, _| false } else { has_attention };
         Self { has_attention, spare_pieces: MOST_PIECES_IN_A_PLAN }
+    }
+
+    /// Whether this is better than the same work as separate operations. Pieces only save memory, and for 16-bit
+    /// operands they would cost time, since their scores are in f32.
+    pub fn gains_from_fusing(&self, shape: &AttentionShape, dtype: DType) -> bool {
+        let needs_pieces = shape.scores() * dtype.size() as f64 > pieces::PIECE_BYTES as f64;
+        (self.has_attention)(shape, dtype) || (needs_pieces && dtype == dtype.accumulator())
     }
 }
 
@@ -64,8 +73,9 @@ pub fn decompose(
         } else {
             [batch, heads, queries, value_width]
         };
+        let attention = Attention { shape: shape.clone(), absorbed: Vec::new() };
         return Ok(builder.add(
-            Primitive::Attention(Box::new(shape.clone())),
+            Primitive::Attention(Box::new(attention)),
             &by_head,
             result.reshaped(stored)?,
         ));

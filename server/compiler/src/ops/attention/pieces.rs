@@ -10,11 +10,11 @@ use crate::ir::Reducer;
 use crate::ir::dataflow::Tensor;
 use crate::ops::builder::Builder;
 use crate::ops::gemm;
-use crate::ops::reduction::{shares, shifted_exponentials};
+use crate::ops::reduction::{shares, shifted_exponentials, softmax};
 
 /// The queries are taken in pieces whose scores have about this many bytes, so that memory does not grow with the
 /// square of the length.
-const PIECE_BYTES: u64 = 256 << 20;
+pub const PIECE_BYTES: u64 = 256 << 20;
 const MOST_PIECES: u64 = 128;
 
 /// Each has four axes, of which the first three are the batch, the heads and the positions.
@@ -117,7 +117,11 @@ fn attend_to_piece(
         scores = builder.map(Where, wide, &[is_seen, scores, hidden])?;
     }
 
-    let weights = weights(builder, dtype, scores, hidden)?;
+    let weights = if shape.has_plain_softmax {
+        softmax(builder, dtype, scores, &[3])?
+    } else {
+        weights(builder, dtype, scores, hidden)?
+    };
     let weights = builder.reshape(weights, &grouped(keys))?;
     let mixed = gemm::decompose(builder, &Gemm::default(), &[weights, v], false)?;
     builder.reshape(mixed, &[batch, heads, count, value_width])

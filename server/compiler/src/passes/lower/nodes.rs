@@ -59,7 +59,9 @@ impl Lowering<'_> {
                 vec![(Step::Literal(value.clone(), self.store(tensor).place), Vec::new())]
             }
             Primitive::Gemm(gemm) => self.gemm(tensor, gemm)?,
-            Primitive::Attention(shape) => vec![(self.attention(tensor, shape), Vec::new())],
+            Primitive::Attention(attention) => {
+                vec![(self.attention(tensor, &attention.shape), attention.absorbed.clone())]
+            }
             Primitive::Kernel(launch) => {
                 Vec::from_iter(self.kernel(tensor, launch).map(|step| (step, Vec::new())))
             }

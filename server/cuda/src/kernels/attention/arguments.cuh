@@ -31,5 +31,5 @@ struct Arguments {
 
 #define HIDDEN __uint_as_float(0xFF800000)
 
-// A query that may see no key gives zeros.
-INLINE float share_of(float total) { return total == 0 ? 0 : 1 / total; }
+// A query that may see no key gives zeros, unless the softmax is a plain one, where 0 times infinity gives NaN.
+INLINE float share_of(float total) { return total == 0 && !HAS_PLAIN_SOFTMAX ? 0 : 1 / total; }

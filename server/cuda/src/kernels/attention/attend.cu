@@ -122,10 +122,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) KERNEL(cons
             int seen = (IS_CAUSAL ? min(own_query + 8 * half + 1, end) : end) - first - own_column;
             float row[KEYS / 8][2], new_most = most[half];
             FOR(tile, KEYS / 8) FOR(i, 2) {
-                bool is_seen = 8 * tile + i < seen && added[half][tile][i] != HIDDEN;
-                // The product with 0 turns an infinite score into NaN, so that an overflow of Q or K cannot pass for a mask.
+                // Before a plain softmax, a mask of numbers is simply added, and a score of minus infinity counts as one.
+                bool is_hidden = added[half][tile][i] == HIDDEN && !(HAS_PLAIN_SOFTMAX && sizeof(Mask) > sizeof(Boolean));
+                // Otherwise the product with 0 turns an infinite score into NaN, so that an overflow of Q or K cannot pass for a mask.
                 float score = scores[tile][2 * half + i];
-                row[tile][i] = is_seen ? fmaf(score, arguments.scale, fmaf(score, 0.0f, added[half][tile][i])) : HIDDEN;
+                float offset = HAS_PLAIN_SOFTMAX ? added[half][tile][i] : fmaf(score, 0.0f, added[half][tile][i]);
+                row[tile][i] = 8 * tile + i < seen && !is_hidden ? fmaf(score, arguments.scale, offset) : HIDDEN;
                 new_most = fmaxf(new_most, row[tile][i]);
             }
             FOR(step, 2) new_most = fmaxf(new_most, __shfl_xor_sync(~0u, new_most, 1 << step));

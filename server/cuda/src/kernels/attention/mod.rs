@@ -76,7 +76,10 @@ pub fn launches(step: &AttentionStep, multiprocessors: u64) -> Launches {
         Some(DType::F32) => "float",
         _ => element,
     };
-    let shared_constants = format!("#define Element {element}\nconstexpr int WIDTH = {widest};\n");
+    let shared_constants = format!(
+        "#define Element {element}\nconstexpr int WIDTH = {widest};\nconstexpr bool HAS_PLAIN_SOFTMAX = {};\n",
+        shape.has_plain_softmax
+    );
     let constants = format!(
         "{shared_constants}#define ELEMENT \"{}\"\n#define Mask {mask_type}\n\
          constexpr int KEYS = {tile_keys}, BLOCKS_PER_SM = {blocks_per_sm};\n\
