@@ -122,7 +122,8 @@ pub async fn bystander() -> Result<()> {
     let builder = GraphBuilder::default();
     let weight = builder.bound("weight", &gpu.upload(&values[0])?);
     // The products keep the chain from fusing into a few kernels.
-    (0..NODES / 2).fold(weight, |x, _| builder.op("Gemm", [x, weight]).tanh()).output("y");
+    let first = weight.matmul(weight).named("first").tanh();
+    (1..NODES / 2).fold(first, |x, _| x.matmul(weight).tanh()).output("y");
     let graph = gpu.build_graph(&builder)?;
 
     let worst_call_during = async |what: &str, work: BoxFuture<'static, Result<()>>| {
@@ -147,6 +148,8 @@ pub async fn bystander() -> Result<()> {
     worst_call_during("first launches", launch.boxed()).await?;
     let inspection = graph.inspect().into_future().map_ok(drop).err_into();
     worst_call_during("inspects", inspection.boxed()).await?;
+    let edit = graph.edit().set("first", "tf32", true).into_future().map_ok(drop).err_into();
+    worst_call_during("edits", edit.boxed()).await?;
     // Nothing answers a free, so this leaves time for it.
     let freeing = async move {
         drop(graph);

@@ -196,6 +196,9 @@ pub struct GraphUpdate {
     pub new: GraphId,
     /// The tensor that is bound to each input of the new graph, if any.
     pub bound: Vec<Option<TensorId>>,
+    /// Whether each input decides a shape. With this and `outputs`, the worker's own thread need not decode the graph.
+    pub decides_shape: Vec<bool>,
+    pub outputs: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

@@ -69,21 +69,19 @@ impl<B: Backend> Worker<B> {
         Ok(Some(if is_updated { EditEffect::UpdatedInPlace } else { EditEffect::InstantiatedAgain }))
     }
 
-    /// Returns the plan key of the edited graph, or `None` if a new input is not bound. Edits only append
-    /// inputs, so the old positions stay valid.
+    /// Returns the plan key of the edited graph, or `None` if it depends on an input that no launch has given yet.
+    /// Edits only append inputs, so the old positions stay valid.
     fn successor_key(&self, update: &GraphUpdate, old: &Key) -> Result<Option<Rc<Key>>> {
-        let sent = self.graphs.get(update.new)?;
-        let graph = sent.decoded()?;
         let mut inputs: Vec<Known> = Vec::new();
         for (input, bound) in update.bound.iter().enumerate() {
             inputs.push(match (bound, old.inputs.get(input)) {
                 (Some(id), _) => self.tensors.get(*id)?.spec.clone().into(),
-                (None, Some(known)) => graph.known_input(input, &known.spec, known.value.as_ref())?,
-                (None, None) => return Ok(None),
+                (None, Some(known)) if !update.decides_shape[input] => known.spec.clone().into(),
+                (None, Some(known)) if known.value.is_some() => known.clone(),
+                (None, _) => return Ok(None),
             });
         }
-        let aliased =
-            (0..graph.outputs().len()).map(|output| old.aliased.get(output) == Some(&true)).collect();
+        let aliased = (0..update.outputs).map(|output| old.aliased.get(output) == Some(&true)).collect();
         Ok(Some(Key::new(self.ledger.payer, ProgramId::Graph(update.new), inputs, aliased)))
     }
 

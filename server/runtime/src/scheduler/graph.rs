@@ -65,7 +65,10 @@ impl Scheduler {
         bound: &[Option<Arc<DeviceTensor>>],
     ) -> Completion {
         let bound = bound.iter().map(|tensor| tensor.as_ref().map(|tensor| tensor.id)).collect();
-        let update = GraphUpdate { old: old.id, new: new.id, bound };
+        let decides_shape =
+            (0..new.graph.inputs().len()).map(|input| new.graph.decides_shape(input)).collect();
+        let outputs = new.graph.outputs().len();
+        let update = GraphUpdate { old: old.id, new: new.id, bound, decides_shape, outputs };
         // A failure to plan does not undo the edit. The next launch reports it.
         drop(self.plan_in_turn(user, Request::PlanEdit(update.clone())).await);
         let turn = self.launches.turn(user, new.planning_time()).await;
