@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::{ArgGroup, Args, Subcommand};
-use telegpu_front::auth::file;
 use telegpu_front::auth::file::{Entry, digest_of, new_token};
+use telegpu_front::auth::{Claim, file};
 use telegpu_graph::Size;
 use telegpu_reports::login_line;
 use telegpu_runtime::settings::{TomlFile, values};
@@ -236,6 +236,11 @@ fn edit(
     // server still has.
     let is_new =
         may_create && real.symlink_metadata().is_err_and(|error| error.kind() == ErrorKind::NotFound);
+    ensure!(
+        !(is_new && Claim::exists(path)?),
+        "{} is missing, and a running server still has its users, whom a new file would remove. Put the file back, or stop the server to start again with no users",
+        path.display()
+    );
     let old = if is_new {
         TomlFile { path: path.to_owned(), text: format!("version = {}\n", file::VERSION) }
     } else {
@@ -251,10 +256,7 @@ fn edit(
     change(users, &entries)?;
     write_whole(&real, document.to_string().as_bytes(), Readers::AsBefore)?;
     if is_new {
-        eprintln!(
-            "Created {}. A server with that file in --users knows these users and no others.",
-            path.display()
-        );
+        eprintln!("Created {}.", path.display());
     }
     Ok(())
 }

@@ -60,6 +60,19 @@ fn an_emptied_or_missing_users_file_is_not_started_afresh() {
 }
 
 #[tokio::test]
+async fn a_users_file_that_a_server_reads_is_not_started_afresh_after_a_move() {
+    let Lab { folder, daemon, .. } = Lab::start("cpu", "", &["alice"]);
+    let path = folder.path().join("users.toml");
+    std::fs::rename(&path, folder.path().join("moved.toml")).unwrap();
+    let add = || telegpud(&folder, "user add eve --users ./users.toml");
+    assert_eq!(add().expect(1, "a running server still has its users").stdout, "");
+    assert!(!path.exists());
+    telegpud(&folder, "user add eve --users other.toml").expect(0, "Created");
+    drop(daemon);
+    add().expect(0, "Created");
+}
+
+#[tokio::test]
 async fn a_reload_that_failed_for_lack_of_files_is_tried_again() {
     let lab = Lab::start("cpu", "", &["alice", "bob"]);
     let bob = lab.client("bob").await;

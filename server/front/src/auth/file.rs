@@ -89,7 +89,7 @@ pub fn read(path: &Path) -> Result<BTreeMap<String, Entry>> {
 pub fn parse(file: &TomlFile) -> Result<BTreeMap<String, Entry>> {
     if file.text.trim().is_empty() {
         bail!(
-            "{} is empty, as after a write that was cut short. Restore it from a copy, or delete it to start again with no users",
+            "{} is empty, as after a write that was cut short. Restore it from a copy, or stop the server and delete it to start again with no users",
             file.path.display()
         );
     }

@@ -1,5 +1,6 @@
 //! Finds out who a caller is, from the token that they show.
 
+mod claim;
 pub mod file;
 mod user_table;
 
@@ -14,6 +15,7 @@ use telegpu_runtime::settings::Limits;
 use telegpu_runtime::users::{MemoryBook, Profile, User};
 
 use crate::Reload;
+pub use claim::Claim;
 use file::{Digest, digest_of};
 use user_table::{Lookup, UserTable};
 

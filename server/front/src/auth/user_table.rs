@@ -9,6 +9,7 @@ use subtle::ConstantTimeEq;
 use telegpu_runtime::settings::Limits;
 use telegpu_runtime::users::{MemoryBook, User};
 
+use super::claim::Claim;
 use super::file;
 use super::file::{Digest, Entry};
 use crate::{Reload, Watched};
@@ -18,6 +19,7 @@ pub struct UserTable {
     listed: Listed,
     /// The file as it stood when a change was last noticed. It may be half written, so it admits nobody.
     draft: BTreeMap<String, Entry>,
+    _claim: Option<Claim>,
 }
 
 struct Listed {
@@ -38,7 +40,7 @@ impl UserTable {
         let watched = Watched::new("users", vec![path.clone()]);
         let mut listed = Listed { users: Vec::new(), book, limits };
         listed.adopt(file::read(&path)?)?;
-        Ok(Self { watched, listed, draft: BTreeMap::new() })
+        Ok(Self { watched, listed, draft: BTreeMap::new(), _claim: Claim::of(&path) })
     }
 
     pub fn users(&self) -> Vec<User> {
