@@ -215,9 +215,49 @@ def test_an_output_may_not_replace_a_models_weights(desk):
     assert (desk.folder / "m.data").read_bytes() == weights
 
 
-def test_pooling_refuses_a_mask_that_the_model_adds_to_its_scores(desk):
-    text = """(float[b, t, 4] x, float[b, t] attention_mask) => (float[b, t, 4] y) { one = Constant<value_ints = [1]>()
-        k = Transpose<perm = [0, 2, 1]>(x) s = MatMul(x, k) m = Unsqueeze(attention_mask, one) a = Add(s, m)
-        shares = Softmax(a) y = MatMul(shares, x) }"""
-    with pytest.raises(Refused, match='adds the mask "attention_mask" to its scores'):
-        desk.operations(model_of(text), "--pooling=mean")
+def attending(masking, dtype="float"):
+    text = f"""(float[b, t, 4] x, {dtype}[b, t] attention_mask) => (float[b, t, 4] y) {{
+        second = Constant<value_ints = [1]>() k = Transpose<perm = [0, 2, 1]>(x) s = MatMul(x, k)
+        f = Cast<to = 1>(attention_mask) m = Unsqueeze(f, second) {masking}
+        shares = Softmax(a) y = MatMul(shares, x) }}"""
+    return model_of(text, zero=0.0, one=1.0, hidden=-1e4)
+
+
+@pytest.mark.parametrize("dtype", ["float", "int64"])
+@pytest.mark.parametrize(
+    "masking",
+    [
+        "a = Add(s, m)",
+        "n = Mul(m, hidden) a = Add(n, s)",
+        "n = Max(m, hidden) a = Add(s, n)",
+        "n = Neg(m) a = Sub(s, n)",
+        "n = Less(m, zero) a = Where(n, hidden, s)",
+    ],
+)
+def test_pooling_refuses_a_model_that_takes_0_for_a_token(desk, masking, dtype):
+    with pytest.raises(Refused, match='attends to the tokens where the mask "attention_mask" is 0'):
+        desk.operations(attending(masking, dtype), "--pooling=mean")
+
+
+@pytest.mark.parametrize(
+    "masking",
+    [
+        "p = Sub(one, m) n = Mul(p, hidden) a = Add(s, n)",
+        "n = Equal(m, zero) a = Where(n, hidden, s)",
+        "p = Log(m) n = Max(p, hidden) a = Add(s, n)",
+    ],
+)
+def test_pooling_takes_a_model_that_hides_the_tokens_of_0(desk, masking):
+    inputs = {"x": floats(3, 5, 4), "attention_mask": MASK.astype("f4")}
+    result = desk.run(attending(masking), inputs, "--pooling=mean")["embedding"]
+    assert_close(result, mean(reference(attending(masking), inputs)[0], MASK), "f32")
+
+
+@pytest.mark.parametrize("method", ["mean", "first"])
+@pytest.mark.parametrize("value", [-1e4, 2, 0.5, np.nan])
+def test_a_mask_with_other_values_than_0_and_1_fails_its_launch(desk, value, method):
+    mask = MASK.astype("f4")
+    mask[1, 4] = value
+    inputs = {"x": floats(3, 5, 4), "attention_mask": mask}
+    with pytest.raises(Refused, match="other values than 0 and 1; send 1 for a token"):
+        desk.run(encoder("float[b, t] attention_mask"), inputs, f"--pooling={method}", "--precision=f16")

@@ -35,7 +35,8 @@ impl InputCache {
                 random.fill(&mut bytes[..]);
                 return Ok(HostTensor::from_bytes(spec.clone(), bytes)?);
             }
-            let is_float = spec.dtype().is_float();
+            // Pooling refuses a mask that holds other values than 0 and 1, whatever its type.
+            let is_float = spec.dtype().is_float() && role != "attention_mask";
             let mut value =
                 || if is_float { 2.0 * random.random::<f64>() - 1.0 } else { random.random::<bool>().into() };
             with_element!(spec.dtype(), T => {

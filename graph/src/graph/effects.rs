@@ -38,7 +38,7 @@ impl Graph {
             if (is_writer && value < sparing) || (node.op.can_fail() && value > sparing) {
                 refuse!(
                     InvalidGraph,
-                    "with SpareState, no Gather or CheckOverflow may wait for a write of state, and one does at node {name}; \
+                    "with SpareState, no node that can fail, such as a Gather, may wait for a write of state, and one does at node {name}; \
                      let it read the new value where that is computed"
                 );
             }

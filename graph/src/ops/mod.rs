@@ -14,6 +14,7 @@ mod gemm;
 mod generator;
 mod inputs;
 mod kernel;
+mod mask;
 mod movement;
 mod op;
 mod overflow;
@@ -34,6 +35,7 @@ pub use generator::{Generator, Sequence};
 pub use kernel::{
     Kernel, KernelCode, KernelLaunch, Language, LaunchArgument, Linked, Parameter, ParameterKind,
 };
+pub use mask::CheckMask;
 pub use movement::{Move, Movement};
 pub use op::Op;
 pub use overflow::CheckOverflow;

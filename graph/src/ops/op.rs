@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 use super::attributes::Attributes;
 use super::signature::{Resolved, Signature};
 use super::{
-    Attention, Cast, CheckOverflow, Elementwise, Gemm, Generator, Inputs, Kernel, Movement, Primitive,
-    ReductionOp, Role, SortingOp, StateOp,
+    Attention, Cast, CheckMask, CheckOverflow, Elementwise, Gemm, Generator, Inputs, Kernel, Movement,
+    Primitive, ReductionOp, Role, SortingOp, StateOp,
 };
 use crate::{DType, Result, TensorSpec};
 
@@ -75,6 +75,7 @@ families! {
     Movement(Movement) => Primitive::Move,
     Generator(Generator) => Primitive::Sequence,
     CheckOverflow(CheckOverflow) => |rows| Primitive::CheckOverflow { rows },
+    CheckMask(CheckMask) => |()| Primitive::CheckMask,
     State(StateOp) => Primitive::State,
     Kernel(Box<Kernel>) => Primitive::Kernel,
 }

@@ -25,6 +25,8 @@ pub enum Primitive {
         /// The number of rows that the second operand can exempt from the check, if it applies.
         rows: Option<u64>,
     },
+    /// The result is the operand, and the launch fails unless each of its elements is 0 or 1.
+    CheckMask,
     State(StateChange),
     Kernel(Box<KernelLaunch>),
 }
@@ -44,7 +46,7 @@ impl Primitive {
                 let passes = if function.is_transcendental() { 2.0 } else { 1.0 };
                 moving(passes * (weight(result) + operands.iter().copied().map(weight).sum::<f64>()))
             }
-            Primitive::CheckOverflow { .. } => moving(weight(result)),
+            Primitive::CheckOverflow { .. } | Primitive::CheckMask => moving(weight(result)),
             Primitive::Kernel(_) => return None,
             _ => moving(2.0 * weight(result)),
         })

@@ -220,9 +220,9 @@ impl Shape {
     }
 }
 
-/// Returns whether the launch ran to its end, and the device found a bad index or an overflow.
+/// Returns whether the launch ran to its end, and the device found a bad index, a bad mask or an overflow.
 pub fn is_failed_check(error: &Error) -> bool {
-    error.reason() == Reason::IndexOutOfRange || is_overflow(error)
+    matches!(error.reason(), Reason::IndexOutOfRange | Reason::InvalidRequest) || is_overflow(error)
 }
 
 /// Returns whether an output was not finite, in a model that `precision` runs in f16.

@@ -37,7 +37,8 @@ const RULES: &[(&str, usize, usize, Rule)] = &[
 
 pub fn is_known(op: &str) -> bool {
     let is_own =
-        ["Assign", "CheckOverflow", "Donate", "Kernel", "PackedAttention", "SpareState"].contains(&op);
+        ["Assign", "CheckMask", "CheckOverflow", "Donate", "Kernel", "PackedAttention", "SpareState"]
+            .contains(&op);
     !is_own && Op::names().chain(RULES.iter().map(|rule| rule.0)).any(|known| known == op)
 }
 

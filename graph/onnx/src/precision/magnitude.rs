@@ -104,7 +104,9 @@ impl Magnitude {
                 Tanh | Erf | Sin => size(0).min(1.0),
                 _ => 1.0,
             }),
-            Op::Generator(_) | Op::Sorting(_) | Op::State(_) | Op::Kernel(_) => Self::ORDINARY,
+            Op::CheckMask(_) | Op::Generator(_) | Op::Sorting(_) | Op::State(_) | Op::Kernel(_) => {
+                Self::ORDINARY
+            }
         }
     }
 

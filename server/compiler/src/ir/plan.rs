@@ -64,6 +64,8 @@ pub enum Check {
         positions: u64,
     },
     Overflow,
+    /// A mask holds another value than 0 and 1.
+    Mask,
     /// The flag of a graph that spares its state is set when the launch starts.
     Flag,
 }
@@ -79,6 +81,7 @@ impl Check {
             Check::TotalLength { positions } => Reason::IndexOutOfRange.error(format!(
                 "the lengths add up to {index}, and there are {positions} positions; pack fewer sequences"
             )),
+            Check::Mask => Reason::InvalidRequest.error("the mask holds other values than 0 and 1; send 1 for a token and 0 for padding"),
             Check::Flag => Reason::Cancelled.error("the flag is true, so the launch was skipped; give it a flag that is false"),
             Check::Overflow => Reason::Overflow.error(
                 "a value is outside the range of f16, which loses inputs below 4e-6 and overflows past 65504; run the model in bf16 or f32",

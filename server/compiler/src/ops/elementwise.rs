@@ -94,3 +94,15 @@ pub fn check_overflow(
     builder.fail_if(name, Check::Overflow, has_overflowed, no_detail);
     Ok(operands[0])
 }
+
+pub fn check_mask(builder: &mut Builder, name: &str, mask: Tensor) -> Result<Tensor> {
+    let zero = builder.float(0.0, DType::F32)?;
+    let one = builder.float(1.0, DType::F32)?;
+    let is_zero = builder.map(Equal, DType::Bool, &[mask, zero])?;
+    let is_one = builder.map(Equal, DType::Bool, &[mask, one])?;
+    let is_valid = builder.map(Or, DType::Bool, &[is_zero, is_one])?;
+    let is_wrong = builder.map(Not, DType::Bool, &[is_valid])?;
+    let no_detail = builder.int(0)?;
+    builder.fail_if(name, Check::Mask, is_wrong, no_detail);
+    Ok(mask)
+}

@@ -156,6 +156,7 @@ impl Decomposer<'_> {
             Resolved::Sequence(sequence) => elementwise::sequence(builder, *sequence, spec),
             Resolved::Map(function) => elementwise::apply(builder, *function, operands, spec.dtype()),
             Resolved::CheckOverflow { rows } => elementwise::check_overflow(builder, name, *rows, operands),
+            Resolved::CheckMask => elementwise::check_mask(builder, name, operands[0]),
             Resolved::Alias => Ok(operands[0]),
             Resolved::Move(movement) => movement::decompose(builder, name, movement, operands, spec),
             Resolved::State(change) => {

@@ -1,16 +1,17 @@
 //! Makes a model return one vector for each text, in place of one for each token.
 
+mod polarity;
+
 use std::collections::HashMap;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
-use telegpu_graph::ops::{Elementwise, Op, ReductionKind};
 use telegpu_graph::{
     DType, Dim, Dims, Error, Graph, GraphBuilder, InputDef, Known, Quoted, Result, TensorSpec, Value,
     quoted_list, refuse,
 };
 
-use crate::model::{MASK_POSITION, Model, Names};
+use crate::model::{Constants, Model, Names};
 
 const EMBEDDING: &str = "embedding";
 const USUAL_MASK: &str = "attention_mask";
@@ -62,12 +63,12 @@ impl Model {
         let mask = self.mask_input(pooling)?;
         if let Some(mask) = &mask {
             check_mask_fits(&graph, &tokens, mask)?;
-            check_mask_is_not_added(&graph, mask)?;
+            polarity::check_that_0_hides(Constants { graph: &graph, weights: &self.weights }, mask)?;
         }
         self.definition.outputs.clear();
         let builder = GraphBuilder::extending(self.definition, "pooling.");
         let tokens = builder.existing(&tokens);
-        let mask = mask.map(|mask| builder.existing(&mask).cast(DType::F32));
+        let mask = mask.map(|mask| builder.op("CheckMask", [builder.existing(&mask).cast(DType::F32)]));
         let pooled = match pooling.method {
             PoolingMethod::Mean => mean(&builder, tokens, mask),
             PoolingMethod::First => first(&builder, tokens, mask),
@@ -206,37 +207,6 @@ fn check_mask_fits(graph: &Graph, tokens: &str, mask: &str) -> Result<()> {
                 Dims(output.shape())
             );
         }
-    }
-    Ok(())
-}
-
-/// A mask that the model adds to its scores as it comes is 0 for a token, so pooling would keep only the padding.
-fn check_mask_is_not_added(graph: &Graph, mask: &str) -> Result<()> {
-    let mut carries_mask =
-        Vec::from_iter(graph.inputs().iter().map(|input| input.name == mask && input.dtype.is_float()));
-    for (_, node) in graph.results() {
-        let carries_at = |position: usize| {
-            node.inputs.get(position).copied().flatten().is_some_and(|input| carries_mask[input])
-        };
-        let is_added = match &node.op {
-            Op::Attention(_) => carries_at(MASK_POSITION),
-            Op::Reduction(op) => op.kind() == ReductionKind::Softmax && carries_at(0),
-            _ => false,
-        };
-        if is_added {
-            refuse!(
-                InvalidRequest,
-                "the model adds the mask {} to its scores, and pooling needs one that is 1 for a token and 0 for \
-                 padding; export the model with such a mask",
-                Quoted(mask)
-            );
-        }
-        let passes_it_on = match &node.op {
-            Op::Movement(_) | Op::Elementwise(Elementwise::Add) => true,
-            Op::Cast(cast) => cast.to.is_float(),
-            _ => false,
-        };
-        carries_mask.push(passes_it_on && node.operands().any(|operand| carries_mask[operand]));
     }
     Ok(())
 }
