@@ -210,6 +210,14 @@ def test_the_callers_nan_passes_and_excuses_no_other_row(desk):
         desk.run(model, {"x": x}, "--precision=f16")
 
 
+@pytest.mark.parametrize("body", ["y = Identity(h)", "s = Mul(h, small) t = Mul(s, small) y = Tanh(t)"])
+def test_nan_in_one_token_excuses_no_overflow_in_another(desk, body):
+    text = f"(float[b, t, 4] x) => (float[b, t, 4] y) {{ h = MatMul(x, thousand) {body} }}"
+    x = np.array([[[np.nan, 1, 1, 1], [70, 1, 1, 1]]], "f4")
+    with pytest.raises(Refused, match=OVERFLOW):
+        desk.run(model_of(text, thousand=1e3 * EYE, small=1e-3), {"x": x}, "--precision=f16")
+
+
 @pytest.mark.parametrize("body", ["y = MatMul(x, eye)", "r = Identity(x) y = MatMul(r, eye)"])
 def test_a_row_that_f16_would_round_away_fails_its_launch(desk, body):
     model = model_of(f"(float[n, 4] x) => (float[n, 4] y) {{ {body} }}", eye=EYE)

@@ -14,7 +14,7 @@ on_both_backends!(
     lines_of_every_length_and_stride_are_whole,
     a_small_inline_input_decides_a_shape,
     a_bad_index_fails_that_launch_and_its_dependents_alone,
-    an_overflow_is_found_at_any_position_outside_exempt_rows,
+    an_overflow_is_found_at_any_position_and_only_nan_is_exempt,
     a_huge_expand_is_refused_before_memory_is_spent,
 );
 
@@ -316,7 +316,7 @@ async fn a_bad_index_fails_that_launch_and_its_dependents_alone(backend: Backend
     server.assert_unharmed().await;
 }
 
-async fn an_overflow_is_found_at_any_position_outside_exempt_rows(backend: Backend) {
+async fn an_overflow_is_found_at_any_position_and_only_nan_is_exempt(backend: Backend) {
     const COLUMNS: usize = 9;
     let server = Server::start(backend, "");
     let gpu = server.client().await;
@@ -336,7 +336,7 @@ async fn an_overflow_is_found_at_any_position_outside_exempt_rows(backend: Backe
             exemptions[exempt_row] = f32::NAN;
             let exemptions = HostTensor::new([2], exemptions).unwrap();
             let outputs = graph.launch().input("x", &x).input("exemptions", exemptions).await;
-            if exempt_row == position / COLUMNS {
+            if exempt_row == position / COLUMNS && values[position].is_nan() {
                 let result = outputs.unwrap().get("y").unwrap().to_f64_vec();
                 assert_eq!(format!("{result:?}"), format!("{:?}", x.to_f64_vec()));
             } else {

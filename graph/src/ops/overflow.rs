@@ -1,6 +1,6 @@
 //! `CheckOverflow` passes an f16 tensor on, and fails the launch if it holds an infinity or NaN.
 //!
-//! Its optional second input has one f32 for each row of a batch. The rows where that is NaN are exempt.
+//! Its optional second input has one f32 for each row of a batch. The rows where that is NaN may hold NaN too.
 
 use serde::{Deserialize, Serialize};
 

@@ -91,8 +91,8 @@ impl Model {
     }
 }
 
-/// Adds a vector that is NaN for each row of the batch in which the caller sent an infinity or NaN. Those rows are
-/// no better in f32, and f16 is not to blame for them.
+/// Adds a vector that is NaN for each row of the batch in which the caller sent an infinity or NaN. Those rows may
+/// hold NaN in f32 too, so f16 is not to blame for it.
 fn exempt_rows<'a>(builder: &'a GraphBuilder, inputs: &[&InputDef]) -> Option<Value<'a>> {
     let batch = inputs.iter().find_map(|input| input.shape.first())?;
     let rows_of = |input: &&InputDef| {

@@ -88,7 +88,11 @@ pub fn check_overflow(
         let by_row = builder.reshape(has_overflowed, &[rows, builder.spec(values).elements() / rows])?;
         let exemptions = builder.reshape(operands[1], &[rows, 1])?;
         let is_checked = builder.map(Equal, DType::Bool, &[exemptions, exemptions])?;
-        has_overflowed = builder.map(And, DType::Bool, &[by_row, is_checked])?;
+        // A caller's NaN never turns into an infinity, so it excuses none.
+        let sizes = builder.reshape(sizes, &builder.shape(by_row))?;
+        let is_infinite = builder.map(Greater, DType::Bool, &[sizes, largest])?;
+        let counts = builder.map(Or, DType::Bool, &[is_checked, is_infinite])?;
+        has_overflowed = builder.map(And, DType::Bool, &[by_row, counts])?;
     }
     let no_detail = builder.int(0)?;
     builder.fail_if(name, Check::Overflow, has_overflowed, no_detail);
