@@ -218,9 +218,14 @@ def test_nan_in_one_token_excuses_no_overflow_in_another(desk, body):
         desk.run(model_of(text, thousand=1e3 * EYE, small=1e-3), {"x": x}, "--precision=f16")
 
 
-@pytest.mark.parametrize("body", ["y = MatMul(x, eye)", "r = Identity(x) y = MatMul(r, eye)"])
-def test_a_row_that_f16_would_round_away_fails_its_launch(desk, body):
-    model = model_of(f"(float[n, 4] x) => (float[n, 4] y) {{ {body} }}", eye=EYE)
+def test_a_tiny_input_that_the_model_scales_up_is_no_underflow(desk):
+    model = model_of("(float[1, 4] x) => (float[1, 4] y) { r = Mul(x, c) y = MatMul(r, eye) }", eye=EYE, c=1e3)
+    assert_as_f32(desk, model, {"x": np.full((1, 4), 1e-6, "f4")}, "f16", scale=1e-3)
+
+
+@pytest.mark.parametrize("step", ["Identity(x)", "Relu(x)", "Mul(half, x)", "Div(x, half)"])
+def test_a_row_that_f16_would_round_away_fails_its_launch(desk, step):
+    model = model_of(f"(float[n, 4] x) => (float[n, 4] y) {{ r = {step} y = MatMul(r, eye) }}", eye=EYE, half=0.5)
     x = np.array([[1, 1e-8, 0, 2], [0, 0, 0, 0]], "f4")
     assert_as_f32(desk, model, {"x": x}, "f16")
     assert desk.run(model, {"x": x[:0]}, "--precision=f16")["y"].shape == (0, 4)

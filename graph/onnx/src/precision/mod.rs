@@ -5,7 +5,7 @@ mod magnitude;
 mod overflow;
 mod placement;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, HashMap};
 
 use telegpu_graph::ops::Op;
 use telegpu_graph::{DType, Graph, HostTensor, Node, NodeDef, Result, ValueId, refuse};
@@ -42,7 +42,7 @@ impl Model {
             versions: HashMap::new(),
             nodes: Vec::new(),
             weights: BTreeMap::new(),
-            rounded_factors: BTreeSet::new(),
+            rounded_factors: BTreeMap::new(),
             graph: &graph,
             placement,
             dtype,
@@ -57,7 +57,9 @@ impl Model {
         // bf16 has the range of f32, so only f16 can overflow where the model as written does not.
         if dtype == DType::F16 {
             let narrow = versions.iter().filter(|((_, version), _)| *version == Version::Narrow);
-            let factors = Vec::from_iter(rounded_factors.iter().map(|&input| &graph.inputs()[input]));
+            let factors = Vec::from_iter(
+                rounded_factors.iter().map(|(&input, &scale)| (&graph.inputs()[input], scale)),
+            );
             model.check_for_overflow(&narrow.map(|(_, name)| name.as_str()).collect(), &factors)?;
         }
         Graph::check(&model.definition).map(|_| model)
@@ -80,8 +82,9 @@ struct Narrowing<'a> {
     versions: HashMap<(ValueId, Version), String>,
     nodes: Vec<NodeDef>,
     weights: BTreeMap<String, HostTensor>,
-    /// The caller's inputs that a narrow product multiplies as they came.
-    rounded_factors: BTreeSet<ValueId>,
+    /// The caller's inputs that are checked for underflow, because they are rounded to 16 bits for a product. Each has
+    /// the least factor by which it is scaled before that.
+    rounded_factors: BTreeMap<ValueId, f64>,
 }
 
 impl Narrowing<'_> {
@@ -101,8 +104,10 @@ impl Narrowing<'_> {
             if reads_narrow
                 && position < 2
                 && matches!(graph.node(results[0]), Some(Node { op: Op::Gemm(_), .. }))
+                && let Some((source, scale)) = self.placement.scaled_inputs[input]
             {
-                self.rounded_factors.extend(self.placement.moved_inputs[input]);
+                let least = self.rounded_factors.entry(source).or_insert(scale);
+                *least = least.min(scale);
             }
         }
         if !is_narrow || self.placement.dtypes[results[0]] != DType::F32 {

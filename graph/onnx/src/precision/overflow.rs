@@ -42,11 +42,11 @@ enum Effect {
 impl Model {
     /// `narrowed` names the values that are in f16 in place of f32. The nodes must be sorted.
     ///
-    /// The `factors` are inputs that are rounded and then multiplied. They are checked for underflow too.
+    /// The `factors` are inputs that are scaled by that number, rounded and then multiplied. They are checked for underflow too.
     pub(super) fn check_for_overflow(
         &mut self,
         narrowed: &HashSet<&str>,
-        factors: &[&InputDef],
+        factors: &[(&InputDef, f64)],
     ) -> Result<()> {
         let graph = Graph::check(&self.definition)?;
         let constants = Constants { graph: &graph, weights: &self.weights };
@@ -59,7 +59,7 @@ impl Model {
         let own_nodes = self.definition.nodes.len();
         let builder = GraphBuilder::extending(std::mem::take(&mut self.definition), "inputs.");
         // Only a check that something reads is run, so the checks for underflow add their zeros to the exemptions.
-        let zeros = factors.iter().map(|factor| underflow_check(&builder, factor, &mut names));
+        let zeros = factors.iter().map(|&(input, scale)| underflow_check(&builder, input, scale, &mut names));
         let exemptions =
             exempt_rows(&builder, &caught_inputs).into_iter().chain(zeros).reduce(Add::add).map(Value::name);
         self.definition = builder.definition();
@@ -106,10 +106,16 @@ fn exempt_rows<'a>(builder: &'a GraphBuilder, inputs: &[&InputDef]) -> Option<Va
     inputs.iter().filter(|input| input.shape.first() == Some(batch)).map(rows_of).reduce(Add::add)
 }
 
-/// Adds a check that fails if a row of the input has values, but none that f16 holds. Its result is 0.
-fn underflow_check<'a>(builder: &'a GraphBuilder, input: &InputDef, names: &mut Names) -> Value<'a> {
+/// Adds a check that fails if a row of the input has values, but none that f16 holds once they are scaled. Its result is 0.
+fn underflow_check<'a>(
+    builder: &'a GraphBuilder,
+    input: &InputDef,
+    scale: f64,
+    names: &mut Names,
+) -> Value<'a> {
     // A vector has no inner axes, and is then reduced whole.
     let largest = builder.existing(&input.name).abs().reduce_max(&inner_axes(input));
+    let largest = largest * builder.scalar(DType::F32, scale);
     let has_values = largest.greater(builder.scalar(DType::F32, 0.0));
     let is_small = largest.less(builder.scalar(DType::F32, LEAST_INPUT));
     let is_lost = builder.op("And", [has_values, is_small]);

@@ -45,8 +45,8 @@ pub(super) struct Placement<'a> {
     pub dtypes: Vec<DType>,
     /// For a node whose result is no f32, this is the width of its operands.
     pub widths: Vec<Width>,
-    /// The caller's input that a value is, or is only a rearrangement of.
-    pub moved_inputs: Vec<Option<ValueId>>,
+    /// The caller's input that a value is tiny with, and the most by which the steps between them scale it.
+    pub scaled_inputs: Vec<Option<(ValueId, f64)>>,
 }
 
 impl<'a> Placement<'a> {
@@ -59,7 +59,7 @@ impl<'a> Placement<'a> {
             magnitudes: Vec::new(),
             dtypes: Vec::new(),
             widths: Vec::new(),
-            moved_inputs: Vec::new(),
+            scaled_inputs: Vec::new(),
         };
         for (value, input) in graph.inputs().iter().enumerate() {
             placement.add_input(value, input.dtype);
@@ -74,8 +74,7 @@ impl<'a> Placement<'a> {
                 constants.exponent(node),
             ));
             placement.widths.push(placement.width(value, node));
-            let moved = node.operands().next().filter(|_| matches!(node.op, Op::Movement(_)));
-            placement.moved_inputs.push(moved.and_then(|operand| placement.moved_inputs[operand]));
+            placement.scaled_inputs.push(placement.scaled_input(node));
         }
         placement.narrow_moved_constants();
         placement
@@ -96,7 +95,7 @@ impl<'a> Placement<'a> {
     fn add_input(&mut self, value: ValueId, dtype: DType) {
         let weight = self.constants.get(value);
         self.dtypes.push(dtype);
-        self.moved_inputs.push(weight.is_none().then_some(value));
+        self.scaled_inputs.push(weight.is_none().then_some((value, 1.0)));
         self.origins.push(match weight {
             Some(_) => Origin::Constants,
             None if dtype.is_float() => Origin::Data,
@@ -106,6 +105,25 @@ impl<'a> Placement<'a> {
         // Nothing is known of the caller's other floats, which may be masks, positions or tiny divisors.
         let is_roundable = weight.is_some() || self.demands[value].is_activation;
         self.widths.push(if is_roundable { Width::Roundable } else { Width::Wide });
+    }
+
+    fn scaled_input(&self, node: &Node) -> Option<(ValueId, f64)> {
+        use Elementwise::*;
+        let sizes = |operand| self.constants.get(operand).map(|values| values.iter_f64().map(f64::abs));
+        let scaled = |operand: ValueId, factor: f64| {
+            self.scaled_inputs[operand].map(|(input, scale)| (input, scale * factor))
+        };
+        let times = |operand, factors| scaled(operand, sizes(factors)?.fold(0.0, f64::max));
+        match (&node.op, &Vec::from_iter(node.operands())[..]) {
+            (Op::Movement(_) | Op::Elementwise(Abs | Neg | Relu | Gelu | GeluTanh | Tanh), &[first, ..]) => {
+                scaled(first, 1.0)
+            }
+            (Op::Elementwise(Mul), &[left, right]) => times(left, right).or_else(|| times(right, left)),
+            (Op::Elementwise(Div), &[dividend, divisors]) => {
+                scaled(dividend, 1.0 / sizes(divisors)?.fold(f64::INFINITY, f64::min))
+            }
+            _ => None,
+        }
     }
 
     fn origin(&self, node: &Node) -> Origin {
