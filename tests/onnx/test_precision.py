@@ -236,15 +236,29 @@ def test_a_row_that_f16_would_round_away_fails_its_launch(desk, step):
 
 @NARROW
 @pytest.mark.parametrize(
+    "own",
+    [
+        "own = ReduceSum(squares, last)",
+        "length = ReduceL2<axes = [1]>(x) own = Pow(length, two)",
+        "m = ReduceMean<axes = [1]>(squares) own = Mul(m, four)",
+        "own = MatMul(squares, ones)",
+        """third = Constant<value_ints = [2]>() rows = Unsqueeze(x, last) columns = Unsqueeze(x, third)
+            dots = MatMul(rows, columns) own = Squeeze(dots, last)""",
+    ],
+)
+@pytest.mark.parametrize(
     "distances",
     [
         "p = MatMul(x, centres) d = Mul(p, two) a = Sub(own, d) y = Add(a, theirs)",
         "both = Add(own, theirs) y = Gemm<alpha = -2.0>(x, centres, both)",
+        "both = Add(own, theirs) half = Div(both, two) p = MatMul(x, centres) y = Sub(half, p)",
+        "row = Concat<axis = 1>(x, own) p = MatMul(row, extended) y = Add(p, theirs)",
     ],
 )
-def test_the_cross_term_of_a_squared_distance_keeps_its_digits(desk, distances, precision):
+def test_the_cross_term_of_a_squared_distance_keeps_its_digits(desk, own, distances, precision):
     text = f"""(float[n, 4] x) => (float[n, 3] y) {{ last = Constant<value_ints = [1]>()
-        squares = Mul(x, x) own = ReduceSum(squares, last) {distances} }}"""
+        squares = Mul(x, x) {own} {distances} }}"""
     centres = 10 + floats(4, 3) / 4
-    model = model_of(text, centres=centres, two=2.0, theirs=(centres**2).sum(0))
+    constants = {"two": 2.0, "four": 4.0, "ones": np.ones((4, 1)), "extended": np.vstack([-2 * centres, np.ones(3)])}
+    model = model_of(text, centres=centres, theirs=(centres**2).sum(0), **constants)
     assert_as_f32(desk, model, {"x": 10 + floats(2, 4) / 4}, precision)

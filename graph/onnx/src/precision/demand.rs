@@ -1,9 +1,9 @@
 //! What the readers of each value ask of it. This is worked out from the outputs backwards.
 
-use telegpu_graph::ops::{Elementwise, Op, ReductionKind, Role};
-use telegpu_graph::{Graph, Node, ValueId};
+use telegpu_graph::ops::{Elementwise, Movement, Op, ReductionKind, Role};
+use telegpu_graph::{Graph, HostTensor, Node, ValueId};
 
-use crate::model::MASK_POSITION;
+use crate::model::{Constants, MASK_POSITION};
 
 #[derive(Clone, Copy, Default)]
 pub struct Demand {
@@ -31,21 +31,23 @@ pub enum Digits {
 }
 
 /// Returns the demand on each of the graph's values.
-pub fn demands(graph: &Graph) -> Vec<Demand> {
+pub fn demands(constants: Constants) -> Vec<Demand> {
+    let graph = constants.graph;
     let mut demands = vec![Demand::default(); graph.inputs().len() + graph.nodes().len()];
     for &output in graph.outputs() {
         demands[output].is_exposed = true;
     }
-    let squares = squares(graph);
+    let squares = squares(constants);
     let follows_a_product = follows_a_product(graph);
     for (value, node) in graph.results().rev() {
         let is_addition = matches!(node.op, Op::Elementwise(Elementwise::Add | Elementwise::Sub));
-        let addend = node.inputs.get(2).copied().flatten().filter(|_| matches!(node.op, Op::Gemm(_)));
         let is_summed = |operand: ValueId| squares[operand] == Squares::Summed;
         let is_cross_term = |operand: ValueId| !is_summed(operand) && follows_a_product[operand];
-        if addend.is_some_and(is_summed)
-            || (is_addition && node.operands().any(is_summed) && node.operands().any(is_cross_term))
-        {
+        // A GEMM may take the squared lengths as its addend, or as further columns of its operands, as `torch.cdist` does.
+        let is_gemm = matches!(node.op, Op::Gemm(_));
+        let has_both_terms = (is_gemm || (is_addition && node.operands().any(is_cross_term)))
+            && node.operands().any(is_summed);
+        if has_both_terms || (is_gemm && is_summed(value)) {
             demands[value].digits = demands[value].digits.max(Digits::InTheLastProduct);
         }
         for (position, input) in node.inputs.iter().enumerate() {
@@ -70,20 +72,43 @@ enum Squares {
 }
 
 /// For each of the graph's values, whether it holds squares or their sums.
-fn squares(graph: &Graph) -> Vec<Squares> {
-    use Elementwise::{Add, Mul, Pow, Sub};
+fn squares(constants: Constants) -> Vec<Squares> {
+    use Elementwise::{Add, Div, Mul, Neg, Pow, Sqrt, Sub};
+    let graph = constants.graph;
     let mut squares = vec![Squares::None; graph.inputs().len()];
     for (_, node) in graph.results() {
         let inherited = node.operands().map(|operand| squares[operand]).max().unwrap_or(Squares::None);
+        let constant = |position: usize| node.inputs[position].and_then(|input| constants.get(input));
+        let is_one_column =
+            |weight: &HostTensor| weight.shape().len() == 1 || weight.shape().last() == Some(&1);
         squares.push(match &node.op {
+            Op::Elementwise(Pow) if constants.exponent(node) == Some(2.0) => inherited.max(Squares::Each),
             Op::Elementwise(Pow) => Squares::Each,
-            Op::Elementwise(Mul) if node.inputs[0] == node.inputs[1] => Squares::Each,
+            Op::Elementwise(Mul) if node.inputs[0] == node.inputs[1] => inherited.max(Squares::Each),
+            Op::Elementwise(Mul) if constant(0).is_some() => inherited,
+            Op::Elementwise(Mul | Div) if constant(1).is_some() => inherited,
             op if sums(op) && inherited == Squares::Each => Squares::Summed,
-            Op::Movement(_) | Op::Cast(_) | Op::Elementwise(Add | Sub) => inherited,
+            Op::Gemm(_) if inherited == Squares::Each && constant(1).is_some_and(is_one_column) => {
+                Squares::Summed
+            }
+            Op::Gemm(_) if is_row_times_itself(graph, node) => Squares::Summed,
+            // A length is often computed by itself, and then squared again.
+            Op::Movement(_) | Op::Cast(_) | Op::Elementwise(Add | Sub | Neg | Sqrt) => inherited,
             _ => Squares::None,
         });
     }
     squares
+}
+
+/// Whether both operands are one value with an axis put in, once as rows and once as columns.
+fn is_row_times_itself(graph: &Graph, product: &Node) -> bool {
+    let [left, right] = [0, 1].map(|position| {
+        let reshaping = graph.node(product.inputs[position]?)?;
+        let keeps_order =
+            matches!(reshaping.op, Op::Movement(Movement::Unsqueeze { .. } | Movement::Reshape { .. }));
+        reshaping.operands().next().filter(|_| keeps_order)
+    });
+    left.is_some() && left == right
 }
 
 /// For each of the graph's values, whether a product went into it. That tells a cross term from the constant that a

@@ -54,7 +54,7 @@ impl<'a> Placement<'a> {
         let mut placement = Self {
             graph,
             constants,
-            demands: demands(graph),
+            demands: demands(constants),
             origins: Vec::new(),
             magnitudes: Vec::new(),
             dtypes: Vec::new(),
