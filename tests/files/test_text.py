@@ -152,6 +152,10 @@ def test_special_values_vectors_and_long_integers(cli):
         ("price,x\nUSD 5,1.5\nUSD 6,2\n", {"--index=a=yes": [[1.5], [2]]}),
         ("price,x\nUSD500,1.5\nUSD600,2\n", {"--index=a=yes": [[1.5], [2]]}),
         ("price,x\nRs 500,1.5\nRs. 600,2\n", {"--index=a=yes": [[1.5], [2]]}),
+        *[
+            (f"{form % 500},1.5\n{form % 750},2\n", {"--index=a=yes": [[1.5], [2]]})
+            for form in ["Rs\u00a0%s", "-Rs %s", "(USD %s)", "Rs %s/-", "RM%s", "R %s", "Fr. %s", "руб %s", "S/ %s"]
+        ],
         (",x,y\nsales,1,2\n% change,3,4\n", {"--comments=a=yes": [[1, 2]], "--comments=a=no": [[1, 2], [3, 4]]}),
         ("# of items,1,2\nsales,3,4\n", {"--comments=a=yes": [[3, 4]], "--comments=a=no": [[1, 2], [3, 4]]}),
         ("2019,5,6\n% change,3,4\n", {"--comments=a=yes": [[2019, 5, 6]]}),

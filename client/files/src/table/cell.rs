@@ -103,6 +103,34 @@ pub fn is_label(cell: &str) -> bool {
     !is_amount && !SPREADSHEET_ERRORS.contains(&cell)
 }
 
+/// Whether a column of labels could as well be amounts in a currency that no list knows. That is so if all are numbers
+/// behind one short sign, such as `RM500` or `zł 75`, and those numbers do not simply count.
+pub fn may_be_amounts<'a>(labels: impl Iterator<Item = &'a str>) -> bool {
+    let parts = labels.filter(|label| !label.is_empty()).map(sign_and_amount);
+    let Some(parts) = parts.collect::<Option<Vec<_>>>() else { return false };
+    let counts = match parts[..] {
+        [(_, only)] => only <= 1.0,
+        _ => parts.windows(2).all(|pair| pair[1].1 == pair[0].1 + 1.0),
+    };
+    !counts && parts.iter().all(|(sign, _)| *sign == parts[0].0)
+}
+
+fn sign_and_amount(label: &str) -> Option<(&str, f64)> {
+    const LONGEST_SIGN: usize = 3;
+    /// These begin the names of records and of genetic variants.
+    const STEMS: [&str; 4] = ["id", "ID", "Id", "rs"];
+    let signed = label.trim_start_matches(['(', '-', '−']).trim_end_matches([')', '/', '-']);
+    let (before, digits) = signed.split_at(signed.find(|digit: char| digit.is_ascii_digit())?);
+    let sign = before.trim_end_matches(|mark: char| mark.is_whitespace() || ['.', '/'].contains(&mark));
+    let shortest_sign = if sign == before { 2 } else { 1 };
+    let is_sign = (shortest_sign..=LONGEST_SIGN).contains(&sign.chars().count())
+        && sign.chars().all(char::is_alphabetic)
+        && !STEMS.contains(&sign);
+    let is_padded = matches!(digits.as_bytes(), [b'0', b'0'..=b'9', ..]);
+    let amount = number(digits, Decimal::Point).or_else(|| number(digits, Decimal::Comma))?;
+    (is_sign && !is_padded).then_some((sign, amount))
+}
+
 /// Whether the cell starts with a date or a time of three parts, such as `2024-01-30`.
 pub fn is_date(cell: &str) -> bool {
     let start = cell.split([' ', 'T']).next().unwrap_or_default();

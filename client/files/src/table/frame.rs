@@ -8,7 +8,7 @@ use std::ops::Range;
 use anyhow::{Result, bail, ensure};
 use telegpu_graph::Quoted;
 
-use super::cell::{is_date, is_digits, is_float, is_label, is_number, number, only_mark};
+use super::cell::{is_date, is_digits, is_float, is_label, is_number, may_be_amounts, number, only_mark};
 use super::reader::Table;
 use super::rows::Row;
 use crate::hints::{Answer, Decimal, Delimiter, for_file};
@@ -62,6 +62,19 @@ impl Table<'_> {
         let end =
             width - (start + 1..width).rev().take_while(|at| header.is_some() && holds_labels(at)).count();
 
+        for column in (index.end..start).chain(end..width) {
+            let as_labels = if column == margin {
+                format!("pass {}", self.flag("index", "yes"))
+            } else {
+                "delete it".to_owned()
+            };
+            ensure!(
+                !may_be_amounts(body.iter().map(|row| row.cell(column))),
+                "column {}, from {} on, could be labels or amounts; write amounts as plain numbers, or {as_labels}",
+                column + 1,
+                Quoted(body[0].cell(column))
+            );
+        }
         for Row { line, .. } in headings {
             self.request.note(format_args!(
                 "left out row {}, {}, as a title or header",
