@@ -46,7 +46,7 @@ pub enum Op {
     /// Whether the position is at least 0, and below that end.
     InRange(Affine, u64),
     Load(Box<Load>),
-    /// The operands past the function's arity repeat the first.
+    /// The operands past the function's arity repeat the first, so that all three are valid registers.
     Apply(Elementwise, [Register; 3]),
     Convert(Register),
     /// A value that the loop stores to that place and then reads again. It occurs only during fusion, until it is known

@@ -1,3 +1,5 @@
+//! The gRPC service that opens, renews and closes leases, and that carries their command streams.
+
 use std::time::Duration;
 
 use futures_util::TryStreamExt;
