@@ -4,10 +4,10 @@ use rand::rngs::SmallRng;
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 use telegpu_client::DType::*;
-use telegpu_client::{Client, DType, GraphBuilder, GraphDef, HostTensor, NodeDef};
+use telegpu_client::{Client, DType, GraphBuilder, GraphDef, HostTensor, NodeDef, Reason};
 use telegpu_reference::{Array, RawDefinition, narrowed};
 
-use crate::support::{Backend, Server, on_both_backends};
+use crate::support::{Backend, Server, assert_refused, filled, on_both_backends};
 
 on_both_backends!(
     attention_agrees_with_f64,
@@ -15,6 +15,7 @@ on_both_backends!(
     attention_has_its_scores_and_its_mask_in_f32,
     repeated_heads_and_a_transposed_result_agree_with_f64,
     an_infinite_key_gives_nan,
+    a_scale_that_the_scores_cannot_hold_is_refused,
     a_mask_may_repeat_the_operands,
     rows_are_normalised_at_every_length,
     gelu_is_the_erf_form
@@ -218,6 +219,21 @@ async fn an_infinite_key_gives_nan(backend: Backend) {
     let v = k.map(|_| 1.0);
     let (result, kernels) = run(gpu, "Attention", &[], &[q, k, v].map(|operand| operand.tensor(F16))).await;
     assert!(result.iter_f64().all(f64::is_nan), "{:?} on {kernels}", result.to_f64_vec());
+}
+
+async fn a_scale_that_the_scores_cannot_hold_is_refused(backend: Backend) {
+    let server = Server::start(backend, "");
+    let gpu = &server.client().await;
+    let builder = GraphBuilder::default();
+    let x = builder.input("x", F16, [1, 1, 2, 8]);
+    x.attention(x, x).with("scale", 1e39).output("y");
+    let launch =
+        async { gpu.build_graph(&builder)?.launch().input("x", filled(F16, &[1, 1, 2, 8], 1.0)).await };
+    assert_refused(
+        launch.await,
+        Reason::InvalidGraph,
+        "scale is 1e39; make it a finite number that f32 can hold",
+    );
 }
 
 async fn a_mask_may_repeat_the_operands(backend: Backend) {

@@ -157,6 +157,13 @@ impl Signature for Attention {
         let by_heads = TensorSpec::new(dtype, [q[0], q[1], q[2], v[3]])?;
         let result = if has_merged_heads { by_heads.reshaped([q[0], q[2], q[1] * v[3]])? } else { by_heads };
         let scale = self.scale.unwrap_or(1.0 / (q[3].max(1) as f64).sqrt());
+        if !scale.is_finite() || (dtype != DType::F64 && !(scale as f32).is_finite()) {
+            refuse!(
+                InvalidGraph,
+                "scale is {scale:e}; make it a finite number that {} can hold",
+                dtype.accumulator()
+            );
+        }
         let shape = AttentionShape {
             q,
             k,
