@@ -4,6 +4,7 @@ use rustix::process::Signal;
 
 use crate::support::desk::{Desk, Ran, read_f32};
 use crate::support::process::{command, signal};
+use crate::support::proxy::relay;
 use crate::support::{Backend, Server, on_both_backends};
 
 on_both_backends!(gemm_reads_and_writes_files, graph_run_runs_the_example, an_interrupt_frees_the_device);
@@ -61,6 +62,19 @@ async fn an_interrupt_frees_the_device(backend: Backend) {
     signal(telegpu.id(), Signal::INT);
     assert_eq!((telegpu.wait().unwrap().code(), desk.files()), (Some(130), 4));
     server.assert_unharmed().await;
+}
+
+#[tokio::test]
+async fn an_interrupt_while_it_connects_leaves_no_lease() {
+    let server = Server::start(Backend::Cpu, "");
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let desk = desk_with_layer(&listener.local_addr().unwrap().to_string());
+    let mut telegpu = desk.command(&format!("{RUN_LAYER} --no-same-host -o out.npz")).spawn().unwrap();
+    let (connection, _) = listener.accept().await.unwrap();
+    signal(telegpu.id(), Signal::INT);
+    relay(connection, server.address().to_owned()).await;
+    assert_eq!(telegpu.wait().unwrap().code(), Some(130));
+    assert_eq!(server.device().await.leases, 0);
 }
 
 #[tokio::test]

@@ -1,6 +1,8 @@
 //! Which server to use, and holding a lease on it for the length of a command.
 
 use std::path::PathBuf;
+use std::pin::pin;
+use std::time::Duration;
 
 use anyhow::Result;
 use clap::Args;
@@ -11,6 +13,9 @@ use telegpu_graph::printable;
 
 use crate::progress;
 use crate::signals::{exit_interrupted, exit_on_next_signal, stop_signal};
+
+/// How long a command that is interrupted while it connects waits for the chance to close its lease.
+const TIME_TO_CLOSE: Duration = Duration::from_secs(1);
 
 #[derive(Args)]
 #[command(next_help_heading = "Server")]
@@ -74,15 +79,21 @@ impl Remote {
         // This reports a bad address or certificate as a usage error, which connecting would not.
         self.connection()?;
         let login = self.login()?;
-        let gpu = self
-            .options()
-            .own_kernels(own_kernels)
-            .credentials(login.credentials)
-            .connect(login.server)
-            .await?;
+        let options = self.options().own_kernels(own_kernels).credentials(login.credentials);
+        let mut connecting = pin!(options.connect(login.server));
+        let mut stop = pin!(stop_signal());
+        // The signals are watched first, since the server may have opened the lease before its answer arrives.
+        let gpu = tokio::select! {
+            biased;
+            () = &mut stop => {
+                drop(tokio::time::timeout(TIME_TO_CLOSE, async { connecting.await?.close().await }).await);
+                exit_interrupted()
+            }
+            gpu = &mut connecting => gpu?,
+        };
         let outcome = tokio::select! {
             outcome = progress::show(&gpu, work(&gpu)) => Some(outcome),
-            () = stop_signal() => None,
+            () = stop => None,
         };
         drop(gpu.close().await);
         exit_on_next_signal();

@@ -46,7 +46,7 @@ impl Proxy {
     }
 }
 
-async fn relay(mut near: TcpStream, server: String) {
+pub async fn relay(mut near: TcpStream, server: String) {
     let Ok(mut far) = TcpStream::connect(server).await else { return };
     let _ = (near.set_nodelay(true), far.set_nodelay(true));
     let _ = tokio::io::copy_bidirectional(&mut near, &mut far).await;
