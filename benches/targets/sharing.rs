@@ -118,7 +118,12 @@ pub async fn bystander() -> Result<()> {
     let lab = Lab::start(backend(), "", &["builder", "caller"]);
     let values = operands(DType::F32, 64)?;
     let caller = Job::new(&lab, "caller", &values).await?;
-    let gpu = lab.options("builder").same_host(false).connect(&lab.daemon.address).await?;
+    // The other user's client has a thread of its own, since it takes milliseconds to decode an inspection.
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
+    let runtime = Box::leak(Box::new(runtime));
+    let options = lab.options("builder").same_host(false);
+    let address = lab.daemon.address.clone();
+    let gpu = runtime.spawn(async move { options.connect(address).await }).await??;
     let builder = GraphBuilder::default();
     let weight = builder.bound("weight", &gpu.upload(&values[0])?);
     // The products keep the chain from fusing into a few kernels.
@@ -128,7 +133,7 @@ pub async fn bystander() -> Result<()> {
 
     let worst_call_during = async |what: &str, work: BoxFuture<'static, Result<()>>| {
         let start = Instant::now();
-        let work = tokio::spawn(work);
+        let work = runtime.spawn(work);
         let mut worst = Duration::ZERO;
         while !work.is_finished() {
             let sent = Instant::now();
