@@ -48,7 +48,8 @@ impl Event {
 
     /// `None` until both have happened. As a way to poll, this notices the end 1.5 µs sooner than a query.
     pub fn since(&self, earlier: &Event) -> Result<Option<Duration>> {
-        let (elapsed, mut milliseconds) = (required(&cu::EVENT_ELAPSED_TIME)?, 0.0);
+        let elapsed = required(&cu::EVENT_ELAPSED_TIME)?;
+        let mut milliseconds = 0.0;
         // SAFETY: both handles are live, and the call writes the time.
         match unsafe { elapsed(&mut milliseconds, earlier.0, self.0) } {
             CUresult::CUDA_ERROR_NOT_READY => return Ok(None),
