@@ -20,7 +20,8 @@ pub async fn run(bench: &Bench) -> Result<()> {
         command.args(["scripts/python_client.py", &bench.daemon.address, &gpu.transport().to_string()]);
         let python = &mut Child::start(&mut command)?;
 
-        let (launch, graph) = (resident_launch(&gpu)?, gpu.build_graph(&square_gemm(DType::F32, SIZE))?);
+        let launch = resident_launch(&gpu)?;
+        let graph = gpu.build_graph(&square_gemm(DType::F32, SIZE))?;
         let [a, b] = operands(DType::F32, SIZE)?;
         let (a, b) = (gpu.upload(&a)?, gpu.upload(&b)?);
         let function = async || {

@@ -57,7 +57,8 @@ async fn new_scalars_and_addresses_update_an_instance_in_place(backend: Backend)
 async fn a_freed_tensor_is_never_read_or_written_again(backend: Backend) {
     let server = Server::start(backend, "");
     let gpu = server.client().await;
-    let (graph, step) = (gpu.build_graph(&adder()).unwrap(), gpu.upload(&scalar(1.0)).unwrap());
+    let graph = gpu.build_graph(&adder()).unwrap();
+    let step = gpu.upload(&scalar(1.0)).unwrap();
     let mut bystanders = Vec::new();
     for round in 0..60 {
         let sum = graph

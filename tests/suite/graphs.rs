@@ -122,7 +122,8 @@ async fn random_graphs_agree_with_f64(backend: Backend) {
 async fn repeats_iterate_when_the_output_is_the_input(backend: Backend) {
     let server = Server::start(backend, "");
     let gpu = server.client().await;
-    let (graph, x) = (gpu.build_graph(&adder()).unwrap(), gpu.upload(&counting(100, 0)).unwrap());
+    let graph = gpu.build_graph(&adder()).unwrap();
+    let x = gpu.upload(&counting(100, 0)).unwrap();
     let before = server.cache().await;
     let launch = graph
         .launch()

@@ -83,7 +83,8 @@ async fn a_killed_worker_is_replaced_and_its_leases_say_so(backend: Backend) {
     let mut next_health = async || health.message().await.unwrap().unwrap().status();
     assert_eq!(next_health().await, ServingStatus::Serving);
     let gpu = server.client().await;
-    let (graph, x) = (gpu.build_graph(&adder()).unwrap(), gpu.upload(&counting(256, 0)).unwrap());
+    let graph = gpu.build_graph(&adder()).unwrap();
+    let x = gpu.upload(&counting(256, 0)).unwrap();
     let endless = graph.launch().input("x", &x).input("step", scalar(1.0)).repeat(u32::MAX).submit().unwrap();
     server.wait_until("the launch runs", |device| device.cache.unwrap().replays > 10).await;
 

@@ -129,7 +129,8 @@ async fn an_endless_launch_shares_the_device_and_can_be_cancelled(backend: Backe
     let server = Server::start(backend, "--device-memory 10MiB");
     let gpu = server.client().await;
     let most_of_the_memory = gpu.upload(&counting(2 << 20, 0)).unwrap();
-    let (graph, x) = (gpu.build_graph(&adder()).unwrap(), gpu.upload(&counting(1000, 0)).unwrap());
+    let graph = gpu.build_graph(&adder()).unwrap();
+    let x = gpu.upload(&counting(1000, 0)).unwrap();
     let endless = || graph.launch().input("x", &x).input("step", scalar(1.0)).repeat(u32::MAX);
     let (kept, dropped) = (endless().submit().unwrap(), endless().submit().unwrap());
     server.wait_until("the launches run", |device| device.cache.unwrap().replays > 10).await;
@@ -146,7 +147,8 @@ async fn an_endless_launch_shares_the_device_and_can_be_cancelled(backend: Backe
 async fn a_cancellation_passes_a_full_queue(backend: Backend) {
     let server = Server::start(backend, "--max-queued-commands 4");
     let gpu = server.client().await;
-    let (graph, x) = (gpu.build_graph(&adder()).unwrap(), gpu.upload(&counting(8, 0)).unwrap());
+    let graph = gpu.build_graph(&adder()).unwrap();
+    let x = gpu.upload(&counting(8, 0)).unwrap();
     let step = |times| {
         graph
             .launch()

@@ -67,7 +67,8 @@ async fn a_repeat_follows_what_its_handles_name_now(backend: Backend) {
     stream.call(raw::create_graph(ADDER, &multiplier)).await.unwrap();
     assert_eq!(repeat(&mut stream, &add()).await, [20.0; 3]);
 
-    let (a, b) = (raw::resident(X), raw::resident(X));
+    let a = raw::resident(X);
+    let b = raw::resident(X);
     let square = Kind::Gemm(GemmRequest { a, b, output_handle: SUM, ..Default::default() });
     for size in [1, 2] {
         stream.call(raw::free(X)).await.unwrap();

@@ -33,7 +33,8 @@ async fn every_command_runs_once_over_a_failing_network(backend: Backend) {
     let server = Server::start(backend, "");
     let proxy = Proxy::to(server.address()).await;
     let gpu = proxy.client().await;
-    let (graph, x) = (gpu.build_graph(&adder()).unwrap(), gpu.upload(&counting(16, 0)).unwrap());
+    let graph = gpu.build_graph(&adder()).unwrap();
+    let x = gpu.upload(&counting(16, 0)).unwrap();
     let step =
         || graph.launch().input("x", &x).input("step", scalar(1.0)).output("sum", &x).submit().unwrap();
     for round in 1..=20 {

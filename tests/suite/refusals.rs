@@ -215,7 +215,8 @@ async fn running_out_of_memory_costs_only_that_command(backend: Backend) {
     const SIX_MIB: u64 = 6 << 18;
     let server = Server::start(backend, "--device-memory 10MiB");
     let gpu = server.client().await;
-    let (graph, kept) = (gpu.build_graph(&adder()).unwrap(), gpu.upload(&counting(SIX_MIB, 0)).unwrap());
+    let graph = gpu.build_graph(&adder()).unwrap();
+    let kept = gpu.upload(&counting(SIX_MIB, 0)).unwrap();
 
     let too_much = gpu.upload(&counting(SIX_MIB, 1)).unwrap();
     let dependent = gpu.gemm(&kept, &too_much).resident().unwrap();

@@ -59,7 +59,8 @@ async fn merged_launches_each_run_once_and_keep_their_order(backend: Backend) {
 async fn interleaved_series_keep_their_order(backend: Backend) {
     let server = Server::start(backend, "");
     let (gpu, mut random) = (server.client().await, SmallRng::seed_from_u64(1));
-    let (graph, mut expected) = (gpu.build_graph(&adder()).unwrap(), [0.0; 4]);
+    let graph = gpu.build_graph(&adder()).unwrap();
+    let mut expected = [0.0; 4];
     let tensors = expected.map(|value| gpu.upload(&filled(DType::F32, &[CELLS], value)).unwrap());
     let one = gpu.upload(&scalar(1.0)).unwrap();
     for _ in 0..3000 {

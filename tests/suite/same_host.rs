@@ -205,7 +205,8 @@ async fn shared_memory_has_a_quota_for_each_user_and_comes_back() {
 async fn transfers_wait_for_no_launch_that_they_do_not_depend_on() {
     let server = Server::start(Backend::Cpu, "");
     let (gpu, values) = (connect(&server, true).await, counting(FLOATS, 0));
-    let (graph, x) = (gpu.build_graph(&adder()).unwrap(), gpu.upload(&counting(1 << 19, 0)).unwrap());
+    let graph = gpu.build_graph(&adder()).unwrap();
+    let x = gpu.upload(&counting(1 << 19, 0)).unwrap();
     let _endless = graph
         .launch()
         .input("x", &x)
