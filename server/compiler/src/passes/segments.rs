@@ -9,8 +9,10 @@ use telegpu_graph::ops::Cost;
 
 use crate::ir::{Plan, Segment};
 
-/// Only a single step makes a segment longer. Every step takes some time, so this also bounds their number.
+/// Only a single step makes a segment longer.
 const SEGMENT: Duration = Duration::from_millis(1);
+/// Capturing and instantiating this many steps keeps the worker for about 2 ms.
+const MOST_STEPS: usize = 192;
 /// A shorter plan stays whole, since two of its segments would be on the device at once anyway.
 const SHORTEST_CUT_PLAN: Duration = Duration::from_millis(2);
 
@@ -47,7 +49,7 @@ fn cut(whole: Segment, rates: &Rates) -> Vec<Segment> {
     let mut length = Duration::ZERO;
     for (number, (mut task, time)) in whole.tasks.into_iter().zip(times).enumerate() {
         length = length.saturating_add(time);
-        if length > SEGMENT && !segment.tasks.is_empty() {
+        if (length > SEGMENT && !segment.tasks.is_empty()) || segment.tasks.len() == MOST_STEPS {
             segment.tasks.shrink_to_fit();
             segments.push(std::mem::take(&mut segment));
             length = time;
