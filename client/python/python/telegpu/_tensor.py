@@ -428,6 +428,13 @@ def arithmetic(op: str, a: Any, b: Any) -> Tensor:
     session = session_of((a, b))
     op, name, (left, right) = _promotion.plan(op, [unwrapped(a), unwrapped(b)])
     operands = [_promotion.converted(session, left, name), _promotion.right_operand(session, op, right, name)]
+    # The device multiplies far more quickly than it raises to a power that it learns only at the launch.
+    if op == "Pow" and isinstance(right, int | float):
+        if right == 2:
+            op = "Mul"
+            operands[1] = operands[0]
+        elif right == 3 and current.trace is not None:
+            operands[1] = current.trace.constant(as_array(operands[1]))
     return computed(session, session.apply(op, operands), (a, b))
 
 

@@ -139,9 +139,15 @@ class Trace:
         elif literal is None:
             value = self.capture(self._uploader.upload(array))
         else:
-            value = Value(self._holders, self._fresh("constant"), dtype, array.shape)
-            self._nodes.append((value.name, "Constant", [], [], {"value": literal}))
+            return self.constant(array)
         value.literal = literal
+        return value
+
+    def constant(self, array: Array) -> Value:
+        """Writes a small array into the graph, so that other values make another graph."""
+        value = Value(self._holders, self._fresh("constant"), dtype_of(array), array.shape)
+        value.literal = snapshot(array)
+        self._nodes.append((value.name, "Constant", [], [], {"value": value.literal}))
         return value
 
     def note_sources(self, sources: Iterable[Any]) -> None:
