@@ -10,6 +10,7 @@ use crate::support::{Backend, Server, filled, on_both_backends};
 
 on_both_backends!(
     lines_of_every_length_and_direction_agree_with_f64,
+    reductions_over_pairs_of_rows_are_exact,
     exponentials_keep_their_digits_over_the_whole_range,
     no_fused_value_exceeds_its_own_maximum,
     transposes_of_every_size_move_each_element,
@@ -40,8 +41,10 @@ fn input<'g>(builder: &'g GraphBuilder, name: &str, dtype: DType, array: &Array)
 
 async fn lines_of_every_length_and_direction_agree_with_f64(backend: Backend) {
     // Each is outer × length × inner.
-    const SHAPES: [[u64; 3]; 14] = [
+    const SHAPES: [[u64; 3]; 16] = [
         [3000, 3, 1],
+        [3000, 2, 1],
+        [900, 10, 1],
         [70, 384, 1],
         [5, 1001, 1],
         [3, 32_000, 1],
@@ -110,6 +113,37 @@ async fn lines_of_every_length_and_direction_agree_with_f64(backend: Backend) {
     }
 }
 
+async fn reductions_over_pairs_of_rows_are_exact(backend: Backend) {
+    let server = Server::start(backend, "");
+    let gpu = server.client().await;
+    let random = &mut StdRng::seed_from_u64(1);
+    for (dtype, rows, others, length) in
+        [(F32, 4400, 65, 32), (F16, 1026, 70, 13), (F64, 2004, 72, 12), (F32, 36, 4000, 3)]
+    {
+        let rows = if backend == Backend::Cuda { rows } else { rows / 16 };
+        let x = Array::small_integers(random, &[rows, 1, length]);
+        let y = Array::small_integers(random, &[others, length]);
+        let builder = GraphBuilder::default();
+        let difference = input(&builder, "x", dtype, &x) - input(&builder, "y", dtype, &y);
+        (difference * difference).reduce_sum(&[2]).output("distance");
+        difference.arg_max(2).output("furthest");
+        let outputs = run(&gpu, &builder, &[("x", &x), ("y", &y)], dtype).await;
+
+        let difference = x.zip(&y, |x, y| x - y);
+        let distance = difference.by_line(2, &|line| vec![line.iter().map(|value| value * value).sum()]);
+        let furthest = difference.by_line(2, &|line| {
+            let most = line.iter().copied().fold(f64::MIN, f64::max);
+            vec![line.iter().position(|&value| value == most).unwrap() as f64]
+        });
+        for (name, expected) in [("distance", distance), ("furthest", furthest)] {
+            assert!(
+                outputs.get(name).unwrap().to_f64_vec() == expected.values,
+                "{name} of {rows}×{others}×{length} {dtype}"
+            );
+        }
+    }
+}
+
 async fn exponentials_keep_their_digits_over_the_whole_range(backend: Backend) {
     let server = Server::start(backend, "");
     let gpu = server.client().await;
@@ -173,7 +207,9 @@ async fn transposes_of_every_size_move_each_element(backend: Backend) {
     let server = Server::start(backend, "");
     let gpu = server.client().await;
     let random = &mut StdRng::seed_from_u64(1);
-    for shape in [[1, 128, 256], [3, 67, 130], [2, 3, 1000], [2, 1000, 3], [5, 40, 24], [1, 33, 64]] {
+    for shape in
+        [[1, 128, 256], [3, 67, 130], [2, 3, 1000], [2, 1000, 3], [5, 40, 24], [1, 33, 64], [700, 8, 16]]
+    {
         for dtype in [F64, F32, F16] {
             let x = Array::small_integers(random, &shape);
             let y = Array::small_integers(random, &[shape[2], shape[1]]);

@@ -3,7 +3,7 @@
 use telegpu_compiler::ir::{Access, Load, Register, Store};
 use telegpu_graph::DType;
 
-use super::mapping::Kind;
+use super::mapping::{Kind, Lines, Mapping};
 use super::values::held_type;
 use super::writer::{Variation, Writer, emit};
 use crate::launch::Binding;
@@ -79,12 +79,15 @@ impl Writer<'_> {
         emit!(self, "{} r{register}[u][v] = {element};", variation.each());
     }
 
-    /// In a tile, a thread's places are neighbours too.
+    /// A thread's places are neighbours too in a tile, and in a line that it has to itself.
     fn piece_in_depth(&self, access: &Access) -> u64 {
-        let depth = self.mapping.depth;
-        let axis = self.mapping.vector_axis.saturating_sub(1);
-        let has_whole_columns = matches!(self.mapping.kind, Kind::Tiled { .. })
-            && self.code.axes[axis].extent.is_multiple_of(depth);
+        let Mapping { kind, vector_axis, depth, .. } = *self.mapping;
+        let axis = match kind {
+            Kind::Tiled { .. } => vector_axis - 1,
+            Kind::Lines(Lines { is_along: false, threads_per_line: 1, .. }) => self.code.axes.len() - 1,
+            _ => return 0,
+        };
+        let has_whole_columns = self.code.axes[axis].extent.is_multiple_of(depth);
         if has_whole_columns && depth.is_power_of_two() { self.piece(access, axis, depth) } else { 0 }
     }
 

@@ -46,14 +46,14 @@ template <typename T, bool TAKES_LAST> struct PositionOfLargest {
 };
 
 // Takes in any number of parts, one after another.
-template <typename Part> struct Running {
+template <typename Part, bool TAKES_MANY = true> struct Running {
     Part so_far = Part::none();
     INLINE void add(Part part) { so_far = so_far.with(part); }
     INLINE Part total() const { return so_far; }
 };
 
 // A sum keeps what rounding drops, so that its error does not grow with the length of the line.
-template <typename T> struct Running<Total<T>> {
+template <typename T> struct Running<Total<T>, true> {
     T sum = 0, lost = 0;
     INLINE void add(Total<T> part) {
         T next = Add<false>(sum, part.value);

@@ -205,7 +205,8 @@ impl LineWriter<'_, '_> {
     }
 
     fn declare_running(&mut self, register: Register) {
-        emit!(self.writer, "Running<{}> running{register}[LINES];", part_type(self.writer.code, register));
+        let part = part_type(self.writer.code, register);
+        emit!(self.writer, "Running<{part}, {}> running{register}[LINES];", !self.lines.is_resident);
     }
 
     fn take_in(&mut self, register: Register) {

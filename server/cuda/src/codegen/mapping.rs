@@ -3,7 +3,7 @@
 //! A thread takes `width` neighbours along one axis, which move in one access, at each of `depth` places, whose loads
 //! are in flight together.
 
-use telegpu_compiler::ir::{Access, Loop};
+use telegpu_compiler::ir::{Access, Axis, Loop};
 
 const VECTOR_BYTES: u64 = 16;
 const MOST_WIDTH: u64 = 8;
@@ -68,7 +68,7 @@ impl Mapping {
         let transposed = (0..last).map(|axis| (axis, contiguous_bytes(code, axis, is_across)));
         let all_bytes: f64 = accesses(code).map(|access| code.bytes_of(access, false)).sum();
         match transposed.max_by(|a, b| a.1.total_cmp(&b.1)) {
-            Some((axis, bytes)) if bytes > all_bytes / 16.0 => {
+            Some((axis, bytes)) if bytes > all_bytes / 16.0 && !is_transposed_within_a_warp(code, axis) => {
                 reorder(code, |other| [axis, last].iter().position(|&late| late == other));
                 Self::tiled(code)
             }
@@ -78,7 +78,7 @@ impl Mapping {
 
     fn pointwise(code: &Loop, threads_to_fill: u64) -> Self {
         let vector_axis = code.axes.len() - 1;
-        let width = width_along(code, vector_axis);
+        let width = width_along(code, vector_axis).min(most_width_for_strides(code, vector_axis));
         let widest = accesses(code).map(|access| access.dtype.size() as u64).max().unwrap_or(4);
         let is_large = code.points() / width >= 4 * threads_to_fill && code.values.len() < LONG_CODE;
         let depth = if is_large { (2 * VECTOR_BYTES / (width * widest)).clamp(1, 8) } else { 1 };
@@ -108,6 +108,17 @@ impl Mapping {
         let kept = (0..is_reduced.len()).filter(|&axis| !is_reduced[axis]);
         let across = kept.max_by(|&a, &b| bytes_along(a).total_cmp(&bytes_along(b)));
         let across = across.filter(|&axis| bytes_along(axis) > innermost_reduced.map_or(0.0, bytes_along));
+        if across.is_none()
+            && let Some(mapping) = Self::of_pairs(code, threads_to_fill)
+        {
+            return mapping;
+        }
+        // A line of a few bytes is too little work for a thread, so that takes several neighbouring ones.
+        let narrowest = code.loads().map(|load| load.access.dtype.size() as u64).min().unwrap_or(4);
+        let is_tiny = code.line_length() * narrowest <= VECTOR_BYTES / 2 && has_only_line_stores(code);
+        let most_width = if across.is_some() || !is_tiny { MOST_WIDTH } else { MOST_WIDTH / 2 };
+        let innermost_kept = code.axes.iter().rposition(|axis| !axis.is_reduced && axis.extent > 1);
+        let across = across.or(innermost_kept.filter(|_| is_tiny));
         // The reduced axes keep their order, which gives a point its position in its line.
         reorder(code, |axis| (is_reduced[axis], Some(axis) == across));
         code.merge_axes();
@@ -116,7 +127,7 @@ impl Mapping {
         let visits = code.passes().iter().filter(|pass| pass.visits_points()).count();
         let widest = code.values.iter().map(|value| value.dtype.size() as u64).max().unwrap_or(4);
         let vector_axis = if across.is_some() { kept_axes - 1 } else { code.axes.len() - 1 };
-        let width = width_along(code, vector_axis);
+        let width = width_along(code, vector_axis).min(most_width);
         let most_points = if widest > 4 { MOST_RESIDENT_POINTS / 2 } else { MOST_RESIDENT_POINTS };
         let job = Job {
             lines: code.points() / code.line_length(),
@@ -124,11 +135,65 @@ impl Mapping {
             width,
             most_depth: (most_points / width).min(MOST_DEPTH),
             revisits: visits > 1,
+            stores_points: !has_only_line_stores(code),
             threads_to_fill,
         };
         let (lines, depth, threads) =
             if across.is_some() { job.across(code.axes[vector_axis].extent / width) } else { job.along() };
         Self { kind: Kind::Lines(lines), vector_axis, width, depth, threads }
+    }
+
+    /// Maps a reduction over every pair of rows of two tensors, such as their distances. That is bound by the L1 cache, so
+    /// a thread takes whole lines, and several that share a row.
+    fn of_pairs(code: &mut Loop, threads_to_fill: u64) -> Option<Self> {
+        let reduced = code.axes.iter().position(|axis| axis.is_reduced)?;
+        let length = code.axes[reduced].extent;
+        let visits = code.passes().iter().filter(|pass| pass.visits_points()).count();
+        if length != code.line_length() || visits > 1 || code.has_scan() || !has_only_line_stores(code) {
+            return None;
+        }
+        let strides = Vec::from_iter(code.loads().map(|load| &load.access.position.strides));
+        let strides = Vec::from_iter(strides.into_iter().filter(|strides| strides[reduced] != 0));
+        let kept = Vec::from_iter((0..code.axes.len()).filter(|&axis| axis != reduced));
+        // Neighbouring threads go along the inner axis, and a thread's own lines along the outer one.
+        let &[.., outer, inner] = &kept[..] else { return None };
+        let is_shared = |strides: &&Vec<i64>| strides[outer] == 0 || strides[inner] == 0;
+        let widest = code.values.iter().map(|value| value.dtype.size() as u64).max()?;
+        let most_width =
+            if widest > 4 || code.values.len() >= LONG_CODE { MOST_WIDTH / 2 } else { MOST_WIDTH };
+        let width = (1 << code.axes[outer].extent.trailing_zeros()).min(most_width);
+        let threads = code.points() / length / width;
+        if width == 1
+            || threads < threads_to_fill / 4
+            || code.axes[inner].extent < LEAST_TEAM
+            || !strides.iter().all(is_shared)
+        {
+            return None;
+        }
+
+        code.axes[outer].extent /= width;
+        code.axes.push(Axis { extent: width, is_reduced: false });
+        for position in code.positions_mut() {
+            position.strides.push(position.strides[outer]);
+            position.strides[outer] *= width as i64;
+        }
+        reorder(code, |axis| axis == reduced);
+        let lines = Lines {
+            is_along: false,
+            threads_per_line: 1,
+            is_resident: false,
+            splits: 1,
+            steps: length,
+            share: length,
+        };
+        let depth = if widest <= 4 && length.is_multiple_of(8) { 8 } else { length.min(4) };
+        Some(Self {
+            kind: Kind::Lines(lines),
+            vector_axis: code.axes.len() - 2,
+            width,
+            depth,
+            threads: BLOCK_THREADS / 2,
+        })
     }
 }
 
@@ -141,6 +206,7 @@ struct Job {
     most_depth: u64,
     /// Whether several passes go over each line.
     revisits: bool,
+    stores_points: bool,
     threads_to_fill: u64,
 }
 
@@ -161,8 +227,9 @@ impl Job {
         {
             threads /= 2;
         }
-        if steps >= 2 * LEAST_TEAM {
-            threads = threads.max(LEAST_TEAM);
+        // Loads of a short line meet in the cache, but stores that lie far apart each write a part of a sector.
+        if steps >= 2 * LEAST_TEAM || self.stores_points {
+            threads = threads.max(LEAST_TEAM.min(steps.next_power_of_two()));
         }
         if steps.div_ceil(threads) <= self.most_depth {
             return (
@@ -238,6 +305,27 @@ fn width_along(code: &Loop, axis: usize) -> u64 {
     let (Some(narrowest), Some(widest)) = (sizes().min(), sizes().max()) else { return 1 };
     let divides_extent = 1 << code.axes[axis].extent.trailing_zeros();
     (VECTOR_BYTES / narrowest).min(2 * VECTOR_BYTES / widest).min(MOST_WIDTH).min(divides_extent)
+}
+
+/// Whether the matrices that a loop transposes are so small or so narrow that threads in their plain order read whole sectors.
+fn is_transposed_within_a_warp(code: &Loop, row_axis: usize) -> bool {
+    let [.., rows, columns] = code.axes[..] else { return false };
+    row_axis == code.axes.len() - 2 && (columns.extent <= 8 || rows.extent * columns.extent <= 512)
+}
+
+/// A load that is not contiguous takes one neighbour at a time, so more of them only spread a warp over more cache lines.
+fn most_width_for_strides(code: &Loop, axis: usize) -> u64 {
+    let all_bytes: f64 = accesses(code).map(|access| code.bytes_of(access, false)).sum();
+    let strided = || accesses(code).filter(|access| access.position.strides[axis].abs() > 1);
+    let strided_bytes: f64 = strided().map(|access| code.bytes_of(access, false)).sum();
+    if strided_bytes < all_bytes / 4.0 {
+        return MOST_WIDTH;
+    }
+    strided().map(|access| (4 / access.dtype.size() as u64).max(1)).min().unwrap_or(MOST_WIDTH)
+}
+
+fn has_only_line_stores(code: &Loop) -> bool {
+    code.stores.iter().all(|store| code.is_per_line(&store.access.position))
 }
 
 /// Sorts the axes by a key, and keeps the order of those with the same.
