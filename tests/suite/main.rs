@@ -21,6 +21,7 @@ mod lapsed_leases;
 mod large;
 mod leases;
 mod loops;
+mod merged_products;
 mod narrow_gemm;
 mod operations;
 mod order;

@@ -363,3 +363,33 @@ fn spared_state_is_written_back_unchanged_after_a_failed_check() {
     "#]],
     );
 }
+
+#[test]
+fn small_products_of_one_input_are_merged_unless_one_is_an_output() {
+    let build = |graph: &GraphBuilder<()>| {
+        let x = graph.input("x", F16, [1, 10, 64]);
+        let [q, k, v, other] =
+            ["q", "k", "v", "other"].map(|name| x.matmul(graph.input(name, F16, [64, 32])));
+        q.attention(k, v).with("q_num_heads", 2).output("y");
+        other.output("z");
+    };
+    check(
+        build,
+        expect![[r#"
+        task 0: loop 64 96
+          r0: bool = [0, 1] in 0..32
+          r1: f16 = in1[32, 1] if r0
+          r2: bool = [0, 1]-32 in 0..32
+          r3: f16 = in2[32, 1]-32 if r2
+          r4: f16 = Where r2 r3 r1
+          r5: bool = [0, 1]-64 in 0..32
+          r6: f16 = in3[32, 1]-64 if r5
+          r7: f16 = Where r5 r6 r4
+          tmp0[96, 1] = r7
+        task 1 after [0]: gemm 1×10×96×64 of in0[0, 64, 1] and tmp0[0, 96, 1] -> tmp1
+        task 2: gemm 1×10×32×64 of in0[0, 64, 1] and in4[0, 32, 1] -> out1
+        task 3 after [1]: attention tmp1 tmp1 tmp1 -> out0
+        scratch [12288, 1920]
+    "#]],
+    );
+}

@@ -12,5 +12,6 @@ mod sorting;
 mod state;
 
 pub use attention::HasAttention;
+pub use builder::Builder;
 pub use gemm::is_row;
 pub use graph::decompose;

@@ -8,6 +8,7 @@ mod lower;
 mod memory;
 mod merge;
 mod merged_heads;
+mod merged_products;
 mod ordering;
 mod pipeline;
 mod schedule;

@@ -5,7 +5,10 @@ use std::sync::Arc;
 use telegpu_graph::{Graph, Known, Result};
 
 use super::donation::Sizes;
-use super::{batch, donation, epilogues, fuse, lower, memory, merged_heads, ordering, schedule, storage};
+use super::{
+    batch, donation, epilogues, fuse, lower, memory, merged_heads, merged_products, ordering, schedule,
+    storage,
+};
 use crate::ir::{Plan, STATUS_BYTES};
 use crate::ops::{self, HasAttention};
 
@@ -26,6 +29,7 @@ impl Plan {
         if !graph.no_fuse {
             epilogues::run(&mut flow, &edges.is_ordered);
             merged_heads::run(&mut flow);
+            flow = merged_products::run(flow, &edges.is_ordered)?;
         }
         let is_stored = storage::choose(&flow);
         let is_isolated = |origin| graph.no_fuse || edges.is_ordered[origin];
