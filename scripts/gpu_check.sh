@@ -32,7 +32,11 @@ with_server() {
 
 stage_demo() { nvidia-smi -L && gpu-kit/telegpud demo --backend cuda; }
 
-stage_suite() { suite cuda nvrtc; }
+stage_suite() {
+    # The tests pass without cuDNN too, and would then prove nothing about it.
+    gpu-kit/telegpud doctor | grep CUDNN_ && return 1
+    suite cuda nvrtc
+}
 
 # It fills most of an 80 GB card, so it runs apart from the suite.
 stage_boundaries() {
@@ -47,9 +51,9 @@ stage_doctor() {
 remote_doctor() { gpu-kit/telegpu doctor --server "$1" | grep -e ^link -e BREAK_EVEN -e '  test'; }
 
 stage_cublas() {
-    local -x TELEGPU_NO_CUBLASLT=1 TELEGPU_COMPILE_TARGET=sm_86
-    # The suite proves nothing unless the server really takes both settings.
-    [[ $(gpu-kit/telegpud doctor | grep -c -e 'GEMMs on cuBLAS$' -e 'ms  PTX for sm_86$') == 2 ]] || return
+    local -x TELEGPU_NO_CUBLASLT=1 TELEGPU_NO_CUDNN=1 TELEGPU_COMPILE_TARGET=sm_86
+    # The suite proves nothing unless the server really takes these settings.
+    [[ $(gpu-kit/telegpud doctor | grep -c -e 'GEMMs on cuBLAS$' -e CUDNN_OFF -e 'ms  PTX for sm_86$') == 3 ]] || return
     suite cuda::
 }
 
@@ -75,7 +79,8 @@ suite_on_mask() {
 stage_sanitizer() {
     local shard=$1 report=$logs/sanitizer-$1.report polls tests
     mapfile -t tests < <(
-        suite cuda:: --skip a_killed_ --skip large:: --skip kernels:: --skip doctor:: --skip million --skip bench:: --list |
+        suite cuda:: --skip a_killed_ --skip large:: --skip kernels:: --skip doctor:: --skip million \
+            --skip bench:: --skip tuning:: --list |
             sed -n 's/: test$//p' | sed -n "$shard~${SANITIZER_SHARDS}p"
     )
     ((${#tests[@]})) || return

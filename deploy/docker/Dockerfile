@@ -1,6 +1,6 @@
 # From the repository's root:  docker build -f deploy/docker/Dockerfile -t telegpu .
 # This is the first CUDA 12 image whose cuBLAS is right when GEMMs overlap on Blackwell.
-ARG RUNTIME=nvidia/cuda:12.9.2-runtime-ubuntu24.04
+ARG RUNTIME=nvidia/cuda:12.9.2-cudnn-runtime-ubuntu24.04
 
 # CUDA is loaded at run time, so the build needs no toolkit. Its glibc must be no newer than the runtime's.
 FROM rust:1.91-bookworm AS build

@@ -77,6 +77,8 @@ pub struct RunningGraph {
     pub scratch_bytes: u64,
     /// The source of telegpu's own kernels among the nodes. A graph with very many has only the first ones here.
     pub sources: Vec<KernelSource>,
+    /// Each is a sentence on where the graph takes a slower way than it could.
+    pub notes: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -86,6 +86,7 @@ fn recipe(
         backend: diagnosis.backend,
         libraries: serde_json::to_string(&diagnosis.selection())?,
         kernel_cache: tuning.kernel_cache(),
+        autotunes: !tuning.no_autotune,
         device,
         devices,
         row: 0,

@@ -11,9 +11,15 @@ mod nvrtc {
     use telegpu_graph::{Graph, Known};
 
     fn compile_all(definitions: &[GraphDef]) {
+        compile_also_for(&[], definitions);
+    }
+
+    fn compile_also_for(more_targets: &[i32], definitions: &[GraphDef]) {
         let libraries = Inventory::search(&Surroundings::here(None)).choose(None);
         let targets = CudaCompiler::targets(&libraries).unwrap();
-        for sm in [targets[0].max(52), targets[targets.len() - 1]] {
+        for sm in
+            [targets[0].max(52), targets[targets.len() - 1]].into_iter().chain(more_targets.iter().copied())
+        {
             let compiler = CudaCompiler::for_card(&libraries, sm, 132).unwrap();
             for (number, definition) in definitions.iter().enumerate() {
                 let graph = Graph::check(definition).unwrap();
@@ -101,6 +107,11 @@ mod nvrtc {
             let lengths = builder.input(&format!("lengths_{dtype}"), I32, [20]);
             tokens.packed_attention(tokens, tokens, lengths, 100).output(&format!("packed_{dtype}"));
         }
-        compile_all(&[builder.definition()]);
+        let long = Some(builder.input("long", F16, [1, 8, 1024, 256]));
+        builder
+            .op("Attention", [long, long, long, Some(builder.input("padding", Bool, [1024]))])
+            .output("surveyed");
+        // Attention has products of its own on sm_90.
+        compile_also_for(&[90], &[builder.definition()]);
     }
 }

@@ -20,6 +20,7 @@ mod kernels;
 mod lapsed_leases;
 mod large;
 mod leases;
+mod long_attention;
 mod loops;
 mod merged_products;
 mod narrow_gemm;

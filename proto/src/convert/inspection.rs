@@ -35,6 +35,7 @@ impl From<Inspection> for v1::InspectGraphResponse {
             outputs,
             running: running.nodes.into_iter().map(running_node).collect(),
             scratch_bytes: running.scratch_bytes,
+            notes: running.notes,
             sources: running
                 .sources
                 .into_iter()
@@ -48,7 +49,7 @@ impl TryFrom<v1::InspectGraphResponse> for Inspection {
     type Error = Error;
 
     fn try_from(
-        v1::InspectGraphResponse { device, written, outputs, running, scratch_bytes, sources }: v1::InspectGraphResponse,
+        v1::InspectGraphResponse { device, written, outputs, running, scratch_bytes, sources, notes }: v1::InspectGraphResponse,
     ) -> Result<Self> {
         let written_node = |node: v1::WrittenNode| {
             let result = TensorSpec::new(dtype(node.dtype)?, node.shape)?;
@@ -69,8 +70,12 @@ impl TryFrom<v1::InspectGraphResponse> for Inspection {
             .into_iter()
             .map(|v1::KernelSource { kernel, text }| KernelSource { kernel, text })
             .collect();
-        let running =
-            RunningGraph { nodes: running.into_iter().map(running_node).collect(), scratch_bytes, sources };
+        let running = RunningGraph {
+            nodes: running.into_iter().map(running_node).collect(),
+            scratch_bytes,
+            sources,
+            notes,
+        };
         Ok(Self {
             device,
             written: written.into_iter().map(written_node).collect::<Result<_>>()?,

@@ -14,9 +14,9 @@ use telegpu_shm::Region;
 use crate::Charge;
 use crate::ir::{Place, Plan};
 
-/// The part of a back end that prepares plans. It needs no device, so any thread may use it.
+/// The part of a back end that prepares plans. It runs nothing on the device, so any thread may use it.
 pub trait Compiler: Send + Sync + 'static {
-    /// A segment with its kernels compiled.
+    /// A segment with its kernels compiled, and its libraries' algorithms chosen.
     type Code: Send + 'static;
 
     /// Whether a plan may hold that attention as one step.
@@ -42,7 +42,7 @@ pub trait Backend: Sized + 'static {
     /// Shared host memory that the device can copy from and to. Dropping it waits for running work.
     type Pinned;
     type Stream;
-    /// A segment with its kernels loaded, and its libraries' algorithms chosen.
+    /// A segment with its kernels loaded.
     type Program;
     /// A program with its addresses and scalars frozen in, so that it starts with one call.
     type Instance;
@@ -92,6 +92,27 @@ pub trait Backend: Sized + 'static {
         Vec::new()
     }
 
+    /// Says, in sentences for the caller, where the program takes a slower way than it could.
+    fn notes(&self, _: &Self::Program) -> Vec<String> {
+        Vec::new()
+    }
+
+    /// Whether a library offers an algorithm for one of the program's steps that has not been timed yet.
+    fn has_untried_algorithms(&self, _: &Self::Program) -> bool {
+        false
+    }
+
+    /// Times one such algorithm against the best so far, on operands of its own, and waits for that. It takes a few
+    /// milliseconds, and nothing else may be running.
+    fn try_an_algorithm(&self, _: &Self::Program, _: Allocate<Self::Buffer>) -> Result<()> {
+        Ok(())
+    }
+
+    /// Returns the program with the quicker algorithms that have been found since it was loaded, if there are any.
+    fn retune(&self, _: &Self::Program) -> Option<Compiled<Self::Program>> {
+        None
+    }
+
     /// Gives an instance other bindings, or another program of the same topology, for later launches.
     /// `false` means that it must be instantiated again.
     fn update(
@@ -113,6 +134,9 @@ pub trait Backend: Sized + 'static {
     /// `None` while the work runs. Fails only when the device is beyond use.
     fn poll(&self, fence: &Self::Fence) -> Result<Option<Finished>>;
 }
+
+/// Allocates a buffer of that many bytes, at the cost of the user whose request is at hand.
+pub type Allocate<'a, B> = &'a dyn Fn(u64) -> Result<Rc<B>>;
 
 pub trait Buffer {
     /// Tells live buffers apart. A freed buffer's address may come back.

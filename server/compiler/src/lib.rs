@@ -10,5 +10,5 @@ mod ledger;
 mod ops;
 mod passes;
 
-pub use backend::{Backend, BadIndex, Bindings, Buffer, Compiled, Compiler, Finished, Work};
+pub use backend::{Allocate, Backend, BadIndex, Bindings, Buffer, Compiled, Compiler, Finished, Work};
 pub use ledger::{Charge, Ledger, Quota};

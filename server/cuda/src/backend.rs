@@ -1,11 +1,11 @@
 //! [`Backend`] for one NVIDIA device.
 
 use std::ops::Range;
-use std::path::Path;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use telegpu_compiler::{Backend, Bindings, Charge, Compiled, Finished, Work};
+use telegpu_compiler::ir::GemmStep;
+use telegpu_compiler::{Allocate, Backend, Bindings, Charge, Compiled, Finished, Work};
 use telegpu_graph::Result;
 use telegpu_graph::device::{DeviceInfo, KernelImage, MemoryReport};
 use telegpu_graph::inspection::{KernelSource, RunningNode};
@@ -15,7 +15,8 @@ use crate::code::{Code, CudaCompiler};
 use crate::driver::{Device, DeviceBuffer, Event, PinnedRange, Pool, Stream};
 use crate::instance::{Instance, Recorder};
 use crate::libraries::Selection;
-use crate::program::{Launcher, Program};
+use crate::matmul::{Bench, Matmul};
+use crate::program::{Launcher, Options, Program};
 use crate::rates;
 use crate::timing::{Fence, Timers};
 
@@ -26,7 +27,7 @@ pub struct Cuda {
     info: DeviceInfo,
     launcher: Launcher,
     pool: Rc<Pool>,
-    /// Only records, so a capture never disturbs a stream that is lent out.
+    /// It is never lent out, so a capture or a trial of an algorithm disturbs no run.
     capture_stream: Stream,
     timers: Timers,
     /// The end of the latest work with exclusive tasks, which the next such work waits for.
@@ -37,12 +38,12 @@ pub struct Cuda {
 }
 
 impl Cuda {
-    /// Makes the device's context current on this thread. Compiled kernels are kept in `kernel_cache`.
-    pub fn open(selection: &Selection, ordinal: u32, kernel_cache: Option<&Path>) -> Result<Self> {
+    /// Makes the device's context current on this thread.
+    pub fn open(selection: &Selection, ordinal: u32, options: Options) -> Result<Self> {
         let device = Device::open(selection, ordinal)?;
         Ok(Self {
             info: device.card.describe()?,
-            launcher: Launcher::new(&device, selection, kernel_cache)?,
+            launcher: Launcher::new(&device, selection, options)?,
             pool: Pool::new(&device)?,
             capture_stream: Stream::new(&device)?,
             timers: Timers::new(&device)?,
@@ -65,6 +66,12 @@ impl Cuda {
 
     fn recorder(&self) -> Recorder<'_> {
         Recorder { launcher: &self.launcher, stream: &self.capture_stream }
+    }
+
+    fn untuned_gemm<'p>(&self, program: &'p Program) -> Option<(&'p GemmStep, &'p Matmul)> {
+        program.gemms().find(|(step, matmul)| {
+            self.launcher.blas.has_untried_algorithms(matmul, self.info.rates.estimate(step.cost()))
+        })
     }
 
     pub(crate) fn start(&self, stream: &Stream, work: Work<'_, Self>) -> Result<()> {
@@ -156,6 +163,25 @@ impl Backend for Cuda {
             .sources()
             .map(|source| KernelSource { kernel: source.name.clone(), text: source.own_text() })
             .collect()
+    }
+
+    fn notes(&self, program: &Rc<Program>) -> Vec<String> {
+        program.notes.iter().map(|&note| note.to_owned()).collect()
+    }
+
+    fn has_untried_algorithms(&self, program: &Rc<Program>) -> bool {
+        self.untuned_gemm(program).is_some()
+    }
+
+    fn try_an_algorithm(&self, program: &Rc<Program>, allocate: Allocate<DeviceBuffer>) -> Result<()> {
+        let Some((step, matmul)) = self.untuned_gemm(program) else { return Ok(()) };
+        let estimate = self.info.rates.estimate(step.cost());
+        let bench = Bench { device: &self.device, stream: &self.capture_stream, allocate, estimate };
+        self.launcher.blas.try_an_algorithm(step, matmul, bench)
+    }
+
+    fn retune(&self, program: &Rc<Program>) -> Option<Compiled<Rc<Program>>> {
+        self.launcher.retune(program)
     }
 
     fn update(

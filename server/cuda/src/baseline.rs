@@ -9,6 +9,7 @@ use crate::driver::Stream;
 use crate::instance::Instance;
 use crate::libraries::{Inventory, Library, Surroundings};
 use crate::probe::examine_driver;
+use crate::program::Options;
 
 /// One graph on one or more streams, with no event, queue or cache in between.
 pub struct InProcess {
@@ -29,7 +30,7 @@ impl InProcess {
             Inventory::search(&Surroundings::here(std::env::var_os("TELEGPU_LIBS").map(Into::into)));
         let driver =
             inventory.of(Library::Driver).next().map(|driver| examine_driver(&driver.path, &[], |_| ()));
-        let harness = Harness::new(Cuda::open(&inventory.choose(driver.as_ref()), 0, None)?)?;
+        let harness = Harness::new(Cuda::open(&inventory.choose(driver.as_ref()), 0, Options::default())?)?;
         let lane = |_| {
             let job = harness.prepare(graph, inputs)?;
             let instance = harness.backend.instantiate(&job.program, &job.bindings)?;

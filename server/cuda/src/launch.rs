@@ -34,6 +34,8 @@ pub struct Launch {
     pub source: Arc<Source>,
     pub grid: [u32; 2],
     pub threads: u32,
+    /// The shared memory that a block gets beside what the kernel declares.
+    pub shared_bytes: u32,
     pub arguments: Arguments,
 }
 
@@ -75,6 +77,10 @@ impl Source {
 
     pub fn whole_text(&self) -> String {
         format!("#define KERNEL {}\n{}{}{}", self.name, self.constants, self.headers.concat(), self.text)
+    }
+
+    pub fn has_dynamic_shared_memory(&self) -> bool {
+        self.headers.iter().any(|header| header.contains("extern __shared__"))
     }
 
     pub fn host_bytes(&self) -> usize {

@@ -1,7 +1,7 @@
 //! The CUDA back end, and the only crate that knows cudarc.
 //!
-//! `api` has the raw calls, `driver` and `matmul` wrap them in owning types, and `backend` uses those.
-//! `code` prepares a plan without a device: `codegen` writes its kernels, and `jit` compiles them. `program` then loads it.
+//! `api` has the raw calls, `driver`, `matmul` and `dnn` wrap them in owning types, and `backend` uses those.
+//! `code` prepares a plan on any thread: `codegen` writes its kernels, and `jit` compiles them. `program` then loads it.
 //! `libraries` finds the files to load, and `probe` examines them for the doctor.
 
 #![allow(unsafe_code)]
@@ -12,6 +12,7 @@ pub mod baseline;
 mod code;
 mod codegen;
 pub mod compiler;
+mod dnn;
 mod driver;
 mod instance;
 mod jit;
@@ -22,7 +23,9 @@ mod matmul;
 pub mod probe;
 mod program;
 mod rates;
+mod target;
 mod timing;
 
 pub use backend::Cuda;
 pub use code::CudaCompiler;
+pub use program::Options;

@@ -1,12 +1,12 @@
 //! A segment's steps, each with the library call or kernel that runs it.
 
 use std::cell::{Cell, RefCell};
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::path::Path;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use telegpu_compiler::ir::{KernelStep, LANES, Segment, Step};
+use telegpu_compiler::ir::{GemmStep, KernelStep, LANES, Segment, Step};
 use telegpu_compiler::{Bindings, Buffer, Charge, Compiled};
 use telegpu_graph::device::KernelImage;
 use telegpu_graph::ops::LaunchArgument;
@@ -14,17 +14,20 @@ use telegpu_graph::{Error, Reason, Result, refuse};
 
 use crate::code::{Code, CudaCompiler, TaskCode};
 use crate::driver::{Device, DeviceBuffer, Geometry, Kernel, Module, Stream, module_bytes};
+use crate::jit::DiskCache;
 use crate::kernels::{KernelCache, Kernels, LaunchContext};
 use crate::launch::Source;
 use crate::libraries::Selection;
-use crate::matmul::{Blas, Fault, Target};
+use crate::matmul::{Blas, Fault, Matmul};
 
 const WORKSPACE_ALIGNMENT: u64 = 256;
 
+#[derive(Clone)]
 pub struct Program {
     pub segment: Arc<Segment>,
     pub tasks: Vec<TaskCode>,
     pub kernels: Kernels,
+    pub notes: BTreeSet<&'static str>,
     /// Where each lane's share of the workspace starts.
     workspace_offsets: [u64; LANES],
     /// Whether the program has tasks that must not overlap, which only [`Fault::Overlap`] brings about.
@@ -34,7 +37,19 @@ pub struct Program {
 impl Program {
     /// Whether the task may overlap no other exclusive one, of this program or of another.
     pub fn is_exclusive(&self, task: usize) -> bool {
-        self.has_exclusive_tasks && may_use_tensor_memory(&self.segment.tasks[task].step)
+        self.has_exclusive_tasks && self.may_use_tensor_memory(task)
+    }
+
+    /// A library's or a caller's kernel may use tensor memory. None of ours does.
+    fn may_use_tensor_memory(&self, task: usize) -> bool {
+        self.tasks[task].calls_a_library() || matches!(self.segment.tasks[task].step, Step::Kernel(_))
+    }
+
+    pub fn gemms(&self) -> impl Iterator<Item = (&GemmStep, &Matmul)> {
+        self.segment.body().filter_map(|task| match (&self.segment.tasks[task].step, &self.tasks[task]) {
+            (Step::Gemm(step), TaskCode::Gemm(matmul)) => Some((&**step, &**matmul)),
+            _ => None,
+        })
     }
 
     pub fn workspace(&self, task: usize, bindings: &Bindings<DeviceBuffer>) -> u64 {
@@ -42,10 +57,18 @@ impl Program {
     }
 }
 
+#[derive(Clone, Copy, Default)]
+pub struct Options<'a> {
+    /// The folder in which compiled kernels and the results of tuning are kept.
+    pub kernel_cache: Option<&'a Path>,
+    /// Whether GEMMs may use other algorithms than the library's first choice.
+    pub autotunes: bool,
+}
+
 /// Launches steps, and owns the libraries and kernels that they run on.
 pub struct Launcher {
     pub compiler: Arc<CudaCompiler>,
-    blas: Blas,
+    pub blas: Arc<Blas>,
     own_kernels: KernelCache,
     pub callers_kernels: RefCell<HashMap<u64, Kernel>>,
     /// Kernels share their local memory, so only the largest need counts.
@@ -54,16 +77,15 @@ pub struct Launcher {
 }
 
 impl Launcher {
-    pub fn new(device: &Device, selection: &Selection, kernel_cache: Option<&Path>) -> Result<Self> {
-        let blas = Blas::new(device, selection)?;
-        let target = Target {
-            sm: device.card.sm()?,
-            multiprocessors: device.card.multiprocessors()?,
-            api: blas.api(),
-            faults: blas.faults.clone(),
-        };
+    pub fn new(device: &Device, selection: &Selection, options: Options) -> Result<Self> {
+        let on_disk = options.kernel_cache.and_then(DiskCache::open).map(Arc::new);
+        let mut blas = Blas::new(device, selection)?;
+        if options.autotunes {
+            blas.enable_tuning(device, on_disk.clone())?;
+        }
+        let blas = Arc::new(blas);
         Ok(Self {
-            compiler: Arc::new(CudaCompiler::new(selection, target, kernel_cache)?),
+            compiler: Arc::new(CudaCompiler::new(selection, device, &blas, on_disk)?),
             blas,
             own_kernels: KernelCache::new(),
             callers_kernels: RefCell::default(),
@@ -100,32 +122,53 @@ impl Launcher {
     pub fn load(
         &self,
         device: &Device,
-        Code { segment, mut tasks, images }: Code,
+        Code { segment, tasks, images, notes }: Code,
     ) -> Result<Compiled<Rc<Program>>> {
         let mut kernels = Kernels::default();
         self.own_kernels.load(device, images, &mut kernels)?;
-        let mut shares = [0; LANES];
-        let mut host_bytes = size_of_val(&tasks[..]);
-        for (task, code) in segment.tasks.iter().zip(&mut tasks) {
-            if let (Step::Gemm(step), TaskCode::Gemm(matmul)) = (&task.step, &mut *code) {
-                let added = self.blas.solve(step, matmul, &self.compiler.target)?;
-                let sources = Vec::from_iter(added.iter().map(|launch| launch.source.clone()));
-                let images = self.compiler.images.of_all(&sources)?;
-                self.own_kernels.load(device, sources.into_iter().zip(images).collect(), &mut kernels)?;
+        let workspace_offsets = [0; LANES];
+        Ok(self.lay_out(Program {
+            segment,
+            tasks,
+            kernels,
+            notes,
+            workspace_offsets,
+            has_exclusive_tasks: false,
+        }))
+    }
+
+    /// Returns the program with the algorithms that tuning has found since it was loaded, if there are any.
+    pub fn retune(&self, program: &Program) -> Option<Compiled<Rc<Program>>> {
+        program.gemms().find(|(_, matmul)| self.blas.retuned(matmul).is_some())?;
+        let mut program = program.clone();
+        for code in &mut program.tasks {
+            if let TaskCode::Gemm(matmul) = code
+                && let Some(retuned) = self.blas.retuned(matmul)
+            {
+                **matmul = retuned;
             }
+        }
+        Some(self.lay_out(program))
+    }
+
+    /// Works out what follows from a program's tasks.
+    fn lay_out(&self, mut program: Program) -> Compiled<Rc<Program>> {
+        let mut shares = [0; LANES];
+        let mut host_bytes = size_of_val(&program.tasks[..]);
+        for (task, code) in program.segment.tasks.iter().zip(&mut program.tasks) {
             shares[task.lane] =
                 code.workspace_bytes().next_multiple_of(WORKSPACE_ALIGNMENT).max(shares[task.lane]);
             host_bytes += code.launches_mut().iter().map(|launch| launch.host_bytes()).sum::<usize>();
         }
-        host_bytes += kernels.sources().map(Source::host_bytes).sum::<usize>();
-        let workspace_offsets = std::array::from_fn(|lane| shares[..lane].iter().sum());
-        let has_exclusive_tasks = self.blas.faults.has(Fault::Overlap)
-            && segment.tasks.iter().any(|task| may_use_tensor_memory(&task.step));
-        Ok(Compiled {
-            program: Rc::new(Program { segment, tasks, kernels, workspace_offsets, has_exclusive_tasks }),
+        host_bytes += program.kernels.sources().map(Source::host_bytes).sum::<usize>();
+        program.workspace_offsets = std::array::from_fn(|lane| shares[..lane].iter().sum());
+        program.has_exclusive_tasks = self.blas.faults.has(Fault::Overlap)
+            && (0..program.tasks.len()).any(|task| program.may_use_tensor_memory(task));
+        Compiled {
+            program: Rc::new(program),
             workspace_bytes: shares.iter().sum(),
             host_bytes: host_bytes as u64,
-        })
+        }
     }
 
     pub fn launch(
@@ -140,6 +183,7 @@ impl Launcher {
         match (&program.segment.tasks[task].step, &program.tasks[task]) {
             (_, TaskCode::Kernels(kernels)) => context.launch(&kernels.launches),
             (Step::Gemm(step), TaskCode::Gemm(matmul)) => self.blas.launch(context, step, matmul),
+            (Step::Attention(step), TaskCode::Cudnn(plan)) => plan.launch(context, step),
             (Step::Literal(value, place), _) => bindings.buffer(*place).write(stream, value.bytes()),
             (Step::Kernel(step), _) => self.launch_callers_kernel(stream, step, bindings),
             (step, _) => refuse!(Internal, "a step of the kind {} was not compiled", step.name()),
@@ -170,11 +214,6 @@ impl Launcher {
             blame_kernel(error.within(format_args!("{} on {sizes}", crate::compiler::demangle(&kernel.name))))
         })
     }
-}
-
-/// A library's or a caller's kernel may use tensor memory. None of ours does.
-fn may_use_tensor_memory(step: &Step) -> bool {
-    matches!(step, Step::Gemm(_) | Step::Kernel(_))
 }
 
 fn blame_kernel(error: Error) -> Error {

@@ -86,7 +86,7 @@ impl Bench<'_> {
             workspace: self.allocate(compiled.workspace_bytes)?,
             scalars: Rc::new([1.0, 0.0]),
         };
-        operand.clear(&self.stream)?;
+        operand.fill(&self.stream, 0)?;
         let mut quickest = Duration::MAX;
         for _ in 0..RUNS {
             let started = self.stream.record(&self.start);

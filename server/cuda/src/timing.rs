@@ -73,7 +73,7 @@ impl Timers {
         timer.has_status.set(status.is_some());
         timer.late_start.set(None);
         if let Some(status) = status {
-            status.clear(stream)?;
+            status.fill(stream, 0)?;
         }
         if !goes_first {
             stream.record(&timer.start)?;

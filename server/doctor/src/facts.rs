@@ -36,6 +36,8 @@ pub struct Facts {
     pub selection: Selection,
     /// Whether `--no-cublaslt` turned cuBLASLt off.
     pub is_cublaslt_off: bool,
+    /// Whether `--no-cudnn` turned cuDNN off.
+    pub is_cudnn_off: bool,
     pub driver: Option<Probed<DriverFacts>>,
     /// What probing each library found, by the file's path. A starting server probes only those that it needs.
     pub libraries: BTreeMap<PathBuf, Probed<LibraryFacts>>,
@@ -86,6 +88,7 @@ impl Facts {
             Library::Cublas => &self.selection.cublas,
             Library::CublasLt => &self.selection.cublaslt,
             Library::Nvrtc => &self.selection.nvrtc,
+            Library::Cudnn if self.selection.cudnn.is_some() => &self.selection.cudnn,
             _ => return self.inventory.of(library).next(),
         };
         self.inventory.of(library).find(|file| Some(&file.path) == chosen.as_ref())
@@ -113,6 +116,10 @@ impl Facts {
     /// Returns why the chosen copy of a library is unusable, as the end of a sentence that starts with its name.
     pub fn defect(&self, library: Library) -> Option<String> {
         let Some(file) = self.used(library) else { return Some("was not found".to_owned()) };
+        self.defect_of(file)
+    }
+
+    pub fn defect_of(&self, file: &LibraryFile) -> Option<String> {
         match self.libraries.get(&file.path)? {
             Err(probe_failure) => Some(format!("at {} {probe_failure}", file.path.display())),
             Ok(LibraryFacts { load_error: Some(error), .. }) => Some(format!("at {error}")),

@@ -23,6 +23,7 @@ pub struct SurveyOptions {
     /// Libraries in this folder come before any others.
     pub libs: Option<PathBuf>,
     pub no_cublaslt: bool,
+    pub no_cudnn: bool,
     pub compile_target: Option<i32>,
     pub probe_timeout: Option<Duration>,
 }
@@ -42,6 +43,7 @@ impl Survey {
             host: Host::read(&surroundings, &inventory),
             configured: options.libs.clone(),
             is_cublaslt_off: options.no_cublaslt,
+            is_cudnn_off: options.no_cudnn,
             selection: inventory.choose(None),
             inventory,
             ..Facts::default()
@@ -64,7 +66,13 @@ impl Survey {
     }
 
     async fn examine_needed(&mut self) {
-        self.examine(NEEDED.iter().filter_map(|&library| self.facts.used(library).cloned()).collect()).await;
+        // The name of cuDNN's file does not tell which CUDA it is for, so only a probe can choose among its copies.
+        let cudnns = Vec::from_iter(self.facts.inventory.of(Library::Cudnn).take(OTHER_COPIES).cloned());
+        let cudnns = if self.facts.is_cudnn_off { Vec::new() } else { cudnns };
+        let needed = NEEDED.iter().filter_map(|&library| self.facts.used(library));
+        self.examine(needed.chain(&cudnns).cloned().collect()).await;
+        let usable = cudnns.into_iter().find(|file| rules::cudnn::objection(&self.facts, file).is_none());
+        self.facts.selection.cudnn = usable.map(|file| file.path);
         self.facts.selection.skips_cublaslt =
             self.facts.is_cublaslt_off || self.facts.defect(Library::CublasLt).is_some();
     }

@@ -152,8 +152,7 @@ mod tests {
     fn an_answer_that_is_too_large_fails_its_request_alone() {
         let (mut front, mut worker) = pair::<ToWorker, FromWorker>();
         let node = RunningNode { kernel: "k".repeat(MAX_BYTES_FROM_WORKER), ..RunningNode::default() };
-        let detail =
-            Detail::Running(RunningGraph { nodes: vec![node], scratch_bytes: 0, sources: Vec::new() });
+        let detail = Detail::Running(RunningGraph { nodes: vec![node], ..RunningGraph::default() });
         worker.answer(7, Ok(Outcome { detail, ..Outcome::default() })).unwrap();
         worker.answer(8, Ok(Outcome::default())).unwrap();
         worker.channel.flush().unwrap();

@@ -65,6 +65,7 @@ pub struct Settings {
     pub libraries: String,
     /// The folder in which compiled kernels are kept.
     pub kernel_cache: Option<PathBuf>,
+    pub autotunes: bool,
     pub device: u32,
     /// How many devices the server has. CPU devices divide the machine's memory among them.
     pub devices: u32,
@@ -293,6 +294,8 @@ pub struct CacheCounters {
     pub instantiations: u64,
     pub updates: u64,
     pub direct_runs: u64,
+    /// How often tuning has tried another algorithm for a GEMM.
+    pub trials: u64,
     pub replays: u64,
 }
 

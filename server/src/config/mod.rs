@@ -109,6 +109,9 @@ pub struct Libraries {
     /// Run GEMMs on cuBLAS instead of cuBLASLt
     #[arg(long, env = "TELEGPU_NO_CUBLASLT", value_parser = clap::builder::FalseyValueParser::new())]
     pub no_cublaslt: bool,
+    /// Run all attention on telegpu's own kernel instead of cuDNN
+    #[arg(long, env = "TELEGPU_NO_CUDNN", value_parser = clap::builder::FalseyValueParser::new())]
+    pub no_cudnn: bool,
     /// Compile callers' kernels for no newer a target than this, such as sm_86
     #[arg(long, env = "TELEGPU_COMPILE_TARGET", value_name = "SM", value_parser = target)]
     pub compile_target: Option<i32>,
@@ -122,6 +125,7 @@ impl Libraries {
         SurveyOptions {
             libs: self.libs.clone(),
             no_cublaslt: self.no_cublaslt,
+            no_cudnn: self.no_cudnn,
             compile_target: self.compile_target,
             probe_timeout: self.probe_timeout,
         }
@@ -146,6 +150,9 @@ pub struct Tuning {
     /// The folder that keeps compiled kernels, which only the server may write to [default: ~/.cache/telegpu/kernels]
     #[arg(long, value_name = "DIR")]
     kernel_cache: Option<PathBuf>,
+    /// Always take the library's first choice of algorithm for a GEMM, so that a launch gives the same bits each time
+    #[arg(long)]
+    pub no_autotune: bool,
     /// Pinned host memory for each device's transfers
     #[arg(long, value_name = "SIZE", default_value = "64MiB", value_parser = chunked_size)]
     pub arena: u64,

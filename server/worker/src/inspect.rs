@@ -41,11 +41,12 @@ impl<B: Backend> Worker<B> {
             HashMap::<_, _>::from_iter(all_sources.map(|source| (source.kernel.clone(), source)));
         let sources = nodes.iter().filter_map(|node| by_kernel.remove(&node.kernel));
         let sources = sources.filter(|source| shown_kernels.insert(source.kernel.clone())).collect();
+        let notes = self.backend.notes(program);
         let scratch_bytes = loaded.scratch_bytes() + loaded.workspace_bytes;
         if number + 1 < loaded.segments.len() {
             self.open_inspections.insert(launch, open);
         }
-        Ok(RunningGraph { nodes, scratch_bytes, sources })
+        Ok(RunningGraph { nodes, scratch_bytes, sources, notes })
     }
 
     fn begin_inspection(&mut self, launch: LaunchId) -> Result<OpenInspection<B>> {

@@ -9,7 +9,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{Signal, getpid, kill_process};
 use telegpu_compiler::Backend;
 use telegpu_cpu::Cpu;
-use telegpu_cuda::Cuda;
+use telegpu_cuda::{Cuda, Options};
 use telegpu_graph::Result;
 use telegpu_ipc::messages::{BackendKind, FromWorker, Settings, ToWorker};
 use telegpu_shm::{Region, Side, Tally, receive_regions};
@@ -30,7 +30,9 @@ pub fn main() -> io::Result<()> {
         ToWorker::Start(settings) => match settings.backend {
             BackendKind::Cuda => {
                 let libraries = serde_json::from_str(&settings.libraries)?;
-                let cuda = Cuda::open(&libraries, settings.device, settings.kernel_cache.as_deref());
+                let options =
+                    Options { kernel_cache: settings.kernel_cache.as_deref(), autotunes: settings.autotunes };
+                let cuda = Cuda::open(&libraries, settings.device, options);
                 let cuda = cuda.and_then(Cuda::with_measured_rates);
                 serve(cuda, arena, front, Tally::open(tally), &settings)
             }

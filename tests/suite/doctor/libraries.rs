@@ -13,7 +13,7 @@ fn a_healthy_machine_gets_a_short_report_with_no_secret() {
     let report = machine.doctor("");
     report.only(
         "info OPTIONAL_LIBRARY_MISSING",
-        &["cuRAND, cuFFT, cuSOLVER, cuSPARSE, cuDNN, CUPTI", "does not need"],
+        &["cuRAND, cuFFT, cuSOLVER, cuSPARSE, CUPTI", "does not need"],
     );
     let facts = ["driver_cuda_version", "kernel_module_version", "gemm_library", "ptx_version"]
         .map(|key| &report.json[key]);
@@ -47,7 +47,7 @@ fn libraries_are_found_wherever_people_install_them() {
         ("LD_LIBRARY_PATH", "~/absent:~/mine", "mine"),
         ("TELEGPU_LIBS", "~/app", &wheel("app")),
     ] {
-        machine = machine.toolkit(folder, "12.4.5").set(variable, value);
+        machine = machine.toolkit(folder, "12.4.5").cudnn(folder, "9.12.0").set(variable, value);
         let report = machine.doctor("");
         assert_eq!(
             report.troubles(&[]).library("cuBLAS")["used"]["path"],
@@ -63,7 +63,7 @@ fn libraries_are_found_wherever_people_install_them() {
 #[test]
 fn a_user_with_only_a_driver_gets_one_command() {
     let machine = Machine::with_driver().set("FAKE_CUDA", "12020");
-    let command = "`python3 -m pip install --upgrade --target ~/.local/share/telegpu/libs 'nvidia-cublas-cu12<12.3' 'nvidia-cuda-nvrtc-cu12<12.3'`";
+    let command = "`python3 -m pip install --upgrade --target ~/.local/share/telegpu/libs 'nvidia-cublas-cu12<12.3' 'nvidia-cuda-nvrtc-cu12<12.3' 'nvidia-cudnn-cu12==9.*'`";
     machine.doctor("").has("error CUBLAS_NOT_FOUND", &[command]).has("error NVRTC_MISSING", &[command]);
     machine.set("FAKE_CUDA", "13000").run("demo").expect(1, "'nvidia-cublas<13.2' 'nvidia-cuda-nvrtc<13.1'");
 }
@@ -145,15 +145,10 @@ fn an_old_copy_that_shadows_a_newer_one_is_listed_with_all_others() {
 
 #[test]
 fn optional_libraries_are_only_lines_in_the_report() {
-    let machine = Machine::healthy().library(TOOLKIT, "cudnn", "9.1.0").library(TOOLKIT, "cufft", "11.2.1");
+    let machine = Machine::healthy().library(TOOLKIT, "cufft", "11.2.1");
     let report = machine.doctor("");
     report.only("info OPTIONAL_LIBRARY_BROKEN", &["cuFFT 11.2.1", "lacks cufftCreate"]);
     report.has("info OPTIONAL_LIBRARY_MISSING", &["cuRAND, cuSOLVER, cuSPARSE, CUPTI"]);
-    assert_eq!(report.library("cuDNN")["used"]["version"], "9.1.0");
-    let machine = machine.set("FAKE_FAULT", "cudnnGetProperty crash");
-    machine
-        .doctor("")
-        .only("info OPTIONAL_LIBRARY_BROKEN", &["cuDNN at ~/usr/local/cuda/lib64/libcudnn.so.9 crashed"]);
 }
 
 #[test]

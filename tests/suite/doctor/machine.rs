@@ -39,7 +39,18 @@ impl Machine {
     }
 
     pub fn healthy() -> Self {
-        Self::with_driver().toolkit(TOOLKIT, "12.4.5")
+        Self::with_driver().toolkit(TOOLKIT, "12.4.5").cudnn(TOOLKIT, "9.12.0")
+    }
+
+    pub fn cudnn(self, folder: &str, version: &str) -> Self {
+        let stems = [
+            "cudnn",
+            "cudnn_graph",
+            "cudnn_engines_precompiled",
+            "cudnn_engines_runtime_compiled",
+            "cudnn_heuristic",
+        ];
+        stems.iter().fold(self, |machine, stem| machine.library(folder, stem, version))
     }
 
     pub fn toolkit(self, folder: &str, version: &str) -> Self {

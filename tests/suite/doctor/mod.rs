@@ -1,5 +1,6 @@
 //! The doctor. Fake libraries act out each way in which a machine is set up wrong.
 
+mod cudnn;
 mod devices;
 mod driver;
 mod fake_library;

@@ -24,8 +24,8 @@ fn a_driver_off_the_loaders_path_finds_its_ptx_compiler_as_on_gke() {
     const MOUNT: &str = "usr/local/nvidia/lib64";
     let machine =
         Machine::bare().library(MOUNT, "cuda", DRIVER).library(MOUNT, "nvidia-ptxjitcompiler", DRIVER);
-    let report =
-        machine.toolkit(TOOLKIT, "12.4.5").set("FAKE_NEEDS_JIT", "1").doctor("--compile-target sm_86");
+    let machine = machine.toolkit(TOOLKIT, "12.4.5").cudnn(TOOLKIT, "9.12.0");
+    let report = machine.set("FAKE_NEEDS_JIT", "1").doctor("--compile-target sm_86");
     assert_eq!(report.troubles(&[]).verdicts(0), ALL_PASSED);
 }
 

@@ -40,7 +40,10 @@ class RunningNode:
 
 
 class Inspection:
-    """Prints as a table, and shows as a picture in a notebook. `sources` has the CUDA C++ of each generated kernel."""
+    """Prints as a table, and shows as a picture in a notebook.
+
+    `sources` has the CUDA C++ of each generated kernel, and `notes` says where it takes a slower way than it could.
+    """
 
     def __init__(self, native: _native.Inspection) -> None:
         report = json.loads(native.json())
@@ -50,6 +53,7 @@ class Inspection:
         self.outputs: list[str] = report["outputs"]
         self.running = [RunningNode(**node) for node in report["running"]]
         self.scratch_bytes: int = report["scratch_bytes"]
+        self.notes: list[str] = report["notes"]
         self.sources: dict[str, str] = report["sources"]
 
     def svg(self) -> str:

@@ -10,6 +10,7 @@ pub fn json(inspection: &Inspection) -> Value {
         "outputs": inspection.outputs,
         "running": Vec::from_iter(inspection.running.nodes.iter().map(running_node)),
         "scratch_bytes": inspection.running.scratch_bytes,
+        "notes": inspection.running.notes,
         "sources": Map::from_iter(inspection.running.sources.iter().map(|source| (source.kernel.clone(), json!(source.text)))),
     })
 }

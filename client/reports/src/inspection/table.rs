@@ -36,7 +36,7 @@ pub fn table(inspection: &Inspection) -> String {
         ]
     };
     format!(
-        "As written\n{}\nAs it runs on {}: {} nodes, {} of scratch\n{}",
+        "As written\n{}\nAs it runs on {}: {} nodes, {} of scratch\n{}{}",
         columns(
             ["name", "op", "result", "output", "inputs", "after"],
             inspection.written.iter().map(written_row).collect()
@@ -48,6 +48,7 @@ pub fn table(inspection: &Inspection) -> String {
             ["#", "type", "after", "grid", "block", "shared", "time", "bandwidth", "from", "kernel"],
             running.nodes.iter().enumerate().map(running_row).collect()
         ),
+        String::from_iter(running.notes.iter().map(|note| format!("\n{}\n", printable(note)))),
     )
 }
 

@@ -1,7 +1,7 @@
 //! The steps that a library, or a kernel that is not generated, carries out.
 
 use telegpu_graph::DType;
-use telegpu_graph::ops::{AttentionShape, Elementwise, KernelLaunch};
+use telegpu_graph::ops::{AttentionShape, Cost, Elementwise, KernelLaunch};
 
 use super::{Access, Affine, Loop, Place, Register, ScalarId, Store};
 
@@ -55,6 +55,20 @@ impl GemmStep {
         Matrices::dense(self.output, self.dtype, [self.m, self.n], false)
     }
 
+    pub fn cost(&self) -> Cost {
+        let GemmStep { a, b, m, n, k, batch, .. } = *self;
+        let [a_bytes, b_bytes] = [(a, m), (b, n)].map(|(operand, side)| {
+            bytes_of(&[if operand.stride == 0 { 1 } else { batch }, side, k], operand.dtype.size())
+        });
+        let passes = 1 + u64::from(self.c.is_some());
+        Cost {
+            dtype: a.dtype,
+            flops: [2, batch, m, n, k].iter().map(|&factor| factor as f64).product(),
+            products: batch as f64,
+            bytes_moved: a_bytes + b_bytes + bytes_of(&[passes, batch, m, n], self.dtype.size()),
+        }
+    }
+
     /// Returns the bias and the activation as a loop in place, for a library that cannot apply them.
     pub fn epilogue(&self) -> Option<Loop> {
         if self.bias.is_none() && self.activation.is_none() {
@@ -91,6 +105,12 @@ pub struct AttentionStep {
     pub output: Access,
 }
 
+impl AttentionStep {
+    pub fn mask(&self) -> Option<&Access> {
+        self.operands.get(3).filter(|_| self.shape.packing.is_none())
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct KernelStep {
     pub launch: KernelLaunch,
@@ -98,4 +118,8 @@ pub struct KernelStep {
     /// The operands that it overwrites.
     pub states: Vec<Place>,
     pub output: Place,
+}
+
+pub(super) fn bytes_of(extents: &[u64], element_bytes: usize) -> f64 {
+    extents.iter().map(|&extent| extent as f64).product::<f64>() * element_bytes as f64
 }

@@ -3,6 +3,7 @@
 use telegpu_graph::HostTensor;
 use telegpu_graph::ops::Cost;
 
+use super::calls::bytes_of;
 use super::{AttentionStep, GemmStep, KernelStep, Loop, Op, Place, ScalarId};
 
 /// No step is empty.
@@ -94,23 +95,18 @@ impl Step {
 
     /// Estimates the least traffic to and from device memory that the step causes. It is not known for a caller's kernel.
     pub fn bytes_moved(&self) -> Option<f64> {
-        let size = |extents: &[u64], element: usize| {
-            extents.iter().map(|&extent| extent as f64).product::<f64>() * element as f64
-        };
         match self {
             Step::Loops(loops) => Some(loops.iter().map(bytes_moved_by).sum()),
-            Step::Gemm(gemm) => {
-                let GemmStep { a, b, m, n, k, batch, .. } = **gemm;
-                let operands = [(a, m), (b, n)].map(|(operand, side)| {
-                    size(&[if operand.stride == 0 { 1 } else { batch }, side, k], operand.dtype.size())
-                });
-                let passes = 1 + u64::from(gemm.c.is_some());
-                Some(operands[0] + operands[1] + size(&[passes, batch, m, n], gemm.dtype.size()))
-            }
+            Step::Gemm(gemm) => Some(gemm.cost().bytes_moved),
             Step::Attention(attention) => {
                 let shape = &attention.shape;
                 let element = attention.output.dtype.size();
-                Some([shape.q, shape.k, shape.v, shape.q].iter().map(|extents| size(extents, element)).sum())
+                Some(
+                    [shape.q, shape.k, shape.v, shape.q]
+                        .iter()
+                        .map(|extents| bytes_of(extents, element))
+                        .sum(),
+                )
             }
             Step::Literal(value, _) => Some(value.bytes().len() as f64),
             Step::Kernel(_) => None,
@@ -125,11 +121,7 @@ impl Step {
                 let flops = loops.iter().map(|code| code.points() as f64 * code.values.len() as f64).sum();
                 Cost { flops, ..moving }
             }
-            Step::Gemm(gemm) => {
-                let flops =
-                    [2, gemm.batch, gemm.m, gemm.n, gemm.k].iter().map(|&factor| factor as f64).product();
-                Cost { dtype: gemm.a.dtype, flops, products: gemm.batch as f64, ..moving }
-            }
+            Step::Gemm(gemm) => gemm.cost(),
             Step::Attention(attention) => {
                 Cost { dtype: attention.output.dtype, flops: attention.shape.flops(), ..moving }
             }

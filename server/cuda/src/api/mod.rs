@@ -1,6 +1,6 @@
-//! Declares every library function that telegpu calls. All of those in a `functions!` list exist in CUDA 12.0.
+//! Declares every library function that telegpu calls. All of those in a `functions!` list exist in CUDA 12.0 or cuDNN 9.0.
 //!
-//! The types are cudarc's, and each signature is checked against cudarc's own. cudarc's loader is not used, because
+//! The types are cudarc's, and each function's parameters are checked against cudarc's own. cudarc's loader is not used, because
 //! it takes the first file of a name on the loader's path, and panics on a missing symbol.
 
 macro_rules! functions {
@@ -16,7 +16,7 @@ macro_rules! functions {
     (@name $module:ident $status:ty, $missing:expr, $name:ident [$($argument:ident: $parameter:ty,)*] []) => {
         #[allow(non_snake_case, clippy::too_many_arguments)]
         pub unsafe fn $name($($argument: $parameter),*) -> $status {
-            const _: unsafe fn($($parameter),*) -> $status = cudarc::$module::sys::$name;
+            let _: unsafe fn($($parameter),*) -> _ = cudarc::$module::sys::$name;
             static FUNCTION: std::sync::OnceLock<Option<unsafe extern "C" fn($($parameter),*) -> $status>> =
                 std::sync::OnceLock::new();
             // SAFETY: the signature is the library's, and the arguments are the caller's promise.
@@ -32,6 +32,7 @@ macro_rules! functions {
 
 pub mod blas;
 pub mod cu;
+pub mod dnn;
 pub mod lt;
 pub mod rtc;
 mod shared_library;
@@ -106,6 +107,16 @@ macro_rules! blas_status {
 }
 
 blas_status!(cublaslt "cuBLASLt" cublas "cuBLAS");
+
+impl Status for dnn::Code {
+    fn or_fail(self, action: &str) -> Result<()> {
+        match self {
+            dnn::Code(0) => Ok(()),
+            dnn::Code(code) => Err(Reason::DeviceFault
+                .error(format!("cuDNN could not {action}: {} ({code})", dnn::last_error()))),
+        }
+    }
+}
 
 impl Status for nvrtcResult {
     fn or_fail(self, action: &str) -> Result<()> {

@@ -49,8 +49,13 @@ pub fn generate(loops: &[Loop], multiprocessors: u64) -> Launches {
     let mut launches = Vec::new();
     for group in groups {
         let source = if group.len() == 1 { source(&group[0], "", ALONE) } else { batch_source(&group[0]) };
-        let launch =
-            |(grid, arguments)| Launch { source: source.clone(), grid, threads: group[0].threads, arguments };
+        let launch = |(grid, arguments)| Launch {
+            source: source.clone(),
+            grid,
+            threads: group[0].threads,
+            shared_bytes: 0,
+            arguments,
+        };
         match &group[..] {
             [alone] => launches.extend(alone.launches.iter().cloned().map(launch)),
             members => launches.extend(members.chunks(capacity(&members[0])).map(batch).map(launch)),

@@ -119,33 +119,51 @@ impl Nvrtc {
         format!("{} for sm_{}", if self.knows_the_card { "a cubin" } else { "PTX" }, self.target)
     }
 
+    /// Whether our own kernels are compiled for sm_90a. Its matrix instructions were new in CUDA 12.0, so the first releases are not trusted with them.
+    pub fn has_hopper_products(&self) -> bool {
+        self.knows_the_card && self.target == 90 && self.version >= (12, 3)
+    }
+
     /// Says all that an image depends on beside its source.
     pub fn identity(&self) -> String {
         let size = self.file.metadata().map(|metadata| metadata.len()).ok();
-        format!("{:?} {size:?} {:?} {:?} {OWN_OPTION:?}", self.file, self.version, self.options)
+        format!("{:?} {size:?} {:?} {:?}", self.file, self.version, self.own_options())
+    }
+
+    fn own_options(&self) -> Vec<&CStr> {
+        let mut options = self.options();
+        if self.has_hopper_products() {
+            options[0] = c"--gpu-architecture=sm_90a";
+        }
+        options.push(OWN_OPTION);
+        options
+    }
+
+    /// The first option names the target.
+    fn options(&self) -> Vec<&CStr> {
+        self.options.iter().map(CString::as_c_str).collect()
     }
 
     /// Compiles a kernel of our own, so a failure is telegpu's fault and not the caller's.
     pub fn compile_own(&self, source: &str) -> Result<Vec<u8>> {
-        let compiled = self.compile_with(source, [], &[OWN_OPTION]);
+        let compiled = self.compile_with(source, [], &self.own_options());
         compiled.map(|(image, [])| image).map_err(|error| Error::internal(error.message()))
     }
 
     /// Returns the image, and the mangled form of each name.
     pub fn compile<const N: usize>(&self, source: &str, names: [&str; N]) -> Result<(Vec<u8>, [String; N])> {
-        self.compile_with(source, names, &[])
+        self.compile_with(source, names, &self.options())
     }
 
     fn compile_with<const N: usize>(
         &self,
         source: &str,
         names: [&str; N],
-        more_options: &[&CStr],
+        options: &[&CStr],
     ) -> Result<(Vec<u8>, [String; N])> {
         let source = c_string(source)?;
         let names = names.iter().map(|name| c_string(name)).collect::<Result<Vec<_>>>()?;
-        let options = self.options.iter().map(CString::as_c_str).chain(more_options.iter().copied());
-        let options = Vec::from_iter(options.map(CStr::as_ptr));
+        let options = Vec::from_iter(options.iter().map(|option| option.as_ptr()));
         // SAFETY: every string ends in a NUL and outlives the calls, and each call writes its result.
         unsafe {
             let program = fetch("start", |program| {

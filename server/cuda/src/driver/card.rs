@@ -40,6 +40,11 @@ impl Card {
         Ok(CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned())
     }
 
+    /// Says all that tells apart cards on which other kernels may be the quickest. A part of a card has fewer multiprocessors.
+    pub fn model(self) -> Result<String> {
+        Ok(format!("{} sm_{} ×{}", self.name()?, self.sm()?, self.multiprocessors()?))
+    }
+
     pub fn uuid(self) -> Result<String> {
         // SAFETY: the call writes the UUID.
         let uuid: CUuuid =
@@ -78,6 +83,10 @@ impl Card {
 
     pub fn multiprocessors(self) -> Result<u64> {
         Ok(self.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?.max(1) as u64)
+    }
+
+    pub fn l2_bytes(self) -> Result<u64> {
+        Ok(self.attribute(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)?.max(0) as u64)
     }
 
     /// Counts the threads that the card can hold at once. The driver sets local memory aside for each of them.

@@ -2,6 +2,7 @@
 
 use std::marker::PhantomData;
 
+use cudarc::driver::sys::CUcontext;
 use telegpu_graph::{Reason, Result};
 
 use super::Card;
@@ -11,7 +12,25 @@ use crate::libraries::Selection;
 /// A card whose primary context is current on this thread, for the rest of the process's life.
 pub struct Device {
     pub card: Card,
+    pub context: Context,
     _thread: PhantomData<*const ()>,
+}
+
+/// A card's primary context, which is never released.
+#[derive(Clone, Copy)]
+pub struct Context(CUcontext);
+
+// SAFETY: the driver lets any number of threads use one context.
+unsafe impl Send for Context {}
+// SAFETY: as above.
+unsafe impl Sync for Context {}
+
+impl Context {
+    /// Makes the context current on this thread.
+    pub fn enter(self) -> Result<()> {
+        // SAFETY: the context is live.
+        unsafe { cu::cuCtxSetCurrent(self.0) }.or_fail("enter the context")
+    }
 }
 
 impl Device {
@@ -23,12 +42,12 @@ impl Device {
                 .error(format!("{error}; the card is in exclusive mode, which admits one process")),
             _ => error,
         };
-        // SAFETY: the first call writes the handle that the second takes.
-        unsafe {
-            let context = fetch("make a context", |context| cu::cuDevicePrimaryCtxRetain(context, card.0));
-            cu::cuCtxSetCurrent(context.map_err(explain)?).or_fail("enter the context")?;
-        }
-        Ok(Self { card, _thread: PhantomData })
+        // SAFETY: the call writes the handle.
+        let context =
+            unsafe { fetch("make a context", |context| cu::cuDevicePrimaryCtxRetain(context, card.0)) };
+        let context = Context(context.map_err(explain)?);
+        context.enter()?;
+        Ok(Self { card, context, _thread: PhantomData })
     }
 
     /// Free and total bytes, as the driver counts them.

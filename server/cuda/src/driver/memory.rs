@@ -61,10 +61,10 @@ impl DeviceBuffer {
         .or_fail("copy a constant to the device")
     }
 
-    pub fn clear(&self, stream: &Stream) -> Result<()> {
+    pub fn fill(&self, stream: &Stream, byte: u8) -> Result<()> {
         // SAFETY: the range is the buffer's.
-        unsafe { cu::cuMemsetD8Async(self.address, 0, self.bytes() as usize, stream.0) }
-            .or_fail("clear a buffer")
+        unsafe { cu::cuMemsetD8Async(self.address, byte, self.bytes() as usize, stream.0) }
+            .or_fail("fill a buffer")
     }
 
     pub(super) fn range(&self, offset: u64, length: usize) -> Result<CUdeviceptr> {

@@ -16,7 +16,7 @@ mod stream;
 mod stream_pool;
 
 pub use card::Card;
-pub use device::Device;
+pub use device::{Context, Device};
 pub use graph::{Graph, GraphExec};
 pub use link::module_bytes;
 pub use memory::{DeviceBuffer, Pool};

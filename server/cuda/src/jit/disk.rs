@@ -1,6 +1,6 @@
-//! Keeps compiled kernels in a folder, which several workers may share.
+//! Keeps compiled kernels and the results of tuning in a folder, which several workers may share.
 //!
-//! Whatever goes wrong here costs only the time to compile again. A file starts with a digest of its name and its
+//! Whatever goes wrong here costs only the time to make them again. A file starts with a digest of its name and its
 //! image, so that a damaged or misplaced one is never loaded.
 
 use std::fs::{self, DirBuilder, File};

@@ -1,7 +1,6 @@
 //! Finds a kernel's image in memory or on disk, or else compiles it.
 
 use std::num::NonZeroUsize;
-use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -26,16 +25,12 @@ pub type Image = Arc<[u8]>;
 pub struct Images {
     nvrtc: Nvrtc,
     in_memory: Mutex<LruCache<Digest, Image>>,
-    on_disk: Option<DiskCache>,
+    on_disk: Option<Arc<DiskCache>>,
 }
 
 impl Images {
-    pub fn new(nvrtc: Nvrtc, folder: Option<&Path>) -> Self {
-        Self {
-            nvrtc,
-            in_memory: Mutex::new(LruCache::new(IMAGES_IN_MEMORY)),
-            on_disk: folder.and_then(DiskCache::open),
-        }
+    pub fn new(nvrtc: Nvrtc, on_disk: Option<Arc<DiskCache>>) -> Self {
+        Self { nvrtc, in_memory: Mutex::new(LruCache::new(IMAGES_IN_MEMORY)), on_disk }
     }
 
     pub fn kind(&self) -> String {

@@ -3,4 +3,5 @@
 mod disk;
 mod images;
 
+pub use disk::DiskCache;
 pub use images::{Image, Images};

@@ -20,7 +20,7 @@ const KEPT_KERNELS: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
 pub struct KernelCache(RefCell<LruCache<Digest, Rc<Kernel>>>);
 
 /// The kernels of one program.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Kernels(HashMap<Digest, (Arc<Source>, Rc<Kernel>)>);
 
 /// The stream, kernels and memory that one task is launched with.
@@ -45,7 +45,13 @@ impl KernelCache {
         kernels: &mut Kernels,
     ) -> Result<()> {
         for (source, image) in images {
-            let load = || Module::load(device, &image)?.kernel(&source.name).map(Rc::new);
+            let load = || {
+                let kernel = Module::load(device, &image)?.kernel(&source.name)?;
+                if source.has_dynamic_shared_memory() {
+                    kernel.allow_all_shared_memory(device)?;
+                }
+                Result::Ok(Rc::new(kernel))
+            };
             let kernel = self.0.borrow_mut().try_get_or_insert(source.digest, load)?.clone();
             kernels.0.insert(source.digest, (source, kernel));
         }
@@ -65,11 +71,15 @@ impl Kernels {
 
 impl LaunchContext<'_> {
     pub fn launch(&self, launches: &[Launch]) -> Result<()> {
-        for Launch { source, grid, threads, arguments } in launches {
+        for Launch { source, grid, threads, shared_bytes, arguments } in launches {
             let Some((_, kernel)) = self.kernels.0.get(&source.digest) else {
                 refuse!(Internal, "the kernel {} was not loaded", source.name)
             };
-            let geometry = Geometry { grid: [grid[0], grid[1], 1], block: [*threads, 1, 1], shared_bytes: 0 };
+            let geometry = Geometry {
+                grid: [grid[0], grid[1], 1],
+                block: [*threads, 1, 1],
+                shared_bytes: *shared_bytes,
+            };
             let words = arguments.bind(self.bindings, self.workspace)?;
             // SAFETY: the arguments were laid out together with the source's only parameter.
             unsafe { kernel.launch_with_struct(self.stream, geometry, &words) }?;

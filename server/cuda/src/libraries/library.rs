@@ -23,7 +23,7 @@ impl Library {
     pub const ALL: [Self; 11] =
         [Driver, Cublas, CublasLt, Nvrtc, Nvml, Curand, Cufft, Cusolver, Cusparse, Cudnn, Cupti];
     /// telegpu does not call these libraries. The doctor examines them for other programs' sake.
-    pub const OPTIONAL: [Self; 6] = [Curand, Cufft, Cusolver, Cusparse, Cudnn, Cupti];
+    pub const OPTIONAL: [Self; 5] = [Curand, Cufft, Cusolver, Cusparse, Cupti];
 
     pub fn name(self) -> &'static str {
         self.names().0

@@ -16,6 +16,8 @@ pub struct Selection {
     pub cublaslt: Option<PathBuf>,
     pub cublas: Option<PathBuf>,
     pub nvrtc: Option<PathBuf>,
+    /// This is set only once a probe has found the copy usable.
+    pub cudnn: Option<PathBuf>,
     /// If this is set, GEMMs go through cuBLAS instead of cuBLASLt.
     pub skips_cublaslt: bool,
     /// The newest target to compile for, such as 86.

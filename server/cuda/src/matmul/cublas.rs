@@ -19,6 +19,9 @@ type_names!();
 
 pub struct Cublas(cublasHandle_t);
 
+// SAFETY: any thread may use a handle, as long as no other does at the same time.
+unsafe impl Send for Cublas {}
+
 /// cuBLAS cannot say what it needs. It makes do with what it gets, so a small product gets little.
 pub(super) fn workspace_bytes(problem: &Problem, faults: &Faults) -> u64 {
     let sizes = [problem.a, problem.b, problem.output]

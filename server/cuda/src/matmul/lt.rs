@@ -1,9 +1,6 @@
-//! One call of cuBLASLt, with its heuristic asked once for each problem.
+//! One call of cuBLASLt, with one of the algorithms that its heuristic offers.
 
-use std::cell::RefCell;
 use std::ffi::c_void;
-use std::num::NonZeroUsize;
-use std::sync::Arc;
 
 use cudarc::cublaslt::sys::cublasLtEpilogue_t::*;
 use cudarc::cublaslt::sys::cublasLtMatmulAlgoConfigAttributes_t::*;
@@ -13,9 +10,8 @@ use cudarc::cublaslt::sys::cublasLtMatrixLayoutAttribute_t::*;
 use cudarc::cublaslt::sys::cublasLtReductionScheme_t::*;
 use cudarc::cublaslt::sys::{
     cublasComputeType_t, cublasLtHandle_t, cublasLtMatmulDesc_t, cublasLtMatmulHeuristicResult_t,
-    cublasLtMatmulPreference_t, cublasLtMatrixLayout_t, cublasStatus_t, cudaDataType_t,
+    cublasLtMatrixLayout_t, cublasStatus_t, cudaDataType_t,
 };
-use lru::LruCache;
 use telegpu_compiler::ir::GemmStep;
 use telegpu_graph::ops::Elementwise;
 use telegpu_graph::{DType, Result, refuse};
@@ -31,16 +27,18 @@ const RELU: u32 = CUBLASLT_EPILOGUE_RELU as u32;
 const BIAS: u32 = CUBLASLT_EPILOGUE_BIAS as u32;
 const GELU: u32 = CUBLASLT_EPILOGUE_GELU as u32;
 
-const REMEMBERED_PROBLEMS: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
-
 type_names!();
 
 /// cuBLASLt's bits for a bias and an activation.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Epilogue(u32);
 
 impl Epilogue {
     pub const NONE: Self = Self(0);
+
+    pub fn has_bias(self) -> bool {
+        self.0 & BIAS != 0
+    }
 
     pub fn of(step: &GemmStep) -> Self {
         let activation =
@@ -129,10 +127,12 @@ impl Problem {
     }
 }
 
-/// A problem with the algorithm that the heuristic chose for it.
+/// A problem with an algorithm for it.
 pub(super) struct Solution {
-    problem: Problem,
-    epilogue: Epilogue,
+    pub problem: Problem,
+    pub epilogue: Epilogue,
+    /// The algorithm's position among those that the heuristic offers, which is 0 for the one that it expects to be best.
+    pub rank: usize,
     operation: Owned<cublasLtMatmulDesc_t>,
     a: Owned<cublasLtMatrixLayout_t>,
     b: Owned<cublasLtMatrixLayout_t>,
@@ -140,13 +140,27 @@ pub(super) struct Solution {
     choice: cublasLtMatmulHeuristicResult_t,
 }
 
-// SAFETY: The descriptors are plain host memory, and only the thread that owns the `Lt` makes or uses a solution. A
-// `Matmul` comes to that thread before it has any.
+// SAFETY: The descriptors are plain host memory. Once a solution has been made, only the worker's own thread uses them.
 unsafe impl Send for Solution {}
 // SAFETY: As above.
 unsafe impl Sync for Solution {}
 
 impl Solution {
+    /// Describes the problem, and leaves the algorithm to be filled in.
+    fn blank(problem: Problem, epilogue: Epilogue, rank: usize) -> Result<Self> {
+        Ok(Self {
+            problem,
+            epilogue,
+            rank,
+            operation: problem.operation(epilogue)?,
+            a: problem.layout(problem.a)?,
+            b: problem.layout(problem.b)?,
+            output: problem.layout(problem.output)?,
+            // SAFETY: all zeros are a valid result.
+            choice: unsafe { std::mem::zeroed() },
+        })
+    }
+
     pub fn workspace_bytes(&self) -> u64 {
         self.choice.workspaceSize as u64
     }
@@ -154,53 +168,37 @@ impl Solution {
 
 impl PartialEq for Solution {
     fn eq(&self, other: &Self) -> bool {
-        self.problem == other.problem && self.epilogue == other.epilogue
+        self.problem == other.problem && self.epilogue == other.epilogue && self.rank == other.rank
     }
 }
 
 pub struct Lt {
-    solutions: RefCell<LruCache<(Problem, Epilogue), Arc<Solution>>>,
     may_split_wrongly: bool,
-    preference: Owned<cublasLtMatmulPreference_t>,
     handle: Owned<cublasLtHandle_t>,
 }
 
+// SAFETY: cuBLASLt lets any number of threads use one handle at once.
+unsafe impl Send for Lt {}
+// SAFETY: as above.
+unsafe impl Sync for Lt {}
+
 impl Lt {
     pub(super) fn new(_: &Device, faults: &Faults) -> Result<Self> {
-        // SAFETY: both calls write their handle.
-        unsafe {
-            let handle = Owned(fetch("start", |raw| lt::cublasLtCreate(raw))?, lt::cublasLtDestroy);
-            let raw = fetch("start", |raw| lt::cublasLtMatmulPreferenceCreate(raw))?;
-            let preference = Owned(raw, lt::cublasLtMatmulPreferenceDestroy);
-            Ok(Self {
-                solutions: RefCell::new(LruCache::new(REMEMBERED_PROBLEMS)),
-                may_split_wrongly: faults.has(Fault::UnevenSplitK),
-                preference,
-                handle,
-            })
-        }
+        // SAFETY: the call writes the handle.
+        let raw = unsafe { fetch("start", |raw| lt::cublasLtCreate(raw)) }?;
+        Ok(Self {
+            may_split_wrongly: faults.has(Fault::UnevenSplitK),
+            handle: Owned(raw, lt::cublasLtDestroy),
+        })
     }
 
-    pub(super) fn solution(&self, problem: Problem, epilogue: Epilogue) -> Result<Arc<Solution>> {
-        let solve = || self.solve(problem, epilogue).map(Arc::new);
-        self.solutions.borrow_mut().try_get_or_insert((problem, epilogue), solve).cloned()
-    }
-
-    fn solve(&self, problem: Problem, epilogue: Epilogue) -> Result<Solution> {
-        let mut solution = Solution {
-            problem,
-            epilogue,
-            operation: problem.operation(epilogue)?,
-            a: problem.layout(problem.a)?,
-            b: problem.layout(problem.b)?,
-            output: problem.layout(problem.output)?,
-            // SAFETY: all zeros are a valid result.
-            choice: unsafe { std::mem::zeroed() },
-        };
+    /// Returns the heuristic's first choice.
+    pub(super) fn solve(&self, problem: Problem, epilogue: Epilogue) -> Result<Solution> {
+        let mut solution = Solution::blank(problem, epilogue, 0)?;
         let size = format!("{}×{} {}", problem.output.rows, problem.output.columns, problem.a.dtype);
         let mut workspace_bytes = Some(OFFERED_WORKSPACE_BYTES);
         while let Some(offered) = workspace_bytes {
-            let best = self.best_algorithm(&solution, offered);
+            let best = self.algorithm(&solution, offered);
             let Some(choice) = best.map_err(|error| error.within(format_args!("a product of {size}")))?
             else {
                 break;
@@ -219,7 +217,16 @@ impl Lt {
         )
     }
 
-    fn best_algorithm(
+    /// Returns a later choice of the heuristic, unless it has none of that rank or that one is known to be faulty.
+    pub(super) fn alternative(&self, problem: Problem, epilogue: Epilogue, rank: usize) -> Option<Solution> {
+        let mut solution = Solution::blank(problem, epilogue, rank).ok()?;
+        solution.choice = self.algorithm(&solution, OFFERED_WORKSPACE_BYTES).ok()??;
+        let is_faulty = self.may_split_wrongly && splits_wrongly(&solution.choice, problem.k());
+        (!is_faulty).then_some(solution)
+    }
+
+    /// Asks the heuristic for the algorithm of the solution's rank.
+    fn algorithm(
         &self,
         solution: &Solution,
         workspace_bytes: u64,
@@ -231,19 +238,21 @@ impl Lt {
             reductions |= CUBLASLT_REDUCTION_SCHEME_OUTPUT_TYPE as u32;
         }
         let set = lt::cublasLtMatmulPreferenceSetAttribute;
-        let mut choice = solution.choice;
+        let mut choices = vec![solution.choice; solution.rank + 1];
         let mut found = 0;
-        // SAFETY: every object is live, the workspace is a u64, the others are a u32, and there is room for one result.
+        // SAFETY: every object is live, the workspace is a u64, the others are a u32, and there is room for the results.
         unsafe {
-            self.preference.set(set, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, workspace_bytes)?;
-            self.preference.set(set, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, reductions)?;
+            let raw = fetch("describe a GEMM", |raw| lt::cublasLtMatmulPreferenceCreate(raw))?;
+            let preference = Owned(raw, lt::cublasLtMatmulPreferenceDestroy);
+            preference.set(set, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, workspace_bytes)?;
+            preference.set(set, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, reductions)?;
             for operand in [
                 CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES,
                 CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
                 CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES,
                 CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES,
             ] {
-                self.preference.set(set, operand, solution.problem.alignment as u32)?;
+                preference.set(set, operand, solution.problem.alignment as u32)?;
             }
             lt::cublasLtMatmulAlgoGetHeuristic(
                 self.handle.0,
@@ -252,20 +261,17 @@ impl Lt {
                 solution.a.0,
                 solution.output.0,
                 solution.output.0,
-                self.preference.0,
-                1,
-                &mut choice,
+                preference.0,
+                choices.len() as i32,
+                choices.as_mut_ptr(),
                 &mut found,
             )
             .or_fail("choose an algorithm")?;
         }
-        Ok((found > 0).then_some(choice))
+        Ok(choices.pop().filter(|_| found as usize > solution.rank))
     }
 
-    pub(super) fn launch(&self, stream: &Stream, call: &Call, solutions: &[Arc<Solution>]) -> Result<()> {
-        let Some(solution) = solutions.iter().find(|solution| solution.problem == call.problem) else {
-            refuse!(Internal, "a tile of a GEMM was not prepared")
-        };
+    pub(super) fn launch(&self, stream: &Stream, call: &Call, solution: &Solution) -> Result<()> {
         // SAFETY: every object is live, the bias is a pointer, and the scalars have the declared type.
         unsafe {
             if let Some(bias) = call.bias {

@@ -2,49 +2,56 @@
 //!
 //! `tiling` cuts a GEMM into calls that avoid the library's `faults`, `staging` makes the copies that those need,
 //! and `lt` or `cublas` makes each call. Both libraries are column-major, so each product is computed as
-//! `Dᵀ = Bᵀ·Aᵀ`, which moves no data.
+//! `Dᵀ = Bᵀ·Aᵀ`, which moves no data. `choices` has cuBLASLt's algorithm for each call, which a `trial` may improve on.
 
 mod call;
+mod choices;
 mod cublas;
 mod faults;
 mod lt;
 mod staging;
-mod target;
 mod tiling;
+mod trial;
 mod types;
 
 use std::sync::Arc;
+use std::time::Duration;
 
+use parking_lot::Mutex;
 use telegpu_compiler::Buffer;
 use telegpu_compiler::ir::{GemmStep, Loop, Matrices, Place};
-use telegpu_graph::{DType, Result};
+use telegpu_graph::{DType, Result, refuse};
 
 use call::Call;
+use choices::{Choices, Records};
 pub use faults::{Fault, Faults};
-pub use target::Target;
 pub use tiling::Api;
 use tiling::{ALIGNMENT, Problem, Tile, Tiling, Window};
+pub use trial::Bench;
 use types::{scalar_words, sum_dtype};
 
 use crate::codegen::generate;
 use crate::driver::Device;
+use crate::jit::DiskCache;
 use crate::kernels::LaunchContext;
 use crate::launch::Launch;
-use crate::libraries::Selection;
+use crate::libraries::{Selection, Version};
 use crate::probe::loaded_blas_version;
+use crate::target::Target;
 
 pub struct Blas {
     library: Library,
+    version: Version,
     pub faults: Faults,
 }
 
 enum Library {
-    Lt(lt::Lt),
-    Cublas(cublas::Cublas),
+    Lt(Choices),
+    Cublas(Mutex<cublas::Cublas>),
 }
 
 /// A GEMM step with its tiles and, once it is solved, its algorithms. Two that are equal run the same kernels.
-#[derive(PartialEq)]
+#[derive(Clone, PartialEq)]
 pub struct Matmul {
     tiling: Tiling,
     epilogue: Epilogue,
@@ -60,7 +67,7 @@ pub struct Matmul {
 }
 
 /// Where the bias is added and the activation is applied.
-#[derive(PartialEq)]
+#[derive(Clone, PartialEq)]
 enum Epilogue {
     /// The library's call applies them, if the step has either.
     Library(lt::Epilogue),
@@ -73,36 +80,65 @@ enum Epilogue {
 impl Blas {
     pub fn new(device: &Device, selection: &Selection) -> Result<Self> {
         selection.load_blas()?;
-        let faults = Faults::of(&loaded_blas_version(selection), device.card.sm()?);
+        let version = loaded_blas_version(selection);
+        let faults = Faults::of(&version, device.card.sm()?);
         let library = if selection.skips_cublaslt {
-            Library::Cublas(cublas::Cublas::new(device)?)
+            Library::Cublas(Mutex::new(cublas::Cublas::new(device)?))
         } else {
-            Library::Lt(lt::Lt::new(device, &faults)?)
+            Library::Lt(Choices::new(lt::Lt::new(device, &faults)?))
         };
-        Ok(Self { library, faults })
+        Ok(Self { library, version, faults })
+    }
+
+    pub fn enable_tuning(&mut self, device: &Device, on_disk: Option<Arc<DiskCache>>) -> Result<()> {
+        if let Library::Lt(choices) = &mut self.library {
+            let setting = format!("cuBLASLt {} {}", self.version, device.card.model()?);
+            choices.records = Some(Records { setting, on_disk });
+        }
+        Ok(())
+    }
+
+    /// Only a GEMM that is one call of cuBLASLt is tuned.
+    fn tunable<'a>(&self, matmul: &'a Matmul) -> Option<(&Choices, &'a lt::Solution)> {
+        let (Library::Lt(choices), [solution]) = (&self.library, &matmul.solutions[..]) else { return None };
+        matmul.tiling.tiles().nth(1).is_none().then_some((choices, solution))
+    }
+
+    pub fn has_untried_algorithms(&self, matmul: &Matmul, estimate: Duration) -> bool {
+        let tunable = self.tunable(matmul).filter(|_| estimate <= trial::LONGEST_PRODUCT);
+        tunable.is_some_and(|(choices, own)| choices.has_untried(own.problem, own.epilogue))
+    }
+
+    pub fn try_an_algorithm(&self, step: &GemmStep, matmul: &Matmul, bench: Bench) -> Result<()> {
+        let Some((choices, own)) = self.tunable(matmul) else { return Ok(()) };
+        choices.try_next(own.problem, own.epilogue, |candidate, best| {
+            bench.is_quicker(&choices.library, step, candidate, best)
+        })
+    }
+
+    /// Returns the GEMM with the best algorithm that is known, unless it has that already.
+    pub fn retuned(&self, matmul: &Matmul) -> Option<Matmul> {
+        let (choices, own) = self.tunable(matmul)?;
+        let best = choices.best(own.problem, own.epilogue).ok().filter(|best| **best != *own)?;
+        let library_bytes = best.workspace_bytes().next_multiple_of(ALIGNMENT);
+        Some(Matmul { solutions: vec![best], library_bytes, ..matmul.clone() })
     }
 
     pub fn api(&self) -> Api {
         if matches!(self.library, Library::Lt(_)) { Api::Lt } else { Api::Cublas }
     }
 
-    /// Asks the library how to make each call. Returns the launches that this adds, whose kernels have yet to be compiled.
-    pub fn solve<'a>(
-        &self,
-        step: &GemmStep,
-        matmul: &'a mut Matmul,
-        target: &Target,
-    ) -> Result<&'a [Launch]> {
+    /// Asks the library how to make each call. The device's context must be current.
+    pub fn solve(&self, step: &GemmStep, matmul: &mut Matmul, target: &Target) -> Result<()> {
         let mut problems = Vec::new();
         for problem in matmul.tiling.tiles().map(|tile| tile.problem()) {
             if !problems.contains(&problem) {
                 problems.push(problem);
             }
         }
-        let mut has_new_epilogue = false;
         let library_bytes = match &self.library {
-            Library::Lt(library) => {
-                has_new_epilogue = matmul.choose_algorithms(library, step, &problems, target)?;
+            Library::Lt(choices) => {
+                matmul.choose_algorithms(choices, step, &problems, target)?;
                 matmul.solutions.iter().map(|solution| solution.workspace_bytes()).max()
             }
             Library::Cublas(_) => {
@@ -110,10 +146,7 @@ impl Blas {
             }
         };
         matmul.library_bytes = library_bytes.unwrap_or(0).next_multiple_of(ALIGNMENT);
-        Ok(match &matmul.epilogue {
-            Epilogue::InPlace(launches) if has_new_epilogue => launches,
-            _ => &[],
-        })
+        Ok(())
     }
 
     pub fn launch(&self, context: LaunchContext, step: &GemmStep, matmul: &Matmul) -> Result<()> {
@@ -155,8 +188,13 @@ impl Blas {
             workspace: context.workspace + matmul.staged_bytes,
         };
         match &self.library {
-            Library::Lt(library) => library.launch(context.stream, &call, &matmul.solutions),
-            Library::Cublas(library) => library.launch(context.stream, &call, matmul.library_bytes),
+            Library::Lt(choices) => {
+                match matmul.solutions.iter().find(|solution| solution.problem == call.problem) {
+                    Some(solution) => choices.library.launch(context.stream, &call, solution),
+                    None => refuse!(Internal, "a tile of a GEMM was not prepared"),
+                }
+            }
+            Library::Cublas(library) => library.lock().launch(context.stream, &call, matmul.library_bytes),
         }
     }
 }
@@ -204,28 +242,26 @@ impl Matmul {
         self.staging.iter_mut().flatten().chain([&mut self.copy_of_c]).chain(epilogue).flatten()
     }
 
-    /// If cuBLASLt has no kernel that includes the epilogue, that becomes a loop of its own, and this returns `true`.
+    /// If cuBLASLt has no kernel that includes the epilogue, that becomes a loop of its own.
     fn choose_algorithms(
         &mut self,
-        library: &lt::Lt,
+        choices: &Choices,
         step: &GemmStep,
         problems: &[Problem],
         target: &Target,
-    ) -> Result<bool> {
+    ) -> Result<()> {
         let solve_all = |epilogue| -> Result<Vec<_>> {
-            problems.iter().map(|&problem| library.solution(problem, epilogue)).collect()
+            problems.iter().map(|&problem| choices.best(problem, epilogue)).collect()
         };
-        let mut has_new_epilogue = false;
         if let (Epilogue::Library(fused), Some(unfused)) = (&self.epilogue, step.epilogue()) {
             if let Ok(solutions) = solve_all(*fused) {
                 self.solutions = solutions;
-                return Ok(false);
+                return Ok(());
             }
             self.epilogue = Epilogue::InPlace(launches_of([unfused], target));
-            has_new_epilogue = true;
         }
         self.solutions = solve_all(lt::Epilogue::NONE)?;
-        Ok(has_new_epilogue)
+        Ok(())
     }
 }
 

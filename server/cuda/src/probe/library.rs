@@ -1,17 +1,17 @@
 //! A library's version and symbols.
 
 use std::ffi::c_void;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::ptr::null_mut;
 
 use serde::{Deserialize, Serialize};
 use telegpu_graph::{Result, refuse};
 
-use crate::api::{SharedLibrary, blas, lt, rtc};
+use crate::api::{SharedLibrary, blas, dnn, lt, rtc};
 use crate::compiler::{self, CompilerFacts};
 use crate::driver::Device;
 use crate::libraries::Library::{self, *};
-use crate::libraries::{Selection, Version, load_nvrtc};
+use crate::libraries::{Selection, Version, foreign_parts, load_cudnn, load_nvrtc, missing_parts};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct LibraryFacts {
@@ -19,7 +19,10 @@ pub struct LibraryFacts {
     pub version: Version,
     /// The CUDA release that the library came with, if it reports that.
     pub cuda: Option<Version>,
+    /// The symbols and the sub-libraries that it lacks.
     pub missing: Vec<String>,
+    /// The sub-libraries that come from another release.
+    pub foreign_parts: Vec<PathBuf>,
     /// Only NVRTC has these facts.
     pub compiler: Option<CompilerFacts>,
 }
@@ -39,7 +42,7 @@ fn symbols(library: Library) -> &'static [&'static str] {
         Cufft => &["cufftCreate", "cufftPlanMany", "cufftExecC2C", "cufftDestroy"],
         Cusolver => &["cusolverDnCreate", "cusolverDnSgetrf", "cusolverDnDestroy"],
         Cusparse => &["cusparseCreate", "cusparseSpMM", "cusparseDestroy"],
-        Cudnn => &["cudnnCreate", "cudnnBackendExecute", "cudnnDestroy"],
+        Cudnn => dnn::SYMBOLS,
         Cupti => &["cuptiSubscribe", "cuptiActivityEnable", "cuptiUnsubscribe"],
     }
 }
@@ -50,8 +53,22 @@ pub fn examine_library(library: Library, path: &Path, partner: Option<&Path>) ->
     if let Some(partner) = partner {
         drop(lt::LIBRARY.load(partner));
     }
-    let (file, loaded) =
-        if library == Nvrtc { (&rtc::LIBRARY, load_nvrtc(path)) } else { (&OTHER, OTHER.load(path)) };
+    let (file, loaded) = match library {
+        Nvrtc => (&rtc::LIBRARY, load_nvrtc(path)),
+        Cudnn => {
+            // cuDNN ends the process at its first call if a part is missing, and may if parts do not match.
+            let parts = LibraryFacts {
+                missing: missing_parts(path),
+                foreign_parts: foreign_parts(path),
+                ..LibraryFacts::default()
+            };
+            if !parts.missing.is_empty() || !parts.foreign_parts.is_empty() {
+                return parts;
+            }
+            (&dnn::LIBRARY, load_cudnn(path))
+        }
+        _ => (&OTHER, OTHER.load(path)),
+    };
     if let Err(error) = loaded {
         return LibraryFacts { load_error: Some(error.to_string()), ..LibraryFacts::default() };
     }
@@ -61,6 +78,7 @@ pub fn examine_library(library: Library, path: &Path, partner: Option<&Path>) ->
         Cublas | CublasLt => number(file, &format!("{}GetCudartVersion", library.stem()))
             .map(Version::of_cuda)
             .or(Some(version.release())),
+        Cudnn => number(file, "cudnnGetCudartVersion").map(Version::of_cuda),
         Nvrtc => Some(version.clone()),
         _ => None,
     };
@@ -70,6 +88,7 @@ pub fn examine_library(library: Library, path: &Path, partner: Option<&Path>) ->
         version,
         cuda: cuda.filter(|cuda| cuda.major().is_some()),
         missing,
+        foreign_parts: Vec::new(),
         compiler,
     }
 }
@@ -84,8 +103,12 @@ pub(crate) fn loaded_blas_version(selection: &Selection) -> Version {
     version.unwrap_or_default()
 }
 
+pub(crate) fn loaded_cudnn_version() -> Version {
+    version(Cudnn, &dnn::LIBRARY).unwrap_or_default()
+}
+
 fn number(file: &SharedLibrary, function: &str) -> Option<u32> {
-    // SAFETY: cuBLAS's version functions take nothing, and return a size_t.
+    // SAFETY: the version functions of cuBLAS and cuDNN take nothing, and return a size_t.
     unsafe { file.function::<unsafe extern "C" fn() -> usize>(function).map(|get| get() as u32) }
 }
 
@@ -132,7 +155,7 @@ pub fn make_handle(library: Library, path: &Path, selection: &Selection, ordinal
             Cupti => FILE
                 .function::<unsafe extern "C" fn(*mut Handle, extern "C" fn(Handle, u32, u32, Handle), Handle) -> i32>(name)
                 .map(|create| create(&mut handle, ignore, null_mut())),
-            Cufft | Cusolver | Cusparse | Cudnn => {
+            Cufft | Cusolver | Cusparse => {
                 FILE.function::<unsafe extern "C" fn(*mut Handle) -> i32>(name).map(|create| create(&mut handle))
             }
             _ => refuse!(Internal, "{} is not optional", library.name()),

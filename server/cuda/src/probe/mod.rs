@@ -5,8 +5,8 @@ mod library;
 mod nvml;
 
 pub use driver::{CardFacts, DriverFacts, examine_driver};
-pub(crate) use library::loaded_blas_version;
 pub use library::{LibraryFacts, examine_library, make_handle};
+pub(crate) use library::{loaded_blas_version, loaded_cudnn_version};
 pub use nvml::{NvmlFacts, NvmlFailure, Telemetry, examine_nvml};
 
 pub use crate::api::take_driver_status;

@@ -2,7 +2,7 @@
 
 use telegpu_compiler::harness::Harness;
 use telegpu_compiler::{Backend, Work};
-use telegpu_cuda::Cuda;
+use telegpu_cuda::{Cuda, Options};
 use telegpu_graph::DType::*;
 use telegpu_graph::{DType, HostTensor, Result};
 use telegpu_ipc::messages::BackendKind;
@@ -36,7 +36,7 @@ pub fn run<B: Backend>(request: &SelfTest, cpu: fn() -> B) {
             exercise(&harness, request, "interpreted".to_owned());
         }
         BackendKind::Cuda => {
-            let open = |_: &mut _| Harness::new(Cuda::open(libraries, request.device, None)?);
+            let open = |_: &mut _| Harness::new(Cuda::open(libraries, request.device, Options::default())?);
             let Some(harness) = stage("load", |_| libraries.load()).and_then(|()| stage("initialise", open))
             else {
                 return;

@@ -22,7 +22,7 @@ pub fn probe_failure(subject: &str, probe_failure: &ProbeFailure, severity: Seve
     }
 }
 
-/// Returns the one command that installs a cuBLAS and an NVRTC that fit the driver and its cards, where the
+/// Returns the one command that installs a cuBLAS, an NVRTC and a cuDNN that fit the driver and its cards, where the
 /// server finds them.
 pub fn install_command(facts: &Facts) -> String {
     let major = facts.driver().and_then(|driver| driver.newest_usable_major()).unwrap_or(12).max(12);
@@ -37,7 +37,7 @@ pub fn install_command(facts: &Facts) -> String {
         below(driver_minor.map(|minor| if major == 13 { (2 * minor + 1).max(2) } else { minor + 1 }));
     let suffix = if major == 12 { "-cu12" } else { "" };
     format!(
-        "`python3 -m pip install --upgrade --target ~/{} 'nvidia-cublas{suffix}{cublas}' 'nvidia-cuda-nvrtc{suffix}{nvrtc}'`",
+        "`python3 -m pip install --upgrade --target ~/{} 'nvidia-cublas{suffix}{cublas}' 'nvidia-cuda-nvrtc{suffix}{nvrtc}' 'nvidia-cudnn-cu{major}==9.*'`",
         Surroundings::OWN_WHEELS
     )
 }

@@ -3,6 +3,7 @@
 mod advice;
 pub mod blas;
 pub mod compiler;
+pub mod cudnn;
 pub mod device;
 pub mod driver;
 mod libraries;
@@ -32,7 +33,7 @@ pub fn findings(facts: &Facts) -> Vec<Finding> {
         }));
         findings.extend(compiler::blocker(facts).filter(|finding| !findings.contains(finding)));
         findings.extend(
-            [driver::remarks, blas::remarks, compiler::remarks, libraries::remarks]
+            [driver::remarks, blas::remarks, compiler::remarks, cudnn::remarks, libraries::remarks]
                 .iter()
                 .flat_map(|rules| rules(facts)),
         );

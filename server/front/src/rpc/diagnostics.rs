@@ -86,6 +86,7 @@ fn add_counters(
         instantiations: cache.instantiations,
         updates: cache.updates,
         direct_runs: cache.direct_runs,
+        trials: cache.trials,
         replays: cache.replays,
     });
     device.streams = Some(StreamCounters {

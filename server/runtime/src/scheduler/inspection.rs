@@ -51,8 +51,11 @@ impl SentInspection {
             }
             whole.nodes.extend(segment.nodes);
             whole.sources.extend(segment.sources);
+            whole.notes.extend(segment.notes);
             whole.scratch_bytes = segment.scratch_bytes;
         }
+        whole.notes.sort();
+        whole.notes.dedup();
         Ok(whole)
     }
 }

@@ -1,6 +1,6 @@
 // Joins what attend.cu has gathered from the parts of the keys, in their order. A block takes one query, and a thread one column.
 
-extern "C" __global__ void __launch_bounds__(THREADS) KERNEL(const Arguments arguments) {
+extern "C" __global__ void __launch_bounds__(WIDTH) KERNEL(const Arguments arguments) {
     int column = threadIdx.x;
     if (column >= arguments.width) return;
     const Partial *partials = arguments.partials + i64(blockIdx.x) * arguments.parts;

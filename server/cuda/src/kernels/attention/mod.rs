@@ -1,4 +1,7 @@
-//! Launches `attend.cu`, and after it `join.cu` if several blocks have shared the keys of a query.
+//! Launches `attend.cu`. Before it, `survey.cu` may look over the mask. After it, `join.cu` joins the parts of a query
+//! whose keys several blocks have shared.
+
+mod variant;
 
 use telegpu_compiler::ir::{Access, AttentionStep, Place};
 use telegpu_graph::DType;
@@ -6,10 +9,11 @@ use telegpu_graph::ops::AttentionShape;
 
 use crate::codegen::ELEMENTS;
 use crate::launch::{Arguments, Binding, Launch, Launches, Source};
+use crate::target::Target;
+use variant::{MOST_WIDTH, Variant};
 
 const OLDEST_SM: i32 = 80;
-const THREADS: u32 = 128;
-const QUERIES_PER_BLOCK: u64 = 64;
+const FEWEST_QUERIES_PER_BLOCK: u64 = 64;
 /// A block walks its keys alone, so more would keep it busy for too long.
 const MAX_POSITIONS: u64 = 1 << 17;
 /// The kernel counts positions in an `int`.
@@ -18,11 +22,10 @@ const MAX_PACKED_POSITIONS: u64 = 1 << 30;
 /// With fewer keys, splitting them would not pay for the second kernel.
 const FEWEST_SPLIT_KEYS: u64 = 1024;
 /// A part is a multiple of this, and so of every variant's tile.
-const KEYS_IN_A_PART: u64 = 256;
+const KEYS_IN_A_PART: u64 = 128;
 const MOST_PARTS: u64 = 64;
-
-/// The widest heads that a variant takes, the keys in its tile, and how many of its blocks share a multiprocessor.
-const VARIANTS: [[u64; 3]; 3] = [[32, 64, 4], [64, 64, 3], [128, 32, 2]];
+/// With fewer scores, surveying the mask would not pay for its kernel.
+const FEWEST_SURVEYED_SCORES: f64 = 8e6;
 
 pub fn supports(shape: &AttentionShape, dtype: DType, sm: i32) -> bool {
     let [_, _, queries, width] = shape.q;
@@ -31,35 +34,68 @@ pub fn supports(shape: &AttentionShape, dtype: DType, sm: i32) -> bool {
         && matches!(dtype, DType::F16 | DType::BF16)
         && width == value_width
         && width.is_multiple_of(8)
-        && VARIANTS.iter().any(|&[widest, ..]| width <= widest)
+        && width <= MOST_WIDTH
         && (1..=MAX_POSITIONS).contains(&shape.keys_per_query())
         && (1..=if shape.packing.is_some() { MAX_PACKED_POSITIONS } else { MAX_POSITIONS }).contains(&queries)
-        && i32::try_from(blocks(shape)).is_ok()
+        && i32::try_from(blocks(shape, FEWEST_QUERIES_PER_BLOCK)).is_ok()
 }
 
-fn blocks(shape: &AttentionShape) -> u64 {
+fn blocks(shape: &AttentionShape, queries_per_block: u64) -> u64 {
     let [batch, heads, queries, _] = shape.q;
     // Each packed sequence starts a block of its own, and so do the positions behind the last one.
     let further_blocks = shape.packing.map_or(0, |packing| packing.sequences + 1);
-    (batch * heads).saturating_mul(queries.div_ceil(QUERIES_PER_BLOCK) + further_blocks)
+    (batch * heads).saturating_mul(queries.div_ceil(queries_per_block) + further_blocks)
 }
 
-pub fn launches(step: &AttentionStep, multiprocessors: u64) -> Launches {
-    let AttentionStep { shape, operands, output } = &with_groups_as_queries(step.clone());
-    let [batch, heads, queries, width] = shape.q;
-    let [_, key_heads, keys, _] = shape.k;
-    let [widest, tile_keys, blocks_per_sm] =
-        VARIANTS[VARIANTS.partition_point(|&[widest, ..]| widest < width)];
-    let keys_per_part = keys_per_part(shape, multiprocessors * blocks_per_sm);
-    let parts = keys.div_ceil(keys_per_part);
-    let is_split = parts > 1;
+pub fn launches(step: &AttentionStep, target: &Target) -> Launches {
+    let step = &with_groups_as_queries(step.clone());
+    let variant = Variant::choose(step, target);
+    let [batch, heads, queries, _] = step.shape.q;
+    let blocks = blocks(&step.shape, variant.queries());
+    let keys_per_part = keys_per_part(&step.shape, target.multiprocessors * variant.blocks_per_sm / blocks);
+    let parts = step.shape.k[2].div_ceil(keys_per_part);
+    let covers = covers(step, variant).filter(|_| parts == 1);
 
-    let mask = operands.get(3).filter(|_| shape.packing.is_none());
+    let arguments = arguments(step, parts, keys_per_part);
+    let constants = constants(step, variant, parts > 1, covers.is_some());
+    let launch = |kind, headers: &[&'static str], text: &str, grid: [u64; 2], threads: u64| {
+        let headers = [&[ELEMENTS, include_str!("arguments.cuh")], headers].concat();
+        Launch {
+            source: Source::new(kind, constants.clone(), headers, text.to_owned()),
+            grid: grid.map(|blocks| blocks as u32),
+            threads: threads as u32,
+            shared_bytes: 0,
+            arguments: arguments.clone(),
+        }
+    };
+    let headers = [include_str!("tiles.cuh"), variant.products(), include_str!("softmax.cuh")];
+    let attend = Launch {
+        shared_bytes: variant.dynamic_shared_bytes() as u32,
+        ..launch("attention", &headers, include_str!("attend.cu"), [blocks, parts], variant.threads)
+    };
+    if let Some(covers) = covers {
+        let survey = launch("attention_survey", &[], include_str!("survey.cu"), [covers, 1], variant.threads);
+        return Launches { launches: vec![survey, attend], workspace_bytes: covers };
+    }
+    if parts == 1 {
+        return Launches { launches: vec![attend], workspace_bytes: 0 };
+    }
+    let rows = batch * heads * queries;
+    let join = launch("attention_join", &[], include_str!("join.cu"), [rows, 1], variant.width);
+    let partial_bytes = (variant.width + 2) * size_of::<f32>() as u64;
+    Launches { launches: vec![attend, join], workspace_bytes: rows * parts * partial_bytes }
+}
+
+fn arguments(step: &AttentionStep, parts: u64, keys_per_part: u64) -> Arguments {
+    let AttentionStep { shape, operands, output } = step;
+    let [_, heads, queries, width] = shape.q;
+    let [_, key_heads, keys, _] = shape.k;
     let mut arguments = Arguments::default();
     for operand in operands[..3].iter().chain([operands.get(3).unwrap_or(output), output]) {
         push_operand(&mut arguments, operand);
     }
-    let last_mask_column = if mask.is_some_and(|mask| mask.position.strides[3] != 0) { keys - 1 } else { 0 };
+    let has_mask_columns = step.mask().is_some_and(|mask| mask.position.strides[3] != 0);
+    let last_mask_column = if has_mask_columns { keys - 1 } else { 0 };
     for number in [heads, heads / key_heads, queries, keys, width, last_mask_column] {
         arguments.push(&(number as i32).to_le_bytes());
     }
@@ -69,40 +105,37 @@ pub fn launches(step: &AttentionStep, multiprocessors: u64) -> Launches {
         arguments.push(&(number as i32).to_le_bytes());
     }
     arguments.push_bound(Binding::Address(Place::Workspace, 0));
+    arguments
+}
 
-    let element = if output.dtype == DType::BF16 { "BF16" } else { "F16" };
-    let mask_type = match mask.map(|mask| mask.dtype) {
+fn constants(step: &AttentionStep, variant: Variant, is_split: bool, is_surveyed: bool) -> String {
+    let Variant { width, keys, threads, blocks_per_sm, .. } = variant;
+    let AttentionShape { has_plain_softmax, is_causal, packing, .. } = step.shape;
+    let dtype = step.output.dtype;
+    let element = if dtype == DType::BF16 { "BF16" } else { "F16" };
+    let mask_type = match step.mask().map(|mask| mask.dtype) {
         Some(DType::Bool) => "Boolean",
         Some(DType::F32) => "float",
         _ => element,
     };
-    let shared_constants = format!(
-        "#define Element {element}\nconstexpr int WIDTH = {widest};\nconstexpr bool HAS_PLAIN_SOFTMAX = {};\n",
-        shape.has_plain_softmax
-    );
-    let constants = format!(
-        "{shared_constants}#define ELEMENT \"{}\"\n#define Mask {mask_type}\n\
-         constexpr int KEYS = {tile_keys}, BLOCKS_PER_SM = {blocks_per_sm};\n\
-         constexpr bool HAS_MASK = {}, IS_CAUSAL = {}, IS_PACKED = {}, IS_SPLIT = {is_split};\n",
-        output.dtype,
-        mask.is_some(),
-        shape.is_causal,
-        shape.packing.is_some()
-    );
-    let launch = |kind, constants, text: &str, grid: [u64; 2]| Launch {
-        source: Source::new(kind, constants, vec![ELEMENTS, include_str!("arguments.cuh")], text.to_owned()),
-        grid: grid.map(|blocks| blocks as u32),
-        threads: THREADS,
-        arguments: arguments.clone(),
-    };
-    let attend = launch("attention", constants, include_str!("attend.cu"), [blocks(shape), parts]);
-    if !is_split {
-        return Launches { launches: vec![attend], workspace_bytes: 0 };
-    }
-    let rows = batch * heads * queries;
-    let join = launch("attention_join", shared_constants, include_str!("join.cu"), [rows, 1]);
-    let partial_bytes = (widest + 2) * size_of::<f32>() as u64;
-    Launches { launches: vec![attend, join], workspace_bytes: rows * parts * partial_bytes }
+    let has_mask = step.mask().is_some();
+    let is_packed = packing.is_some();
+    format!(
+        "#define Element {element}\n#define ELEMENT \"{dtype}\"\n#define Mask {mask_type}\n\
+         constexpr int WIDTH = {width}, KEYS = {keys}, THREADS = {threads}, BLOCKS_PER_SM = {blocks_per_sm};\n\
+         constexpr bool HAS_MASK = {has_mask}, IS_CAUSAL = {is_causal}, IS_PACKED = {is_packed};\n\
+         constexpr bool HAS_PLAIN_SOFTMAX = {has_plain_softmax}, IS_SPLIT = {is_split}, IS_SURVEYED = {is_surveyed};\n"
+    )
+}
+
+/// Counts the mask's tiles, if they are worth a survey. Only a mask that all heads share is read often enough for that.
+fn covers(step: &AttentionStep, variant: Variant) -> Option<u64> {
+    let [batch, _, queries, _] = step.shape.q;
+    let &[batch_stride, 0, row_stride, 1] = &step.mask()?.position.strides[..] else { return None };
+    let batch = if batch_stride == 0 { 1 } else { batch };
+    let rows = if row_stride == 0 { 1 } else { queries.div_ceil(variant.queries()) };
+    let covers = (batch * rows).saturating_mul(step.shape.k[2].div_ceil(variant.keys));
+    (step.shape.scores() >= FEWEST_SURVEYED_SCORES && i32::try_from(covers).is_ok()).then_some(covers)
 }
 
 /// If each head has one query, the heads that share their keys become the queries of one head, which reads those keys once.
@@ -123,12 +156,12 @@ fn with_groups_as_queries(mut step: AttentionStep) -> AttentionStep {
 }
 
 /// Splits the keys if the queries alone would leave most of the card idle, as one query against a long cache does.
-fn keys_per_part(shape: &AttentionShape, resident_blocks: u64) -> u64 {
+fn keys_per_part(shape: &AttentionShape, parts_to_fill: u64) -> u64 {
     let keys = shape.k[2];
     if shape.is_causal || shape.packing.is_some() || keys < FEWEST_SPLIT_KEYS {
         return keys;
     }
-    let parts = (resident_blocks / blocks(shape)).clamp(1, MOST_PARTS);
+    let parts = parts_to_fill.clamp(1, MOST_PARTS);
     keys.div_ceil(parts).next_multiple_of(KEYS_IN_A_PART)
 }
 

@@ -281,6 +281,11 @@ impl Tiling {
 
 impl Matrix {
     /// Counts the elements in a dense batch of matrices of this shape.
+    /// Counts the elements from the first to the last, with those between the rows.
+    pub fn span(&self, batch: u64) -> u64 {
+        (batch - 1) * self.stride + self.rows * self.pitch
+    }
+
     pub fn elements(&self, batch: u64) -> u64 {
         self.rows * self.columns * if self.stride == 0 { 1 } else { batch }
     }

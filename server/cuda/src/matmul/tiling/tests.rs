@@ -4,8 +4,8 @@ use telegpu_graph::Reason;
 
 use super::{Api, Tile, Tiling};
 use crate::libraries::Version;
-use crate::matmul::Target;
 use crate::matmul::{Epilogue, Faults, Matmul, dense_step};
+use crate::target::Target;
 
 const BOUNDARY: u64 = 1 << 31;
 
@@ -28,8 +28,17 @@ fn in_every_layout(dtype: DType, extents: [u64; 4]) -> [GemmStep; 4] {
 }
 
 fn outline(step: &GemmStep, version: &str, sm: i32) -> Matmul {
-    Matmul::outline(step, &Target { sm, multiprocessors: 1, api: Api::Lt, faults: faults(version, sm) })
-        .unwrap()
+    Matmul::outline(
+        step,
+        &Target {
+            sm,
+            multiprocessors: 1,
+            has_hopper_products: false,
+            api: Api::Lt,
+            faults: faults(version, sm),
+        },
+    )
+    .unwrap()
 }
 
 #[test]
