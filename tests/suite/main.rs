@@ -44,3 +44,4 @@ mod state;
 mod support;
 mod transfers;
 mod transformer_parts;
+mod tuning;

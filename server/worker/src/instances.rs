@@ -3,6 +3,7 @@
 use std::collections::{HashSet, VecDeque};
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
+use std::time::Duration;
 
 use telegpu_compiler::{Backend, Bindings, Buffer};
 use telegpu_graph::{Result, refuse};
@@ -170,10 +171,25 @@ pub struct CachedPlan<B: Backend> {
     pub scalars: Rc<[f64]>,
     pub notice: Option<Notice>,
     pub has_run: bool,
+    /// This is `None` once the plan has been tuned.
+    pub tuning: Option<Tuning>,
     /// The plan's instances, with the least recently used first.
     pub instances: Vec<Instance<B>>,
     /// The bindings that recent updates replaced. One that is asked for again gets an instance of its own.
     pub overwritten: VecDeque<BindingKey<B>>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Tuning {
+    /// The next step is due once the plan has taken this much of the device's time.
+    pub due: Duration,
+    /// The segments before this one have nothing left to try.
+    pub segment: usize,
+}
+
+impl Tuning {
+    /// Trials take some tenths of a second in all, so only a plan that has run for longer is likely to repay them.
+    pub const FIRST: Self = Self { due: Duration::from_secs(1), segment: 0 };
 }
 
 impl<B: Backend> CachedPlan<B> {

@@ -25,7 +25,8 @@ impl<B: Backend> Worker<B> {
         let cached = self.cache.take(key);
         let is_cache_hit = cached.is_some();
         let mut plan = cached.map_or_else(|| self.take_plan(launch.definition.program, key), Ok)?;
-        let job = self.begin(request, launch, run, &mut plan, is_cache_hit);
+        let job =
+            self.tune(&mut plan).and_then(|()| self.begin(request, launch, run, &mut plan, is_cache_hit));
         // Refused launches must not fill the cache, and push out the plans of those that run.
         if is_cache_hit || job.is_ok() {
             self.cache.put(key.clone(), plan);

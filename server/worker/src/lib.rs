@@ -28,6 +28,7 @@ mod runs;
 mod settling;
 mod streams;
 mod tensors;
+mod tuning;
 mod verdict;
 mod worker;
 

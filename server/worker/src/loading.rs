@@ -1,5 +1,7 @@
 //! The stages that a plan goes through before it can run: planned and compiled, partly loaded, and loaded.
 
+use std::cell::Cell;
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use telegpu_compiler::ir::{Plan, Step};
@@ -30,12 +32,14 @@ pub struct Loading<B: Backend> {
 
 pub struct Loaded<B: Backend> {
     pub plan: Plan,
-    pub segments: BySegment<LoadedSegment<B>>,
+    pub segments: BySegment<Rc<LoadedSegment<B>>>,
     /// The segments never overlap, so they share one workspace.
     pub workspace_bytes: u64,
     pub host_bytes: u64,
     pub tasks: usize,
     pub has_callers_kernels: bool,
+    /// How much of the device's time its runs have taken.
+    pub device_time: Cell<Duration>,
 }
 
 pub struct LoadedSegment<B: Backend> {
@@ -70,6 +74,7 @@ impl<B: Backend> Loading<B> {
             host_bytes,
             tasks,
             has_callers_kernels,
+            device_time: Cell::default(),
         };
         Self { loaded, left: segments.into_iter(), time: Duration::ZERO }
     }
@@ -85,11 +90,7 @@ impl<B: Backend> Loading<B> {
             let compiled = backend.load(code)?;
             self.loaded.workspace_bytes = compiled.workspace_bytes.max(self.loaded.workspace_bytes);
             self.loaded.host_bytes += compiled.host_bytes + size_of::<LoadedSegment<B>>() as u64;
-            self.loaded.segments.push(LoadedSegment {
-                program: compiled.program,
-                pace: Pace::default(),
-                estimate,
-            });
+            self.loaded.segments.push(LoadedSegment::new(compiled.program, estimate));
         }
         let time = start.elapsed();
         self.time += time;
@@ -97,7 +98,29 @@ impl<B: Backend> Loading<B> {
     }
 }
 
+impl<B: Backend> LoadedSegment<B> {
+    fn new(program: B::Program, estimate: Duration) -> Rc<Self> {
+        Rc::new(Self { program, pace: Pace::default(), estimate })
+    }
+}
+
 impl<B: Backend> Loaded<B> {
+    /// Returns the plan with the quicker algorithms that have been found since it was loaded, if there are any.
+    pub fn retuned(&self, backend: &B) -> Option<Self> {
+        let retuned = Vec::from_iter(self.segments.iter().map(|segment| backend.retune(&segment.program)));
+        let workspace_bytes = retuned.iter().flatten().map(|compiled| compiled.workspace_bytes).max()?;
+        let segments = self.segments.iter().zip(retuned).map(|(old, new)| {
+            new.map_or_else(|| old.clone(), |compiled| LoadedSegment::new(compiled.program, old.estimate))
+        });
+        Some(Self {
+            plan: self.plan.clone(),
+            segments: BySegment(segments.collect()),
+            workspace_bytes: workspace_bytes.max(self.workspace_bytes),
+            device_time: self.device_time.clone(),
+            ..*self
+        })
+    }
+
     /// Lists the sizes of the scratch buffers, and last that of the workspace.
     pub fn scratch_sizes(&self) -> Vec<u64> {
         self.plan.scratch_bytes.iter().copied().chain([self.workspace_bytes]).collect()

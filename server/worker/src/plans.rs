@@ -7,7 +7,7 @@ use telegpu_compiler::Backend;
 use telegpu_graph::Result;
 use telegpu_ipc::messages::{Detail, PlanDef, ProgramId};
 
-use crate::instances::CachedPlan;
+use crate::instances::{CachedPlan, Tuning};
 use crate::key::Key;
 use crate::planning::Notice;
 use crate::worker::Worker;
@@ -44,6 +44,7 @@ impl<B: Backend> Worker<B> {
             loaded: Rc::new(loaded),
             notice,
             has_run: false,
+            tuning: Some(Tuning::FIRST),
             instances: Vec::new(),
             overwritten: VecDeque::new(),
         }))

@@ -127,6 +127,13 @@ impl<B: Backend> StreamPool<B> {
         self.meter.has_long_runs()
     }
 
+    /// Whether no other user has run anything for that long, and no long run is on the device.
+    pub fn is_left_to(&self, payer: Payer, time: Duration) -> bool {
+        self.latest_payer == Some(payer)
+            && self.latest_change.is_none_or(|change| change.elapsed() >= time)
+            && !self.has_long_runs()
+    }
+
     /// Makes a run wait for other users' runs, so that its events time it alone. A user with a long run is not waited for.
     pub fn take_turns(&self, order: &mut Order<B>) {
         let has_other_users = self.is_mixed || self.latest_payer != Some(order.payer);
@@ -204,6 +211,7 @@ impl<B: Backend> StreamPool<B> {
                 let own_time = match &job.purpose {
                     Purpose::Run(_, Runs { loaded, run: Run { segment, times, estimate, .. }, .. }) => {
                         let pace = &loaded.segments[*segment as usize].pace;
+                        loaded.device_time.set(loaded.device_time.get() + device_time);
                         let now = Instant::now();
                         let each = device_time / *times;
                         let time = if job.is_crowded {
