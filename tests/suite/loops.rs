@@ -66,6 +66,8 @@ async fn lines_of_every_length_and_direction_agree_with_f64(backend: Backend) {
         .into_iter()
         .flat_map(|shape| [F32, BF16].map(|dtype| (shape, dtype)))
         .chain([([7, 5000, 1], F64)])
+        // Only a GPU takes so many short lines in a way of their own.
+        .chain((backend == Backend::Cuda).then_some(([400, 3, 701], F32)))
     {
         let x = Array::uniform(random, dtype, &shape);
         let builder = GraphBuilder::default();
@@ -117,9 +119,13 @@ async fn reductions_over_pairs_of_rows_are_exact(backend: Backend) {
     let server = Server::start(backend, "");
     let gpu = server.client().await;
     let random = &mut StdRng::seed_from_u64(1);
-    for (dtype, rows, others, length) in
-        [(F32, 4400, 65, 32), (F16, 1026, 70, 13), (F64, 2004, 72, 12), (F32, 36, 4000, 3)]
-    {
+    for (dtype, rows, others, length) in [
+        (F32, 4400, 65, 32),
+        (F16, 1026, 70, 13),
+        (F64, 2004, 72, 12),
+        (F32, 36, 4000, 3),
+        (F32, 4001, 72, 8),
+    ] {
         let rows = if backend == Backend::Cuda { rows } else { rows / 16 };
         let x = Array::small_integers(random, &[rows, 1, length]);
         let y = Array::small_integers(random, &[others, length]);
