@@ -18,6 +18,8 @@ const SHARED_FOR: Duration = Duration::from_secs(1);
 /// The most device time that an idle user can save up. It is enough that neither a round trip nor another
 /// user's short run costs them their place.
 const CREDIT_SECONDS: f64 = LONG_RUN.as_secs_f64();
+/// A user who has nothing in flight, and asks for no more than this, need not wait while another spends saved-up time.
+const BRIEF_TURN: Duration = Duration::from_micros(250);
 /// Dependent commands ask for their turns one by one. So for this long after a turn, a user who has had less
 /// time is expected to ask again, and the others wait.
 const EXPECTED_BACK: Duration = Duration::from_micros(100);
@@ -127,7 +129,7 @@ impl FairQueue {
         state.queue_of(user);
         let now = Instant::now();
         let may_start = (cost <= LONG_RUN || state.admits_long_turn())
-            && state.has_room_for(user.payer(), self.window, now);
+            && state.has_room_for(user.payer(), cost, self.window, now);
         may_start.then(|| {
             state.start(user, cost, now);
             self.new_turn(user.account().clone(), cost)
@@ -186,6 +188,12 @@ impl UserQueue {
     fn is_idle(&self) -> bool {
         self.waiting.is_empty() && self.turns_out == 0
     }
+
+    /// Returns the place of a turn of this cost among other users' turns. The lowest goes first.
+    fn rank(&self, cost: Duration) -> f64 {
+        let is_brief = self.turns_out == 0 && cost <= BRIEF_TURN;
+        if is_brief { self.served - CREDIT_SECONDS } else { self.served }
+    }
 }
 
 impl State {
@@ -214,12 +222,13 @@ impl State {
             }
         }
         let admits_long = self.admits_long_turn();
-        let candidates = self.users.iter().filter(|(_, queue)| {
-            queue.waiting.front().is_some_and(|waiter| admits_long || waiter.cost <= LONG_RUN)
+        let candidates = self.users.iter().filter_map(|(&payer, queue)| {
+            let cost = queue.waiting.front()?.cost;
+            (admits_long || cost <= LONG_RUN).then(|| (queue.rank(cost), payer, cost))
         });
-        let (&payer, _) = candidates.min_by(|(_, one), (_, other)| one.served.total_cmp(&other.served))?;
+        let (_, payer, cost) = candidates.min_by(|(one, ..), (other, ..)| one.total_cmp(other))?;
         let now = Instant::now();
-        if !self.has_room_for(payer, window, now) {
+        if !self.has_room_for(payer, cost, window, now) {
             return None;
         }
         let waiter = self.users.get_mut(&payer)?.waiting.pop_front()?;
@@ -232,13 +241,13 @@ impl State {
         self.users.values().map(|queue| queue.long.turns).sum::<usize>() < LONG_TURNS_AT_ONCE
     }
 
-    fn has_room_for(&self, payer: Payer, window: Window, now: Instant) -> bool {
+    fn has_room_for(&self, payer: Payer, cost: Duration, window: Window, now: Instant) -> bool {
         let queue = &self.users[&payer];
         let time = if self.is_shared(now) { window.shared_time } else { window.time };
         let is_full =
             self.short.turns + queue.long.turns >= window.least && self.short.time + queue.long.time >= time;
         let is_expected_first = |other: &UserQueue| {
-            other.served < queue.served
+            other.served < queue.rank(cost)
                 && other.turns_out > 0
                 && other.long.turns == 0
                 && other

@@ -85,3 +85,22 @@ fn a_full_window_keeps_no_other_user_out() {
         assert_eq!(take(&other, milliseconds(1)).len(), expected);
     }
 }
+
+#[tokio::test]
+async fn a_brief_call_does_not_wait_while_a_newcomer_spends_saved_up_time() {
+    for (cost, expected) in [(BRIEF_TURN, 1), (milliseconds(1), 26)] {
+        let queue = window(1, 1, Duration::ZERO);
+        let [caller, newcomer] = [1.0; 2].map(User::for_test);
+        drop(queue.turn(&caller, milliseconds(100)).await);
+        let first = queue.turn(&caller, Duration::from_micros(500)).await;
+        let order = Mutex::new(Vec::new());
+        let requests = std::iter::repeat_n((&newcomer, milliseconds(1)), 50).chain([(&caller, cost)]);
+        let requests = requests.map(async |(user, cost)| {
+            let _turn = queue.turn(user, cost).await;
+            order.lock().push(user.payer());
+        });
+        tokio::join!(biased; tokio::task::unconstrained(join_all(requests)), async { drop(first) });
+        let place = order.lock().iter().position(|&payer| payer == caller.payer());
+        assert_eq!(place, Some(expected), "for {cost:?}");
+    }
+}
