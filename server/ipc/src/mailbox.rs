@@ -14,7 +14,7 @@ use crate::messages::{FromWorker, Outcome, ToWorker};
 
 /// The front kills a worker that sends a larger message, so a worker answers with an error instead.
 const MAX_BYTES_FROM_WORKER: usize = 128 << 20;
-/// The channel counts a message's bytes in 32 bits, and a graph may be larger. So a message travels in parts
+/// The channel limits the size of its messages, and an inspection may be larger. So a message travels in parts
 /// of this size, and ends with a shorter part, which may be empty.
 const PART_BYTES: usize = 1 << 20;
 /// What the buffer for encoding keeps allocated after a large message.

@@ -2,17 +2,15 @@
 
 use std::ops::Range;
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use telegpu_graph::device::{DeviceInfo, KernelImage, MemoryReport};
 use telegpu_graph::inspection::{Edited, RunningGraph};
 use telegpu_graph::ops::Gemm;
 use telegpu_graph::{DType, Error, HostTensor, Known, Result, TensorSpec};
 use telegpu_shm::Payer;
-
-use crate::SentGraph;
 
 /// Different users' runs take turns on the device, so that each is timed by itself. One that is estimated
 /// above this runs beside the others instead, as they could not wait for it.
@@ -99,7 +97,8 @@ pub enum ToWorker {
     Start(Box<Settings>),
     /// The worker answers a request with `Done` or `Refused`, under the same number.
     Request(u64, Payer, Request),
-    DefineGraph(GraphId, Arc<SentGraph>),
+    /// Brings the next piece of a [`SentGraph`](crate::SentGraph).
+    DefineGraph(GraphId, Bytes),
     ForgetGraph(GraphId),
     DefineLaunch(LaunchId, Box<LaunchDef>),
     ForgetLaunch(LaunchId),
@@ -140,6 +139,8 @@ pub enum Request {
     LoadKernel(u64, KernelImage),
     /// Drops the payer's cached plans, to make room in their quota for another worker.
     EvictPlans,
+    /// Does nothing. Its answer shows that the worker has taken the messages before it.
+    CatchUp,
     Report,
 }
 

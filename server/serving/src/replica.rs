@@ -57,7 +57,7 @@ impl Replica {
             wait_for_all(weight.fill(&host.server, values.bytes()).await?).await?;
             weights.push(weight);
         }
-        let graph = scheduler.graph(model.graph.clone());
+        let graph = scheduler.graph(model.graph.clone()).await?;
         Ok(Self {
             scheduler,
             model: model.clone(),

@@ -46,7 +46,7 @@ impl Graphs {
         let graph = match program {
             ProgramId::Gemm(gemm) => {
                 let operands = Vec::from_iter(key.inputs.iter().map(|input| input.spec.clone()));
-                Arc::new(SentGraph::encode(&Graph::of_gemm(gemm, &operands)))
+                Arc::new(Graph::of_gemm(gemm, &operands).into())
             }
             ProgramId::Graph(id) => self.get(id)?,
         };

@@ -104,6 +104,13 @@ impl<B: Backend> LoadedSegment<B> {
     }
 }
 
+impl<B: Backend> Drop for Loaded<B> {
+    fn drop(&mut self) {
+        // Freeing thousands of tasks at once would take milliseconds.
+        drop(BySegment(std::mem::take(&mut self.plan.segments)));
+    }
+}
+
 impl<B: Backend> Loaded<B> {
     /// Returns the plan with the quicker algorithms that have been found since it was loaded, if there are any.
     pub fn retuned(&self, backend: &B) -> Option<Self> {

@@ -83,7 +83,7 @@ impl<B: Backend> Worker<B> {
                 self.take_up(payer);
                 return self.answer(id, request);
             }
-            ToWorker::DefineGraph(id, graph) => drop(self.graphs.by_id.insert(id, graph)),
+            ToWorker::DefineGraph(id, piece) => self.graphs.by_id.entry(id).or_default().add(piece),
             ToWorker::DefineLaunch(id, definition) => {
                 drop(self.launches.insert(id, Rc::new(Prepared::new(*definition))))
             }
@@ -182,6 +182,7 @@ impl<B: Backend> Worker<B> {
                 while self.cache.evict_oldest_of(self.ledger.payer) {}
                 self.tell(id, Detail::None)
             }
+            Request::CatchUp => self.tell(id, Detail::None),
             Request::Report => self.report(id),
         };
         started.or_else(|error| self.refuse(id, &request, error))

@@ -109,10 +109,12 @@ impl Segment {
     }
 
     fn has_topology_of(&self, other: &Self) -> bool {
-        let edges = |segment: &Self, task: usize| {
-            Vec::from_iter(segment.tasks[task].after.iter().map(|earlier| earlier - segment.setup))
-        };
         self.body().len() == other.body().len()
-            && self.body().zip(other.body()).all(|(own, theirs)| edges(self, own) == edges(other, theirs))
+            && self.body().zip(other.body()).all(|(own, theirs)| self.edges(own).eq(other.edges(theirs)))
+    }
+
+    /// Lists what a task of the body waits for, counted from the body's start.
+    fn edges(&self, task: usize) -> impl Iterator<Item = usize> {
+        self.tasks[task].after.iter().map(|earlier| earlier - self.setup)
     }
 }

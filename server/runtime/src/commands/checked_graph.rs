@@ -7,8 +7,8 @@ use telegpu_graph::{Attribute, Graph, GraphDef, NodeDef, Result, refuse};
 use telegpu_proto::command::Command;
 
 use crate::kernels;
-use crate::leases::Lease;
 use crate::leases::handles::Footprint;
+use crate::leases::{Lease, keeping_turn};
 use crate::scheduler::DeviceGraph;
 
 /// Constants, kernel code and names count as one node for this many bytes, against a lease's limit on nodes.
@@ -72,7 +72,8 @@ impl Lease {
         let mut graph = Graph::check(&definition)?;
         let footprint = Footprint { nodes, inspection_bytes: reply_bytes(&definition, &graph) };
         kernels::link(&mut graph, self.kernels.as_ref(), &self.user, &self.scheduler).await?;
-        Ok(Some(CheckedGraph { definition, device: self.scheduler.graph(Arc::new(graph)), footprint, base }))
+        let device = keeping_turn(self.scheduler.graph(Arc::new(graph))).await?;
+        Ok(Some(CheckedGraph { definition, device, footprint, base }))
     }
 }
 

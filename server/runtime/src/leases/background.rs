@@ -78,6 +78,12 @@ impl Background {
     }
 }
 
+/// Waits for a short piece of work without giving up the turn, if the caller has one. This is for callers that
+/// hold much memory, which the turns must go on bounding.
+pub async fn keeping_turn<T>(work: impl Future<Output = T>) -> T {
+    if HAS_TURN.get() { tokio::runtime::Handle::current().block_on(work) } else { work.await }
+}
+
 #[cfg(test)]
 mod tests {
     use std::sync::atomic::AtomicUsize;
@@ -107,6 +113,23 @@ mod tests {
             assert!(at_once <= TURNS_PER_USER);
             assert_ne!(thread, std::thread::current().id());
         }
+    }
+
+    #[tokio::test]
+    async fn work_may_keep_its_turn_while_it_waits() {
+        let background = Background::default();
+        let running = Arc::new(AtomicUsize::new(0));
+        let steps = (0..10).map(|_| {
+            let running = running.clone();
+            background.clone().run(async move {
+                let at_once = running.fetch_add(1, SeqCst) + 1;
+                keeping_turn(tokio::time::sleep(Duration::from_millis(2))).await;
+                running.fetch_sub(1, SeqCst);
+                at_once
+            })
+        });
+        let counts = try_join_all(steps).await.unwrap();
+        assert!(counts.iter().all(|&at_once| at_once <= TURNS_PER_USER), "{counts:?}");
     }
 
     #[tokio::test]

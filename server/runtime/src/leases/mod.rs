@@ -21,6 +21,7 @@ mod table;
 pub(crate) mod transfer;
 
 pub use background::Background;
+pub(crate) use background::keeping_turn;
 pub use backlog::{Backlog, Charge};
 pub use claim::Claim;
 pub use lease::Lease;

@@ -11,6 +11,7 @@ use telegpu_graph::ops::Gemm;
 use telegpu_graph::{Graph, HostTensor, Known, Result, TensorSpec};
 use telegpu_ipc::SentGraph;
 use telegpu_ipc::messages::{GraphId, GraphUpdate, Request, ToWorker};
+use telegpu_shm::Payer;
 
 use super::{DeviceTensor, Scheduler};
 use crate::supervisor::Completion;
@@ -38,15 +39,22 @@ pub struct Estimate {
 }
 
 impl Scheduler {
-    pub fn graph(self: &Arc<Self>, graph: Arc<Graph>) -> Arc<DeviceGraph> {
-        let id = GraphId(self.new_id());
-        self.link.tell(&ToWorker::DefineGraph(id, Arc::new(SentGraph::encode(&graph))));
-        Arc::new(DeviceGraph {
+    /// Sends a graph to the worker. Other users' messages pass between the pieces of a large one.
+    pub async fn graph(self: &Arc<Self>, graph: Arc<Graph>) -> Result<Arc<DeviceGraph>> {
+        // If the sending breaks off, dropping this makes the worker forget the pieces.
+        let device = Arc::new(DeviceGraph {
             graph,
-            id,
+            id: GraphId(self.new_id()),
             estimates: Mutex::new(LruCache::with_hasher(REMEMBERED_ESTIMATES, RandomState::default())),
             scheduler: self.clone(),
-        })
+        });
+        for (index, piece) in SentGraph::pieces_of(&device.graph).into_iter().enumerate() {
+            if index > 0 {
+                self.link.request(Payer::default(), Request::CatchUp, ()).wait().await?;
+            }
+            self.link.tell(&ToWorker::DefineGraph(device.id, piece));
+        }
+        Ok(device)
     }
 
     pub fn estimate_gemm(&self, gemm: Gemm, operands: &[TensorSpec]) -> Result<Arc<Estimate>> {

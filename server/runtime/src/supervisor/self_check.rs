@@ -27,7 +27,8 @@ async fn multiply(scheduler: &Arc<Scheduler>, user: &User, dtype: DType) -> Resu
         copies.inputs.push((input, HostTensor::new([2, 2], values)?.cast(dtype)?));
     }
     let tensor = || scheduler.tensor(user, TensorSpec::new(dtype, [2, 2])?);
-    let program = Program::Graph(scheduler.graph(Arc::new(rectified_product(dtype)?)), Vec::new());
+    let graph = scheduler.graph(Arc::new(rectified_product(dtype)?)).await?;
+    let program = Program::Graph(graph, Vec::new());
     let launch = scheduler.launch(program, vec![tensor()?, tensor()?], vec![tensor()?], Duration::ZERO, user);
     let finished = scheduler.send(&launch, copies, &Caller::of(user), None).await?.finish().await?;
     let result = finished.outputs[0].to_f64_vec();
