@@ -7,7 +7,7 @@ use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use clap::Args;
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer,
@@ -133,6 +133,7 @@ fn hosts_to_keep(files: &PemFiles, authority: Option<&KeyPair>) -> Result<Vec<St
     if !is_present(&files.certificate) && !is_present(&files.key) {
         return Ok(Vec::new());
     }
+    files.refuse_added_blocks()?;
     let key = files.read_key()?;
     let is_ours = |certificate: &Certificate| {
         let is_own_key = !is_present(&files.key) || key.is_some_and(|key| certificate.is_for(&key));
@@ -168,6 +169,20 @@ impl PemFiles {
             return Ok(None);
         }
         Ok(KeyPair::from_pem(&String::from_utf8_lossy(&telegpu_front::tls::read(&self.key)?)).ok())
+    }
+
+    /// A renewal would lose a chain or a key that somebody has appended.
+    fn refuse_added_blocks(&self) -> Result<()> {
+        for path in [&self.certificate, &self.key].into_iter().filter(|path| path.exists()) {
+            let blocks =
+                String::from_utf8_lossy(&telegpu_front::tls::read(path)?).matches("-----BEGIN ").count();
+            ensure!(
+                blocks <= 1,
+                "{} has {blocks} PEM blocks, and this command writes one; nothing was changed. Move the others to a file of their own, or name another folder with --dir",
+                path.display()
+            );
+        }
+        Ok(())
     }
 
     fn save(&self, certificate: &str, key: &KeyPair) -> Result<()> {

@@ -52,6 +52,19 @@ fn cert_replaces_no_key_or_certificate_that_it_did_not_make() {
 }
 
 #[test]
+fn a_renewal_loses_no_block_that_was_appended() {
+    for (name, appended) in [("server.pem", "ca.pem"), ("server-key.pem", "ca-key.pem")] {
+        let folder = tempfile::tempdir().unwrap();
+        administer(&folder, "cert gpu.example");
+        let joined = [name, appended].map(|part| std::fs::read(folder.path().join(part)).unwrap()).concat();
+        std::fs::write(folder.path().join(name), joined).unwrap();
+        let before = files(&folder);
+        telegpud(&folder, "cert gpu.example").expect(1, &format!("{name} has 2 PEM blocks"));
+        assert!(files(&folder) == before, "{name} was changed");
+    }
+}
+
+#[test]
 fn a_renewed_key_is_never_readable_by_every_account() {
     let folder = tempfile::tempdir().unwrap();
     let key = folder.path().join("server-key.pem");
