@@ -193,6 +193,8 @@ def test_an_ambiguous_file_names_the_flags_that_settle_it(cli, text, readings):
         ("1\n\n3\n4\n", "could be a missing value"),
         ("1,2\n#SPILL!,#SPILL!\n", 'row 2, column 1 is "#SPILL!"'),
         ("a,b\ntensor(1.5),2\ntensor(2.5),3\n", 'row 2, column 1 is "tensor(1.5)"'),
+        ("np.float64(1.5),np.int64(2)\n4,5\n", 'row 1, column 1 is "np.float64(1.5)"'),
+        (PLAIN.to_csv() * 2, "row 5 repeats the header"),
         ("x,y\n,1.5\n,2.5\n", "row 2, column 1 is empty"),
         ("1.5,2,3\n\n4,5\n", "row 3, column 3 is empty"),
         ("1.5,2\n4,5,6\n", "row 1, column 3 is empty"),

@@ -80,7 +80,9 @@ pub fn is_float(cell: &str) -> bool {
 /// Whether the cell is a name or a date, which can be left out without losing a value.
 /// An amount such as `5kg`, `$5`, `about 1.5` or `tensor(2)` is not, and neither is the mark of a missing value.
 pub fn is_label(cell: &str) -> bool {
-    if cell.is_empty() || is_number(cell) {
+    // NumPy 2 prints a scalar with its type, as in `np.float64(1.5)`.
+    let is_numpy_scalar = cell.starts_with("np.") && cell.ends_with(')');
+    if cell.is_empty() || is_number(cell) || is_numpy_scalar {
         return false;
     }
     let Some(first_digit) = cell.find(char::is_numeric) else {

@@ -24,6 +24,8 @@ pub struct Frame {
     pub values: Range<usize>,
     pub width: usize,
     pub has_headings: bool,
+    /// The header's line, if it stands above labels or an index, so that no row of values can equal it by chance.
+    pub header: Option<String>,
     /// The decimal mark is known here if a flag or the first rows settle it.
     pub decimal: Option<Decimal>,
 }
@@ -100,6 +102,7 @@ impl Table<'_> {
             values: start..end,
             width,
             has_headings: !headings.is_empty(),
+            header: header.filter(|_| start > 0).map(|row| row.line.text.clone()),
             decimal,
         })
     }

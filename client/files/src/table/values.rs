@@ -71,6 +71,11 @@ impl Table<'_> {
                         row.line.number
                     );
                 }
+                ensure!(
+                    frame.header.as_ref() != Some(&row.line.text),
+                    "row {} repeats the header; delete it, and append to the file without a header",
+                    row.line.number
+                );
                 self.check_margins(&row, frame)?;
                 values
                     .try_reserve(frame.values.len())
