@@ -161,18 +161,20 @@ impl Handles {
     /// Fails if the lease or its user has no room for more nodes. Nodes are limited because they take host
     /// memory in both the front and the worker.
     pub fn check_node_room(&self, new_nodes: u64, limits: &Limits) -> Result<()> {
+        const BULK_COUNTS: &str =
+            "Each KiB of constants or code counts as a node, and the limit follows the server's --max-nodes";
         let held = self.graphs.total();
         let limit = (limits.max_nodes.get() as u64).saturating_mul(FULL_GRAPHS_PER_LEASE);
         if held + new_nodes > limit {
             refuse!(
                 LimitExceeded,
-                "a lease's graphs may have {limit} nodes together, and these have {held}; free some"
+                "a lease's graphs may have {limit} nodes together, and these have {held}; free some. {BULK_COUNTS}"
             );
         }
         if !self.nodes.allowance().make_room(new_nodes) {
             refuse!(
                 LimitExceeded,
-                "the graphs of all your leases may have {} nodes together; free some",
+                "the graphs of all your leases may have {} nodes together; free some. {BULK_COUNTS}",
                 self.nodes.allowance().limit()
             );
         }
