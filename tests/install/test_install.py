@@ -71,6 +71,9 @@ def test_cargo_install_from_git(tmp_path):
         url if word.startswith("file:") else word
         for word in example("docs/start/install.md", "cargo install --locked --git")
     ]
+    # Cargo assumes that a checkout in its home never changes, so it would link what it built from an older commit.
+    # All other crates depend on these two, and are built again with them.
+    run("cargo", "clean", "--package=telegpu-graph", "--package=telegpu-shm", "--target-dir", TARGET, cwd=ROOT)
     run(*command, "--root", tmp_path, *QUICKLY, cwd=tmp_path)
     assert_does_the_main_job(tmp_path / "bin", tmp_path)
 
