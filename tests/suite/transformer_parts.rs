@@ -83,7 +83,8 @@ async fn attention_agrees_with_f64(backend: Backend) {
     let server = Server::start(backend, "");
     let (gpu, random) = (&server.client().await, &mut SmallRng::seed_from_u64(7));
     for case in 0..72_usize {
-        let (dtype, width) = ([F16, BF16][case % 2], [8, 32, 40, 64, 72, 128, 200][case / 2 % 7]);
+        let dtype = [F16, BF16][case % 2];
+        let width = [8, 32, 40, 64, 72, 128, 200][case / 2 % 7];
         let [queries, keys] = [(); 2].map(|()| *[1, 7, 32, 63, 64, 65, 130, 200].choose(random).unwrap());
         let [batch, key_heads, group] = [(); 3].map(|()| random.random_range(1..=2));
         let [is_causal, is_merged] = [0.3, 0.5].map(|share| random.random_bool(share));
