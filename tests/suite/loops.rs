@@ -41,7 +41,7 @@ fn input<'g>(builder: &'g GraphBuilder, name: &str, dtype: DType, array: &Array)
 
 async fn lines_of_every_length_and_direction_agree_with_f64(backend: Backend) {
     // Each is outer × length × inner.
-    const SHAPES: [[u64; 3]; 16] = [
+    const SHAPES: [[u64; 3]; 18] = [
         [3000, 3, 1],
         [3000, 2, 1],
         [900, 10, 1],
@@ -57,6 +57,8 @@ async fn lines_of_every_length_and_direction_agree_with_f64(backend: Backend) {
         [1, 40_000, 4],
         [3, 9000, 2],
         [200, 20, 3],
+        [150, 96, 3],
+        [9, 300, 13],
         [4, 1, 5],
     ];
     let server = Server::start(backend, "");

@@ -250,6 +250,16 @@ impl Loop {
         moving.map(|(axis, _)| axis.extent as f64).product::<f64>() * access.dtype.size() as f64
     }
 
+    /// Sorts the axes by a key, and keeps the order of those with the same.
+    pub fn sort_axes<K: Ord>(&mut self, key: impl Fn(usize) -> K) {
+        let mut order = Vec::from_iter(0..self.axes.len());
+        order.sort_by_key(|&axis| key(axis));
+        self.axes = order.iter().map(|&axis| self.axes[axis]).collect();
+        for position in self.positions_mut() {
+            position.strides = order.iter().map(|&axis| position.strides[axis]).collect();
+        }
+    }
+
     /// Drops the axes of extent 1, and merges neighbours wherever every position allows. One axis always remains.
     pub fn merge_axes(&mut self) {
         if self.axes.is_empty() {

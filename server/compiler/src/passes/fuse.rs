@@ -1,13 +1,17 @@
 //! Fuses loops that pass values to each other, or that read the same elements, so that those stay in registers.
 
+use std::cmp::Reverse;
+
 use super::lower::{Draft, Phase};
 use super::merge::{Merger, Pairing};
 use super::simplify::simplify;
 use super::timeline::{Arrival, Slot, Timeline};
-use crate::ir::{Loop, Step};
+use crate::ir::{Load, Loop, Step};
 
 /// At most this many earlier steps are tried for each, which keeps the pass linear.
 const MOST_CANDIDATES: usize = 8;
+/// Shorter runs would each write only parts of the memory's sectors.
+const SHORTEST_SCATTERED_BYTES: u64 = 64;
 
 pub fn run(drafts: Vec<Draft>, scratch_buffers: usize) -> Vec<Draft> {
     let mut fusion = Fusion { timeline: Timeline::default(), merger: Merger::new(&drafts, scratch_buffers) };
@@ -40,7 +44,7 @@ impl Fusion {
             let Some(earlier) = self.timeline.draft(slot).filter(|_| can_move_up || can_move_down) else {
                 continue;
             };
-            let Some(pairing) = pair(earlier, &draft, is_dependent) else { continue };
+            let Some(pairing) = pair(earlier, &mut draft, is_dependent) else { continue };
             if !can_move_down {
                 absorb(&mut self.merger, earlier, draft, &pairing);
                 return self.timeline.settle(arrival, slot);
@@ -62,7 +66,7 @@ impl Fusion {
             let reader = self.timeline.latest_reader(load.access.place);
             slots.extend(reader.filter(|&reader| self.timeline.is_recent(reader)));
         }
-        slots.sort_unstable_by_key(|&slot| std::cmp::Reverse(slot));
+        slots.sort_unstable_by_key(|&slot| Reverse(slot));
         slots.dedup();
         slots.truncate(MOST_CANDIDATES);
         slots
@@ -73,13 +77,35 @@ fn only_loop(draft: &Draft) -> Option<&Loop> {
     if let [code] = draft.step.loops() { Some(code) } else { None }
 }
 
-fn pair(earlier: &Draft, later: &Draft, is_dependent: bool) -> Option<Pairing> {
+fn pair(earlier: &Draft, later: &mut Draft, is_dependent: bool) -> Option<Pairing> {
     let may_mix = earlier.isolated_to == later.isolated_to && earlier.phase == later.phase;
     if !may_mix || later.phase == Phase::Overwrite {
         return None;
     }
-    Pairing::of(only_loop(earlier)?, only_loop(later)?)
-        .filter(|pairing| is_dependent || pairing.shares_a_load)
+    let writer = only_loop(earlier)?;
+    let reader = only_loop(later)?;
+    if let Some(pairing) = Pairing::of(writer, reader) {
+        return (is_dependent || pairing.shares_a_load).then_some(pairing);
+    }
+    let reordered = in_order_of_writing(writer, reader)?;
+    let pairing = Pairing::of(writer, &reordered)?;
+    later.step = Step::Loops(vec![reordered]);
+    Some(pairing)
+}
+
+/// Makes a loop that permutes another's result visit that in its own order, and scatter its stores instead.
+fn in_order_of_writing(writer: &Loop, reader: &Loop) -> Option<Loop> {
+    let is_written = |load: &&Load| writer.stores.iter().any(|store| store.access.place == load.access.place);
+    let access = &reader.loads().find(is_written)?.access;
+    let strides = &access.position.strides;
+    let run_bytes = reader.axes.last()?.extent * access.dtype.size() as u64;
+    let keeps_long_runs = strides.last() == Some(&1) && run_bytes >= SHORTEST_SCATTERED_BYTES;
+    let is_permuted = !strides.is_sorted_by_key(Reverse) && !strides.contains(&0);
+    (keeps_long_runs && is_permuted && !reader.has_lines()).then(|| {
+        let mut reordered = reader.clone();
+        reordered.sort_axes(|axis| Reverse(strides[axis]));
+        reordered
+    })
 }
 
 fn absorb(merger: &mut Merger, earlier: &mut Draft, mut later: Draft, pairing: &Pairing) {

@@ -22,7 +22,7 @@ impl Pairing {
     pub fn of(earlier: &Loop, later: &Loop) -> Option<Self> {
         let loops = [earlier, later];
         let is_small = earlier.values.len() + later.values.len() <= MOST_VALUES
-            && earlier.positions().count() + later.positions().count() <= MOST_POSITIONS;
+            && count_positions(earlier) + count_positions(later) <= MOST_POSITIONS;
         // A scan must be in the last pass over its line.
         let scans_beside_lines =
             loops.iter().all(|code| code.has_lines()) && loops.iter().any(|code| code.has_scan());
@@ -127,6 +127,12 @@ impl Pairing {
             code.axes.clone_from(&self.axes);
         }
     }
+}
+
+/// The tests of a range go along one axis each, and those along the same share their strides.
+fn count_positions(code: &Loop) -> usize {
+    let tests = code.values.iter().filter(|value| matches!(value.op, Op::InRange(..))).count();
+    code.positions().count() - tests + tests.min(code.axes.len())
 }
 
 /// Walks a loop's axes from the innermost, and may take each in several factors.

@@ -9,6 +9,7 @@ mod memory;
 mod merge;
 mod merged_heads;
 mod merged_products;
+mod nested_reductions;
 mod ordering;
 mod pipeline;
 mod schedule;

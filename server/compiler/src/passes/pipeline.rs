@@ -6,8 +6,8 @@ use telegpu_graph::{Graph, Known, Result};
 
 use super::donation::Sizes;
 use super::{
-    batch, donation, epilogues, fuse, lower, memory, merged_heads, merged_products, ordering, schedule,
-    storage,
+    batch, donation, epilogues, fuse, lower, memory, merged_heads, merged_products, nested_reductions,
+    ordering, schedule, storage,
 };
 use crate::ir::{Plan, STATUS_BYTES};
 use crate::ops::{self, HasAttention};
@@ -30,6 +30,7 @@ impl Plan {
             epilogues::run(&mut flow, &edges.is_ordered);
             merged_heads::run(&mut flow);
             flow = merged_products::run(flow, &edges.is_ordered)?;
+            nested_reductions::run(&mut flow);
         }
         let is_stored = storage::choose(&flow);
         let is_isolated = |origin| graph.no_fuse || edges.is_ordered[origin];

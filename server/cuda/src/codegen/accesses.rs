@@ -67,10 +67,10 @@ impl Writer<'_> {
         let position = self.position_of_neighbour(&access.position);
         let piece = if is_plain { self.piece_in_depth(access) } else { 0 };
         if piece > 1 {
-            emit!(self, "FOR(v, {}) {{", variation.extents()[1]);
-            emit!(self, "{} column[DEPTH];", held_type(access.dtype));
-            emit!(self, "FOR(u, 1) load<{piece}>(column, {pointer} + {position});");
-            emit!(self, "FOR(u, DEPTH) r{register}[u][v] = column[u];");
+            emit!(self, "FOR(v, {}) FOR(u, DEPTH) if (u % {piece} == 0) {{", variation.extents()[1]);
+            emit!(self, "{} column[{piece}];", held_type(access.dtype));
+            emit!(self, "load<{piece}>(column, {pointer} + {position});");
+            emit!(self, "FOR(k, {piece}) r{register}[u + k][v] = column[k];");
             return emit!(self, "}}");
         }
         let element = format!("hold({pointer}[{position}])");
@@ -82,13 +82,16 @@ impl Writer<'_> {
     /// A thread's places are neighbours too in a tile, and in a line that it has to itself.
     fn piece_in_depth(&self, access: &Access) -> u64 {
         let Mapping { kind, vector_axis, depth, .. } = *self.mapping;
-        let axis = match kind {
-            Kind::Tiled { .. } => vector_axis - 1,
-            Kind::Lines(Lines { is_along: false, threads_per_line: 1, .. }) => self.code.axes.len() - 1,
+        let (axis, places) = match kind {
+            Kind::Tiled { .. } => (vector_axis - 1, self.code.axes[vector_axis - 1].extent),
+            Kind::Lines(Lines { is_along: false, threads_per_line: 1, steps, .. }) => {
+                (self.code.axes.len() - 1, steps)
+            }
             _ => return 0,
         };
-        let has_whole_columns = self.code.axes[axis].extent.is_multiple_of(depth);
-        if has_whole_columns && depth.is_power_of_two() { self.piece(access, axis, depth) } else { 0 }
+        // A place past the end stands on the last one, which would not be aligned.
+        let together = 1 << (self.code.axes[axis].extent | depth).trailing_zeros();
+        if places.is_multiple_of(depth) { self.piece(access, axis, together) } else { 0 }
     }
 
     /// Writes a store at every point of the thread.

@@ -69,13 +69,8 @@ impl LineWriter<'_, '_> {
             Group { axes: 0..kept, name: "line", varies_in_depth: false },
             Group { axes: kept..w.code.axes.len(), name: "along", varies_in_depth: true },
         ]);
-        let size = self.lines.threads_per_line;
+        let Lines { threads_per_line: size, spacing, .. } = self.lines;
         let teams_in_a_block = w.mapping.threads / size;
-        let (spacing, team) = if self.lines.is_along {
-            (1, format!("thread / {size}"))
-        } else {
-            (teams_in_a_block, format!("thread % {teams_in_a_block}"))
-        };
         let slots = if size * spacing > WARP {
             w.mapping.threads / WARP * spacing.min(WARP) * self.lines_per_thread
         } else {
@@ -88,7 +83,11 @@ impl LineWriter<'_, '_> {
         emit!(w, "typedef Team<TEAM, {spacing}> OwnTeam;");
         emit!(w, "__shared__ u64 shared[{}];", slots * if has_wide_parts { 2 } else { 1 });
         emit!(w, "int thread = threadIdx.x, rank = thread / {spacing} % TEAM;");
-        emit!(w, "Index team = block * {teams_in_a_block} + {team};");
+        emit!(
+            w,
+            "Index team = block * {teams_in_a_block} + thread / {} * {spacing} + thread % {spacing};",
+            size * spacing
+        );
         emit!(w, "bool has_line = team < {teams};");
         emit!(w, "Index line = min(team, {teams} - 1) * LINES;");
         w.write_coordinates(0);

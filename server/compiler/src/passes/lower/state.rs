@@ -52,9 +52,20 @@ impl Lowering<'_> {
     /// its buffer, or two readers would see different numbers.
     pub fn store_unrounded(&mut self, tensor: Tensor) {
         let dtype = self.flow.nodes[tensor].spec.dtype();
+        let needs_more_digits = dtype.size() == 2 && !self.is_only_moved(tensor);
+        self.store_as(tensor, if needs_more_digits { DType::F32 } else { dtype });
+    }
+
+    /// Whether each element comes from memory as it is.
+    fn is_only_moved(&self, tensor: Tensor) -> bool {
         let base = self.chain_of_views(tensor).last().copied().unwrap_or(tensor);
-        let is_computed = !self.is_stored[base];
-        self.store_as(tensor, if dtype.size() == 2 && is_computed { DType::F32 } else { dtype });
+        let node = &self.flow.nodes[base];
+        match node.op {
+            _ if self.is_stored[base] => true,
+            Primitive::Constant(_) | Primitive::Gather { .. } => true,
+            Primitive::Concat { .. } => node.operands.iter().all(|&part| self.is_only_moved(part)),
+            _ => false,
+        }
     }
 
     fn store_as(&mut self, tensor: Tensor, dtype: DType) -> Memory {

@@ -4,13 +4,15 @@ use telegpu_compiler::ir::{Axis, Loop};
 
 use super::{
     BLOCK_THREADS, Kind, LONG_CODE, Lines, MOST_WIDTH, Mapping, VECTOR_BYTES, WARP, contiguous_bytes,
-    reorder, width_along,
+    width_along,
 };
 
 const MOST_BLOCK_THREADS: u64 = 1024;
 /// A thread can keep this many points of a line in registers between the passes over it.
 const MOST_RESIDENT_POINTS: u64 = 32;
 const MOST_DEPTH: u64 = 16;
+/// The splits lie along a grid's second axis, which ends here.
+const MOST_SPLITS: u64 = 65_535;
 /// With fewer threads on a line, a warp's load touches so many cache lines that the cache becomes the limit.
 const LEAST_TEAM: u64 = 4;
 
@@ -34,7 +36,7 @@ impl Mapping {
         let innermost_kept = code.axes.iter().rposition(|axis| !axis.is_reduced && axis.extent > 1);
         let across = across.or(innermost_kept.filter(|_| is_tiny));
         // The reduced axes keep their order, which gives a point its position in its line.
-        reorder(code, |axis| (is_reduced[axis], Some(axis) == across));
+        code.sort_axes(|axis| (is_reduced[axis], Some(axis) == across));
         code.merge_axes();
 
         let kept_axes = code.axes.iter().filter(|axis| !axis.is_reduced).count();
@@ -110,11 +112,18 @@ impl Mapping {
             position.strides[own] *= width as i64;
         }
         let is_reduced = Vec::from_iter(code.axes.iter().map(|axis| axis.is_reduced));
-        reorder(code, |axis| (is_reduced[axis], axis == added, axis == other));
+        code.sort_axes(|axis| (is_reduced[axis], axis == added, axis == other));
         let steps = code.line_length();
         let is_resident = steps <= depth;
-        let lines =
-            Lines { is_along: false, threads_per_line: 1, is_resident, splits: 1, steps, share: steps };
+        let lines = Lines {
+            is_along: false,
+            threads_per_line: 1,
+            spacing: 1,
+            is_resident,
+            splits: 1,
+            steps,
+            share: steps,
+        };
         Self { kind: Kind::Lines(lines), vector_axis, width, depth, threads: BLOCK_THREADS / 2 }
     }
 }
@@ -176,19 +185,20 @@ impl Job {
             .max(WARP / side_by_side)
             .min(BLOCK_THREADS / least_across)
             .min(self.length.next_power_of_two());
-        if self.length.div_ceil(threads) <= self.most_depth {
-            return (
-                self.resident(false, threads, self.length),
-                self.length.div_ceil(threads),
-                BLOCK_THREADS,
-            );
-        }
-        let depth = if self.width == 1 { 8 } else { 4 };
-        (self.streamed(false, threads, self.length, depth, groups * threads), depth, BLOCK_THREADS)
+        let teams_in_a_block = BLOCK_THREADS / threads;
+        let spacing = if side_by_side < WARP { side_by_side.min(teams_in_a_block) } else { teams_in_a_block };
+        let resident_depth = self.length.div_ceil(threads);
+        let (lines, depth) = if resident_depth <= self.most_depth {
+            (self.resident(false, threads, self.length), resident_depth)
+        } else {
+            let depth = if self.width == 1 { 8 } else { 4 };
+            (self.streamed(false, threads, self.length, depth, groups * threads), depth)
+        };
+        (Lines { spacing, ..lines }, depth, BLOCK_THREADS)
     }
 
     fn resident(&self, is_along: bool, threads_per_line: u64, steps: u64) -> Lines {
-        Lines { is_along, threads_per_line, is_resident: true, splits: 1, steps, share: steps }
+        Lines { is_along, threads_per_line, spacing: 1, is_resident: true, splits: 1, steps, share: steps }
     }
 
     fn streamed(
@@ -204,9 +214,20 @@ impl Job {
         let is_full =
             all_threads >= if self.revisits { self.threads_to_fill / 2 } else { self.threads_to_fill };
         let wanted = if is_full { 1 } else { (4 * self.threads_to_fill).div_ceil(all_threads) };
-        let splits = wanted.min(steps / (2 * round)).clamp(1, MOST_SPLITS_PER_THREAD * threads_per_line);
+        // Every block of a later pass gathers the parts of all splits, which must stay little beside its own share.
+        let most_splits =
+            (MOST_SPLITS_PER_THREAD * threads_per_line).max((steps / 8).isqrt()).min(MOST_SPLITS);
+        let splits = wanted.min(steps / (2 * round)).clamp(1, most_splits);
         let share = steps.div_ceil(splits).next_multiple_of(round);
-        Lines { is_along, threads_per_line, is_resident: false, splits: steps.div_ceil(share), steps, share }
+        Lines {
+            is_along,
+            threads_per_line,
+            spacing: 1,
+            is_resident: false,
+            splits: steps.div_ceil(share),
+            steps,
+            share,
+        }
     }
 }
 

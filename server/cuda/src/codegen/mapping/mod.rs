@@ -43,6 +43,8 @@ pub struct Lines {
     /// Whether a thread's neighbours lie in one line. Otherwise each lies in another.
     pub is_along: bool,
     pub threads_per_line: u64,
+    /// How far apart the threads of a line are in their block.
+    pub spacing: u64,
     /// Whether the threads take a whole line at once, and so keep its values from pass to pass.
     pub is_resident: bool,
     /// A line is cut into this many shares, each for another block. With more than one, each pass is a launch.
@@ -65,7 +67,7 @@ impl Mapping {
         let all_bytes: f64 = accesses(code).map(|access| code.bytes_of(access, false)).sum();
         match transposed.max_by(|a, b| a.1.total_cmp(&b.1)) {
             Some((axis, bytes)) if bytes > all_bytes / 16.0 && !is_transposed_within_a_warp(code, axis) => {
-                reorder(code, |other| [axis, last].iter().position(|&late| late == other));
+                code.sort_axes(|other| [axis, last].iter().position(|&late| late == other));
                 Self::tiled(code)
             }
             _ => Self::pointwise(code, threads_to_fill),
@@ -132,13 +134,4 @@ fn most_width_for_strides(code: &Loop, axis: usize) -> u64 {
         return MOST_WIDTH;
     }
     strided().map(|access| (4 / access.dtype.size() as u64).max(1)).min().unwrap_or(MOST_WIDTH)
-}
-
-/// Sorts the axes by a key, and keeps the order of those with the same.
-fn reorder<K: Ord>(code: &mut Loop, key: impl Fn(usize) -> K) {
-    let mut order = Vec::from_iter(0..code.axes.len());
-    order.sort_by_key(|&axis| key(axis));
-    code.axes = order.iter().map(|&axis| code.axes[axis]).collect();
-    code.positions_mut()
-        .for_each(|position| position.strides = order.iter().map(|&axis| position.strides[axis]).collect());
 }
