@@ -12,6 +12,7 @@ mod daemon;
 mod doctor;
 mod editing;
 mod files;
+mod fused_loops;
 mod gemm;
 mod generated_source;
 mod graphs;

@@ -64,6 +64,9 @@ async fn every_spelling_agrees_with_f64(backend: Backend) {
         };
         let (scaled, scale) = match case / 2 % 4 {
             0 => (product, 1.0),
+            // A scale that is an input is known only at the launch.
+            1 if random.random() => (product / input("scale", &Array::from_fn(&[1], |_| 4.0), dtype), 0.25),
+            2 if random.random() => (input("scale", &Array::from_fn(&[], |_| -0.5), dtype) * product, -0.5),
             1 => (product / number(4.0), 0.25),
             2 => (number(-0.5) * product, -0.5),
             _ => (product * number(0.5), 0.5),

@@ -5,8 +5,8 @@ use telegpu_graph::ops::{Gemm as Attributes, GemmShape};
 use telegpu_graph::{DType, Result, Scalar, TensorSpec};
 
 use super::builder::Builder;
-use crate::ir::ScalarId;
 use crate::ir::dataflow::{Gemm, Primitive, Tensor};
+use crate::ir::{Reducer, ScalarId};
 
 /// Tensor cores read rows of a multiple of this many bytes.
 const ROW_BYTES: u64 = 16;
@@ -15,13 +15,16 @@ const SHORTEST_PADDED_SIDE: u64 = 256;
 const LEAST_PADDED_MULTIPLICATIONS: f64 = (1 << 29) as f64;
 /// A larger matrix is not copied only to gain speed, since the memory may not be there.
 const MOST_PADDED_ELEMENTS: u64 = 1 << 28;
+/// A library gives each matrix of a batch a whole block of threads. Up to this many multiplications, a loop is quicker.
+const MOST_LOOPED_MULTIPLICATIONS: u64 = 512;
+const LEAST_LOOPED_BATCH: u64 = 256;
 
-/// `takes_bias` allows a C that is one row to be added by the library's epilogue.
+/// `may_fuse` allows a C that is one row to be added by the library's epilogue, and tiny products to become a loop.
 pub fn decompose(
     builder: &mut Builder,
     attributes: &Attributes,
     operands: &[Tensor],
-    takes_bias: bool,
+    may_fuse: bool,
 ) -> Result<Tensor> {
     let shape = attributes.shape(&Vec::from_iter(operands.iter().map(|&operand| builder.spec(operand))))?;
     let alpha = builder.flow.scalars.len();
@@ -54,9 +57,12 @@ pub fn decompose(
     if builder.dtype(a).size() == 1 {
         return product.of_narrow_operands(builder, attributes.factor() != 1.0, c);
     }
+    if may_fuse && product.is_a_batch_of_tiny_ones() {
+        return product.looped(builder, c);
+    }
     let is_padded = product.gains_from_padding();
     if let Some(c) = c {
-        let is_bias = takes_bias && attributes.beta == 1.0 && is_row(builder.spec(c), &shape.result, shape.n);
+        let is_bias = may_fuse && attributes.beta == 1.0 && is_row(builder.spec(c), &shape.result, shape.n);
         if is_bias && !is_padded {
             product.gemm.bias = Some(product.operands.len());
             product.operands.push(c);
@@ -112,6 +118,35 @@ struct Product<'a> {
 impl Product<'_> {
     fn batch(&self) -> u64 {
         self.shape.batch.iter().product()
+    }
+
+    fn is_a_batch_of_tiny_ones(&self) -> bool {
+        let GemmShape { m, n, k, .. } = *self.shape;
+        (m * n).saturating_mul(k) <= MOST_LOOPED_MULTIPLICATIONS && self.batch() >= LEAST_LOOPED_BATCH
+    }
+
+    fn looped(self, builder: &mut Builder, c: Option<Tensor>) -> Result<Tensor> {
+        let result = &self.shape.result;
+        let wide = result.dtype().accumulator();
+        // Both become matrices × m × n × k, with an extent of 1 for the side that they lack.
+        let mut with_four_axes = |operand: Tensor, order: [usize; 4]| {
+            let longer = builder.reshape(operand, &[&builder.shape(operand)[..], &[1]].concat())?;
+            builder.permute(longer, &order)
+        };
+        let a =
+            with_four_axes(self.operands[0], if self.gemm.trans_a { [0, 2, 3, 1] } else { [0, 1, 3, 2] })?;
+        let b =
+            with_four_axes(self.operands[1], if self.gemm.trans_b { [0, 3, 1, 2] } else { [0, 3, 2, 1] })?;
+        let terms = builder.map(Mul, wide, &[a, b])?;
+        let sums = builder.reduce(Reducer::Sum, wide, terms, &[3])?;
+        let sums = builder.reshape(sums, result.shape())?;
+        let mut total = scaled(builder, sums, self.gemm.alpha)?;
+        if let Some(c) = c {
+            let c = builder.convert(c, wide)?;
+            let addend = scaled(builder, c, self.gemm.alpha + 1)?;
+            total = builder.map(Add, wide, &[total, addend])?;
+        }
+        builder.convert(total, result.dtype())
     }
 
     /// Returns m, n and k, each rounded up if it is the length of some stored row.

@@ -9,7 +9,7 @@ use crate::ir::dataflow::{Primitive, Tensor};
 use crate::ops::builder::Builder;
 
 pub struct SpelledOut {
-    /// Q, K, V and perhaps a mask.
+    /// Q, K, V, perhaps a mask, and perhaps the operand of `scaling`.
     pub operands: Vec<ValueId>,
     /// The nodes between the operands and the last product, which nothing else reads.
     pub absorbed: Vec<ValueId>,
@@ -18,6 +18,8 @@ pub struct SpelledOut {
     are_keys_columns: bool,
     /// Whether the mask is true where a key is hidden.
     is_mask_inverted: bool,
+    /// The multiplication or division by a number that only the launch knows. It is applied to Q.
+    scaling: Option<Elementwise>,
 }
 
 /// The way from Q and K to the scores.
@@ -26,6 +28,7 @@ struct Scores {
     k: ValueId,
     product: Gemm,
     scale: f64,
+    scaling: Option<(Elementwise, ValueId)>,
     mask: Option<ValueId>,
     is_mask_inverted: bool,
     nodes: Vec<ValueId>,
@@ -80,6 +83,10 @@ impl SpelledOut {
     ) -> Result<Tensor> {
         let by_head = operands.iter().map(|&operand| with_four_axes(builder, operand));
         let mut by_head = by_head.collect::<Result<Vec<_>>>()?;
+        if let Some(function) = self.scaling {
+            let number = by_head.remove(by_head.len() - 1);
+            by_head[0] = builder.map(function, builder.dtype(number), &[by_head[0], number])?;
+        }
         if self.are_keys_columns {
             by_head[1] = builder.permute(by_head[1], &[0, 1, 3, 2])?;
         }
@@ -100,7 +107,8 @@ impl Search<'_> {
         let (scores, mut absorbed) = self.softmax(weights)?;
         let found = self.masked(scores).or_else(|| self.scaled(scores))?;
         absorbed.extend(&found.nodes);
-        let operands = Vec::from_iter([found.q, found.k, v].into_iter().chain(found.mask));
+        let (scaling, number) = found.scaling.unzip();
+        let operands = Vec::from_iter([found.q, found.k, v].into_iter().chain(found.mask).chain(number));
 
         let [batch, heads, queries, keys] = self.extents(scores)?;
         let [.., width] = self.extents(found.q)?;
@@ -125,6 +133,7 @@ impl Search<'_> {
             },
             are_keys_columns: !found.product.trans_b,
             is_mask_inverted: found.is_mask_inverted,
+            scaling,
         })
     }
 
@@ -208,23 +217,38 @@ impl Search<'_> {
     }
 
     fn scaled(&self, value: ValueId) -> Option<Scores> {
-        let times = |product, factor: f64| {
-            let scores = self.unscaled(product)?;
-            Some(Scores { scale: scores.scale * factor, ..self.extended(scores, value)? })
+        let scaled_by = |function, product, operand| {
+            let mut scores = self.extended(self.unscaled(product)?, value)?;
+            match self.number(operand) {
+                Some(number) if function == Elementwise::Div => scores.scale /= number,
+                Some(number) => scores.scale *= number,
+                None if self.concrete.spec(operand).elements() == 1 => {
+                    scores.scaling = Some((function, operand))
+                }
+                None => return None,
+            }
+            Some(scores)
         };
         if let Some([product, divisor]) = self.applied(value, Elementwise::Div) {
-            return times(product, 1.0 / self.number(divisor)?);
+            return scaled_by(Elementwise::Div, product, divisor);
         }
         let Some([left, right]) = self.applied(value, Elementwise::Mul) else { return self.unscaled(value) };
-        [[left, right], [right, left]]
-            .into_iter()
-            .find_map(|[product, factor]| times(product, self.number(factor)?))
+        scaled_by(Elementwise::Mul, left, right).or_else(|| scaled_by(Elementwise::Mul, right, left))
     }
 
     fn unscaled(&self, value: ValueId) -> Option<Scores> {
         let (product, [q, k]) = self.product(value)?;
         let scale = product.factor();
-        Some(Scores { q, k, product, scale, mask: None, is_mask_inverted: false, nodes: vec![value] })
+        Some(Scores {
+            q,
+            k,
+            product,
+            scale,
+            scaling: None,
+            mask: None,
+            is_mask_inverted: false,
+            nodes: vec![value],
+        })
     }
 
     /// Adds a node that changes the scores, unless it also repeats them.
