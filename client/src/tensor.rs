@@ -198,6 +198,11 @@ impl Tensor {
         Ok(self.0.handle)
     }
 
+    /// Returns a number that only this tensor and its clones have, in any lease.
+    pub(crate) fn identity(&self) -> usize {
+        Arc::as_ptr(&self.0).addr()
+    }
+
     /// Returns the handle of a tensor that is to be overwritten, after checking that it has the result's type
     /// and shape.
     pub(crate) fn handle_for(&self, lease: &Arc<Lease>, result: &TensorSpec) -> Result<u64> {

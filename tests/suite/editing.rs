@@ -52,6 +52,7 @@ async fn state_is_updated_in_place_in_the_written_order(backend: Backend) {
     );
     assert_eq!(b.download().await.unwrap(), filled(F32, &[5000], 10946.0));
     assert_refused(graph.launch().input("b", &a).await, Reason::DataRace, "also another input");
+    assert_eq!(a.download().await.unwrap(), filled(F32, &[5000], 6765.0), "the refusal spares the state");
     assert_refused(
         graph.launch().input("b", filled(F32, &[5000], 0.0)).await,
         Reason::InvalidRequest,

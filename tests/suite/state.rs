@@ -339,4 +339,5 @@ async fn what_cannot_be_spared_or_donated_is_refused(backend: Backend) {
         Reason::InvalidRequest,
         "cannot be repeated",
     );
+    assert_eq!(x.download().await.unwrap(), counting(4, 0), "the refusal spares the tensor");
 }

@@ -414,3 +414,26 @@ def test_a_graph_too_large_to_draw_shows_as_a_table(gpu):
     assert inspection._repr_svg_() is None and len(inspection.written) == 701
     with pytest.raises(telegpu.LimitError, match=r"dot\(\)"):
         inspection.svg()
+
+
+def test_a_frozen_function_refuses_its_state_twice_and_keeps_it(gpu):
+    @gpu.graph(frozen=True)
+    def add(a, b):
+        a += b
+
+    x = gpu.tensor(np.float32([1, 2]))
+    with pytest.raises(telegpu.GraphError, match="also another input"):
+        add(x, x)
+    assert x.tolist() == [1, 2]
+
+
+def test_a_part_is_written_at_a_position_that_is_an_argument(gpu, graphs_made):
+    @gpu.graph
+    def put(cache, row, start, end):
+        telegpu.op("Assign", cache, row, start, end)
+
+    cache = gpu.zeros((3, 2))
+    for at in (2, 0):
+        put(cache, np.float32([at, 7]), np.array([at]), np.array([at + 1]))
+    assert cache.tolist() == [[0, 7], [0, 0], [2, 7]]
+    assert len(graphs_made) == 1

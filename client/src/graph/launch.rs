@@ -150,7 +150,7 @@ fn prepare(
     arguments.inputs.reverse();
     arguments.inputs.sort_by(|(left, _), (right, _)| left.cmp(right));
     arguments.inputs.dedup_by(|(left, _), (right, _)| left == right);
-    let specs = output_specs(version, &arguments.inputs)?;
+    let specs = output_specs(version, arguments)?;
 
     let mut request =
         LaunchGraphRequest { handle: *handle, repeat_count: arguments.times, ..Default::default() };
@@ -180,20 +180,17 @@ fn prepare(
 }
 
 /// Checks the inputs against the graph, and returns the type and shape of each output.
-fn output_specs(version: &Version, inputs: &[(String, Operand)]) -> Result<Arc<[TensorSpec]>> {
+fn output_specs(version: &Version, arguments: &Arguments) -> Result<Arc<[TensorSpec]>> {
     let checked = &version.checked;
-    let bound = version.bindings.iter().map(|(name, tensor)| (name, (tensor.spec(), None)));
-    let given = inputs.iter().map(|(name, operand)| (name, (operand.spec(), operand.on_host())));
+    let bound = version.bindings.iter().map(|(name, tensor)| (name, (tensor.spec(), Some(tensor), None)));
+    let given = arguments.inputs.iter();
+    let given = given.map(|(name, operand)| (name, (operand.spec(), operand.on_device(), operand.on_host())));
     let inputs = checked.arrange_inputs(bound.chain(given))?;
-    if let Some(&state) = checked.states().iter().find(|&&state| inputs[state].1.is_some()) {
-        refuse!(
-            InvalidRequest,
-            "input {} is state, which a launch updates in place; upload it first",
-            Quoted(checked.name(state))
-        );
-    }
+    // If the server refused the launch, its state and its donated inputs would be lost.
+    let outputs = arguments.outputs.iter().map(|(_, tensor)| tensor.identity());
+    checked.check_overwritten(|input| inputs[input].1.map(Tensor::identity), outputs, arguments.times)?;
     let known =
-        inputs.iter().enumerate().map(|(input, &(spec, values))| checked.known_input(input, spec, values));
+        inputs.iter().enumerate().map(|(input, &(spec, _, values))| checked.known_input(input, spec, values));
     version.output_specs(known.collect::<Result<_>>()?)
 }
 

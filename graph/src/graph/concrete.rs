@@ -33,7 +33,7 @@ impl Graph {
             Some(value) => Ok(Known { spec: spec.clone(), value: Some(value.clone()) }),
             None => refuse!(
                 InvalidRequest,
-                "input {} decides a shape, so send its values with the request; it may have {MAX_FOLDED_ELEMENTS} elements at most",
+                "input {} decides a shape, so send its values with the request, and not as a tensor on the device; it may have {MAX_FOLDED_ELEMENTS} elements at most",
                 Quoted(self.name(input))
             ),
         }

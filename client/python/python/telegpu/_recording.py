@@ -13,7 +13,7 @@ from . import _dtypes, _native, _trees, _views
 from ._errors import GraphError
 from ._session import Session, current
 from ._tensor import Tensor, is_array, operand_of
-from ._trace import Trace
+from ._trace import Trace, literal_of
 from ._values import Aliasing, Operand, dtype_of
 
 # The device computes with these in wider types, and for int8 it does so in a matrix product.
@@ -105,6 +105,8 @@ class Recording:
         operand = operand_of(value)
         declared = self.trace.input(name, dtype_of(operand), operand.shape)
         self.given[declared.name] = operand
+        if isinstance(operand, np.ndarray) and not self._copies_tensors:
+            declared.literal = literal_of(operand)
         # A frozen function looks at the arguments of each call for a gradient, so it must not keep those of the first.
         return Tensor(self.session, declared, [] if self._copies_tensors else [value])
 

@@ -25,6 +25,11 @@ Node: TypeAlias = tuple[str, str, list[str], list[str], dict[str, Any]]
 _results: Cache[list[tuple[str, tuple[int, ...]]]] = Cache(4096)
 
 
+def literal_of(array: Array) -> _native.Host | None:
+    """The values of an array that is small enough to decide a shape."""
+    return snapshot(array) if array.size <= _LARGEST_LITERAL else None
+
+
 def result_names(node: Node) -> list[str]:
     """The names under which a node's results are read."""
     return list(node[4].get("outputs", node[:1]))
@@ -132,7 +137,7 @@ class Trace:
     def _array(self, array: Array) -> Value:
         """The values are taken at once, since the function may change the array before it returns."""
         dtype = dtype_of(array)
-        literal = snapshot(array) if array.size <= _LARGEST_LITERAL else None
+        literal = literal_of(array)
         if not self._is_frozen:
             value = self.input("constant", dtype, array.shape)
             self.supplied[value.name] = literal or self._uploader.to_queue(array)

@@ -37,7 +37,11 @@ impl Admission<'_> {
         let inputs = inputs.iter().map(|(name, operand)| (name, operand));
         let inputs = device.graph.arrange_inputs(kept.with_bindings(inputs))?;
         let outputs = device.graph.arrange_outputs(outputs.iter().map(|(name, handle)| (name, *handle)))?;
-        check_overwritten(&device.graph, &inputs, &outputs, times)?;
+        device.graph.check_overwritten(
+            |input| resident(&inputs[input]),
+            outputs.iter().flatten().copied(),
+            times,
+        )?;
         let specs = self.specs_of(&inputs)?;
         let known = specs
             .iter()
@@ -197,53 +201,4 @@ impl Admission<'_> {
 
 fn resident(operand: &Operand) -> Option<Handle> {
     if let Operand::Resident(handle) = operand { Some(*handle) } else { None }
-}
-
-/// Checks that each state input is on the device, and that the launch uses a tensor that it overwrites only once. The
-/// graph's own check for races goes by names, and would miss two names for one tensor.
-fn check_overwritten(
-    graph: &Graph,
-    inputs: &[Operand],
-    outputs: &[Option<Handle>],
-    times: u32,
-) -> Result<()> {
-    if graph.states().is_empty() && graph.donated().is_empty() {
-        return Ok(());
-    }
-    let mut uses = foldhash::HashMap::<Handle, usize>::default();
-    for handle in inputs.iter().filter_map(resident) {
-        *uses.entry(handle).or_default() += 1;
-    }
-    let outputs = foldhash::HashSet::from_iter(outputs.iter().flatten());
-    for &state in graph.states() {
-        let name = Quoted(graph.name(state));
-        let Operand::Resident(handle) = inputs[state] else {
-            refuse!(
-                InvalidRequest,
-                "input {name} is state, which a launch updates in place; put it on the device first"
-            );
-        };
-        if uses[&handle] > 1 || outputs.contains(&handle) {
-            refuse!(
-                DataRace,
-                "the tensor of the state {name} is also another input or an output; give each its own"
-            );
-        }
-    }
-    for &donated in graph.donated() {
-        let name = Quoted(graph.name(donated));
-        if times > 1 {
-            refuse!(
-                InvalidRequest,
-                "input {name} is donated, so the launch cannot be repeated; make it state instead"
-            );
-        }
-        if resident(&inputs[donated]).is_some_and(|handle| uses[&handle] > 1) {
-            refuse!(
-                DataRace,
-                "the tensor that is donated as {name} is also another input; give each its own"
-            );
-        }
-    }
-    Ok(())
 }
