@@ -393,3 +393,60 @@ fn small_products_of_one_input_are_merged_unless_one_is_an_output() {
     "#]],
     );
 }
+
+#[test]
+fn long_odd_rows_are_concatenated_part_by_part() {
+    let build = |graph: &GraphBuilder<()>| {
+        graph.input("a", F16, [8192, 300]).concat(graph.input("b", F16, [8192, 701]), 1).output("y");
+    };
+    check(
+        build,
+        expect![[r#"
+        task 0: loop 8192 300
+          r0: f16 = in0[300, 1]
+          out0[1001, 1] = r0
+        loop 8192 701
+          r0: f16 = in1[701, 1]
+          out0[1001, 1]+300 = r0
+        scratch []
+    "#]],
+    );
+}
+
+#[test]
+fn two_reductions_in_a_row_are_one() {
+    let build = |graph: &GraphBuilder<()>| {
+        graph.input("x", F32, [5, 2, 7, 2]).reduce_max(&[3]).reduce_max(&[1]).output("y");
+    };
+    check(
+        build,
+        expect![[r#"
+        task 0: loop 5 reduce 2 7 reduce 2
+          r0: f32 = in0[28, 14, 2, 1]
+          r1: f32 = reduce Max r0
+          out0[7, 0, 1, 0] = r1
+        scratch []
+    "#]],
+    );
+}
+
+#[test]
+fn a_loop_scatters_its_result_for_a_reader_that_permutes_it() {
+    let build = |graph: &GraphBuilder<()>| {
+        graph.input("x", F32, [4, 6, 16]).softmax(-1).transpose(&[1, 0, 2]).output("y");
+    };
+    check(
+        build,
+        expect![[r#"
+        task 0: loop 4 6 reduce 16
+          r0: f32 = in0[96, 16, 1]
+          r1: f32 = reduce Max r0
+          r2: f32 = Sub r0 r1
+          r3: f32 = Exp r2
+          r4: f32 = reduce Sum r3
+          r5: f32 = Div r3 r4
+          out0[16, 64, 1] = r5
+        scratch []
+    "#]],
+    );
+}

@@ -129,10 +129,11 @@ impl Pairing {
     }
 }
 
-/// The tests of a range go along one axis each, and those along the same share their strides.
+/// A position that never moves has no strides, and the tests of ranges along one axis share theirs.
 fn count_positions(code: &Loop) -> usize {
+    let moving = code.positions().filter(|position| position.strides.iter().any(|&stride| stride != 0));
     let tests = code.values.iter().filter(|value| matches!(value.op, Op::InRange(..))).count();
-    code.positions().count() - tests + tests.min(code.axes.len())
+    moving.count().saturating_sub(tests) + tests.min(code.axes.len())
 }
 
 /// Walks a loop's axes from the innermost, and may take each in several factors.

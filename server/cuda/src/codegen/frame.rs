@@ -122,7 +122,8 @@ impl Writer<'_> {
 
     fn write_all_points(&mut self, kind: &'static str, blocks: u64) -> Written {
         let code = self.code;
-        (0..code.values.len()).for_each(|register| self.write_value(register));
+        let rest = self.write_early_loads(Vec::from_iter(0..code.values.len()));
+        rest.into_iter().for_each(|register| self.write_value(register));
         code.stores.iter().for_each(|store| self.write_point_store(store));
         code.failures.iter().for_each(|&failure| self.write_failure(failure));
         Written {

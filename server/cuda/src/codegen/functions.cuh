@@ -80,6 +80,10 @@ FUNCTION(GeluTanh, gelu_by_tanh<COARSE>(x))
 
 template <bool COARSE, typename T> INLINE T Where(bool condition, T x, T y) { return condition ? x : y; }
 
+#define KEEP_LOADS_ABOVE asm volatile("" ::: "memory")
+
+template <typename T> INLINE bool is_in_range(T position, T end) { return wrapping(position) < wrapping(end); }
+
 // The quotient of 32-bit numbers is a multiplication by `magic` and a shift.
 struct Divisor { unsigned magic, shift; };
 INLINE int quotient(int x, int, Divisor divisor) { return (__umulhi(x, divisor.magic) + x) >> divisor.shift; }

@@ -152,10 +152,11 @@ impl LineWriter<'_, '_> {
         pass.reductions.iter().for_each(|&register| self.declare_running(register));
         pass.point_values.iter().filter(is_scan).for_each(|&register| self.start_scan(register));
         self.begin_points();
-        for &register in &pass.point_values {
-            if self.lines.is_resident && std::mem::replace(&mut self.is_computed[register], true) {
-                continue;
-            }
+        let mut due = pass.point_values.clone();
+        if self.lines.is_resident {
+            due.retain(|&register| !std::mem::replace(&mut self.is_computed[register], true));
+        }
+        for register in self.writer.write_early_loads(due) {
             match code.values[register].op {
                 Op::Scan { operand, is_exclusive } => self.scan(register, operand, is_exclusive),
                 _ => self.writer.write_value(register),

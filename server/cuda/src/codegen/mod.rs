@@ -6,6 +6,7 @@
 
 mod accesses;
 mod batch;
+mod early_loads;
 mod frame;
 mod lines;
 mod mapping;

@@ -47,14 +47,15 @@ impl Writer<'_> {
             Op::Scalar(id) => {
                 format!("{}({})", held_type(dtype), self.bound("double", "scalar", Binding::Scalar(*id)))
             }
-            Op::Position(position) => self.whole_position(position),
+            Op::Position(position) => {
+                let offset = self.argument("i64", "offset", &position.offset.to_le_bytes());
+                format!("{offset} + {}", self.position_of_neighbour(position))
+            }
             Op::InRange(position, end) => {
                 variation.in_width &= !self.keeps_neighbours_together(position, *end);
-                format!(
-                    "u64({}) < {}",
-                    self.whole_position(position),
-                    self.argument("u64", "end", &end.to_le_bytes())
-                )
+                let offset = self.index("offset", position.offset);
+                let end = self.index("end", *end as i64);
+                format!("is_in_range<Index>({offset} + {}, {end})", self.position_of_neighbour(position))
             }
             Op::Apply(function, operands) => {
                 let operands =
@@ -76,11 +77,6 @@ impl Writer<'_> {
             wide @ ("double" | "i64") => self.argument(wide, "constant", &bits.to_le_bytes()),
             _ => self.argument("int", "constant", &(bits as u32).to_le_bytes()),
         }
-    }
-
-    fn whole_position(&mut self, position: &Affine) -> String {
-        let offset = self.argument("i64", "offset", &position.offset.to_le_bytes());
-        format!("{offset} + {}", self.position_of_neighbour(position))
     }
 
     /// Whether a thread's neighbours are always all inside a range, or all outside.

@@ -4,10 +4,15 @@ use telegpu_graph::{Result, ValueId, dense_strides, refuse};
 
 use super::expression::{Root, Target};
 use super::state::{Draft, Lowering, Memory, Phase};
-use crate::ir::dataflow::{Dataflow, Primitive, Tensor};
+use crate::ir::dataflow::{Dataflow, Node, Primitive, Tensor};
 use crate::ir::{Affine, Loop, Place, Step};
 use crate::passes::batch::MOST_LOOPS;
 use crate::passes::storage::MOST_INLINED_PARTS;
+
+/// A part whose runs have this many elements is written in whole sectors, but for their ends.
+const LONG_RUN: u64 = 256;
+/// For fewer elements, a launch for each part would cost more than it saves.
+const LEAST_ELEMENTS_IN_PARTS: u64 = 1 << 22;
 
 /// A step with the graph's nodes whose work it does.
 pub type Lowered = (Step, Vec<ValueId>);
@@ -65,7 +70,9 @@ impl Lowering<'_> {
             Primitive::Kernel(launch) => {
                 Vec::from_iter(self.kernel(tensor, launch).map(|step| (step, Vec::new())))
             }
-            Primitive::Concat { axis } if operands.len() > MOST_INLINED_PARTS => self.parts(tensor, *axis)?,
+            Primitive::Concat { axis } if self.is_written_in_parts(node, *axis) => {
+                self.parts(tensor, *axis)?
+            }
             Primitive::Write { input, position } => vec![self.write(operands[0], *input, position)?],
             Primitive::Output { index, is_aliased } => self.output(operands[0], *index, *is_aliased)?,
             Primitive::Fail { check } => vec![alone(self.build(Root::Fail { node: tensor, check: *check })?)],
@@ -85,6 +92,15 @@ impl Lowering<'_> {
     ) -> Result<(Loop, Vec<ValueId>)> {
         let memory = Memory { place, dtype: self.flow.nodes[source].spec.dtype() };
         self.build(Root::Copy { source, target: Target { memory, position } })
+    }
+
+    /// Rows of an odd length are moved an element at a time, and a test of its part would double the work for each.
+    fn is_written_in_parts(&self, node: &Node, axis: usize) -> bool {
+        let run_of = |node: &Node| node.spec.shape()[axis..].iter().product::<u64>();
+        let is_long_copy =
+            |&part: &Tensor| run_of(&self.flow.nodes[part]) >= LONG_RUN && self.is_only_moved(part);
+        let has_odd_rows = run_of(node) % 2 == 1 && node.spec.elements() >= LEAST_ELEMENTS_IN_PARTS;
+        node.operands.len() > MOST_INLINED_PARTS || (has_odd_rows && node.operands.iter().all(is_long_copy))
     }
 
     fn parts(&mut self, tensor: Tensor, axis: usize) -> Result<Vec<Lowered>> {

@@ -57,7 +57,7 @@ impl Lowering<'_> {
     }
 
     /// Whether each element comes from memory as it is.
-    fn is_only_moved(&self, tensor: Tensor) -> bool {
+    pub fn is_only_moved(&self, tensor: Tensor) -> bool {
         let base = self.chain_of_views(tensor).last().copied().unwrap_or(tensor);
         let node = &self.flow.nodes[base];
         match node.op {
