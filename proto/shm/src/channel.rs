@@ -175,6 +175,11 @@ impl Channel {
         self.announced()
     }
 
+    /// Returns whether bytes have come that no `receive` has given out yet.
+    pub fn has_unread(&self) -> bool {
+        !self.unread.waiting().is_empty() || !self.rings.incoming().is_empty()
+    }
+
     /// Returns whether bytes are waiting for room in the ring.
     pub fn has_unsent(&self) -> bool {
         !self.unsent.waiting().is_empty()

@@ -18,7 +18,7 @@ use crate::libraries::Selection;
 use crate::matmul::{Bench, Matmul};
 use crate::program::{Launcher, Options, Program};
 use crate::rates;
-use crate::timing::{Fence, Timers};
+use crate::timing::{Circumstances, Fence, Timers};
 
 /// From this size on, asking the driver for its free memory costs little beside the work to come.
 const ASK_FIRST_BYTES: u64 = 256 << 20;
@@ -204,7 +204,13 @@ impl Backend for Cuda {
         if is_exclusive {
             stream.wait_for(&self.exclusive_end)?;
         }
-        let started = self.timers.time(&self.device, stream, &fence, work, |work| self.start(stream, work));
+        // Only a caller's kernel or the hardware can cause a fault. A copy notices that before any result reaches a caller.
+        let is_trusted =
+            matches!(work, Work::Replay { .. }) && self.launcher.callers_kernels.borrow().is_empty();
+        let circumstances = Circumstances { waits: is_exclusive || !after.is_empty(), is_trusted };
+        let started = self
+            .timers
+            .time(&self.device, stream, &fence, circumstances, work, |work| self.start(stream, work));
         match started.and_then(|()| if is_exclusive { stream.record(&self.exclusive_end) } else { Ok(()) }) {
             Ok(()) => Ok(fence),
             Err(error) => stream.synchronize().and(Err(error)),
@@ -212,6 +218,6 @@ impl Backend for Cuda {
     }
 
     fn poll(&self, fence: &Fence) -> Result<Option<Finished>> {
-        fence.poll()
+        self.timers.poll(fence)
     }
 }

@@ -1,6 +1,6 @@
 //! Merges identical runs that queue up behind one another into one run with a repeat count.
 //!
-//! The two events that time a run keep the device from the next for 3 µs, which is a fifth of a small launch.
+//! The event that ends a run keeps the device from the next for 1.5 µs, which is over half of a tiny launch.
 
 use std::rc::{Rc, Weak};
 use std::time::Duration;
@@ -13,6 +13,10 @@ use crate::prepared::Prepared;
 
 /// The first run of a batch is answered no later than this after its own end.
 const LONGEST_BATCH: Duration = Duration::from_millis(1);
+/// The worker answers nobody while it launches a batch, and callers send no more until they are answered.
+const MOST_IN_A_BATCH: usize = 24;
+/// With this many series on the device, the others fill each one's gaps, and holding runs would only delay their answers.
+const SERIES_THAT_FILL_THE_DEVICE: usize = 3;
 const MAX_SERIES: usize = 16;
 /// With more tensors, comparing runs would cost more than merging saves.
 const MAX_TENSORS: usize = 32;
@@ -68,6 +72,8 @@ impl<J> Repeats<J> {
 
     /// Gives the batch that has been held longest among those that are due. Pass its job to [`extend`](Self::extend).
     pub fn take(&mut self, even_if_early: bool) -> Option<Batch> {
+        let running = self.series.iter().filter(|series| series.jobs[1].strong_count() > 0);
+        let even_if_early = even_if_early || running.count() >= SERIES_THAT_FILL_THE_DEVICE;
         let is_due = |Series { run, jobs, held, .. }: &Series<J>| {
             !held.is_empty()
                 && (even_if_early
@@ -78,7 +84,7 @@ impl<J> Repeats<J> {
         let (series, _) = due.min_by_key(|(_, series)| series.held[0])?;
         let Series { payer, run, held, .. } = &mut self.series[series];
         let fitting = LONGEST_BATCH.div_duration_f64(run.estimate) as usize;
-        let count = fitting.clamp(1, held.len());
+        let count = fitting.clamp(1, MOST_IN_A_BATCH).min(held.len());
         let request = held.remove(count - 1);
         if count > 1 {
             self.followers.insert(request, held.drain(..count - 1).collect());
@@ -154,6 +160,26 @@ mod tests {
         let due = [2, 3, 4]
             .map(|request| repeats.hold(request, 7, run(0, 1, 300)) && repeats.take(false).is_some());
         assert_eq!(due, [false, false, true]);
+    }
+
+    #[test]
+    fn a_batch_of_tiny_runs_has_a_limit_too() {
+        let (mut repeats, _jobs) = busy_with(run(0, 1, 1));
+        assert!((2..32).all(|request| repeats.hold(request, 7, run(0, 1, 1))));
+        let counts = std::iter::from_fn(|| repeats.take(true).map(|batch| batch.count));
+        assert_eq!(Vec::from_iter(counts), [24, 6]);
+    }
+
+    #[test]
+    fn nothing_is_held_while_other_series_fill_the_device() {
+        let (mut repeats, jobs) = busy_with(run(0, 1, 10));
+        assert!(repeats.hold(2, 7, run(0, 1, 10)));
+        let due = [2, 3].map(|output| {
+            let other = run(0, output, 10);
+            repeats.begin(7, launch_of(other), other, Some(Rc::downgrade(&jobs[1])));
+            repeats.take(false).is_some()
+        });
+        assert_eq!(due, [false, true]);
     }
 
     #[test]

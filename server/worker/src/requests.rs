@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use telegpu_compiler::Backend;
 use telegpu_graph::{Error, Reason, Result, TensorSpec, refuse};
 use telegpu_ipc::messages::{Detail, FromWorker, Outcome, Report, Request, TensorId, ToWorker, Transfer};
-use telegpu_shm::Payer;
+use telegpu_shm::{Channel, Payer};
 
 use crate::disposal;
 use crate::prepared::Prepared;
@@ -38,7 +38,7 @@ impl<B: Backend> Worker<B> {
                     break;
                 }
             }
-            was_active |= self.reap().map_err(|fatal| self.die(fatal))?;
+            was_active |= self.reap(Channel::has_unread).map_err(|fatal| self.die(fatal))?;
             was_active |= self.start_repeats(false).map_err(|fatal| self.die(fatal))?;
             was_active |= self.report_plans().map_err(|fatal| self.die(fatal))?;
             was_active |= disposal::free_some();

@@ -87,8 +87,19 @@ struct Lane<B: Backend> {
     jobs: VecDeque<Rc<Job<B>>>,
 }
 
+impl<B: Backend> Lane<B> {
+    fn pop_finished(&mut self, backend: &B) -> Result<Option<(Rc<Job<B>>, Finished)>> {
+        let is_free_to_end = |job: &&Rc<Job<B>>| !job.purpose.verdict().is_some_and(Verdict::awaits_a_source);
+        let Some(job) = self.jobs.front().filter(is_free_to_end) else { return Ok(None) };
+        let Some(finished) = backend.poll(&job.fence)? else { return Ok(None) };
+        Ok(self.jobs.pop_front().map(|job| (job, finished)))
+    }
+}
+
 pub struct StreamPool<B: Backend> {
     lanes: Vec<Lane<B>>,
+    /// The lane that was polled last.
+    polled: usize,
     counters: StreamCounters,
     meter: Meter,
     /// Whose run was the latest, and when one last followed another user's.
@@ -105,6 +116,7 @@ impl<B: Backend> StreamPool<B> {
     pub fn new(limit: usize) -> Self {
         Self {
             lanes: Vec::new(),
+            polled: 0,
             meter: Meter::default(),
             latest_payer: None,
             latest_change: None,
@@ -200,54 +212,66 @@ impl<B: Backend> StreamPool<B> {
         Ok(reference)
     }
 
-    /// Ends the jobs that have finished, and gives the request and outcome of each that has one.
-    pub fn reap(&mut self, backend: &B) -> Result<Vec<Option<Ended>>> {
+    /// Ends jobs that have finished, and gives the request and outcome of each that has one.
+    ///
+    /// Polling a stream can take as long as a launch. So this stops at the first stream that has news, or after
+    /// which the worker `has_other_work`, and goes on from there the next time.
+    pub fn reap(&mut self, backend: &B, has_other_work: impl Fn() -> bool) -> Result<Vec<Option<Ended>>> {
         let mut finished = Vec::new();
-        for lane in &mut self.lanes {
-            while let Some(job) = lane.jobs.front()
-                && !job.purpose.verdict().is_some_and(Verdict::awaits_a_source)
-                && let Some(Finished { device_time, bad_index }) = backend.poll(&job.fence)?
-            {
-                let own_time = match &job.purpose {
-                    Purpose::Run(_, Runs { loaded, run: Run { segment, times, estimate, .. }, .. }) => {
-                        let pace = &loaded.segments[*segment as usize].pace;
-                        loaded.device_time.set(loaded.device_time.get() + device_time);
-                        let now = Instant::now();
-                        let each = device_time / *times;
-                        let time = if job.is_crowded {
-                            device_time.min(CROWDED_ESTIMATES * *estimate)
-                        } else {
-                            device_time
-                        };
-                        if !job.is_crowded
-                            && self.latest_change.is_none_or(|change| now - change > AFTER_EFFECT)
-                        {
-                            pace.note_alone(each);
-                            self.meter.finish(now, *estimate > LONG_RUN, time)
-                        } else {
-                            self.meter.finish(now, *estimate > LONG_RUN, time).mul_f64(pace.own_share(each))
-                        }
-                    }
-                    _ => device_time,
-                };
-                let own_failure = bad_index.map(|bad_index| job.purpose.explain(bad_index));
-                let outcome = match job.purpose.verdict().and_then(|verdict| verdict.end_job(own_failure)) {
-                    Some(failure) => Err(failure.clone()),
-                    None => Ok(Outcome {
-                        device_time,
-                        bill: own_time.max(job.preparation),
-                        is_cache_hit: matches!(&job.purpose, Purpose::Run(_, runs) if runs.is_cache_hit),
-                        ..Outcome::default()
-                    }),
-                };
-                finished.push(match job.purpose {
-                    Purpose::Run(request, _) | Purpose::Copy(request, _) => Some((request, outcome)),
-                    Purpose::Setup => None,
-                });
-                lane.jobs.pop_front();
+        for lane in (self.polled + 1..self.lanes.len()).chain(0..self.lanes.len().min(self.polled + 1)) {
+            if self.lanes[lane].jobs.is_empty() {
+                continue;
+            }
+            self.polled = lane;
+            while let Some((job, news)) = self.lanes[lane].pop_finished(backend)? {
+                finished.push(self.end(&job, news));
+            }
+            if !finished.is_empty() || has_other_work() {
+                break;
             }
         }
         Ok(finished)
+    }
+
+    fn end(&mut self, job: &Job<B>, Finished { device_time, bad_index }: Finished) -> Option<Ended> {
+        let own_time = match &job.purpose {
+            Purpose::Run(_, runs) => self.own_time(runs, job.is_crowded, device_time),
+            _ => device_time,
+        };
+        let own_failure = bad_index.map(|bad_index| job.purpose.explain(bad_index));
+        let outcome = match job.purpose.verdict().and_then(|verdict| verdict.end_job(own_failure)) {
+            Some(failure) => Err(failure.clone()),
+            None => Ok(Outcome {
+                device_time,
+                bill: own_time.max(job.preparation),
+                is_cache_hit: matches!(&job.purpose, Purpose::Run(_, runs) if runs.is_cache_hit),
+                ..Outcome::default()
+            }),
+        };
+        match job.purpose {
+            Purpose::Run(request, _) | Purpose::Copy(request, _) => Some((request, outcome)),
+            Purpose::Setup => None,
+        }
+    }
+
+    /// Notes the end of these runs, and returns the part of their time that their user pays for.
+    fn own_time(
+        &mut self,
+        Runs { loaded, run, .. }: &Runs<B>,
+        is_crowded: bool,
+        device_time: Duration,
+    ) -> Duration {
+        loaded.device_time.set(loaded.device_time.get() + device_time);
+        let now = Instant::now();
+        let time = if is_crowded { device_time.min(CROWDED_ESTIMATES * run.estimate) } else { device_time };
+        let metered = self.meter.finish(now, run.estimate > LONG_RUN, time);
+        let pace = &loaded.segments[run.segment as usize].pace;
+        let each = device_time / run.times;
+        if is_crowded || self.latest_change.is_some_and(|change| now - change <= AFTER_EFFECT) {
+            return metered.mul_f64(pace.own_share(each));
+        }
+        pace.note_alone(each);
+        metered
     }
 
     pub fn is_idle(&self) -> bool {

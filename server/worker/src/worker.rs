@@ -9,7 +9,7 @@ use telegpu_compiler::{Backend, Ledger, Work};
 use telegpu_graph::{Error, Result};
 use telegpu_ipc::messages::{FromWorker, LaunchId, Outcome, Settings, ToWorker};
 use telegpu_ipc::{Mailbox, SPIN_WHILE_BUSY};
-use telegpu_shm::Tally;
+use telegpu_shm::{Channel, Tally};
 
 use crate::cache::PlanCache;
 use crate::graphs::Graphs;
@@ -111,7 +111,7 @@ impl<B: Backend> Worker<B> {
 
     pub(crate) fn wait_for_a_job(&mut self) -> Result<()> {
         let since = Instant::now();
-        while !self.reap()? {
+        while !self.reap(|_| false)? {
             if let Some(nap) = self.nap(since) {
                 std::thread::sleep(nap);
             }
@@ -119,9 +119,9 @@ impl<B: Backend> Worker<B> {
         Ok(())
     }
 
-    /// Reports the jobs that have finished, and says whether there were any.
-    pub(crate) fn reap(&mut self) -> Result<bool> {
-        let finished = self.streams.reap(&self.backend)?;
+    /// Reports jobs that have finished, and says whether there were any. It may overlook some if there is other work.
+    pub(crate) fn reap(&mut self, has_other_work: impl Fn(&Channel) -> bool) -> Result<bool> {
+        let finished = self.streams.reap(&self.backend, || has_other_work(&self.front.channel))?;
         if finished.is_empty() {
             return Ok(false);
         }

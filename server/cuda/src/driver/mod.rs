@@ -22,5 +22,5 @@ pub use link::module_bytes;
 pub use memory::{DeviceBuffer, Pool};
 pub use module::{Geometry, Kernel, Module};
 pub use node::Node;
-pub use pinned::{PinnedRange, PinnedStatus};
+pub use pinned::{PinnedMark, PinnedRange, PinnedStatus};
 pub use stream::{Event, Stream};

@@ -3,12 +3,14 @@
 use std::ffi::c_void;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Acquire;
+use std::sync::atomic::fence;
 
 use telegpu_graph::{Error, Result, refuse};
 use telegpu_shm::Region;
 
 use super::{Device, DeviceBuffer, Stream};
-use crate::api::{Status, cu, fetch};
+use crate::api::{Status, cu, fetch, required};
 
 /// Part of a region, registered with the driver so that copies go straight over the bus.
 pub struct PinnedRange {
@@ -94,6 +96,43 @@ impl PinnedStatus {
 }
 
 impl Drop for PinnedStatus {
+    fn drop(&mut self) {
+        // SAFETY: the address came from the driver, and is not used again.
+        unsafe { cu::cuMemFreeHost(self.0.cast()) };
+    }
+}
+
+/// A number that a stream sets when it gets there, and that the host reads with no call to the driver.
+pub struct PinnedMark(*mut u32);
+
+impl PinnedMark {
+    /// Fails where streams cannot write to memory. The number starts at 0.
+    pub fn new(_: &Device, stream: &Stream) -> Result<Self> {
+        // SAFETY: the call writes the address.
+        let address =
+            unsafe { fetch("pin a mark", |address| cu::cuMemAllocHost_v2(address, size_of::<u32>())) }?;
+        let mark = Self(address.cast());
+        mark.set(stream, 0)?;
+        stream.synchronize()?;
+        Ok(mark)
+    }
+
+    pub fn set(&self, stream: &Stream, number: u32) -> Result<()> {
+        let write = required(&cu::WRITE_VALUE)?;
+        // SAFETY: pinned memory has the same address on the device, and no reference to it is ever made.
+        unsafe { write(stream.0, self.0 as u64, number, 0) }.or_fail("mark the end of a run")
+    }
+
+    /// Whatever the stream wrote to the host before it set this number can be read afterwards.
+    pub fn get(&self) -> u32 {
+        // SAFETY: the memory is live and aligned, and any bits are a number.
+        let number = unsafe { self.0.read_volatile() };
+        fence(Acquire);
+        number
+    }
+}
+
+impl Drop for PinnedMark {
     fn drop(&mut self) {
         // SAFETY: the address came from the driver, and is not used again.
         unsafe { cu::cuMemFreeHost(self.0.cast()) };

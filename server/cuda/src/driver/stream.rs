@@ -15,6 +15,11 @@ impl Stream {
         unsafe { fetch("make a stream", |stream| cu::cuStreamCreate(stream, flags)) }.map(Self)
     }
 
+    /// No other stream has this number while this one lives.
+    pub fn id(&self) -> usize {
+        self.0.addr()
+    }
+
     pub fn record(&self, event: &Event) -> Result<()> {
         // SAFETY: both handles are live.
         unsafe { cu::cuEventRecord(event.0, self.0) }.or_fail("record an event")
@@ -48,7 +53,19 @@ impl Event {
 
     /// `None` until both have happened. As a way to poll, this notices the end 1.5 µs sooner than a query.
     pub fn since(&self, earlier: &Event) -> Result<Option<Duration>> {
-        let elapsed = required(&cu::EVENT_ELAPSED_TIME)?;
+        self.since_by(earlier, required(&cu::EVENT_ELAPSED_TIME)?)
+    }
+
+    /// The same, except that a fault on the device may go unnoticed. On newer drivers that takes a tenth of the time.
+    pub fn since_unchecked(&self, earlier: &Event) -> Result<Option<Duration>> {
+        self.since_by(earlier, required(&cu::EVENT_ELAPSED_TIME_UNCHECKED.or(*cu::EVENT_ELAPSED_TIME))?)
+    }
+
+    fn since_by(
+        &self,
+        earlier: &Event,
+        elapsed: unsafe extern "C" fn(*mut f32, CUevent, CUevent) -> CUresult,
+    ) -> Result<Option<Duration>> {
         let mut milliseconds = 0.0;
         // SAFETY: both handles are live, and the call writes the time.
         match unsafe { elapsed(&mut milliseconds, earlier.0, self.0) } {
