@@ -216,7 +216,7 @@ class Tensor(TensorBase):
         return _views.mark_element(result, self) if subscript.is_element else _views.mark_view(result, self)
 
     def __setitem__(self, key: Any, values: Any) -> NoReturn:
-        raise DTypeError("a part of a tensor cannot be assigned to; assign() the whole, as with telegpu.where()")
+        raise DTypeError("a part of a tensor cannot be assigned to; assign() the whole, or use telegpu.op('Assign')")
 
     __add__, __radd__, __iadd__ = _operator("Add")
     __sub__, __rsub__, __isub__ = _operator("Sub")
