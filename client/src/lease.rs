@@ -70,7 +70,8 @@ impl Lease {
         };
         let route = Route::new(connection, terms.lease_id.clone(), local_socket.filter(|_| ring.is_some()));
         let (cancel, cancellations) = mpsc::unbounded_channel();
-        let commands = Commands::new(terms.max_message_bytes, cancel, Waits::new(spin));
+        let commands =
+            Commands::new(terms.max_message_bytes, cancel, Waits::new(spin), route.connection.tasks.clone());
         if let Some(ring) = ring {
             commands.use_ring(Arc::new(ring));
         }

@@ -111,10 +111,10 @@ impl Waits {
         }
     }
 
-    /// Calls `exchange` whenever there is news, until that says true or the limit has passed.
+    /// Calls `look` until that says true or the limit has passed.
     ///
     /// This saves the hand-over from the task that polls to the one that waits, which may be on another thread.
-    pub async fn watch(&self, has_news: impl Fn() -> bool, exchange: impl Fn() -> bool) {
+    pub async fn watch(&self, look: impl Fn() -> bool) {
         if !self.was_quick.load(Relaxed) {
             return;
         }
@@ -128,10 +128,16 @@ impl Waits {
             }
             let end =
                 Instant::now() + if round < YIELDS_BEFORE_WATCHING { Duration::ZERO } else { WATCH_SLICE };
-            while !has_news() && Instant::now() < end {
+            loop {
+                if look() {
+                    return;
+                }
+                if Instant::now() >= end {
+                    break;
+                }
                 std::hint::spin_loop();
             }
-            if exchange() || start.elapsed() >= self.limit {
+            if start.elapsed() >= self.limit {
                 return;
             }
             give_way_if_long(start);

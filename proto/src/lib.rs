@@ -8,6 +8,7 @@ pub mod envelope;
 mod findings;
 #[cfg(target_os = "linux")]
 pub mod same_host;
+pub mod socket;
 
 pub use convert::error::{error_from_status, grpc_code, refusal_in, status_from_error};
 

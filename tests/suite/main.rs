@@ -28,6 +28,7 @@ mod narrow_gemm;
 mod operations;
 mod order;
 mod packed_attention;
+mod polling;
 mod prepared;
 mod random_graphs;
 mod reconnect;

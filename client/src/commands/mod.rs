@@ -22,6 +22,7 @@ use tokio::sync::{mpsc, oneshot};
 pub use payload::Payload;
 pub use ticket::Ticket;
 
+use crate::connection::Tasks;
 use crate::same_host::Ring;
 use crate::spin::Waits;
 use payload::ENVELOPE_BYTES;
@@ -39,6 +40,8 @@ pub struct Commands {
     cancellations: mpsc::UnboundedSender<u64>,
     state: Mutex<State>,
     pub waits: Waits,
+    /// These carry the commands while there is no ring.
+    tasks: Tasks,
 }
 
 #[derive(Default)]
@@ -64,8 +67,13 @@ struct Outage {
 }
 
 impl Commands {
-    pub fn new(max_message_bytes: u64, cancellations: mpsc::UnboundedSender<u64>, waits: Waits) -> Arc<Self> {
-        Arc::new(Self { max_message_bytes, cancellations, state: Mutex::default(), waits })
+    pub fn new(
+        max_message_bytes: u64,
+        cancellations: mpsc::UnboundedSender<u64>,
+        waits: Waits,
+        tasks: Tasks,
+    ) -> Arc<Self> {
+        Arc::new(Self { max_message_bytes, cancellations, state: Mutex::default(), waits, tasks })
     }
 
     pub fn submit(&self, payload: impl Into<Payload>) -> Result<Ticket> {
@@ -90,29 +98,41 @@ impl Commands {
             }
             outage.queued_bytes += bytes + COMMAND_OVERHEAD_BYTES;
         }
-        // A command that finds the queue empty goes into the ring at once. Those behind it are sent in batches.
+        // A command that finds the queue empty is sent at once, by this thread. Those behind it are sent in batches.
         let is_first = state.queue.len() == 0;
-        let goes_at_once = is_first && payload.is_encoded() && state.ring.is_some();
+        let goes_at_once = is_first && payload.is_encoded();
+        let is_free = payload.is_free;
         let ticket = state.queue.push(payload);
-        if goes_at_once {
-            state.send_through_ring();
-        } else {
-            state.wake_sender();
+        let mut sender = None;
+        match (goes_at_once, &state.ring) {
+            (true, Some(_)) => state.send_through_ring(),
+            // Nobody waits for a free, so it can share the next command's system call.
+            (true, None) if !is_free => sender = state.sender.take(),
+            _ => state.wake_sender(),
         }
         if is_first {
             self.waits.begin_or_end();
         }
+        drop(state);
+        if let Some(sender) = sender {
+            self.tasks.run_for(sender);
+        }
         Ok(ticket)
     }
 
-    /// Waits for a command's outcome. If that is due soon through a ring, the waiting thread itself watches for it.
+    /// Waits for a command's outcome. If that is due soon, the waiting thread itself watches for it.
     pub async fn wait(&self, ticket: &Ticket) -> Result<Reply> {
-        if !ticket.is_settled()
-            && let Some(ring) = self.ring()
-        {
-            let has_news = || ticket.is_settled() || ring.has_news();
-            let exchange = || !self.exchange() || ticket.is_settled();
-            self.waits.watch(has_news, exchange).await;
+        if !ticket.is_settled() {
+            let ring = self.ring();
+            let look = || {
+                match &ring {
+                    Some(ring) if ring.has_news() && !self.exchange() => return true,
+                    Some(_) => {}
+                    None => self.tasks.look(),
+                }
+                ticket.is_settled()
+            };
+            self.waits.watch(look).await;
         }
         ticket.wait().await
     }

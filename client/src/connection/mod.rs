@@ -3,6 +3,7 @@
 mod bearer;
 mod failure;
 mod resend;
+mod tasks;
 mod tls;
 mod transport;
 
@@ -11,18 +12,24 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use hyper_util::client::legacy::connect::HttpConnector;
+use hyper_util::rt::TokioIo;
 use telegpu_graph::{Error, Result};
+use telegpu_proto::socket::PolledSocket;
 use telegpu_proto::v1::diagnostics_service_client::DiagnosticsServiceClient;
 use telegpu_proto::v1::usage_service_client::UsageServiceClient;
 use telegpu_proto::v1::{
     EndLeaseRequest, ExamineMachineRequest, GetServerInfoRequest, GetUsageRequest, ListDevicesRequest,
 };
 use telegpu_proto::{SERVER_ID_HEADER, http2};
+use tokio::net::TcpStream;
 use tonic::metadata::AsciiMetadataValue;
 use tonic::service::interceptor::InterceptedService;
 use tonic::transport::{Endpoint, Uri};
 use tonic::{Request, Response, Status};
+use tower::ServiceExt;
 
+pub(crate) use tasks::Tasks;
 pub use transport::Transport;
 
 use crate::address::{loopback_addresses, parse_address};
@@ -55,6 +62,7 @@ pub struct Connection {
     /// Behind a proxy, calls go to the server with this id.
     server_id: Option<AsciiMetadataValue>,
     pub(crate) channel: Channel,
+    pub(crate) tasks: Tasks,
 }
 
 impl Connection {
@@ -85,8 +93,9 @@ impl Connection {
             endpoint = tls::enable(endpoint, &uri, &credentials)?;
         }
         let has_answered = Arc::default();
-        let channel = channel(&endpoint, &bearer, &has_answered);
-        Ok(Self { endpoint, bearer, uri, credentials, has_answered, server_id: None, channel })
+        let (tasks, transport) = Tasks::start(|tasks| connect_on(tasks, &endpoint));
+        let channel = channel(transport, &bearer, &has_answered);
+        Ok(Self { endpoint, bearer, uri, credentials, has_answered, server_id: None, channel, tasks })
     }
 
     /// Returns the connection for acting as an admin or running kernels. If this account runs the server with
@@ -206,7 +215,7 @@ impl Connection {
 
     /// Opens another connection to the same server.
     pub(crate) fn sibling(&self) -> Channel {
-        channel(&self.endpoint, &self.bearer, &self.has_answered)
+        channel(self.endpoint.connect_lazy(), &self.bearer, &self.has_answered)
     }
 
     pub(crate) async fn promptly<T>(
@@ -228,7 +237,22 @@ impl Connection {
     }
 }
 
-fn channel(endpoint: &Endpoint, bearer: &Bearer, has_answered: &Arc<AtomicBool>) -> Channel {
-    let resending = Resending { channel: endpoint.connect_lazy(), has_answered: has_answered.clone() };
+/// Makes a connection that runs on these tasks, and whose socket they watch.
+fn connect_on(tasks: &Tasks, endpoint: &Endpoint) -> tonic::transport::Channel {
+    let mut connector = HttpConnector::new();
+    connector.enforce_http(false);
+    connector.set_nodelay(true);
+    connector.set_connect_timeout(Some(PATIENCE));
+    let endpoint = endpoint.clone().executor(tasks.clone());
+    let tasks = tasks.clone();
+    endpoint.connect_with_connector_lazy(connector.map_response(move |stream: TokioIo<TcpStream>| {
+        let socket = PolledSocket::new(stream.into_inner());
+        tasks.watch(socket.watcher());
+        TokioIo::new(socket)
+    }))
+}
+
+fn channel(transport: tonic::transport::Channel, bearer: &Bearer, has_answered: &Arc<AtomicBool>) -> Channel {
+    let resending = Resending { channel: transport, has_answered: has_answered.clone() };
     InterceptedService::new(resending, bearer.clone())
 }

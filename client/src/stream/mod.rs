@@ -26,7 +26,8 @@ pub async fn carry(route: Route, commands: Arc<Commands>) {
     // Whatever ended the ring, gRPC either goes on or gives the cause.
     route.leave_shared_memory();
     if commands.ending().is_none() {
-        commands.end(grpc::carry(&route, &commands).await);
+        let tasks = route.connection.tasks.clone();
+        tasks.adopt(async move { commands.end(grpc::carry(&route, &commands).await) }).await;
     }
 }
 

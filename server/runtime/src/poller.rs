@@ -10,6 +10,7 @@ use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use telegpu_ipc::SPIN_WHILE_BUSY;
+use telegpu_proto::socket::{LOOK_BYTES, SocketWatcher};
 use telegpu_shm::RingWatcher;
 use tokio::sync::Notify;
 
@@ -17,6 +18,10 @@ use tokio::sync::Notify;
 const WATCH_BESIDE_SOCKETS: Duration = Duration::from_nanos(1500);
 /// While none do, the sockets are looked at only this often, so that news in a ring is nearly always seen at once.
 const WATCH_ALONE: Duration = Duration::from_micros(40);
+/// While they all come by one socket, that is watched like a ring, and the others are looked at this often.
+const WATCH_ONE_SOCKET: Duration = Duration::from_micros(20);
+/// That begins after this many short reads in a row from the same socket.
+const READS_BEFORE_WATCHING: u32 = 16;
 
 /// Any thread may hand out a worker's answer, and so wake a task of another thread, which must then stop watching.
 static ANSWERS: AtomicU64 = AtomicU64::new(0);
@@ -48,6 +53,8 @@ struct Poller {
     has_socket_activity: Cell<bool>,
     is_awake: Cell<bool>,
     latest_socket_activity: Cell<Option<Instant>>,
+    latest_socket: RefCell<SocketWatcher>,
+    short_reads_in_a_row: Cell<u32>,
     /// This thread has handed out or noticed this many of the answers.
     known_answers: Cell<u64>,
     wake: Arc<Notify>,
@@ -62,6 +69,20 @@ struct Watched {
 /// Says that this thread's sockets will soon have more for it to do.
 pub fn stay_awake() {
     with_poller(|poller| poller.has_socket_activity.set(true));
+}
+
+/// Says that this thread has read that many bytes from a socket.
+pub fn note_read(socket: &SocketWatcher, bytes: usize) {
+    POLLER.with(|poller| {
+        let Some(poller) = poller.get() else { return };
+        let mut latest = poller.latest_socket.borrow_mut();
+        if latest.is_of_same_socket(socket) && bytes <= LOOK_BYTES {
+            poller.short_reads_in_a_row.update(|reads| reads.saturating_add(1));
+        } else {
+            latest.clone_from(socket);
+            poller.short_reads_in_a_row.set(0);
+        }
+    });
 }
 
 /// Says that this ring will soon have more for this thread to do.
@@ -137,12 +158,14 @@ impl Poller {
             self.is_awake.set(false);
             return Next::Sleep;
         }
+        let watches_a_socket = has_busy_sockets && self.short_reads_in_a_row.get() >= READS_BEFORE_WATCHING;
         let watch_time = match has_busy_sockets {
+            true if watches_a_socket => WATCH_ONE_SOCKET,
             true if self.is_any_ring_awaited() => WATCH_BESIDE_SOCKETS,
             true => Duration::ZERO,
             false => WATCH_ALONE,
         };
-        self.watch_rings(now + watch_time)
+        self.watch(now + watch_time, watches_a_socket)
     }
 
     fn is_any_ring_awaited(&self) -> bool {
@@ -150,7 +173,7 @@ impl Poller {
     }
 
     /// Returns as soon as there has been news, or once the time is up.
-    fn watch_rings(&self, until: Instant) -> Next {
+    fn watch(&self, until: Instant, watches_a_socket: bool) -> Next {
         loop {
             let mut has_news = false;
             let mut position = 0;
@@ -163,6 +186,10 @@ impl Poller {
             // A task that another thread has woken runs only once this thread's own queue is empty.
             let answers = ANSWERS.load(Ordering::Acquire);
             if self.known_answers.replace(answers) != answers {
+                return Next::LookAtSockets;
+            }
+            // A message by the network passes through several tasks, all of which run before the sockets are looked at.
+            if watches_a_socket && (has_news || self.latest_socket.borrow().look()) {
                 return Next::LookAtSockets;
             }
             if has_news {

@@ -5,9 +5,10 @@ use std::io::IoSlice;
 use std::net::SocketAddr;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 
-use telegpu_runtime::logging;
+use telegpu_proto::socket::{PolledSocket, SocketWatcher};
+use telegpu_runtime::{logging, poller};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tonic::transport::server::Connected;
@@ -22,12 +23,14 @@ impl<T: AsyncRead + AsyncWrite + Send> Socket for T {}
 /// A socket whose reads and writes fail once the connection table has closed its slot.
 pub struct Connection {
     socket: Pin<Box<dyn Socket>>,
+    watcher: SocketWatcher,
     permit: Permit,
 }
 
 impl Connection {
     pub fn plain(socket: TcpStream, permit: Permit) -> Self {
-        Self { socket: Box::pin(socket), permit }
+        let socket = PolledSocket::new(socket);
+        Self { watcher: socket.watcher(), socket: Box::pin(socket), permit }
     }
 
     /// Takes over a socket that another thread has accepted.
@@ -35,12 +38,14 @@ impl Connection {
         let peer = socket.peer_addr().ok()?;
         let socket = TcpStream::from_std(socket).ok()?;
         let Some(tls) = tls else { return Some(Self::plain(socket, permit)) };
+        let socket = PolledSocket::new(socket);
+        let watcher = socket.watcher();
         let handshake = async { tls.acceptor().await.accept(socket).await };
         let secured = tokio::select! {
             () = std::future::poll_fn(|context| permit.slot.poll_closed(context)) => return None,
             secured = handshake => secured.inspect_err(|error| log_failed_handshake(peer, error)).ok()?,
         };
-        Some(Self { socket: Box::pin(secured), permit })
+        Some(Self { socket: Box::pin(secured), watcher, permit })
     }
 
     fn unless_closed<T>(
@@ -75,7 +80,10 @@ impl AsyncRead for Connection {
         context: &mut Context,
         buffer: &mut ReadBuf,
     ) -> Poll<io::Result<()>> {
-        self.unless_closed(context, |socket, context| socket.poll_read(context, buffer))
+        let before = buffer.filled().len();
+        ready!(self.unless_closed(context, |socket, context| socket.poll_read(context, buffer)))?;
+        poller::note_read(&self.watcher, buffer.filled().len() - before);
+        Poll::Ready(Ok(()))
     }
 }
 
