@@ -12,6 +12,7 @@ use crate::transformer_parts::step_of;
 
 on_both_backends!(
     every_spelling_agrees_with_f64,
+    a_scale_that_is_an_input_is_applied_to_the_scores,
     a_query_that_sees_no_key_gives_nan,
     infinities_and_nan_in_a_key_act_as_in_numpy,
     weights_that_are_read_elsewhere_are_still_computed,
@@ -97,6 +98,30 @@ async fn every_spelling_agrees_with_f64(backend: Backend) {
         // Separate operations round the scores to 16 bits.
         let steps = if is_fused { 1.0 } else { 4.0 };
         expected.assert_near(&y, &expected.map(|_| steps * step_of(dtype)), &format!("case {case}"));
+    }
+}
+
+/// Q times the scale would overflow, and the scores times the scale do not.
+async fn a_scale_that_is_an_input_is_applied_to_the_scores(backend: Backend) {
+    let server = Server::start(backend, "");
+    let gpu = &server.client().await;
+    // Only a GPU fuses small attention.
+    let (dtype, queries, keys, large) = match backend {
+        Backend::Cuda => (F16, 3, 64, 2_f64.powi(12)),
+        Backend::Cpu => (F32, 8200, 8192, 2_f64.powi(70)),
+    };
+    for scale in [large, 0.0, -large].into_iter().take(if backend == Backend::Cuda { 3 } else { 1 }) {
+        let builder = GraphBuilder::default();
+        let is_first = Array::from_fn(&[keys, 8], |at| f64::from(at == [0, 0]));
+        let q = bind(gpu, &builder, "q", filled(dtype, &[queries, 8], large));
+        let k = bind(gpu, &builder, "k", is_first.map(|first| first / large / large).tensor(dtype));
+        let scores = q.matmul(k.transpose(&[1, 0])) * bind(gpu, &builder, "scale", filled(dtype, &[], scale));
+        scores.softmax(-1).matmul(bind(gpu, &builder, "v", is_first.tensor(dtype))).output("y");
+        let (y, is_fused) = run(gpu, &builder).await;
+        assert_eq!(is_fused, backend == Backend::Cuda);
+        let weight = (scale / large).exp();
+        let ratio = y.to_f64_vec()[0] * (weight + (keys - 1) as f64) / weight;
+        assert!((ratio - 1.0).abs() < 2e-3, "{ratio} for a scale of {scale}");
     }
 }
 

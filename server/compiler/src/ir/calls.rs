@@ -102,6 +102,8 @@ pub struct AttentionStep {
     /// Q, K, V and perhaps a mask, which has keys in place of a width. Packed sequences have their bounds in its place,
     /// as a dense row of i32: where each starts, where the last one ends, and the number of positions.
     pub operands: Vec<Access>,
+    /// One f32 that scales the scores further.
+    pub factor: Option<Place>,
     pub output: Access,
 }
 

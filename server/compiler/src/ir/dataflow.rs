@@ -102,6 +102,8 @@ pub struct Gemm {
 
 pub struct Attention {
     pub shape: AttentionShape,
+    /// Whether one more operand follows, which is one f32 that scales the scores further.
+    pub has_factor: bool,
     /// The graph's nodes whose work it has taken over.
     pub absorbed: Vec<ValueId>,
 }

@@ -46,6 +46,9 @@ macro_rules! walk {
                 for operand in $($borrow)+ attention.operands {
                     $visit($($borrow)+ operand.place, false);
                 }
+                if let Some(place) = $($borrow)+ attention.factor {
+                    $visit(place, false);
+                }
                 $visit($($borrow)+ attention.output.place, true);
             }
             Step::Literal(_, place) => $visit(place, true),

@@ -167,7 +167,7 @@ impl Decomposer<'_> {
                 self.one_of(value, |builder| sorting::decompose(builder, sort, operands[0]))
             }
             Resolved::Attention(shape) => {
-                attention::decompose(builder, name, shape, operands, &mut self.attention)
+                attention::decompose(builder, name, shape, operands, None, &mut self.attention)
             }
         }
     }

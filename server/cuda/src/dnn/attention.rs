@@ -45,9 +45,9 @@ struct Layout {
 impl Problem {
     /// Returns `None` if our own kernel is about as quick, or if cuDNN would not give the same results.
     pub fn of(step: &AttentionStep, target: &Target) -> Option<Self> {
-        let AttentionStep { shape, operands, output } = step;
+        let AttentionStep { shape, operands, factor, output } = step;
         // cuDNN hides a key by scaling minus infinity, and compares scores before it scales them.
-        let has_usual_scale = (1e-6..=1e3).contains(&shape.scale);
+        let has_usual_scale = factor.is_none() && (1e-6..=1e3).contains(&shape.scale);
         // cuDNN gives zeros for a query that sees no key, where a plain softmax gives NaN.
         let gives_same_results = has_usual_scale && !shape.has_plain_softmax;
         let [batch, heads, queries, _] = shape.q;

@@ -41,11 +41,13 @@ impl<'a> AttentionOptions<'a> {
     }
 }
 
+/// `factor` is one number in the accumulator's type, which scales the scores further. Packed sequences have none.
 pub fn decompose(
     builder: &mut Builder,
     name: &str,
     shape: &AttentionShape,
     operands: &[Tensor],
+    factor: Option<Tensor>,
     options: &mut AttentionOptions,
 ) -> Result<Tensor> {
     let dtype = builder.dtype(operands[0]);
@@ -68,12 +70,14 @@ pub fn decompose(
         if let Some(last) = narrow_bounds.or(operands.get(3).copied()) {
             by_head.push(with_four_axes(builder, last)?);
         }
+        by_head.extend(factor);
         let stored = if shape.has_merged_heads {
             [batch, queries, heads, value_width]
         } else {
             [batch, heads, queries, value_width]
         };
-        let attention = Attention { shape: shape.clone(), absorbed: Vec::new() };
+        let attention =
+            Attention { shape: shape.clone(), has_factor: factor.is_some(), absorbed: Vec::new() };
         return Ok(builder.add(
             Primitive::Attention(Box::new(attention)),
             &by_head,
@@ -88,7 +92,7 @@ pub fn decompose(
             pieces::attend(
                 builder,
                 shape,
-                Operands { q, k, v, mask, spans: None },
+                Operands { q, k, v, mask, factor, spans: None },
                 &mut options.spare_pieces,
             )?
         }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use telegpu_graph::ops::Elementwise::{Add, And, Equal, Less, LessOrEqual, Sub, Where};
+use telegpu_graph::ops::Elementwise::{Add, And, Equal, Less, LessOrEqual, Mul, Sub, Where};
 use telegpu_graph::ops::{AttentionShape, Gemm};
 use telegpu_graph::{DType, Result, TensorSpec};
 
@@ -24,6 +24,7 @@ pub struct Operands {
     pub k: Tensor,
     pub v: Tensor,
     pub mask: Option<Tensor>,
+    pub factor: Option<Tensor>,
     /// For each query, the first key that it may see, and the one past the last.
     pub spans: Option<[Tensor; 2]>,
 }
@@ -89,6 +90,9 @@ fn attend_to_piece(
     let q = builder.reshape(q, &grouped(width))?;
     let scores = gemm::decompose(builder, &scaled, &[q, k], false)?;
     let mut scores = builder.reshape(scores, &[batch, heads, count, keys])?;
+    if let Some(factor) = operands.factor {
+        scores = builder.map(Mul, wide, &[scores, factor])?;
+    }
 
     let hidden = builder.float(f64::NEG_INFINITY, wide)?;
     if let Some(mask) = operands.mask {

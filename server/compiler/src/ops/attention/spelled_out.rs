@@ -18,7 +18,7 @@ pub struct SpelledOut {
     are_keys_columns: bool,
     /// Whether the mask is true where a key is hidden.
     is_mask_inverted: bool,
-    /// The multiplication or division by a number that only the launch knows. It is applied to Q.
+    /// The multiplication or division by a number that only the launch knows.
     scaling: Option<Elementwise>,
 }
 
@@ -83,9 +83,12 @@ impl SpelledOut {
     ) -> Result<Tensor> {
         let by_head = operands.iter().map(|&operand| with_four_axes(builder, operand));
         let mut by_head = by_head.collect::<Result<Vec<_>>>()?;
+        let mut factor = None;
         if let Some(function) = self.scaling {
             let number = by_head.remove(by_head.len() - 1);
-            by_head[0] = builder.map(function, builder.dtype(number), &[by_head[0], number])?;
+            let wide = builder.dtype(number).accumulator();
+            let one = builder.float(1.0, wide)?;
+            factor = Some(builder.map(function, wide, &[one, number])?);
         }
         if self.are_keys_columns {
             by_head[1] = builder.permute(by_head[1], &[0, 1, 3, 2])?;
@@ -93,7 +96,7 @@ impl SpelledOut {
         if self.is_mask_inverted {
             by_head[3] = builder.map(Elementwise::Not, DType::Bool, &[by_head[3]])?;
         }
-        let result = decompose(builder, name, &self.shape, &by_head, options)?;
+        let result = decompose(builder, name, &self.shape, &by_head, factor, options)?;
         if let Primitive::Attention(attention) = &mut builder.flow.nodes[result].op {
             attention.absorbed = self.absorbed;
         }

@@ -3,11 +3,11 @@
 
 use telegpu_graph::Result;
 use telegpu_graph::limits::MAX_GEMM_EXTENT;
-use telegpu_graph::ops::{AttentionShape, KernelLaunch};
+use telegpu_graph::ops::KernelLaunch;
 
 use super::nodes::{Lowered, alone};
 use super::state::Lowering;
-use crate::ir::dataflow::{Gemm, Tensor};
+use crate::ir::dataflow::{Attention, Gemm, Tensor};
 use crate::ir::{Access, Affine, AttentionStep, GemmStep, KernelStep, Matrices, Step};
 
 /// The libraries' quick kernels load this many bytes at a time.
@@ -76,16 +76,22 @@ impl Lowering<'_> {
         Matrices { place, dtype, offset, pitch, stride, is_transposed: is_transposed != is_flipped }
     }
 
-    pub(super) fn attention(&mut self, tensor: Tensor, shape: &AttentionShape) -> Step {
+    pub(super) fn attention(
+        &mut self,
+        tensor: Tensor,
+        Attention { shape, has_factor, .. }: &Attention,
+    ) -> Step {
         let node = &self.flow.nodes[tensor];
-        let operands = node.operands.iter().enumerate();
+        let (operands, factor) = node.operands.split_at(node.operands.len() - usize::from(*has_factor));
+        let factor = factor.first().map(|&factor| self.dense(factor));
+        let operands = operands.iter().enumerate();
         let operands = operands.map(|(position, &operand)| self.by_head(operand, position < 3)).collect();
         let mut position = Affine::dense(node.spec.shape());
         if shape.has_merged_heads {
             position.strides.swap(1, 2);
         }
         let output = Access { place: self.store(tensor).place, dtype: node.spec.dtype(), position };
-        Step::Attention(Box::new(AttentionStep { shape: shape.clone(), operands, output }))
+        Step::Attention(Box::new(AttentionStep { shape: shape.clone(), operands, factor, output }))
     }
 
     /// An axis of extent 1 gets the stride 0, so that it broadcasts.

@@ -65,7 +65,7 @@ impl Lowering<'_> {
             }
             Primitive::Gemm(gemm) => self.gemm(tensor, gemm)?,
             Primitive::Attention(attention) => {
-                vec![(self.attention(tensor, &attention.shape), attention.absorbed.clone())]
+                vec![(self.attention(tensor, attention), attention.absorbed.clone())]
             }
             Primitive::Kernel(launch) => {
                 Vec::from_iter(self.kernel(tensor, launch).map(|step| (step, Vec::new())))

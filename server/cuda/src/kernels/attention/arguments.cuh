@@ -44,6 +44,7 @@ struct Arguments {
         Partial *partials;
         Cover *covers;
     };
+    const float *factor;
 };
 
 #define HIDDEN __uint_as_float(0xFF800000)

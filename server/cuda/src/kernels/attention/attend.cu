@@ -79,6 +79,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) KERNEL(cons
     fetch(turn, first);
     Queries q(rows_of(arguments.q, head) + own.first_query * arguments.q.row_stride, arguments.q.row_stride, own.queries - own.first_query, arguments.width);
 
+    float scale = HAS_FACTOR ? arguments.scale * __ldg(arguments.factor) : arguments.scale;
     Softmax softmax;
     float mixed[WIDTH / 8][4] = {};
 #pragma unroll 1
@@ -99,12 +100,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) KERNEL(cons
         find_scores(scores, q, k_tiles[turn], [&] { fetch(turn ^ 1, following); });
 
         bool is_cut = first + KEYS > (IS_CAUSAL ? min(end, own.first_query + 1) : end);
-        softmax.take(scores, arguments.scale, is_cut || has_mask, [&] {
+        softmax.take(scores, scale, is_cut || has_mask, [&] {
             FOR(half, 2) {
                 int seen = (IS_CAUSAL ? min(own_query + 8 * half + 1, end) : end) - first - own_column();
                 FOR(tile, KEYS / 8) FOR(i, 2) {
                     float &score = scores[tile][2 * half + i];
-                    score = masked(score, arguments.scale, has_mask ? added[tile][2 * half + i] : 0, 8 * tile + i >= seen);
+                    score = masked(score, scale, has_mask ? added[tile][2 * half + i] : 0, 8 * tile + i >= seen);
                 }
             }
         });

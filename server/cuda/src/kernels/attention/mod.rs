@@ -87,7 +87,7 @@ pub fn launches(step: &AttentionStep, target: &Target) -> Launches {
 }
 
 fn arguments(step: &AttentionStep, parts: u64, keys_per_part: u64) -> Arguments {
-    let AttentionStep { shape, operands, output } = step;
+    let AttentionStep { shape, operands, factor, output } = step;
     let [_, heads, queries, width] = shape.q;
     let [_, key_heads, keys, _] = shape.k;
     let mut arguments = Arguments::default();
@@ -105,6 +105,7 @@ fn arguments(step: &AttentionStep, parts: u64, keys_per_part: u64) -> Arguments 
         arguments.push(&(number as i32).to_le_bytes());
     }
     arguments.push_bound(Binding::Address(Place::Workspace, 0));
+    arguments.push_bound(Binding::Address(factor.unwrap_or(output.place), 0));
     arguments
 }
 
@@ -119,11 +120,12 @@ fn constants(step: &AttentionStep, variant: Variant, is_split: bool, is_surveyed
         _ => element,
     };
     let has_mask = step.mask().is_some();
+    let has_factor = step.factor.is_some();
     let is_packed = packing.is_some();
     format!(
         "#define Element {element}\n#define ELEMENT \"{dtype}\"\n#define Mask {mask_type}\n\
          constexpr int WIDTH = {width}, KEYS = {keys}, THREADS = {threads}, BLOCKS_PER_SM = {blocks_per_sm};\n\
-         constexpr bool HAS_MASK = {has_mask}, IS_CAUSAL = {is_causal}, IS_PACKED = {is_packed};\n\
+         constexpr bool HAS_MASK = {has_mask}, HAS_FACTOR = {has_factor}, IS_CAUSAL = {is_causal}, IS_PACKED = {is_packed};\n\
          constexpr bool HAS_PLAIN_SOFTMAX = {has_plain_softmax}, IS_SPLIT = {is_split}, IS_SURVEYED = {is_surveyed};\n"
     )
 }
@@ -140,7 +142,7 @@ fn covers(step: &AttentionStep, variant: Variant) -> Option<u64> {
 
 /// If each head has one query, the heads that share their keys become the queries of one head, which reads those keys once.
 fn with_groups_as_queries(mut step: AttentionStep) -> AttentionStep {
-    let AttentionStep { shape, operands, output } = &mut step;
+    let AttentionStep { shape, operands, output, .. } = &mut step;
     let [batch, heads, queries, width] = shape.q;
     let key_heads = shape.k[1];
     if queries == 1 && heads > key_heads && !shape.is_causal && shape.packing.is_none() {
