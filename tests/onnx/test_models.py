@@ -131,6 +131,18 @@ def test_attention_takes_in_only_what_it_can_do(desk, changes, attentions, trans
     assert_as_onnx_runtime(desk, model, {"x": floats(3, 2, 8), "m": floats(3, 1, 1, 2)})
 
 
+def test_attention_is_found_behind_one_projection_that_is_split(desk):
+    text = """(float[b, t, 8] x) => (float[b, 2, t, 4] y) {
+        rows = Constant<value_ints = [-1, 8]>() heads = Constant<value_ints = [-1, 3, 2, 4]>()
+        f = Reshape(x, rows) p = Gemm(f, w) a, b, c = Split<axis = 1>(p)
+        ra = Reshape(a, heads) rb = Reshape(b, heads) rc = Reshape(c, heads)
+        q = Transpose<perm = [0, 2, 1, 3]>(ra) k = Transpose<perm = [0, 2, 3, 1]>(rb)
+        v = Transpose<perm = [0, 2, 1, 3]>(rc) s = MatMul(q, k) z = Softmax(s) y = MatMul(z, v) }"""
+    model = model_of(text, 15, w=floats(8, 24) / 3)
+    assert "Attention" in desk.operations(model, "--dim=t=3")
+    assert_as_onnx_runtime(desk, model, {"x": floats(2, 3, 8)})
+
+
 def test_a_mask_may_widen_the_batch_of_attention_with_merged_heads(desk):
     model = model_of(ATTENTION.format(**USUAL), w=np.eye(8), half=0.5)
     assert desk.operations(model).count("Attention") == 1

@@ -117,12 +117,19 @@ impl Draft {
                 ("MatMul", [source, weight]) if self.values(weight)?.shape().len() == 2 => {
                     return Some(source);
                 }
+                // One projection often gives Q, K and V side by side.
+                ("Split", [whole, ..]) if self.splits_features(node) => return Some(whole),
                 ("Add", [bias, other]) | ("Add", [other, bias]) if self.is_row(bias) => name = other,
                 ("Transpose" | "Reshape" | "Mul" | "Div", [first, ..]) => name = first,
                 _ => return None,
             }
         }
         None
+    }
+
+    fn splits_features(&self, split: &NodeDef) -> bool {
+        let last = self.shape(&split.inputs[0]).map(|shape| shape.len() as i64 - 1);
+        matches!(split.attributes.get("axis"), Some(&Attribute::Int(axis)) if axis == -1 || Some(axis) == last)
     }
 
     /// Exporters repeat a mask for each query. `Attention` broadcasts it by itself, and so reads less.
