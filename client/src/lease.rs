@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use telegpu_graph::{Reason, Result, TensorSpec};
 use telegpu_proto::v1::lease_service_client::LeaseServiceClient;
 use telegpu_proto::v1::{CancelCommandRequest, CloseLeaseRequest, OpenLeaseRequest, OpenLeaseResponse};
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{OnceCell, mpsc, oneshot};
 use tokio::task::JoinHandle;
 
 use crate::commands::Commands;
@@ -33,6 +33,8 @@ pub struct Lease {
     pub commands: Arc<Commands>,
     pub transfers: Transfers,
     next_handle: AtomicU64,
+    /// The server would count a second close as a failure.
+    closed: OnceCell<()>,
     /// Dropping this sender tells the background task to close the lease.
     _in_use: oneshot::Sender<()>,
 }
@@ -87,7 +89,15 @@ impl Lease {
             unused,
         ));
         let transfers = Transfers::new(route.clone(), commands.clone());
-        Ok(Arc::new(Self { terms, route, commands, transfers, next_handle: 1.into(), _in_use: in_use }))
+        Ok(Arc::new(Self {
+            terms,
+            route,
+            commands,
+            transfers,
+            next_handle: 1.into(),
+            closed: OnceCell::new(),
+            _in_use: in_use,
+        }))
     }
 
     pub fn new_handle(&self) -> u64 {
@@ -99,7 +109,7 @@ impl Lease {
     }
 
     pub async fn close(&self) -> Result<()> {
-        close(&self.route, &self.commands).await
+        self.closed.get_or_try_init(|| close(&self.route, &self.commands)).await.copied()
     }
 }
 

@@ -224,3 +224,13 @@ async fn draining_succeeds_once_the_network_is_back_after_a_cut_transfer() {
     gpu.drain(0).await.unwrap();
     assert_eq!(gpu.queued(), 0);
 }
+
+#[tokio::test]
+async fn a_second_close_needs_no_server() {
+    let server = Server::start(Backend::Cpu, "");
+    let proxy = Proxy::to(server.address()).await;
+    let gpu = proxy.client().await;
+    gpu.clone().close().await.unwrap();
+    proxy.go_down();
+    gpu.close().await.unwrap();
+}
