@@ -58,6 +58,8 @@ pub use gemm::Gemm;
 pub use graph::{Editor, Graph, GraphBuilder, Inspector, Launch, Outputs};
 pub use models::{Inference, ServedModel};
 pub use pending::Pending;
+#[doc(hidden)]
+pub use spin::time_watched;
 pub use telegpu_graph::{
     Attribute, Bool, DType, Dim, Element, Error, F8E4M3, F8E5M2, GraphDef, HostTensor, NodeDef, Reason,
     Result, TensorSpec, Value, bf16, f16, inspection,

@@ -1,6 +1,7 @@
 //! Keeps the runtime looking at its sockets while a quick reply is due. Waking a sleeping thread can
 //! take longer than the server does.
 
+use std::cell::Cell;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, LazyLock};
@@ -19,6 +20,15 @@ const GIVE_WAY_AFTER: Duration = Duration::from_micros(50);
 
 /// Each caller that is watching for a reply holds a clone, so the count of references says how many there are.
 static WATCHERS: LazyLock<Arc<()>> = LazyLock::new(Arc::default);
+
+thread_local! {
+    static TIME_WATCHED: Cell<Duration> = const { Cell::new(Duration::ZERO) };
+}
+
+/// Returns how long waiters have held this thread with nothing to do, which the load tester must not take for work.
+pub fn time_watched() -> Duration {
+    TIME_WATCHED.get()
+}
 
 /// With few cores, a polling thread takes one from the work that it waits for.
 pub fn default_limit() -> Duration {
@@ -126,24 +136,33 @@ impl Waits {
             if round >= YIELDS_BEFORE_WATCHING && !is_alone {
                 return;
             }
-            let end =
-                Instant::now() + if round < YIELDS_BEFORE_WATCHING { Duration::ZERO } else { WATCH_SLICE };
-            loop {
-                if look() {
-                    return;
-                }
-                if Instant::now() >= end {
-                    break;
-                }
-                std::hint::spin_loop();
-            }
-            if start.elapsed() >= self.limit {
+            let slice = if round < YIELDS_BEFORE_WATCHING { Duration::ZERO } else { WATCH_SLICE };
+            if watch_for(slice, &look) || start.elapsed() >= self.limit {
                 return;
             }
             give_way_if_long(start);
             tokio::task::yield_now().await;
         }
     }
+}
+
+/// Calls `look` at least once, and says whether it said true within that time.
+fn watch_for(slice: Duration, look: impl Fn() -> bool) -> bool {
+    let start = Instant::now();
+    let mut watched = Duration::ZERO;
+    let has_seen = loop {
+        if look() {
+            break true;
+        }
+        watched = start.elapsed();
+        if watched >= slice {
+            break false;
+        }
+        std::hint::spin_loop();
+    };
+    // A single look is part of an ordinary turn.
+    TIME_WATCHED.set(TIME_WATCHED.get() + watched.min(slice));
+    has_seen
 }
 
 /// With more threads than cores, polling must not keep the server or other callers from running.
@@ -155,4 +174,17 @@ fn give_way_if_long(since: Instant) {
 
 fn is_waiting(edges: u64) -> bool {
     edges % 2 == 1
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_time_without_news_counts_as_watched() {
+        assert!(watch_for(WATCH_SLICE, || true));
+        assert_eq!(time_watched(), Duration::ZERO);
+        assert!(!watch_for(WATCH_SLICE, || false));
+        assert_eq!(time_watched(), WATCH_SLICE);
+    }
 }

@@ -3,6 +3,7 @@
 
 use std::time::{Duration, Instant};
 
+use telegpu_client::time_watched;
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 
@@ -37,9 +38,11 @@ pub async fn watch(connections: usize, mut stopped: oneshot::Receiver<()>) -> Th
             break;
         }
         let turn = Instant::now();
+        let watched_before = time_watched();
         tokio::task::yield_now().await;
+        let work = turn.elapsed().saturating_sub(time_watched() - watched_before);
         turns += 1;
-        working_turns += u32::from(turn.elapsed() > EMPTY_TURN * (connections.min(MOST_POLLING) as u32 + 1));
+        working_turns += u32::from(work > EMPTY_TURN * (connections.min(MOST_POLLING) as u32 + 1));
     }
     let elapsed = start.elapsed().max(PERIOD);
     let in_tasks =
