@@ -186,7 +186,7 @@ fn output_specs(version: &Version, arguments: &Arguments) -> Result<Arc<[TensorS
     let given = arguments.inputs.iter();
     let given = given.map(|(name, operand)| (name, (operand.spec(), operand.on_device(), operand.on_host())));
     let inputs = checked.arrange_inputs(bound.chain(given))?;
-    // If the server refused the launch, its state and its donated inputs would be lost.
+    // A launch that the server refuses leaves its error in its state and its donated inputs, so this is checked here too.
     let outputs = arguments.outputs.iter().map(|(_, tensor)| tensor.identity());
     checked.check_overwritten(|input| inputs[input].1.map(Tensor::identity), outputs, arguments.times)?;
     let known =

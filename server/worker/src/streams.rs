@@ -68,9 +68,12 @@ impl<B: Backend> Purpose<B> {
         }
     }
 
-    /// `None` for what is not a run.
-    fn is_long(&self) -> Option<bool> {
-        if let Purpose::Run(_, runs) = self { Some(runs.run.estimate > LONG_RUN) } else { None }
+    fn is_run(&self) -> bool {
+        matches!(self, Purpose::Run(..))
+    }
+
+    fn is_long_run(&self) -> bool {
+        matches!(self, Purpose::Run(_, runs) if runs.run.estimate > LONG_RUN)
     }
 }
 
@@ -131,8 +134,7 @@ impl<B: Backend> StreamPool<B> {
 
     /// Whether there is work, of that payer or of any, that is worth pausing the whole worker for.
     pub fn has_short_jobs(&self, payer: Option<Payer>) -> bool {
-        self.jobs()
-            .any(|job| payer.is_none_or(|payer| job.payer == payer) && job.purpose.is_long() != Some(true))
+        self.jobs().any(|job| payer.is_none_or(|payer| job.payer == payer) && !job.purpose.is_long_run())
     }
 
     pub fn has_long_runs(&self) -> bool {
@@ -149,10 +151,10 @@ impl<B: Backend> StreamPool<B> {
     /// Makes a run wait for other users' runs, so that its events time it alone. A user with a long run is not waited for.
     pub fn take_turns(&self, order: &mut Order<B>) {
         let has_other_users = self.is_mixed || self.latest_payer != Some(order.payer);
-        if has_other_users && order.purpose.is_long().is_some() {
+        if has_other_users && order.purpose.is_run() {
             let unhurried = Vec::from_iter(self.long_runs_beside(order.payer).map(|job| job.payer));
             let is_awaited = |job: &&Rc<Job<B>>| {
-                job.payer != order.payer && job.purpose.is_long().is_some() && !unhurried.contains(&job.payer)
+                job.payer != order.payer && job.purpose.is_run() && !unhurried.contains(&job.payer)
             };
             let latest = self.lanes.iter().filter_map(|lane| lane.jobs.iter().rfind(is_awaited));
             order.after.extend(latest.map(Rc::downgrade));
@@ -160,7 +162,7 @@ impl<B: Backend> StreamPool<B> {
     }
 
     fn long_runs_beside(&self, payer: Payer) -> impl Iterator<Item = &Rc<Job<B>>> {
-        self.jobs().filter(move |job| job.payer != payer && job.purpose.is_long() == Some(true))
+        self.jobs().filter(move |job| job.payer != payer && job.purpose.is_long_run())
     }
 
     /// A stream for work that must follow `after`, if one is free. Work that follows a stream's last
@@ -198,9 +200,9 @@ impl<B: Backend> StreamPool<B> {
             fence: backend.enqueue(&lane.stream, &fences, work)?,
             _in_use: Box::new(in_use),
         });
-        if let Some(is_long) = job.purpose.is_long() {
+        if job.purpose.is_run() {
             self.is_mixed &= self.meter.has_runs();
-            self.meter.start(now, is_long);
+            self.meter.start(now, job.purpose.is_long_run());
             if self.latest_payer.replace(payer).is_some_and(|latest| latest != payer) {
                 self.latest_change = Some(now);
                 self.is_mixed = true;

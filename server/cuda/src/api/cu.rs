@@ -95,7 +95,7 @@ by_hand! {
     FREE = cuMemFree_v2(CUdeviceptr);
     // Without this one, a lone run's end is noticed a microsecond later.
     WRITE_VALUE = cuStreamWriteValue32_v2(CUstream, CUdeviceptr, u32, u32);
-    // This one exists from driver 12.8 on, and the rest from 12.3.
+    // This one exists from driver 12.8 on, and those below it from 12.3.
     EVENT_ELAPSED_TIME_UNCHECKED = cuEventElapsedTime_v2(*mut f32, CUevent, CUevent);
     CAPTURE_INFO_WITH_EDGES =
         cuStreamGetCaptureInfo_v3(CUstream, Capture, *mut u64, *mut CUgraph, Nodes, *mut *const c_void, *mut usize);
