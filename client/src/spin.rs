@@ -167,8 +167,10 @@ fn watch_for(slice: Duration, look: impl Fn() -> bool) -> bool {
 
 /// With more threads than cores, polling must not keep the server or other callers from running.
 fn give_way_if_long(since: Instant) {
-    if since.elapsed() > GIVE_WAY_AFTER {
+    let now = Instant::now();
+    if now - since > GIVE_WAY_AFTER {
         std::thread::yield_now();
+        TIME_WATCHED.set(TIME_WATCHED.get() + now.elapsed());
     }
 }
 
