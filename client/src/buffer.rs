@@ -41,6 +41,7 @@ impl HostBuffer {
         Ok(Self { spec, memory })
     }
 
+    /// The type and the shape.
     pub fn spec(&self) -> &TensorSpec {
         &self.spec
     }
@@ -58,6 +59,7 @@ impl HostBuffer {
         }
     }
 
+    /// Returns those bytes, to write them.
     pub fn bytes_mut(&mut self) -> &mut [u8] {
         match &mut self.memory {
             Memory::Shared(region, _) => region.memory.as_mut(),
@@ -75,6 +77,7 @@ impl HostBuffer {
         }
     }
 
+    /// Returns those values, to write them.
     pub fn values_mut<T: Element>(&mut self) -> Result<&mut [T]> {
         self.check_type::<T>()?;
         if self.bytes().is_empty() {

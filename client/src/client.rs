@@ -1,97 +1,47 @@
-//! [`Client`], which holds a lease on a device, and the options for getting one.
+//! [`Client`], which holds a lease on a device.
 
+use std::fmt;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::Instant;
 
 use parking_lot::RwLock;
-use telegpu_graph::{DType, HostTensor, Result, TensorSpec};
+use telegpu_graph::{DType, HostTensor, IntoShape, Reason, Result, TensorSpec};
 #[cfg(feature = "onnx")]
 use telegpu_onnx::Model;
-use telegpu_proto::v1::OpenLeaseRequest;
 
 use crate::lease::Lease;
 use crate::{
-    BoundGraph, Connection, Credentials, DownloadedBytes, Gemm, Graph, HostBuffer, Operand, Progress, Tensor,
+    BoundGraph, Connection, DownloadedBytes, Gemm, Graph, HostBuffer, Operand, Options, Progress, Tensor,
     Transport,
 };
-
-/// The settings for connecting to a server.
-#[derive(Clone, Debug, Default)]
-pub struct Options {
-    device: Option<u32>,
-    own_kernels: bool,
-    credentials: Option<Credentials>,
-    spin: Option<Duration>,
-    same_host: Option<bool>,
-}
-
-impl Options {
-    /// Picks the device to hold. By default, or with `None`, the server picks the one with the most room.
-    pub fn device(mut self, index: impl Into<Option<u32>>) -> Self {
-        self.device = index.into();
-        self
-    }
-
-    /// Allows graphs with your own kernels. The lease gets a worker process to itself, which takes
-    /// about a second to start.
-    pub fn own_kernels(mut self, are_allowed: bool) -> Self {
-        self.own_kernels = are_allowed;
-        self
-    }
-
-    /// Uses these credentials in place of those of the environment and the saved login.
-    pub fn credentials(mut self, credentials: Credentials) -> Self {
-        self.credentials = Some(credentials);
-        self
-    }
-
-    /// Sets how long to poll for a reply before sleeping, as long as replies come that quickly. The default
-    /// is 1 ms, and no polling with fewer than 4 cores.
-    pub fn spin(mut self, limit: Duration) -> Self {
-        self.spin = Some(limit);
-        self
-    }
-
-    /// Sets whether to go through shared memory when the server is on this machine. By default it does,
-    /// unless `TELEGPU_NO_SAME_HOST` is 1.
-    pub fn same_host(mut self, is_used: bool) -> Self {
-        self.same_host = Some(is_used);
-        self
-    }
-
-    async fn lease(&self, connection: Connection) -> Result<Arc<Lease>> {
-        let connection = if self.own_kernels { connection.as_owner()? } else { connection };
-        let request = OpenLeaseRequest { device_index: self.device, own_kernels: self.own_kernels };
-        let is_true =
-            |value: String| ["1", "true", "yes", "on", "y", "t"].contains(&value.to_lowercase().as_str());
-        let same_host =
-            self.same_host.unwrap_or_else(|| !std::env::var("TELEGPU_NO_SAME_HOST").is_ok_and(is_true));
-        Lease::open(connection, request, self.spin.unwrap_or_else(crate::spin::default_limit), same_host)
-            .await
-    }
-
-    pub async fn connect(self, address: impl AsRef<str>) -> Result<Client> {
-        let address = address.as_ref();
-        let connection = match &self.credentials {
-            Some(given) => Connection::with(address, given)?,
-            None => Connection::new(address)?,
-        };
-        let lease = self.lease(connection).await?;
-        Ok(Client { lease: Arc::new(RwLock::new(lease)), options: self })
-    }
-}
 
 /// A lease on one device of a server. Clones share it.
 ///
 /// A background task renews the lease and reconnects after a loss, so the runtime must keep running.
 /// The lease closes when the last clone, tensor, graph and pending reply are gone.
 #[derive(Clone)]
-pub struct Client {
-    lease: Arc<RwLock<Arc<Lease>>>,
+pub struct Client(Arc<Shared>);
+
+struct Shared {
+    lease: RwLock<Arc<Lease>>,
     options: Options,
+    /// When the latest attempt to reopen ended, and how. It is locked during an attempt.
+    reopened: tokio::sync::Mutex<Option<(Instant, Result<()>)>>,
+}
+
+impl Options {
+    /// Opens a lease. It takes an address as [`Connection::new`] does.
+    pub async fn connect(self, address: impl AsRef<str>) -> Result<Client> {
+        Client::open(self.connection_to(address.as_ref())?, self).await
+    }
 }
 
 impl Client {
+    pub(crate) async fn open(connection: Connection, options: Options) -> Result<Self> {
+        let lease = RwLock::new(Lease::open(connection, &options).await?);
+        Ok(Self(Arc::new(Shared { lease, options, reopened: Default::default() })))
+    }
+
     /// Takes an address as [`Connection::new`] does. See [`Options`] for more.
     pub async fn connect(address: impl AsRef<str>) -> Result<Self> {
         Options::default().connect(address).await
@@ -109,7 +59,9 @@ impl Client {
 
     /// Starts to copy a tensor of any size to the device. It can be used at once.
     pub fn upload(&self, values: &HostTensor) -> Result<Tensor> {
-        Tensor::upload(&self.lease(), values)
+        let lease = self.lease();
+        lease.commands.check_room(values.spec().bytes())?;
+        Tensor::upload(&lease, values)
     }
 
     /// Starts to upload a tensor that need not fit in memory. `read` gives the values at a range of row-major positions. It is
@@ -119,20 +71,25 @@ impl Client {
         spec: TensorSpec,
         read: impl Fn(std::ops::Range<u64>) -> Result<HostTensor> + Send + Sync + 'static,
     ) -> Result<Tensor> {
-        Tensor::upload_with(&self.lease(), spec, read)
+        let lease = self.lease();
+        lease.commands.check_room(spec.bytes())?;
+        Tensor::upload_with(&lease, spec, read)
     }
 
     /// Makes zeroed memory to build a tensor in, or to download one into. On the server's own machine the device
     /// reaches it directly. Making a buffer takes far longer than filling it, so keep it.
-    pub async fn buffer(&self, dtype: DType, shape: impl Into<Vec<u64>>) -> Result<HostBuffer> {
+    pub async fn buffer(&self, dtype: DType, shape: impl IntoShape) -> Result<HostBuffer> {
         HostBuffer::new(&self.lease(), TensorSpec::new(dtype, shape)?).await
     }
 
     /// Copies a buffer's values to the device. The buffer can be filled again when this returns.
     pub async fn upload_from(&self, buffer: &HostBuffer) -> Result<Tensor> {
-        let tensor = Tensor::upload_from(&self.lease(), buffer)?;
-        tensor.ready().await?;
-        Ok(tensor)
+        let lease = self.lease();
+        let start = || {
+            let tensor = Tensor::upload_from(&lease, buffer)?;
+            Ok(async { tensor.ready().await.map(|()| tensor) })
+        };
+        lease.call(buffer.spec.bytes(), start).await
     }
 
     /// Takes over the memory that a large result was downloaded into, so that it can be written without a copy.
@@ -167,6 +124,7 @@ impl Client {
         self.lease().terms.device_name.clone()
     }
 
+    /// Says how the lease's commands and tensors travel.
     pub fn transport(&self) -> Transport {
         let route = &self.lease().route;
         match route.local_socket() {
@@ -194,13 +152,55 @@ impl Client {
     /// Waits for the commands queued so far, less the `newest`. It fails only if the server or the lease is
     /// lost, since a command's own failure shows in what depends on it.
     pub async fn drain(&self, newest: usize) -> Result<()> {
-        self.lease().commands.drain(newest).await
+        let lease = self.lease();
+        lease.within(lease.commands.drain(newest)).await
     }
 
-    /// Takes a new lease, as is needed after `WorkerLost` or `LeaseExpired`. Tensors and graphs do not carry over.
+    /// Fails if the queue is at one of its bounds, as a method that only queues then may.
+    pub fn check_room(&self) -> Result<()> {
+        self.lease().commands.check_room(u64::MAX)
+    }
+
+    /// Waits until the queue is within [its bounds](Options::max_queued_commands). A loop that only queues awaits
+    /// this before each step.
+    pub async fn room(&self) -> Result<()> {
+        let lease = self.lease();
+        if lease.commands.has_room(u64::MAX) {
+            return Ok(());
+        }
+        lease.within(lease.commands.room(u64::MAX)).await.map(drop)
+    }
+
+    /// Takes a new lease for every clone, if the present one is [lost](crate::Error::is_lease_lost), or if its
+    /// server or worker does not respond and another does. Tensors and graphs do not carry over.
+    ///
+    /// A lease that works is kept, so any number of tasks may call this for one loss.
+    /// [`healing`](Self::healing) also makes the tensors and graphs again, once for all of them.
     pub async fn reopen(&self) -> Result<()> {
-        let lease = self.options.lease(self.connection().for_any_server()).await?;
-        *self.lease.write() = lease;
+        let arrived = Instant::now();
+        let mut latest = self.0.reopened.lock().await;
+        if let Some((_, outcome)) = latest.as_ref().filter(|(end, _)| *end > arrived) {
+            return outcome.clone();
+        }
+        let outcome = self.replace_unless_working().await;
+        *latest = Some((Instant::now(), outcome.clone()));
+        outcome
+    }
+
+    async fn replace_unless_working(&self) -> Result<()> {
+        let old = self.lease();
+        let Err(trouble) = old.check().await else { return Ok(()) };
+        let new = Lease::open(old.route.connection.afresh()?, &self.0.options).await?;
+        // A server that was only paused answers again, and still has the old lease.
+        if new.terms.server_id == old.terms.server_id && old.check().await.is_ok() {
+            return Ok(());
+        }
+        *self.0.lease.write() = new;
+        if !trouble.is_lease_lost() {
+            let problem = format!("the lease was given up for a new one ({trouble}); upload again");
+            old.commands.end(Reason::LeaseExpired.error(problem));
+            tokio::spawn(async move { old.close().await });
+        }
         Ok(())
     }
 
@@ -211,7 +211,18 @@ impl Client {
         self.lease().close().await
     }
 
-    fn lease(&self) -> Arc<Lease> {
-        self.lease.read().clone()
+    pub(crate) fn lease(&self) -> Arc<Lease> {
+        self.0.lease.read().clone()
+    }
+}
+
+impl fmt::Debug for Client {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let lease = self.lease();
+        f.debug_struct("Client")
+            .field("server", &lease.route.connection.address())
+            .field("device", &lease.terms.device)
+            .field("queued", &self.queued())
+            .finish_non_exhaustive()
     }
 }

@@ -5,8 +5,6 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 use telegpu_graph::{Result, refuse};
-#[cfg(feature = "tls")]
-use tonic::transport::{Certificate, ClientTlsConfig, Identity};
 
 use crate::certificate::read_certificate;
 
@@ -14,9 +12,9 @@ use crate::certificate::read_certificate;
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Credentials {
     token: Option<String>,
-    authority: Option<String>,
+    pub(crate) authority: Option<String>,
     /// The client's certificate and its key for mutual TLS, in one PEM text.
-    identity: Option<String>,
+    pub(crate) identity: Option<String>,
     /// Whether the token of this account's own server may be used, where there is no other.
     #[serde(skip)]
     finds_owner_token: bool,
@@ -52,6 +50,7 @@ impl Credentials {
         self
     }
 
+    /// Shows this token with every call.
     pub fn token(mut self, token: impl Into<Option<String>>) -> Self {
         self.token = token.into();
         self
@@ -63,6 +62,7 @@ impl Credentials {
         self
     }
 
+    /// Says whether there is a token that is not blank.
     pub fn has_token(&self) -> bool {
         self.trimmed_token().is_some()
     }
@@ -78,18 +78,6 @@ impl Credentials {
     /// Returns the token without the white space that copying adds, or `None` if it is empty.
     pub(crate) fn trimmed_token(&self) -> Option<&str> {
         self.token.as_deref().map(str::trim).filter(|token| !token.is_empty())
-    }
-
-    #[cfg(feature = "tls")]
-    pub(crate) fn tls(&self) -> ClientTlsConfig {
-        let config = match &self.authority {
-            Some(pem) => ClientTlsConfig::new().ca_certificate(Certificate::from_pem(pem)),
-            None => ClientTlsConfig::new().with_native_roots(),
-        };
-        match &self.identity {
-            Some(pem) => config.identity(Identity::from_pem(pem, pem)),
-            None => config,
-        }
     }
 }
 

@@ -1,5 +1,6 @@
 //! Builds and submits a GEMM.
 
+use std::fmt;
 use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
@@ -8,7 +9,7 @@ use telegpu_proto::command::{Reply, RunReport};
 use telegpu_proto::v1::command::Kind;
 use telegpu_proto::v1::{DataType, GemmRequest};
 
-use crate::commands::Ticket;
+use crate::commands::{Purpose, Ticket};
 use crate::lease::Lease;
 use crate::pending::unexpected_reply;
 use crate::{Operand, Pending, Tensor};
@@ -48,11 +49,13 @@ impl Gemm {
         self
     }
 
+    /// Swaps the last two axes of A.
     pub fn trans_a(mut self, is_transposed: bool) -> Self {
         self.settings.trans_a = is_transposed;
         self
     }
 
+    /// Swaps the last two axes of B.
     pub fn trans_b(mut self, is_transposed: bool) -> Self {
         self.settings.trans_b = is_transposed;
         self
@@ -78,13 +81,18 @@ impl Gemm {
     }
 
     /// Queues the product, and the download of its result.
-    pub fn submit(mut self) -> Result<Pending<(HostTensor, RunReport)>> {
+    pub fn submit(self) -> Result<Pending<(HostTensor, RunReport)>> {
+        self.check_room()?;
+        self.start()
+    }
+
+    fn start(mut self) -> Result<Pending<(HostTensor, RunReport)>> {
         let spec = self.result()?;
         let (ticket, download) = if self.lease.inline_room().take(&spec) {
-            (self.send(0)?, None)
+            (self.send(0, Purpose::Call)?, None)
         } else {
-            let (ticket, result) = self.send_to_new(spec)?;
-            (ticket, Some(result.start_download()?))
+            let (ticket, result) = self.send_to_new(spec, Purpose::Call)?;
+            (ticket, Some(result.queue_download(None)?))
         };
         Ok(Pending::new(self.lease, ticket, async |reply| match (reply, download) {
             (Reply::Gemm { run, .. }, Some(download)) => Ok((download.await?, run)),
@@ -95,12 +103,14 @@ impl Gemm {
 
     /// Queues the product, and keeps its result on the device.
     pub fn resident(mut self) -> Result<Tensor> {
-        Ok(self.send_to_new(self.result()?)?.1)
+        self.check_room()?;
+        Ok(self.send_to_new(self.result()?, Purpose::Write)?.1)
     }
 
     /// Works like [`resident`](Self::resident), but yields the tensor once it is computed, with a report of the run.
     pub fn submit_resident(mut self) -> Result<Pending<(Tensor, RunReport)>> {
-        let (ticket, result) = self.send_to_new(self.result()?)?;
+        self.check_room()?;
+        let (ticket, result) = self.send_to_new(self.result()?, Purpose::Call)?;
         Ok(Pending::new(self.lease, ticket, async |reply| match reply {
             Reply::Gemm { run, .. } => Ok((result, run)),
             _ => Err(unexpected_reply()),
@@ -109,7 +119,8 @@ impl Gemm {
 
     /// Queues the product, and overwrites a tensor of the result's type and shape, which may be an operand.
     pub fn write_to(mut self, output: &Tensor) -> Result<Pending<RunReport>> {
-        let ticket = self.send(output.handle_for(&self.lease, &self.result()?)?)?;
+        self.check_room()?;
+        let ticket = self.send(output.handle_for(&self.lease, &self.result()?)?, Purpose::Write)?;
         output.note_write(&ticket);
         let pending = Pending::new(self.lease, ticket, async |reply| match reply {
             Reply::Gemm { run, .. } => Ok(run),
@@ -118,21 +129,25 @@ impl Gemm {
         Ok(pending.outliving_drop(true))
     }
 
+    fn check_room(&self) -> Result<()> {
+        self.lease.commands.check_room(Operand::host_bytes(&self.operands))
+    }
+
     fn result(&self) -> Result<TensorSpec> {
         Ok(self.settings.shape(&self.operands.iter().map(Operand::spec).collect::<Vec<_>>())?.result)
     }
 
-    fn send_to_new(&mut self, spec: TensorSpec) -> Result<(Ticket, Tensor)> {
+    fn send_to_new(&mut self, spec: TensorSpec, purpose: Purpose) -> Result<(Ticket, Tensor)> {
         let handle = self.lease.new_handle();
-        let ticket = self.send(handle)?;
+        let ticket = self.send(handle, purpose)?;
         // Operands that were uploaded for this product alone are freed ahead of whatever comes next.
         self.operands.clear();
         Ok((ticket.clone(), Tensor::new(&self.lease, handle, spec, ticket)))
     }
 
-    fn send(&mut self, output_handle: u64) -> Result<Ticket> {
+    fn send(&mut self, output_handle: u64, purpose: Purpose) -> Result<Ticket> {
         let mut operands = Operand::encode_all(&mut self.operands, &self.lease)?.into_iter();
-        self.lease.commands.submit(Kind::Gemm(GemmRequest {
+        let request = GemmRequest {
             a: operands.next(),
             b: operands.next(),
             c: operands.next(),
@@ -146,7 +161,8 @@ impl Gemm {
             tf32: self.settings.tf32,
             output_handle,
             ..Default::default()
-        }))
+        };
+        self.lease.commands.submit(Kind::Gemm(request), purpose)
     }
 }
 
@@ -155,6 +171,13 @@ impl IntoFuture for Gemm {
     type IntoFuture = BoxFuture<'static, Self::Output>;
 
     fn into_future(self) -> Self::IntoFuture {
-        Box::pin(async { Ok(self.submit()?.await?.0) })
+        let lease = self.lease.clone();
+        Box::pin(async move { Ok(lease.call(Operand::host_bytes(&self.operands), || self.start()).await?.0) })
+    }
+}
+
+impl fmt::Debug for Gemm {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Gemm").field("settings", &self.settings).field("operands", &self.operands).finish()
     }
 }

@@ -5,19 +5,21 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use telegpu_graph::{Reason, Result, TensorSpec};
+use telegpu_graph::{Error, Reason, Result, TensorSpec, refuse};
 use telegpu_proto::v1::lease_service_client::LeaseServiceClient;
-use telegpu_proto::v1::{CancelCommandRequest, CloseLeaseRequest, OpenLeaseRequest, OpenLeaseResponse};
-use tokio::sync::{OnceCell, mpsc, oneshot};
-use tokio::task::JoinHandle;
+use telegpu_proto::v1::{OpenLeaseRequest, OpenLeaseResponse};
+use tokio::sync::{OnceCell, SetOnce, mpsc, oneshot};
+use tracing::Instrument;
 
-use crate::commands::Commands;
+use crate::call::within;
+use crate::commands::{Commands, Settings};
 use crate::connection::PATIENCE;
 use crate::route::Route;
 use crate::same_host::LocalSocket;
-use crate::spin::Waits;
+use crate::spin::{self, Waits};
 use crate::transfer::Transfers;
-use crate::{Connection, stream};
+use crate::upkeep::{Upkeep, close};
+use crate::{Connection, Options, stream};
 
 /// Tensors above this size travel in chunks on other connections, where they hold up no small command.
 const INLINE_BYTES: u64 = 4 << 20;
@@ -25,7 +27,8 @@ const WORKER_START: Duration = Duration::from_secs(120);
 /// Opening a lease is retried only if the server asks for a pause up to this. Whether to wait longer, as for
 /// a new worker, is for the caller to say.
 const SHORT_PAUSE: Duration = Duration::from_millis(250);
-const RENEWALS_PER_LIFETIME: u32 = 5;
+/// A server that takes longer to answer a check is left for another, if there is one.
+const CHECK_PATIENCE: Duration = Duration::from_secs(5);
 
 pub struct Lease {
     pub terms: OpenLeaseResponse,
@@ -35,6 +38,8 @@ pub struct Lease {
     next_handle: AtomicU64,
     /// The server would count a second close as a failure.
     closed: OnceCell<()>,
+    /// This is set once the background task has gone, which it does soon after the lease has ended.
+    ended: Arc<SetOnce<Error>>,
     /// Dropping this sender tells the background task to close the lease.
     _in_use: oneshot::Sender<()>,
 }
@@ -55,15 +60,18 @@ impl InlineRoom {
 }
 
 impl Lease {
-    pub async fn open(
-        connection: Connection,
-        request: OpenLeaseRequest,
-        spin: Duration,
-        same_host: bool,
-    ) -> Result<Arc<Self>> {
+    #[tracing::instrument(name = "open_lease", skip_all, fields(server = connection.address()))]
+    pub async fn open(connection: Connection, options: &Options) -> Result<Arc<Self>> {
+        let connection = if options.own_kernels { connection.as_owner()? } else { connection };
+        let request = OpenLeaseRequest {
+            device_index: options.device,
+            own_kernels: options.own_kernels,
+            max_reply_bytes: 0,
+        };
         let mut terms = ask_for_lease(&connection, request).await?;
         let connection = connection.for_server(&terms.server_id)?;
-        let local_socket = terms.same_host.take().filter(|_| same_host).and_then(LocalSocket::accept);
+        let local_socket =
+            terms.same_host.take().filter(|_| options.uses_same_host()).and_then(LocalSocket::accept);
         let ring = match &local_socket {
             Some(socket) => {
                 tokio::time::timeout(PATIENCE, socket.open_ring()).await.ok().and_then(Result::ok)
@@ -72,22 +80,27 @@ impl Lease {
         };
         let route = Route::new(connection, terms.lease_id.clone(), local_socket.filter(|_| ring.is_some()));
         let (cancel, cancellations) = mpsc::unbounded_channel();
-        let commands =
-            Commands::new(terms.max_message_bytes, cancel, Waits::new(spin), route.connection.tasks.clone());
+        let settings = Settings {
+            max_message_bytes: terms.max_message_bytes,
+            bound: options.bound,
+            timeout: options.timeout,
+            trace: route.connection.trace(),
+        };
+        let waits = Waits::new(options.spin.unwrap_or_else(spin::default_limit));
+        let commands = Commands::new(settings, cancel, waits, route.connection.tasks.clone());
         if let Some(ring) = ring {
             commands.use_ring(Arc::new(ring));
         }
         let (in_use, unused) = oneshot::channel();
         let time_to_live = Duration::from_millis(terms.time_to_live_ms);
-        let carrying = stream::carry(route.clone(), commands.clone());
-        tokio::spawn(maintain(
-            route.clone(),
-            commands.clone(),
-            time_to_live,
-            tokio::spawn(carrying),
-            cancellations,
-            unused,
-        ));
+        // The span has no parent, since a lease outlives the request that happens to open it.
+        let span =
+            tracing::info_span!(parent: None, "lease", server = terms.server_id, device = terms.device);
+        tracing::info!(parent: &span, "a lease is open");
+        let carrying = tokio::spawn(stream::carry(route.clone(), commands.clone()).instrument(span.clone()));
+        let ended = Arc::new(SetOnce::new());
+        let upkeep = Upkeep { route: route.clone(), commands: commands.clone(), ended: ended.clone() };
+        tokio::spawn(upkeep.run(time_to_live, carrying, cancellations, unused).instrument(span));
         let transfers = Transfers::new(route.clone(), commands.clone());
         Ok(Arc::new(Self {
             terms,
@@ -96,6 +109,7 @@ impl Lease {
             transfers,
             next_handle: 1.into(),
             closed: OnceCell::new(),
+            ended,
             _in_use: in_use,
         }))
     }
@@ -108,6 +122,55 @@ impl Lease {
         InlineRoom(INLINE_BYTES.min(self.terms.max_message_bytes / 2))
     }
 
+    /// Runs a call under the default timeout, unless its caller has set a deadline.
+    pub async fn within<T>(&self, call: impl Future<Output = Result<T>>) -> Result<T> {
+        within(self.commands.settings.timeout, call).await
+    }
+
+    /// Waits until the queue has room for an operation with this much host memory, starts it, and awaits its outcome.
+    pub async fn call<T, F>(&self, host_bytes: u64, start: impl FnOnce() -> Result<F>) -> Result<T>
+    where
+        F: Future<Output = Result<T>>,
+    {
+        if self.commands.has_room(host_bytes) {
+            return start()?.await;
+        }
+        let queued = async {
+            let turn = self.commands.room(host_bytes).await?;
+            let started = start()?;
+            drop(turn);
+            started.await
+        };
+        Box::pin(self.within(queued)).await
+    }
+
+    pub async fn ended(&self) -> Error {
+        self.ended.wait().await.clone()
+    }
+
+    /// Asks the server whether the lease lives, and its worker responds.
+    pub async fn check(&self) -> Result<()> {
+        let ask = async {
+            let mut renewal = self.route.renew().await;
+            // A connection that has just been retired fails one call, and says nothing of the server.
+            if renewal.is_err() {
+                renewal = self.route.renew().await;
+            }
+            match renewal {
+                Ok(renewal) if renewal.worker_unresponsive => {
+                    refuse!(DeviceUnavailable, "the worker of {} does not respond", self.terms.device)
+                }
+                Err(cause) if cause.is_lease_lost() => Err(self.commands.end(cause)),
+                Err(cause) if cause.reason() == Reason::Unreachable => Err(cause),
+                // Any other refusal, as for too many open calls, shows that the server is there.
+                _ => Ok(()),
+            }
+        };
+        self.commands.ending().map_or(Ok(()), Err)?;
+        let answer = tokio::time::timeout(CHECK_PATIENCE, ask).await;
+        answer.unwrap_or_else(|_| Err(self.route.connection.no_answer_in(CHECK_PATIENCE)))
+    }
+
     pub async fn close(&self) -> Result<()> {
         self.closed.get_or_try_init(|| close(&self.route, &self.commands)).await.copied()
     }
@@ -116,11 +179,11 @@ impl Lease {
 /// Opens a lease, and retries after a short pause if the server asks for one. A server that drains behind a
 /// proxy does so, and the proxy then picks another.
 async fn ask_for_lease(connection: &Connection, request: OpenLeaseRequest) -> Result<OpenLeaseResponse> {
-    let mut service = LeaseServiceClient::new(connection.channel.clone());
+    let mut service = LeaseServiceClient::new(connection.channel());
     let start = Instant::now();
     let patience = if request.own_kernels { WORKER_START } else { PATIENCE };
     loop {
-        let answer = connection.within(patience, service.open_lease(request)).await;
+        let answer = connection.patiently(patience, service.open_lease(request)).await;
         let refusal = answer.as_ref().err().filter(|error| error.reason() == Reason::DeviceUnavailable);
         match refusal.and_then(|error| error.retry_after()) {
             Some(pause) if pause <= SHORT_PAUSE && start.elapsed() < PATIENCE => {
@@ -128,56 +191,5 @@ async fn ask_for_lease(connection: &Connection, request: OpenLeaseRequest) -> Re
             }
             _ => return answer,
         }
-    }
-}
-
-async fn maintain(
-    route: Route,
-    commands: Arc<Commands>,
-    time_to_live: Duration,
-    mut carrying: JoinHandle<()>,
-    cancellations: mpsc::UnboundedReceiver<u64>,
-    unused: oneshot::Receiver<()>,
-) {
-    tokio::select! {
-        biased;
-        _ = &mut carrying => {}
-        _ = unused => {
-            // Closing a lease that has ended would only make the server log a failure.
-            if commands.ending().is_none_or(|cause| cause.reason() != Reason::LeaseNotFound) {
-                drop(close(&route, &commands).await);
-            }
-        }
-        () = keep_renewing(&route, time_to_live) => {}
-        () = send_cancellations(&route, cancellations) => {}
-    }
-    carrying.abort();
-}
-
-/// Renews the lease for ever. Failures are ignored, since the command stream hears of the same causes.
-async fn keep_renewing(route: &Route, time_to_live: Duration) {
-    loop {
-        tokio::time::sleep(time_to_live / RENEWALS_PER_LIFETIME).await;
-        drop(route.renew().await);
-    }
-}
-
-async fn send_cancellations(route: &Route, mut sequences: mpsc::UnboundedReceiver<u64>) {
-    while let Some(sequence) = sequences.recv().await {
-        let request = route.request(CancelCommandRequest { lease_id: route.lease_id.clone(), sequence });
-        drop(route.connection.promptly(route.service().cancel_command(request)).await);
-    }
-}
-
-async fn close(route: &Route, commands: &Commands) -> Result<()> {
-    commands.end(
-        Reason::LeaseNotFound
-            .error("the lease was closed; connect again, and make its tensors and graphs anew"),
-    );
-    let request = route.request(CloseLeaseRequest { lease_id: route.lease_id.clone() });
-    match route.connection.promptly(route.service().close_lease(request)).await {
-        Err(error) if error.reason() == Reason::Unreachable => Err(error),
-        // Any other answer says that the lease is gone.
-        _ => Ok(()),
     }
 }

@@ -22,39 +22,49 @@ use telegpu_proto::v1::model_service_client::ModelServiceClient;
 use telegpu_proto::v1::{ListModelsRequest, LoadModelRequest, UnloadModelRequest};
 pub use telegpu_proto::v1::{ModelInfo, ModelState, ModelTensor, ModelTrial, TrialKind, TrialVerdict};
 
+use crate::connection::{Channel, PATIENCE};
 use crate::{Connection, spin};
 
 impl Connection {
     /// Lists the models that are served, and those that only lie in the server's folder.
     pub async fn models(&self) -> Result<Vec<ModelInfo>> {
-        // The reply's size is not limited, since it grows with the models' inputs and outputs.
-        let mut service = ModelServiceClient::new(self.channel.clone()).max_decoding_message_size(usize::MAX);
-        Ok(self.promptly(service.list_models(self.request(ListModelsRequest {}))).await?.models)
+        let listed = self.call(PATIENCE, ListModelsRequest {}, async |channel, request| {
+            service(channel).list_models(request).await
+        });
+        Ok(listed.await?.models)
     }
 
     /// Serves the given version from the server's folder, or else the highest, and returns once it is warm.
     /// If that fails, the old version goes on serving. Only an admin may call this.
     pub async fn load_model(&self, name: impl Into<String>, version: Option<u64>) -> Result<ModelInfo> {
-        let request = self.request(LoadModelRequest { name: name.into(), version });
-        let loaded = ModelServiceClient::new(self.as_owner()?.channel)
-            .max_decoding_message_size(usize::MAX)
-            .load_model(request)
-            .await;
-        Ok(loaded.map_err(|status| self.explain(&status))?.into_inner().model.unwrap_or_default())
+        let owner = self.as_owner()?;
+        let loaded =
+            owner.call(None, LoadModelRequest { name: name.into(), version }, async |channel, request| {
+                service(channel).load_model(request).await
+            });
+        Ok(loaded.await?.model.unwrap_or_default())
     }
 
     /// Stops serving a model, and frees its memory. Only an admin may call this.
     pub async fn unload_model(&self, name: impl Into<String>) -> Result<()> {
-        let request = self.request(UnloadModelRequest { name: name.into() });
-        let unloaded = ModelServiceClient::new(self.as_owner()?.channel).unload_model(request).await;
-        unloaded.map(drop).map_err(|status| self.explain(&status))
+        let owner = self.as_owner()?;
+        let unloaded =
+            owner.call(None, UnloadModelRequest { name: name.into() }, async |channel, request| {
+                service(channel).unload_model(request).await
+            });
+        unloaded.await.map(drop)
     }
 
     /// Names a served model. The server is not asked about it until it is called.
     pub fn model(&self, name: impl Into<String>) -> ServedModel {
-        let shared = Arc::new(Shared { connection: self.clone(), was_quick: true.into() });
+        let shared = Arc::new(Shared { connection: self.clone().for_any_server(), was_quick: true.into() });
         ServedModel { shared, name: name.into(), version: None, spin: spin::default_limit() }
     }
+}
+
+/// The size of its replies is not limited, since they grow with the models' inputs and outputs.
+fn service(channel: Channel) -> ModelServiceClient<Channel> {
+    ModelServiceClient::new(channel).max_decoding_message_size(usize::MAX)
 }
 
 /// A model on a server. Any number of tasks may call it at once, and the server batches them if it may.
@@ -104,6 +114,7 @@ pub struct Infer {
 }
 
 impl Infer {
+    /// Supplies an input.
     pub fn input(mut self, name: impl Into<String>, values: &HostTensor) -> Self {
         self.call.inputs.push((name.into(), values.clone()));
         self
@@ -123,15 +134,13 @@ impl IntoFuture for Infer {
     fn into_future(self) -> Self::IntoFuture {
         Box::pin(async move {
             let Shared { connection, was_quick } = &*self.shared;
-            // The client sets no limit on a reply's size, since the server has its own.
-            let mut service = GrpcInferenceServiceClient::new(connection.channel.clone())
-                .max_decoding_message_size(usize::MAX);
-            let call = service.model_infer(ModelInferRequest::from(self.call));
-            spin::during(call, self.spin, was_quick)
-                .await
-                .map_err(|status| connection.explain(&status))?
-                .into_inner()
-                .try_into()
+            let call = connection.call(None, ModelInferRequest::from(self.call), async |channel, request| {
+                // The client sets no limit on a reply's size, since the server has its own.
+                let mut service =
+                    GrpcInferenceServiceClient::new(channel).max_decoding_message_size(usize::MAX);
+                service.model_infer(request).await
+            });
+            spin::during(call, self.spin, was_quick).await?.try_into()
         })
     }
 }

@@ -1,5 +1,6 @@
 //! A result that is on its way.
 
+use std::fmt;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -8,16 +9,18 @@ use futures_util::future::BoxFuture;
 use telegpu_graph::{Error, Reason, Result};
 use telegpu_proto::command::Reply;
 
+use crate::call::{Scope, until};
 use crate::commands::Ticket;
 use crate::lease::Lease;
 
 /// The outcome of a command that is already queued. Await it, or drop it if it is of no interest.
 ///
-/// Dropping it cancels the command only if all of its results were coming back here.
+/// Dropping it cancels the command only if all of its results were coming back here. Its deadline counts from when
+/// the command was queued.
 pub struct Pending<T> {
     outcome: BoxFuture<'static, Result<T>>,
     lease: Arc<Lease>,
-    sequence: u64,
+    ticket: Ticket,
     cancels_on_drop: bool,
 }
 
@@ -29,15 +32,17 @@ impl<T> Pending<T> {
     ) -> Self
     where
         F: Future<Output = Result<T>> + Send,
+        T: 'static,
     {
-        let sequence = ticket.sequence;
         let commands = lease.commands.clone();
-        Self {
-            outcome: Box::pin(async move { finish(commands.wait(&ticket).await?).await }),
-            lease,
-            sequence,
-            cancels_on_drop: true,
-        }
+        let deadline = Scope::current().deadline_or(commands.settings.timeout);
+        let awaited = ticket.clone();
+        let outcome = async move { finish(commands.wait(&awaited).await?).await };
+        let outcome: BoxFuture<_> = match deadline {
+            Some(_) => Box::pin(until(deadline, outcome)),
+            None => Box::pin(outcome),
+        };
+        Self { outcome, lease, ticket, cancels_on_drop: true }
     }
 
     /// Lets the command go on after a drop, since what it writes stays on the device.
@@ -49,7 +54,7 @@ impl<T> Pending<T> {
     /// Withdraws the command, as far as it has not reached the device. If that is in time, it fails
     /// with [`Reason::Cancelled`], and so does whatever reads the tensors that it would have written.
     pub fn cancel(&self) {
-        self.lease.commands.cancel(self.sequence);
+        self.lease.commands.cancel(&self.ticket);
     }
 }
 
@@ -61,6 +66,12 @@ impl<T> Future for Pending<T> {
         // A command that has succeeded leaves nothing to cancel.
         self.cancels_on_drop &= !matches!(outcome, Poll::Ready(Ok(_)));
         outcome
+    }
+}
+
+impl<T> fmt::Debug for Pending<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Pending").field("is_answered", &self.ticket.is_settled()).finish_non_exhaustive()
     }
 }
 

@@ -10,8 +10,8 @@ use parking_lot::Mutex;
 use telegpu_graph::{Error, Reason, Result};
 use telegpu_proto::chunks::{Reader, request_body, status_in};
 use telegpu_proto::http2;
-use telegpu_proto::v1::RenewLeaseRequest;
 use telegpu_proto::v1::lease_service_client::LeaseServiceClient;
+use telegpu_proto::v1::{RenewLeaseRequest, RenewLeaseResponse};
 use tonic::body::Body;
 use tonic::codegen::http::header::{CONTENT_TYPE, TE};
 use tonic::codegen::http::{self, HeaderValue, Method, Uri, Version};
@@ -66,15 +66,12 @@ impl Route {
         let response = channel.clone().oneshot(request).await;
         let response = response.map_err(|error| explain(Status::from_error(error.into())))?;
         status_in(response.headers()).transpose().map_err(explain)?;
-        if !response.status().is_success() {
-            return Err(self.connection.unreachable(&format!("it answers with HTTP {}", response.status())));
-        }
         Ok(Reader::new(Body::new(response.into_body()), max_message_bytes))
     }
 
-    pub async fn renew(&self) -> Result<()> {
+    pub async fn renew(&self) -> Result<RenewLeaseResponse> {
         let request = self.request(RenewLeaseRequest { lease_id: self.lease_id.clone() });
-        self.connection.promptly(self.service().renew_lease(request)).await.map(drop)
+        self.connection.promptly(self.service().renew_lease(request)).await
     }
 
     /// Returns once a renewal gets no answer. A server that stands still closes no socket, and a proxy answers its pings.
@@ -99,6 +96,6 @@ impl Route {
     }
 
     pub fn service(&self) -> LeaseServiceClient<Channel> {
-        LeaseServiceClient::new(self.connection.channel.clone())
+        LeaseServiceClient::new(self.connection.channel())
     }
 }

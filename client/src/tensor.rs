@@ -5,15 +5,13 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use telegpu_graph::limits::MAX_FOLDED_ELEMENTS;
-use telegpu_graph::{DType, HostTensor, Result, TensorSpec, refuse};
-use telegpu_proto::command::Reply;
+use telegpu_graph::{DType, HostTensor, Reason, Result, TensorSpec, refuse};
+use telegpu_proto::command::{Part, Reply};
 use telegpu_proto::v1::command::Kind;
-use telegpu_proto::v1::operand::Source;
-use telegpu_proto::v1::{self, CreateTensorRequest, FreeTensorRequest, ReadTensorRequest};
+use telegpu_proto::v1::{CreateTensorRequest, ElementRange, ReadTensorRequest};
 
 use crate::buffer::{Memory, lend};
-use crate::commands::Ticket;
+use crate::commands::{Purpose, Ticket};
 use crate::lease::Lease;
 use crate::pending::unexpected_reply;
 use crate::transfer::Origin;
@@ -41,11 +39,10 @@ impl Tensor {
     pub(crate) fn upload(lease: &Arc<Lease>, values: &HostTensor) -> Result<Self> {
         let handle = lease.new_handle();
         let origin = if lease.inline_room().take(values.spec()) {
-            lease.commands.submit(Kind::CreateTensor(CreateTensorRequest {
-                handle,
-                tensor: Some(values.into()),
-                ..Default::default()
-            }))?
+            let request = CreateTensorRequest { handle, tensor: Some(values.into()), ..Default::default() };
+            lease
+                .commands
+                .submit(Kind::CreateTensor(request), Purpose::Upload { host_bytes: values.spec().bytes() })?
         } else {
             lease.transfers.upload(handle, values.spec(), Origin::Bytes(values.bytes().clone()))?
         };
@@ -86,57 +83,90 @@ impl Tensor {
         Ok(Self::new(lease, handle, spec, origin))
     }
 
+    /// The type and the shape.
     pub fn spec(&self) -> &TensorSpec {
         &self.0.spec
     }
 
+    /// The type of the elements.
     pub fn dtype(&self) -> DType {
         self.0.spec.dtype()
     }
 
+    /// The extents, outermost first.
     pub fn shape(&self) -> &[u64] {
         self.0.spec.shape()
     }
 
+    /// The [`shape`](Self::shape) as `usize`, for indexing.
+    pub fn dims(&self) -> Vec<usize> {
+        self.0.spec.dims()
+    }
+
     /// Waits for the command that made the tensor, and returns its error, if any.
     pub async fn ready(&self) -> Result<()> {
-        self.0.lease.commands.wait(&self.0.origin).await.map(drop)
+        self.wait_for(&self.0.origin).await
     }
 
     /// Waits for the latest command that writes the tensor, which may update it in place, and returns its
     /// error, if any.
     pub async fn written(&self) -> Result<()> {
         let last_write = self.0.last_write.lock().clone();
-        self.0.lease.commands.wait(last_write.as_ref().unwrap_or(&self.0.origin)).await.map(drop)
+        self.wait_for(last_write.as_ref().unwrap_or(&self.0.origin)).await
+    }
+
+    async fn wait_for(&self, command: &Ticket) -> Result<()> {
+        let lease = &self.0.lease;
+        lease.within(lease.commands.wait(command)).await.map(drop)
     }
 
     pub(crate) fn note_write(&self, command: &Ticket) {
         let mut last_write = self.0.last_write.lock();
         // Threads may get here in another order than the one in which they queued their commands.
-        if last_write.as_ref().is_none_or(|earlier| earlier.sequence < command.sequence) {
+        if last_write.as_ref().is_none_or(|earlier| earlier.position() < command.position()) {
             *last_write = Some(command.clone());
         }
     }
 
     /// Downloads the values, as the commands queued so far leave them.
     pub async fn download(&self) -> Result<HostTensor> {
-        self.start_download()?.await
+        self.0.lease.call(0, || self.queue_download(None)).await
+    }
+
+    /// Downloads the elements at a range of row-major positions, as a vector.
+    pub async fn download_range(&self, elements: Range<usize>) -> Result<HostTensor> {
+        let Some(count) = elements.end.checked_sub(elements.start) else {
+            refuse!(InvalidRequest, "the range {elements:?} ends before it starts; correct it");
+        };
+        let elements = ElementRange { start: elements.start as u64, count: count as u64 };
+        self.0.lease.call(0, || self.queue_download(Some(elements))).await
     }
 
     /// Queues a download, so that later commands can overwrite the tensor without waiting for it.
     pub fn start_download(&self) -> Result<Pending<HostTensor>> {
+        self.0.lease.commands.check_room(0)?;
+        self.queue_download(None)
+    }
+
+    pub(crate) fn queue_download(&self, elements: Option<ElementRange>) -> Result<Pending<HostTensor>> {
         let Resident { lease, handle, spec, .. } = &*self.0;
-        if !lease.inline_room().take(spec) {
-            let (ticket, bytes) = lease.transfers.download(*handle, spec.bytes(), None)?;
-            let spec = spec.clone();
+        let Part { spec, .. } = Part::of(spec, elements)?;
+        // The first release reads no range, and says nothing of that, so its answer would be the wrong elements.
+        if elements.is_some() && !lease.terms.downloads_ranges {
+            refuse!(
+                Unsupported,
+                "this server cannot download a range; upgrade it, or download the whole tensor"
+            );
+        }
+        if !lease.inline_room().take(&spec) {
+            let (ticket, bytes) = lease.transfers.download(*handle, elements, spec.bytes(), None)?;
             let lend = lease.transfers.recycling();
             return Ok(Pending::new(lease.clone(), ticket, async |_| {
                 HostTensor::from_bytes(spec, lend(bytes.await?))
             }));
         }
-        let ticket = lease
-            .commands
-            .submit(Kind::ReadTensor(ReadTensorRequest { handle: *handle, ..Default::default() }))?;
+        let request = ReadTensorRequest { handle: *handle, elements, ..Default::default() };
+        let ticket = lease.commands.submit(Kind::ReadTensor(request), Purpose::Call)?;
         Ok(Pending::new(lease.clone(), ticket, async |reply| match reply {
             Reply::Tensor(values) => Ok(values),
             _ => Err(unexpected_reply()),
@@ -153,8 +183,12 @@ impl Tensor {
         if lease.inline_room().take(spec) {
             return write(0, self.download().await?.bytes());
         }
-        let (ticket, written) = lease.transfers.download_to_sink(*handle, spec.bytes(), Arc::new(write))?;
-        Pending::new(lease.clone(), ticket, async |_| written.await).await
+        let start = || {
+            let (ticket, written) =
+                lease.transfers.download_to_sink(*handle, spec.bytes(), Arc::new(write))?;
+            Ok(Pending::new(lease.clone(), ticket, async |_| written.await))
+        };
+        lease.call(0, start).await
     }
 
     /// Queues a download into a buffer of the tensor's type and shape, which comes back with the values.
@@ -169,6 +203,7 @@ impl Tensor {
                 buffer.spec
             );
         }
+        lease.commands.check_room(0)?;
         let handle = self.0.handle;
         let size = buffer.spec.bytes();
         Ok(match buffer.memory {
@@ -178,7 +213,7 @@ impl Tensor {
             }
             Memory::Private(bytes) => {
                 let (ticket, bytes) =
-                    lease.transfers.download(handle, size, Some(Arc::unwrap_or_clone(bytes)))?;
+                    lease.transfers.download(handle, None, size, Some(Arc::unwrap_or_clone(bytes)))?;
                 let filled =
                     |bytes| HostBuffer { spec: buffer.spec, memory: Memory::Private(Arc::new(bytes)) };
                 Pending::new(lease.clone(), ticket, async |_| bytes.await.map(filled))
@@ -188,12 +223,13 @@ impl Tensor {
 
     pub(crate) fn handle_in(&self, lease: &Arc<Lease>) -> Result<u64> {
         if !Arc::ptr_eq(&self.0.lease, lease) {
-            let fate = self.0.lease.commands.ending().map(|cause| format!(" ({cause})")).unwrap_or_default();
-            refuse!(
-                HandleNotFound,
+            let ending = self.0.lease.commands.ending();
+            let fate = ending.as_ref().map(|cause| format!(" ({cause})")).unwrap_or_default();
+            let problem = format!(
                 "the {} tensor belongs to another lease{fate}; upload it through this client",
                 self.0.spec
             );
+            return Err(Reason::HandleNotFound.error(problem).with_lease_lost(ending.is_some()));
         }
         Ok(self.0.handle)
     }
@@ -248,80 +284,6 @@ impl fmt::Debug for Tensor {
 
 impl Drop for Resident {
     fn drop(&mut self) {
-        // This fails only if the lease has ended, and the tensor with it.
-        drop(
-            self.lease
-                .commands
-                .submit(Kind::FreeTensor(FreeTensorRequest { handle: self.handle, ..Default::default() })),
-        );
-    }
-}
-
-/// A [`HostTensor`] or a [`Tensor`], as the input of an operation.
-#[derive(Clone, Debug)]
-pub struct Operand(Location);
-
-#[derive(Clone, Debug)]
-enum Location {
-    Host(HostTensor),
-    Device(Tensor),
-}
-
-impl Operand {
-    pub(crate) fn spec(&self) -> &TensorSpec {
-        match &self.0 {
-            Location::Host(values) => values.spec(),
-            Location::Device(tensor) => tensor.spec(),
-        }
-    }
-
-    pub(crate) fn on_device(&self) -> Option<&Tensor> {
-        if let Location::Device(tensor) = &self.0 { Some(tensor) } else { None }
-    }
-
-    pub(crate) fn on_host(&self) -> Option<&HostTensor> {
-        if let Location::Host(values) = &self.0 { Some(values) } else { None }
-    }
-
-    /// Encodes operands, and first uploads those that are too large to go inline. The operands must outlive
-    /// the command's submission.
-    pub(crate) fn encode_all<'a>(
-        operands: impl IntoIterator<Item = &'a mut Self>,
-        lease: &Arc<Lease>,
-    ) -> Result<Vec<v1::Operand>> {
-        let mut room = lease.inline_room();
-        let encode = |operand: &mut Self| {
-            if let Location::Host(values) = &operand.0
-                && !room.take(values.spec())
-                // A smaller tensor may decide a shape, so it must go inline even if there is no room.
-                && values.spec().elements() > MAX_FOLDED_ELEMENTS
-            {
-                operand.0 = Location::Device(Tensor::upload(lease, values)?);
-            }
-            let source = match &operand.0 {
-                Location::Host(values) => Source::InlineTensor(values.into()),
-                Location::Device(tensor) => Source::Handle(tensor.handle_in(lease)?),
-            };
-            Ok(v1::Operand { source: Some(source) })
-        };
-        operands.into_iter().map(encode).collect()
-    }
-}
-
-impl From<HostTensor> for Operand {
-    fn from(values: HostTensor) -> Self {
-        Self(Location::Host(values))
-    }
-}
-
-impl From<Tensor> for Operand {
-    fn from(tensor: Tensor) -> Self {
-        Self(Location::Device(tensor))
-    }
-}
-
-impl<T: Clone + Into<Operand>> From<&T> for Operand {
-    fn from(tensor: &T) -> Self {
-        tensor.clone().into()
+        drop(self.lease.commands.free_tensor(self.handle, &self.origin));
     }
 }

@@ -55,6 +55,12 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} still uses its old users file or certificate. `telegpud check` says why."
 
+      - alert: TelegpuCertificateExpiring
+        expr: telegpu_certificate_expiry_time_seconds - time() < 14 * 24 * 3600
+        labels: {severity: warning}
+        annotations:
+          summary: "The certificate of {{ $labels.instance }} expires within two weeks. Renew it; the server needs no restart."
+
       - alert: TelegpuModelFailing
         expr: telegpu_model_load_failing == 1
         for: 5m

@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::collections::{HashMap, HashSet};
+use std::fmt;
 
 use crate::{Attribute, DType, Dim, GraphDef, HostTensor, InputDef, NodeDef, TensorSpec};
 
@@ -55,6 +56,18 @@ pub struct Value<'a> {
     index: usize,
 }
 
+impl<T> fmt::Debug for GraphBuilder<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("GraphBuilder").finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for Value<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Value").field(&self.name()).finish()
+    }
+}
+
 impl<T> Default for GraphBuilder<T> {
     fn default() -> Self {
         Self { draft: RefCell::default(), bindings: RefCell::default() }
@@ -105,6 +118,7 @@ impl<T> GraphBuilder<T> {
         self.op("Constant", [] as [Value; 0]).with("value", values)
     }
 
+    /// Adds a constant with no axes.
     pub fn scalar(&self, dtype: DType, value: f64) -> Value<'_> {
         self.op("Constant", [] as [Value; 0]).with("value", value).with("dtype", dtype)
     }

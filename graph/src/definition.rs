@@ -13,8 +13,11 @@ use crate::{DType, HostTensor, printable};
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct GraphDef {
+    /// The tensors that a launch supplies.
     pub inputs: Vec<InputDef>,
+    /// The operations.
     pub nodes: Vec<NodeDef>,
+    /// The names of the values that a launch gives back.
     pub outputs: Vec<String>,
     /// Runs every operation as a step of its own, as written.
     pub no_fuse: bool,
@@ -33,20 +36,26 @@ impl GraphDef {
             .sum()
     }
 
+    /// Says whether a node runs a caller's own kernel, which needs a lease that allows those.
     pub fn has_own_kernels(&self) -> bool {
         self.nodes.iter().any(|node| node.op.eq_ignore_ascii_case("Kernel"))
     }
 }
 
+/// One input of a graph.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct InputDef {
+    /// The name by which nodes and launches know it.
     pub name: String,
+    /// The type of its elements.
     pub dtype: DType,
+    /// Its extents, outermost first.
     pub shape: Vec<Dim>,
 }
 
 impl InputDef {
+    /// Declares an input. Each extent is a number, or the name of a symbol.
     pub fn new(
         name: impl Into<String>,
         dtype: DType,
@@ -59,13 +68,29 @@ impl InputDef {
 /// One extent of an input. A symbol takes its value from the tensors of each launch.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Dim {
+    /// Every launch has this extent.
     Fixed(u64),
+    /// All extents with this name are equal within a launch.
     Symbol(String),
 }
 
 impl From<u64> for Dim {
     fn from(extent: u64) -> Self {
         Dim::Fixed(extent)
+    }
+}
+
+impl From<usize> for Dim {
+    fn from(extent: usize) -> Self {
+        Dim::Fixed(extent as u64)
+    }
+}
+
+/// A literal that nothing else gives a type is an `i32`. A negative one makes an extent that no tensor has, so the
+/// graph's check refuses it.
+impl From<i32> for Dim {
+    fn from(extent: i32) -> Self {
+        Dim::Fixed(extent.try_into().unwrap_or(u64::MAX))
     }
 }
 
@@ -88,7 +113,9 @@ impl fmt::Display for Dim {
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct NodeDef {
+    /// The name of the node, and of its result if it has only one.
     pub name: String,
+    /// The operation, such as `Gemm`.
     pub op: String,
     /// An empty name leaves an optional input out.
     pub inputs: Vec<String>,
@@ -96,10 +123,12 @@ pub struct NodeDef {
     pub outputs: Vec<String>,
     /// Nodes that must finish first, although this one does not read them.
     pub after: Vec<String>,
+    /// The operation's settings, by their names.
     pub attributes: BTreeMap<String, Attribute>,
 }
 
 impl NodeDef {
+    /// Makes a node that applies `op` to the values with these names.
     pub fn new(
         name: impl Into<String>,
         op: impl Into<String>,
@@ -116,6 +145,7 @@ impl NodeDef {
         }
     }
 
+    /// Gives the node another name.
     pub fn named(mut self, name: impl Into<String>) -> Self {
         self.name = name.into();
         self
@@ -127,16 +157,19 @@ impl NodeDef {
         self
     }
 
+    /// Makes the node wait for another, whose result it need not read.
     pub fn after(mut self, node: impl Into<String>) -> Self {
         self.after.push(node.into());
         self
     }
 
+    /// Names the results of an operation that has several.
     pub fn outputs(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.outputs = names.into_iter().map(Into::into).collect();
         self
     }
 
+    /// Sets an attribute.
     pub fn with(mut self, attribute: impl Into<String>, value: impl Into<Attribute>) -> Self {
         self.attributes.insert(attribute.into(), value.into());
         self
@@ -147,12 +180,19 @@ impl NodeDef {
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Attribute {
+    /// A whole number.
     Int(i64),
+    /// A real number.
     Float(f64),
+    /// A word, such as the name of a type.
     Text(String),
+    /// A list of whole numbers, such as axes.
     Ints(Vec<i64>),
+    /// A list of real numbers.
     Floats(Vec<f64>),
+    /// A list of words.
     Texts(Vec<String>),
+    /// A tensor, such as a constant's value.
     Tensor(HostTensor),
 }
 

@@ -8,27 +8,40 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Error, Quoted, refuse};
 
+/// The type of a tensor's elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum DType {
+    /// IEEE 754 binary64.
     F64,
+    /// IEEE 754 binary32.
     F32,
+    /// IEEE 754 binary16.
     F16,
+    /// The upper half of a binary32.
     BF16,
     /// This is ONNX's FLOAT8E4M3FN, which has 4 bits of exponent and no infinity.
     F8E4M3,
+    /// The upper half of a binary16.
     F8E5M2,
+    /// A signed integer of 8 bits.
     I8,
+    /// A signed integer of 32 bits.
     I32,
+    /// A signed integer of 64 bits.
     I64,
+    /// One byte, of which any but 0 is true.
     Bool,
 }
 
 /// The type in which elementwise work on a [`DType`] is done.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Domain {
+    /// Floats of up to 32 bits are computed in f32.
     F32,
+    /// f64 is computed as it is.
     F64,
+    /// Integers and booleans are computed as integers.
     Int,
 }
 
@@ -36,6 +49,7 @@ impl DType {
     /// The types that every operation on floats takes. fp8 is only for GEMM, casts and moving data.
     pub const FLOATS: [DType; 4] = [DType::F64, DType::F32, DType::F16, DType::BF16];
 
+    /// Every type that this version knows.
     pub const ALL: [DType; 10] = {
         use DType::*;
         [F64, F32, F16, BF16, F8E4M3, F8E5M2, I8, I32, I64, Bool]
@@ -47,21 +61,25 @@ impl DType {
         NUMBERS.iter().position(|&known| known == number).map(|index| Self::ALL[index])
     }
 
+    /// Says whether it is a floating-point type, of any width.
     #[inline]
     pub fn is_float(self) -> bool {
         !self.is_integer() && self != DType::Bool
     }
 
+    /// Says whether it is an integer type. `Bool` is not one.
     #[inline]
     pub fn is_integer(self) -> bool {
         matches!(self, DType::I8 | DType::I32 | DType::I64)
     }
 
+    /// Says whether it is a floating-point type of 8 bits.
     #[inline]
     pub fn is_fp8(self) -> bool {
         matches!(self, DType::F8E4M3 | DType::F8E5M2)
     }
 
+    /// Returns the kind of number in which its arithmetic is done.
     #[inline]
     pub fn domain(self) -> Domain {
         match self {
@@ -82,6 +100,7 @@ impl DType {
         }
     }
 
+    /// Returns the name that graph files and messages use, such as `f32`.
     pub fn name(self) -> &'static str {
         match self {
             DType::F64 => "f64",

@@ -9,13 +9,16 @@ use crate::DType;
 
 /// A Rust type that a tensor can hold.
 pub trait Element: Pod + Send + Sync {
+    /// The type of a tensor with such elements.
     const DTYPE: DType;
 
+    /// Converts exactly, except for an i64 past 2⁵³.
     fn to_f64(self) -> f64;
 
     /// Floats round to nearest even, and fp8 saturates. Integers truncate and saturate, and NaN gives 0.
     fn from_f64(value: f64) -> Self;
 
+    /// Converts to a whole number, rounding towards zero.
     fn to_i64(self) -> i64 {
         self.to_f64() as i64
     }
@@ -134,15 +137,19 @@ integer!(i8, I8; i32, I32; i64, I64;);
 /// One value of any type, held exactly.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Scalar {
+    /// The value of a floating-point element.
     Float(f64),
+    /// The value of an integer or boolean element.
     Int(i64),
 }
 
 impl Scalar {
+    /// Takes an element's value without loss.
     pub fn of<T: Element>(value: T) -> Self {
         if T::DTYPE.is_float() { Scalar::Float(value.to_f64()) } else { Scalar::Int(value.to_i64()) }
     }
 
+    /// Converts the value, as ONNX's `Cast` does.
     pub fn to<T: Element>(self) -> T {
         match self {
             Scalar::Float(value) => T::from_f64(value),

@@ -7,127 +7,38 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::limits::MAX_ERROR_BYTES;
+use crate::{GrpcCode, Reason};
 
+/// A result whose error is telegpu's own, unless another is named.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-macro_rules! reasons {
-    ($($(#[$doc:meta])* $variant:ident = $name:literal,)*) => {
-        /// Why something failed. The names are stable, so programs may match on them.
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-        #[non_exhaustive]
-        pub enum Reason {
-            $($(#[$doc])* $variant,)*
-        }
-
-        impl Reason {
-            pub const ALL: &[Reason] = &[$(Reason::$variant,)*];
-
-            /// The name that `google.rpc.ErrorInfo` carries.
-            pub fn name(self) -> &'static str {
-                match self {
-                    $(Reason::$variant => $name,)*
-                }
-            }
-        }
-    };
-}
-
-reasons! {
-    /// A field is missing or makes no sense.
-    InvalidRequest = "INVALID_REQUEST",
-    /// A tensor has an unknown type, or bytes that do not match its type and shape.
-    InvalidTensor = "INVALID_TENSOR",
-    /// A shape has too many dimensions, or a size that cannot be counted.
-    ShapeOverflow = "SHAPE_OVERFLOW",
-    /// Shapes do not fit the operation or the graph's inputs.
-    ShapeMismatch = "SHAPE_MISMATCH",
-    /// Element types do not fit the operation or the graph's inputs.
-    TypeMismatch = "TYPE_MISMATCH",
-    /// A graph has an unknown name, operation or attribute.
-    InvalidGraph = "INVALID_GRAPH",
-    /// A graph's nodes depend on each other in a circle.
-    GraphCycle = "GRAPH_CYCLE",
-    /// A node could overwrite a state tensor while another uses it.
-    DataRace = "DATA_RACE",
-    /// A `Gather` index lies outside its axis.
-    IndexOutOfRange = "INDEX_OUT_OF_RANGE",
-    /// A caller's kernel does not compile or load, or its arguments do not fit.
-    InvalidKernel = "INVALID_KERNEL",
-    /// This lease, back end or card cannot do that.
-    Unsupported = "UNSUPPORTED",
-    /// The lease has no such tensor or graph.
-    HandleNotFound = "HANDLE_NOT_FOUND",
-    /// The handle already names something else.
-    HandleInUse = "HANDLE_IN_USE",
-    /// The server knows no such lease.
-    LeaseNotFound = "LEASE_NOT_FOUND",
-    /// The lease was not renewed in time, was idle too long, or was ended by an admin.
-    LeaseExpired = "LEASE_EXPIRED",
-    /// The device's worker ended, and its leases with it.
-    WorkerLost = "WORKER_LOST",
-    /// The server has no such device.
-    DeviceNotFound = "DEVICE_NOT_FOUND",
-    /// The device has no working worker at the moment.
-    DeviceUnavailable = "DEVICE_UNAVAILABLE",
-    /// The driver or a library refused a call.
-    DeviceFault = "DEVICE_FAULT",
-    /// The device has no room.
-    OutOfMemory = "OUT_OF_MEMORY",
-    /// The user's quota of device memory has no room.
-    QuotaExceeded = "QUOTA_EXCEEDED",
-    /// The request is past a limit, and would be again.
-    LimitExceeded = "LIMIT_EXCEEDED",
-    /// Too much is queued; the same request may pass later.
-    QueueFull = "QUEUE_FULL",
-    /// An upload or download stopped before its last byte.
-    TransferIncomplete = "TRANSFER_INCOMPLETE",
-    /// No upload or download is open under that sequence number.
-    TransferNotFound = "TRANSFER_NOT_FOUND",
-    /// A command skipped a sequence number.
-    OutOfSequence = "OUT_OF_SEQUENCE",
-    /// A newer command stream took over the lease.
-    StreamFenced = "STREAM_FENCED",
-    /// The command ran, but its reply is no longer kept.
-    ReplyLost = "REPLY_LOST",
-    /// The caller withdrew the command.
-    Cancelled = "CANCELLED",
-    /// The call's deadline passed.
-    DeadlineExceeded = "DEADLINE_EXCEEDED",
-    /// The server wants a token, or does not know this one.
-    Unauthenticated = "UNAUTHENTICATED",
-    /// This user may not do that.
-    PermissionDenied = "PERMISSION_DENIED",
-    /// The client could not reach the server.
-    Unreachable = "UNREACHABLE",
-    /// telegpu itself has a bug.
-    Internal = "INTERNAL",
-    /// This version has no name for the failure.
-    Unknown = "UNKNOWN",
-    /// The server does not serve that model, or not that version.
-    ModelNotFound = "MODEL_NOT_FOUND",
-    /// A value of a model that runs in f16 is too large for that type.
-    Overflow = "OVERFLOW",
-}
-
 impl Reason {
+    /// Finds the reason that has this [`name`](Self::name).
     pub fn from_name(name: &str) -> Option<Self> {
         Self::ALL.iter().copied().find(|reason| reason.name() == name)
     }
 
+    /// Makes an error of this reason. The message should name the cause and the remedy.
     pub fn error(self, message: impl Into<String>) -> Error {
-        let message = shortened(message.into());
-        Error { reason: self, message, inherited: false, retry_after: None, request_id: None }
+        Error {
+            reason: self,
+            message: shortened(message.into(), MAX_ERROR_BYTES),
+            inherited: false,
+            is_lease_lost: matches!(self, Self::LeaseNotFound | Self::LeaseExpired | Self::WorkerLost),
+            retry_after: None,
+            request_id: None,
+        }
     }
 }
 
 /// A message may quote a list of the caller's, which can be as long as a request. The middle goes, since the
 /// start names the cause and the end names the remedy.
-fn shortened(message: String) -> Arc<str> {
+fn shortened(message: String, max_bytes: usize) -> Arc<str> {
     const GAP: &str = " … ";
-    if message.len() <= MAX_ERROR_BYTES {
+    if message.len() <= max_bytes {
         return message.into();
     }
-    let kept = (MAX_ERROR_BYTES - GAP.len()) / 2;
+    let kept = max_bytes.saturating_sub(GAP.len()) / 2;
     let start = &message[..message.floor_char_boundary(kept)];
     let end = &message[message.ceil_char_boundary(message.len() - kept)..];
     [start, GAP, end].concat().into()
@@ -141,6 +52,7 @@ pub struct Error {
     /// The message is shared, because every tensor that a failed launch would have written holds the error.
     message: Arc<str>,
     inherited: bool,
+    is_lease_lost: bool,
     retry_after: Option<Duration>,
     request_id: Option<String>,
 }
@@ -154,8 +66,37 @@ impl Error {
         Reason::Internal.error(cause.to_string())
     }
 
+    /// Why it failed, for a program to match on.
     pub fn reason(&self) -> Reason {
         self.reason
+    }
+
+    /// The status code that gRPC gives this failure.
+    pub fn grpc_code(&self) -> GrpcCode {
+        self.reason.grpc_code()
+    }
+
+    /// Whether the same call may succeed later, with no other step in between.
+    ///
+    /// After `Unreachable` or `DeadlineExceeded`, a command that writes a tensor on the device may still run. Do
+    /// not repeat one that must run only once.
+    pub fn is_retryable(&self) -> bool {
+        use Reason::*;
+        let is_transient = matches!(
+            self.reason,
+            Unreachable | DeviceUnavailable | QueueFull | DeadlineExceeded | TransferIncomplete | WorkerLost
+        );
+        is_transient && !self.is_lease_lost && !self.inherited
+    }
+
+    /// Whether the call's lease has ended, with its tensors and graphs. They must be made again in a new one.
+    pub fn is_lease_lost(&self) -> bool {
+        self.is_lease_lost
+    }
+
+    /// Corrects [`is_lease_lost`](Self::is_lease_lost), which otherwise follows from the reason.
+    pub fn with_lease_lost(self, is_lease_lost: bool) -> Self {
+        Self { is_lease_lost, ..self }
     }
 
     /// The first cause, with the values at fault.
@@ -178,6 +119,7 @@ impl Error {
         self.retry_after
     }
 
+    /// Sets [`retry_after`](Self::retry_after).
     pub fn with_retry_after(self, wait: impl Into<Option<Duration>>) -> Self {
         Self { retry_after: wait.into(), ..self }
     }
@@ -187,13 +129,19 @@ impl Error {
         self.request_id.as_deref()
     }
 
+    /// Sets [`request_id`](Self::request_id).
     pub fn with_request_id(self, id: impl Into<Option<String>>) -> Self {
         Self { request_id: id.into(), ..self }
     }
 
     /// Puts the place where the error arose before its message.
     pub fn within(self, place: impl fmt::Display) -> Self {
-        Self { message: shortened(format!("{place}: {}", self.message)), ..self }
+        Self { message: shortened(format!("{place}: {}", self.message), MAX_ERROR_BYTES), ..self }
+    }
+
+    /// Cuts the middle out of a message that has more than this many bytes.
+    pub fn shortened(self, max_bytes: usize) -> Self {
+        Self { message: shortened(self.message.to_string(), max_bytes), ..self }
     }
 }
 
@@ -230,6 +178,17 @@ macro_rules! refuse {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_retry_helps_only_where_nothing_must_be_made_again() {
+        let lost = Reason::WorkerLost.error("it ended");
+        let classify = |error: Error| (error.is_retryable(), error.is_lease_lost(), error.grpc_code() as i32);
+        assert_eq!(classify(lost.clone()), (false, true, 10));
+        assert_eq!(classify(lost.with_lease_lost(false)), (true, false, 10));
+        assert_eq!(classify(Reason::QueueFull.error("wait")), (true, false, 8));
+        assert_eq!(classify(Reason::LimitExceeded.error("too large")), (false, false, 8));
+        assert_eq!(classify(Reason::TransferIncomplete.error("cut").inherited()), (false, false, 10));
+    }
 
     #[test]
     fn a_huge_message_keeps_its_cause_and_its_remedy() {

@@ -5,7 +5,7 @@ use std::fmt;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use crate::{DType, Element, Result, Scalar, TensorSpec, refuse, with_element};
+use crate::{DType, Element, IntoShape, Result, Scalar, TensorSpec, refuse, with_element};
 
 const _: () = assert!(cfg!(target_endian = "little"), "tensor bytes are read in place as little-endian");
 
@@ -26,7 +26,7 @@ impl<T: Element> AsRef<[u8]> for Values<T> {
 
 impl HostTensor {
     /// Takes a `Vec` without copying it, or copies a slice.
-    pub fn new<T: Element>(shape: impl Into<Vec<u64>>, values: impl Into<Vec<T>>) -> Result<Self> {
+    pub fn new<T: Element>(shape: impl IntoShape, values: impl Into<Vec<T>>) -> Result<Self> {
         let spec = TensorSpec::new(T::DTYPE, shape)?;
         let values = values.into();
         if values.len() as u64 != spec.elements() {
@@ -40,6 +40,7 @@ impl HostTensor {
         Ok(Self { spec, bytes: Bytes::from_owner(Values(values)) })
     }
 
+    /// Takes row-major, little-endian bytes without copying them.
     pub fn from_bytes(spec: TensorSpec, bytes: impl Into<Bytes>) -> Result<Self> {
         let bytes = bytes.into();
         if bytes.len() as u64 != spec.bytes() {
@@ -53,18 +54,27 @@ impl HostTensor {
         Ok(Self { spec, bytes })
     }
 
+    /// The type and the shape.
     pub fn spec(&self) -> &TensorSpec {
         &self.spec
     }
 
+    /// The type of the elements.
     pub fn dtype(&self) -> DType {
         self.spec.dtype()
     }
 
+    /// The extents, outermost first.
     pub fn shape(&self) -> &[u64] {
         self.spec.shape()
     }
 
+    /// The [`shape`](Self::shape) as `usize`, for indexing.
+    pub fn dims(&self) -> Vec<usize> {
+        self.spec.dims()
+    }
+
+    /// The elements' bytes, row-major and little-endian.
     pub fn bytes(&self) -> &Bytes {
         &self.bytes
     }
@@ -93,6 +103,7 @@ impl HostTensor {
         with_element!(self.dtype(), T => Scalar::of(bytemuck::pod_read_unaligned::<T>(bytes)))
     }
 
+    /// The elements in row-major order, each as an integer or a float.
     pub fn scalars(&self) -> impl Iterator<Item = Scalar> {
         (0..self.spec.elements()).map(|position| self.at(position))
     }
@@ -156,15 +167,13 @@ impl fmt::Debug for HostTensor {
 impl HostTensor {
     /// Copies an array of any memory layout.
     pub fn from_array<T: Element, D: ndarray::Dimension>(array: &ndarray::ArrayRef<T, D>) -> Result<Self> {
-        let shape: Vec<u64> = array.shape().iter().map(|&extent| extent as u64).collect();
         let values = array.as_slice().map_or_else(|| array.iter().copied().collect(), <[T]>::to_vec);
-        Self::new(shape, values)
+        Self::new(array.shape(), values)
     }
 
     /// Copies the values into an array of the rank that `D` names.
     pub fn to_array<T: Element, D: ndarray::Dimension>(&self) -> Result<ndarray::Array<T, D>> {
-        let shape: Vec<usize> = self.shape().iter().map(|&extent| extent as usize).collect();
-        match ndarray::ArrayD::from_shape_vec(shape, self.to_vec()?)
+        match ndarray::ArrayD::from_shape_vec(self.dims(), self.to_vec()?)
             .and_then(|array| array.into_dimensionality())
         {
             Ok(array) => Ok(array),

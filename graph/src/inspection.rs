@@ -7,23 +7,31 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Concrete, Graph, GraphDef, TensorSpec};
 
+/// A graph as it was written, and as it runs for one set of shapes.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Inspection {
     /// The device that the graph runs on, such as `cuda:0`.
     pub device: String,
     /// The inputs come first, and the nodes follow.
     pub written: Vec<WrittenNode>,
+    /// The names of the graph's outputs.
     pub outputs: Vec<String>,
+    /// What the device runs.
     pub running: RunningGraph,
 }
 
+/// An input or a node as it was written, with the type and shape of its result.
 #[derive(Clone, Debug, PartialEq)]
 pub struct WrittenNode {
+    /// Its name in the graph.
     pub name: String,
     /// The operation, or `Input` or `State`.
     pub op: String,
+    /// The names of the values that it reads.
     pub inputs: Vec<String>,
+    /// The names of the nodes that it waits for without reading them.
     pub after: Vec<String>,
+    /// The type and shape of its result.
     pub result: TensorSpec,
 }
 
@@ -81,13 +89,16 @@ pub struct RunningGraph {
     pub notes: Vec<String>,
 }
 
+/// The source of one generated kernel.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct KernelSource {
+    /// The name of the kernel.
     pub kernel: String,
     /// CUDA C++, without the headers that all kernels share.
     pub text: String,
 }
 
+/// One node of the CUDA graph, or one step on the CPU.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct RunningNode {
     /// CUDA's type of node, such as `kernel` or `memset`.
@@ -95,7 +106,9 @@ pub struct RunningNode {
     /// The kernel's demangled name. It is empty for other nodes, and if the driver is too old to name a library's
     /// kernel.
     pub kernel: String,
+    /// A kernel's count of blocks along each axis.
     pub grid: [u32; 3],
+    /// A kernel's count of threads in a block, along each axis.
     pub block: [u32; 3],
     /// The kernel's static and dynamic shared memory together.
     pub shared_bytes: u32,
@@ -113,14 +126,18 @@ pub struct RunningNode {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum EditEffect {
+    /// The instance was kept, and given new parameters.
     UpdatedInPlace,
+    /// The instance had to be made anew.
     InstantiatedAgain,
     /// There was no instance, or its shapes no longer fit. The next launch makes one.
     NotInstantiated,
 }
 
+/// The outcome of an edit.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Edited {
+    /// What became of the graph's instance on the device.
     pub effect: EditEffect,
     /// How long the device's worker took for the edit, including planning.
     pub time: Duration,

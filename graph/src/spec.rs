@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::limits::MAX_RANK;
-use crate::{DType, Result, refuse};
+use crate::{DType, IntoShape, Result, refuse};
 
 /// A type and a shape whose size in bytes is known to fit in 63 bits.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -16,8 +16,9 @@ pub struct TensorSpec {
 }
 
 impl TensorSpec {
-    pub fn new(dtype: DType, shape: impl Into<Vec<u64>>) -> Result<Self> {
-        let shape = shape.into();
+    /// Fails if the shape has too many axes or elements.
+    pub fn new(dtype: DType, shape: impl IntoShape) -> Result<Self> {
+        let shape = shape.into_shape()?;
         check_rank(shape.len())?;
         // Empty axes are skipped, so that strides over the other axes cannot overflow either.
         let bytes =
@@ -32,23 +33,32 @@ impl TensorSpec {
         Ok(Self { dtype, shape: shape.into() })
     }
 
+    /// The type of the elements.
     pub fn dtype(&self) -> DType {
         self.dtype
     }
 
+    /// The extents, outermost first.
     pub fn shape(&self) -> &[u64] {
         &self.shape
     }
 
+    /// The [`shape`](Self::shape) as `usize`, for indexing.
+    pub fn dims(&self) -> Vec<usize> {
+        self.shape.iter().map(|&extent| usize::try_from(extent).unwrap_or(usize::MAX)).collect()
+    }
+
     /// Returns a spec of the same type with another shape.
-    pub fn reshaped(&self, shape: impl Into<Vec<u64>>) -> Result<Self> {
+    pub fn reshaped(&self, shape: impl IntoShape) -> Result<Self> {
         Self::new(self.dtype, shape)
     }
 
+    /// The number of elements, which is 1 for a scalar.
     pub fn elements(&self) -> u64 {
         self.shape.iter().product()
     }
 
+    /// The size of the elements together.
     pub fn bytes(&self) -> u64 {
         self.elements() * self.dtype.size() as u64
     }

@@ -1,6 +1,7 @@
 //! Formats values, and text that somebody else wrote, for use in messages.
 
 use std::fmt;
+use std::io::Write;
 
 /// A caller's text: quoted, with control characters escaped, and cut short if long.
 pub struct Quoted<'a>(pub &'a str);
@@ -37,6 +38,11 @@ pub fn printable(text: &str) -> String {
         }
     }
     safe
+}
+
+/// Prints a line on stderr. Unlike `eprintln!`, it goes on if nobody reads that, since the work matters more.
+pub fn say(line: impl fmt::Display) {
+    let _ = writeln!(std::io::stderr(), "{line}");
 }
 
 /// A count of bytes, shown as `1.5 GiB`.

@@ -2,12 +2,15 @@
 
 use std::collections::HashMap;
 use std::num::NonZeroU64;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
 use telegpu_graph::inspection::{Edited, Inspection};
 use telegpu_graph::ops::Gemm;
-use telegpu_graph::{Edit, GraphDef, HostTensor, TensorSpec};
+use telegpu_graph::{Edit, GraphDef, HostTensor, Result, TensorSpec, refuse};
+
+use crate::v1::ElementRange;
 
 /// A caller's name for a tensor or a graph in its lease.
 pub type Handle = NonZeroU64;
@@ -27,10 +30,11 @@ impl Operand {
 #[derive(Debug)]
 pub enum Command {
     CreateTensor(Handle, HostTensor),
-    ReadTensor(Handle),
+    DescribeTensor(Handle),
+    ReadTensor(Handle, Option<ElementRange>),
     FreeTensor(Handle),
     BeginUpload(Handle, TensorSpec),
-    BeginDownload(Handle),
+    BeginDownload(Handle, Option<ElementRange>),
     Gemm {
         gemm: Gemm,
         operands: Vec<Operand>,
@@ -62,6 +66,34 @@ pub enum Command {
     FreeGraph(Handle),
 }
 
+/// What a download takes from a tensor.
+pub struct Part {
+    /// The type and shape in which it arrives.
+    pub spec: TensorSpec,
+    /// Where it lies in the tensor.
+    pub bytes: Range<u64>,
+}
+
+impl Part {
+    pub fn whole(tensor: &TensorSpec) -> Self {
+        Self { spec: tensor.clone(), bytes: 0..tensor.bytes() }
+    }
+
+    /// Checks a range of elements against its tensor. Without one, the part is the whole tensor.
+    pub fn of(tensor: &TensorSpec, elements: Option<ElementRange>) -> Result<Self> {
+        let Some(ElementRange { start, count }) = elements else { return Ok(Self::whole(tensor)) };
+        if start.checked_add(count).is_none_or(|end| end > tensor.elements()) {
+            refuse!(
+                InvalidRequest,
+                "{count} elements from position {start} on do not lie in a {tensor} tensor, which has {}; correct the range",
+                tensor.elements()
+            );
+        }
+        let size = tensor.dtype().size() as u64;
+        Ok(Self { spec: tensor.reshaped([count])?, bytes: start * size..(start + count) * size })
+    }
+}
+
 /// The handles that a command makes or overwrites, known even when the rest of it is malformed.
 #[derive(Debug, Default)]
 pub enum Targets {
@@ -82,6 +114,7 @@ pub enum Targets {
 pub enum Reply {
     Done,
     Tensor(HostTensor),
+    Spec(TensorSpec),
     Edited(Edited),
     Inspection(Box<Inspection>),
     Gemm { result: Option<HostTensor>, run: RunReport },
@@ -99,6 +132,7 @@ pub struct RunReport {
 }
 
 impl RunReport {
+    /// Makes the report of a run on the device with this label.
     pub fn new(device: String, device_time: Duration) -> Self {
         Self { device, device_time }
     }

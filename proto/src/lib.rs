@@ -9,8 +9,10 @@ mod findings;
 #[cfg(target_os = "linux")]
 pub mod same_host;
 pub mod socket;
+mod trace;
 
 pub use convert::error::{error_from_status, grpc_code, refusal_in, status_from_error};
+pub use trace::TraceParent;
 
 /// The Open Inference Protocol.
 pub mod inference {

@@ -6,9 +6,10 @@ use anyhow::{Context, Result};
 use clap::error::ErrorKind;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use telegpu_cpu::Cpu;
-use telegpu_graph::printable;
+use telegpu_graph::{printable, say};
 
 use crate::config::{Config, layers};
+use crate::logging::write_briefly;
 use crate::serve::Serve;
 use crate::{cert, compile, demo, doctor, health, user};
 
@@ -70,14 +71,14 @@ enum Command {
 
 pub fn main() -> ExitCode {
     let Err(error) = run() else { return ExitCode::SUCCESS };
-    for line in format!("error: {error:#}").lines() {
-        eprintln!("{}", printable(line));
-    }
+    write_briefly(move || format!("error: {error:#}").lines().map(printable).for_each(say));
     ExitCode::FAILURE
 }
 
 fn run() -> Result<()> {
     telegpu_worker::disable_core_dumps().context("cannot turn off core dumps, which would hold tensors")?;
+    // A write past `ulimit -f` then fails with an error, and does not end the process.
+    signal_hook::flag::register(signal_hook::consts::SIGXFSZ, std::sync::Arc::default())?;
     match parse(&[]) {
         Command::Serve(serve) => {
             let serve = with_config_file(serve);
@@ -140,5 +141,9 @@ fn with_config_file(mut serve: Box<Serve>) -> Serve {
 }
 
 fn block_on(task: impl Future<Output = Result<()>>) -> Result<()> {
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(task)
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let outcome = runtime.block_on(task);
+    // Dropping the runtime would wait for a model that is still being read.
+    runtime.shutdown_background();
+    outcome
 }

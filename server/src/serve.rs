@@ -14,6 +14,7 @@ use telegpu_runtime::settings::values;
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::config::{Access, Config, layers};
+use crate::logging::write_briefly;
 use crate::server::Server;
 use crate::service_manager;
 
@@ -81,18 +82,29 @@ impl Serve {
     }
 
     pub async fn run(self) -> Result<()> {
-        let mut config_file = Watched::new("settings", Vec::from_iter(self.config));
-        let monitor = self.http.map(Monitor::bind).transpose()?;
-        let server = Server::start(self.listen, self.access, self.settings).await?;
+        // The handlers come first. Without them SIGHUP would end a start, and process 1 would never hear SIGTERM.
         let mut interrupt = signal(SignalKind::interrupt())?;
         let mut terminate = signal(SignalKind::terminate())?;
         let mut hang_up = signal(SignalKind::hangup())?;
+        let mut config_file = Watched::new("settings", Vec::from_iter(self.config));
+        let start_monitor = |address| Monitor::start(address, &self.settings.limits, self.user_metrics);
+        let monitor = self.http.map(start_monitor).transpose()?;
+        let started = tokio::select! {
+            _ = interrupt.recv() => None,
+            _ = terminate.recv() => None,
+            server = Server::start(self.listen, self.access, self.settings) => Some(server?),
+        };
+        let Some(server) = started else {
+            tracing::info!("stopping before the start was over");
+            return Ok(());
+        };
         let mut ready = format!("listening on {}\n", server.address);
         if let Some(monitor) = monitor {
-            ready += &format!("monitoring on {}\n", monitor.serve(server.front.clone(), self.user_metrics)?);
+            monitor.watch(&server.front);
+            ready += &format!("monitoring on {}\n", monitor.address);
         }
         // A failed write is ignored, since a server whose output nobody reads should still serve.
-        let _ = std::io::stdout().write_all(ready.as_bytes());
+        write_briefly(move || drop(std::io::stdout().write_all(ready.as_bytes())));
         service_manager::ready(&server);
 
         let drain = async {
@@ -106,7 +118,7 @@ impl Serve {
             tracing::info!("draining for up to {:?}", self.drain_time);
             tokio::select! {
                 _ = terminate.recv() => {}
-                _ = tokio::time::timeout(self.drain_time, server.drain()) => {}
+                () = server.drain(self.drain_time) => {}
             }
         };
         tokio::select! {

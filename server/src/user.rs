@@ -8,7 +8,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::{ArgGroup, Args, Subcommand};
 use telegpu_front::auth::file::{Entry, digest_of, new_token};
 use telegpu_front::auth::{Claim, file};
-use telegpu_graph::Size;
+use telegpu_graph::{Size, say};
 use telegpu_reports::login_line;
 use telegpu_runtime::settings::{TomlFile, values};
 use toml_edit::{DocumentMut, Item, Table, TableLike, Value};
@@ -159,9 +159,9 @@ fn add(arguments: Add) -> Result<()> {
     })?;
     print_token(name, &token)?;
     let blank = if arguments.server.is_none() { ", with the server's name for HOST" } else { "" };
-    eprintln!(
+    say(format_args!(
         "Added {name}. The token is not stored, and cannot be shown again. Hand it to them with this line, which asks for it{blank}:\n\n{line}"
-    );
+    ));
     Ok(())
 }
 
@@ -187,9 +187,9 @@ fn rotate(name: &str, path: &Path) -> Result<()> {
         Ok(())
     })?;
     print_token(name, &token)?;
-    eprintln!(
+    say(format_args!(
         "The old token of {name} is revoked. The new one cannot be shown again, and they save it with `telegpu login --ask-token`."
-    );
+    ));
     Ok(())
 }
 
@@ -256,7 +256,7 @@ fn edit(
     change(users, &entries)?;
     write_whole(&real, document.to_string().as_bytes(), Readers::AsBefore)?;
     if is_new {
-        eprintln!("Created {}.", path.display());
+        say(format_args!("Created {}.", path.display()));
     }
     Ok(())
 }

@@ -119,3 +119,15 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, instance: bad, model: minilm}
             exp_annotations: {summary: "The model minilm on bad does not load. `telegpu model list` says why."}
+
+  - name: a certificate with 13 days left, and one with 15
+    interval: 1m
+    input_series:
+      - {series: 'telegpu_certificate_expiry_time_seconds{instance="bad"}', values: 1123200x1}
+      - {series: 'telegpu_certificate_expiry_time_seconds{instance="good"}', values: 1296000x1}
+    alert_rule_test:
+      - alertname: TelegpuCertificateExpiring
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: bad}
+            exp_annotations: {summary: "The certificate of bad expires within two weeks. Renew it; the server needs no restart."}

@@ -19,7 +19,7 @@ async fn a_tensor_past_2_gib_travels_with_default_settings(backend: Backend) {
     let tensor = server
         .client()
         .await
-        .upload(&HostTensor::from_bytes(TensorSpec::new(F32, [WORDS.into()]).unwrap(), bytes).unwrap())
+        .upload(&HostTensor::from_bytes(TensorSpec::new(F32, [u64::from(WORDS)]).unwrap(), bytes).unwrap())
         .unwrap();
     let values = tensor.download().await.unwrap();
     assert!(values.bytes().as_chunks().0.iter().copied().map(u32::from_le_bytes).eq(0..WORDS));

@@ -4,10 +4,12 @@
 
 mod access;
 mod admission;
+mod bad_day;
 mod bench;
 mod boundaries;
 mod cache;
 mod cli;
+mod client;
 mod daemon;
 mod doctor;
 mod editing;
@@ -31,6 +33,7 @@ mod packed_attention;
 mod polling;
 mod prepared;
 mod random_graphs;
+mod ranges;
 mod reconnect;
 mod refusals;
 mod repeats;

@@ -186,7 +186,7 @@ async fn first_on_a_channel(lease: &RawLease, kind: Kind) -> telegpu_client::Res
     read_greeting::<SameHostResponse>(&mut socket).await.unwrap();
     let [memory] = socket.async_io(Interest::READABLE, || receive_regions(&socket)).await.unwrap();
     let pipe = Pipe::open(memory, socket, Side::Child, usize::MAX).unwrap();
-    let action = Some(Action::Command(Command { sequence: 1, kind: Some(kind) }));
+    let action = Some(Action::Command(Command { sequence: 1, kind: Some(kind), ..Default::default() }));
     let exchange = async {
         pipe.send_all(tokio_stream::once(ExecuteRequest { action, acknowledged_sequence: 0 })).await.unwrap();
         pipe.next_length().await.unwrap();

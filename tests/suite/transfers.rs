@@ -123,7 +123,7 @@ async fn stall(
     let lease = RawLease::open(server).await;
     lease.create(1, &counting(32 * MIB_OF_FLOATS, 0)).await.unwrap();
     let mut stream = lease.attach().await;
-    let download = stream.send(Kind::BeginDownload(BeginDownload { handle: 1 }));
+    let download = stream.send(Kind::BeginDownload(BeginDownload { handle: 1, elements: None }));
     let upload = stream.send(raw::begin_upload(2, 4 * MIB_OF_FLOATS));
     let elsewhere = RawLease { same_host: None, id: lease.id.clone(), channel: server.channel() };
     let download = elsewhere
@@ -182,7 +182,7 @@ async fn a_call_that_waits_keeps_no_transfer_alive(backend: Backend) {
     let lease = RawLease::open(&server).await;
     let mut stream = lease.attach().await;
     stream.send(raw::begin_upload(1, 1));
-    let sequence = stream.send(Kind::BeginDownload(BeginDownload { handle: 1 }));
+    let sequence = stream.send(Kind::BeginDownload(BeginDownload { handle: 1, elements: None }));
     let download =
         lease.tensors().download(DownloadRequest { range: Some(lease.range(sequence, 0, 4)) }).await;
     assert_refused(checked(download), Reason::TransferIncomplete, "no call came");

@@ -19,7 +19,7 @@ use anyhow::Result;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use telegpu_bench::Ending;
 use telegpu_files::UsageError;
-use telegpu_graph::printable;
+use telegpu_graph::{printable, say};
 
 pub use help::EXAMPLES;
 use remote::Remote;
@@ -71,11 +71,15 @@ pub fn main() -> ExitCode {
     if error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == ErrorKind::BrokenPipe) {
         return ExitCode::SUCCESS;
     }
-    eprintln!("error: {}", printable(&format!("{error:#}")));
+    say(format_args!("error: {}", printable(&format!("{error:#}"))));
     ExitCode::from(if error.is::<UsageError>() { 2 } else { 1 })
 }
 
 fn run(Cli { command, remote }: Cli) -> Result<()> {
+    // The client's own provider needs a processor of the last ten years or so, and ring runs on any.
+    #[allow(deprecated, reason = "the other provider, aws-lc, needs more than a C compiler to build")]
+    drop(tokio_rustls::rustls::crypto::ring::default_provider().install_default());
+    signals::survive_file_size_limit();
     tokio::runtime::Runtime::new()?.block_on(async {
         match command {
             Command::Gemm(arguments) => gemm::run(&remote, arguments).await,

@@ -6,7 +6,7 @@ use anyhow::Result;
 use clap::Subcommand;
 use serde_json::Value;
 use telegpu_files::note;
-use telegpu_graph::{Quoted, printable};
+use telegpu_graph::{Quoted, printable, say};
 use telegpu_reports::{model_json, models_table, trial_notes};
 
 use crate::remote::Remote;
@@ -47,19 +47,19 @@ pub async fn run(remote: &Remote, command: Command) -> Result<()> {
         }
         Command::Load { name, version } => {
             let model = connection.load_model(&name, version).await?;
-            eprintln!(
+            say(format_args!(
                 "serving version {} of {} on {}",
                 model.version(),
                 Quoted(&name),
                 printable(&model.devices.join(", "))
-            );
+            ));
             for line in trial_notes(&model) {
-                eprintln!("{line}");
+                say(line);
             }
         }
         Command::Unload { name } => {
             connection.unload_model(&name).await?;
-            eprintln!("unloaded {}", Quoted(&name));
+            say(format_args!("unloaded {}", Quoted(&name)));
         }
     }
     Ok(())

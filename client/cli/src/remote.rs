@@ -9,7 +9,7 @@ use clap::Args;
 use telegpu_client::login::{self, Login};
 use telegpu_client::{Client, Connection, Credentials, Options, RunReport};
 use telegpu_files::UsageError;
-use telegpu_graph::printable;
+use telegpu_graph::{printable, say};
 
 use crate::progress;
 use crate::signals::{exit_interrupted, exit_on_next_signal, stop_signal};
@@ -33,7 +33,7 @@ pub struct Remote {
     /// Its private key [default: TELEGPU_KEY]
     #[arg(long, global = true, value_name = "FILE")]
     key: Option<PathBuf>,
-    /// The device to use [default: the one with the most room]
+    /// The device to use [default: the one with the most room for each lease]
     #[arg(long, global = true, value_name = "N")]
     pub device: Option<u32>,
     /// Go over the network, even to a server on this machine
@@ -95,8 +95,8 @@ impl Remote {
             outcome = progress::show(&gpu, work(&gpu)) => Some(outcome),
             () = stop => None,
         };
-        drop(gpu.close().await);
         exit_on_next_signal();
+        drop(gpu.close().await);
         outcome.unwrap_or_else(|| exit_interrupted())
     }
 }
@@ -104,5 +104,5 @@ impl Remote {
 /// Says where work ran, so that a CPU is never taken for a GPU.
 pub fn report(run: &RunReport, times: u32) {
     let each = if times > 1 { format!(" for each of {times} runs") } else { String::new() };
-    eprintln!("ran on {} in {:.1?}{each}", printable(&run.device), run.device_time / times);
+    say(format_args!("ran on {} in {:.1?}{each}", printable(&run.device), run.device_time / times));
 }

@@ -17,6 +17,12 @@ pub fn exit_on_next_signal() {
     });
 }
 
+/// Makes a write past `ulimit -f` fail with an error. The signal would end the program, and leave a part of the file.
+pub fn survive_file_size_limit() {
+    #[cfg(unix)]
+    drop(signal_hook::flag::register(signal_hook::consts::SIGXFSZ, std::sync::Arc::default()));
+}
+
 pub fn exit_interrupted() -> ! {
     let _no_half_written_file = telegpu_files::WRITING.lock();
     std::process::exit(INTERRUPTED)

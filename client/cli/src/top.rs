@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::Result;
 use clap::Subcommand;
 use console::Term;
-use telegpu_graph::printable;
+use telegpu_graph::{printable, say};
 use telegpu_reports::{UsageSample, usage_tables};
 
 use crate::remote::Remote;
@@ -22,7 +22,7 @@ pub enum LeaseCommand {
 
 pub async fn lease(remote: &Remote, LeaseCommand::End { number }: LeaseCommand) -> Result<()> {
     remote.connection()?.end_lease(number).await?;
-    eprintln!("ended lease {number}");
+    say(format_args!("ended lease {number}"));
     Ok(())
 }
 

@@ -1,6 +1,6 @@
 //! What the commands tell the user besides their results.
 
-use telegpu_graph::printable;
+use telegpu_graph::{printable, say};
 
 /// A mistake in the command line that the parser cannot see. It makes the exit status 2.
 #[derive(Debug)]
@@ -16,5 +16,5 @@ impl std::error::Error for UsageError {}
 
 /// Prints a remark on stderr, where it does not mix with a result.
 pub fn note(text: impl std::fmt::Display) {
-    eprintln!("note: {}", printable(&text.to_string()));
+    say(format_args!("note: {}", printable(&text.to_string())));
 }

@@ -75,7 +75,8 @@ impl Graph {
         out: Option<&Bound<PyDict>>,
         repeat: u32,
     ) -> Result<Finished<'_>> {
-        let (_, engine) = self.graph.get()?;
+        let ((_, client), engine) = self.graph.get()?;
+        limit_queue(py, client, engine)?;
         let mut finished = finish(py, engine, self.launch(inputs, out, repeat)?.submit()?)?;
         let mut outputs = Vec::new();
         for name in &self.outputs {

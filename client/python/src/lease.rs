@@ -56,6 +56,7 @@ impl Lease {
         settings: Option<GemmSettings>,
     ) -> Result<Received> {
         let (client, engine) = self.0.get()?;
+        limit_queue(py, client, engine)?;
         let (result, _) = finish(py, engine, product(client, &operands, settings)?.submit()?)?;
         Ok(downloaded(py, engine, result)?)
     }
@@ -73,12 +74,14 @@ impl Lease {
 
     fn create_graph(
         &self,
+        py: Python,
         inputs: Vec<Input>,
         nodes: Vec<Node>,
         outputs: Vec<String>,
         bound: HashMap<String, Py<Handle>>,
     ) -> Result<Graph> {
         let (client, engine) = self.0.get()?;
+        limit_queue(py, client, engine)?;
         let definition = definition(inputs, nodes, outputs)?;
         let bindings = bound.iter().map(|(name, handle)| Ok((name.clone(), handle.get().tensor()?.clone())));
         let graph =
@@ -101,6 +104,7 @@ impl Lease {
             let reading = tokio::task::spawn_blocking(move || read_model(path, fuse, precision, pooling));
             let model = reading.await.map_err(|error| Reason::Internal.error(error.to_string()))?;
             let model = model.map_err(|error| error.within(place))?;
+            client.room().await?;
             let graph = client.load_model(&model)?;
             graph.ready().await.map(|()| (graph, model))
         })?;

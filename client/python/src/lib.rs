@@ -15,6 +15,14 @@ use pyo3::prelude::*;
 
 #[pymodule]
 mod _native {
+    /// The client's own provider of cryptography needs a processor of the last ten years or so, and ring runs on any.
+    #[pymodule_init]
+    #[allow(deprecated, reason = "the other provider, aws-lc, needs more than a C compiler to build")]
+    fn init(_module: &pyo3::Bound<pyo3::types::PyModule>) -> pyo3::PyResult<()> {
+        drop(rustls::crypto::ring::default_provider().install_default());
+        Ok(())
+    }
+
     #[pymodule_export]
     use crate::connection::Connection;
     #[pymodule_export]

@@ -10,7 +10,14 @@ use crate::error::{Failure, Result};
 const MAX_QUEUED: usize = 2048;
 
 pub fn limit_queue(py: Python, client: &Client, engine: &Engine) -> Result<()> {
-    if client.queued() > MAX_QUEUED { engine.wait(py, client.drain(MAX_QUEUED / 2)) } else { Ok(()) }
+    if client.queued() > MAX_QUEUED {
+        engine.wait(py, client.drain(MAX_QUEUED / 2))?;
+    }
+    // Another thread may take the room before this one has the GIL again.
+    while client.check_room().is_err() {
+        engine.wait(py, client.room())?;
+    }
+    Ok(())
 }
 
 /// Waits for a command's outcome. Ctrl-C withdraws the command.

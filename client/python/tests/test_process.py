@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -226,3 +227,25 @@ def test_a_private_server_outlives_the_thread_that_started_it():
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         x = pool.submit(lambda: telegpu.local("cpu").full(2, 4)).result()
     assert x.sum().item() == 8
+
+
+def test_a_forked_child_does_not_keep_the_server_of_a_killed_parent(backend):
+    program = f"""
+import os, sys, telegpu
+server = telegpu.Server({backend!r})
+if os.fork() == 0:
+    print(server.pid, flush=True)
+sys.stdin.read()
+os._exit(0)
+"""
+    with subprocess.Popen([sys.executable, "-c", program], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as parent:
+        status = Path(f"/proc/{int(parent.stdout.readline())}/status")
+        parent.kill()
+
+        def has_stopped():
+            try:
+                return "zombie" in status.read_text()
+            except OSError:
+                return True
+
+        eventually(has_stopped)

@@ -1,11 +1,14 @@
 //! A command as it is kept until the server has answered it.
 
 use bytes::Bytes;
-use telegpu_proto::envelope::write_command;
+use prost::Message;
+use telegpu_proto::envelope::Envelope;
 use telegpu_proto::v1::command::Kind;
+use telegpu_proto::v1::operand::Source;
+use telegpu_proto::v1::{Command, Operand};
 
-/// This is the room for the sequence numbers around a command.
-pub(super) const ENVELOPE_BYTES: usize = 64;
+/// This is the room for the sequence numbers, the deadline and the trace context around a command.
+pub(super) const ENVELOPE_BYTES: usize = 128;
 /// A larger command shares the bytes of its tensors, so encoding it early would double its memory.
 const ENCODED_AT_ONCE_BYTES: usize = 4096;
 
@@ -13,7 +16,8 @@ const ENCODED_AT_ONCE_BYTES: usize = 4096;
 pub struct Payload {
     content: Content,
     pub(super) bytes: usize,
-    pub(super) is_free: bool,
+    /// What `tracing` calls the command.
+    pub(super) name: &'static str,
 }
 
 #[derive(Clone)]
@@ -25,7 +29,7 @@ enum Content {
 impl From<Kind> for Payload {
     fn from(kind: Kind) -> Self {
         let bytes = kind.encoded_len();
-        let is_free = matches!(kind, Kind::FreeTensor(_) | Kind::FreeGraph(_));
+        let name = name_of(&kind);
         let content = if bytes <= ENCODED_AT_ONCE_BYTES {
             let mut encoded = Vec::with_capacity(bytes);
             kind.encode(&mut encoded);
@@ -33,7 +37,7 @@ impl From<Kind> for Payload {
         } else {
             Content::Message(kind.into())
         };
-        Self { content, bytes, is_free }
+        Self { content, bytes, name }
     }
 }
 
@@ -44,7 +48,7 @@ impl Payload {
     }
 
     /// Appends the `ExecuteRequest` that carries this command.
-    pub(super) fn write(&self, sequence: u64, acknowledged_sequence: u64, message: &mut Vec<u8>) {
+    pub(super) fn write(&self, envelope: &Envelope, message: &mut Vec<u8>) {
         let write_kind = |message: &mut Vec<u8>| match &self.content {
             Content::Encoded(encoded) => message.extend_from_slice(encoded),
             Content::Message(kind) => {
@@ -52,6 +56,68 @@ impl Payload {
                 kind.encode(message);
             }
         };
-        write_command(sequence, acknowledged_sequence, self.bytes, write_kind, message);
+        envelope.write(self.bytes, write_kind, message);
+    }
+
+    /// This decodes the command again, so it is only for the rare one that may be withdrawn.
+    pub(super) fn handles(&self) -> Handles {
+        match &self.content {
+            Content::Message(kind) => Handles::of(kind),
+            Content::Encoded(encoded) => {
+                let kind = Command::decode(encoded.clone()).ok().and_then(|command| command.kind);
+                kind.as_ref().map(Handles::of).unwrap_or_default()
+            }
+        }
+    }
+}
+
+/// The tensors that a command names.
+#[derive(Default)]
+pub(super) struct Handles {
+    pub read: Vec<u64>,
+    pub written: Vec<u64>,
+}
+
+impl Handles {
+    fn of(kind: &Kind) -> Self {
+        let resident = |operand: &Operand| match operand.source {
+            Some(Source::Handle(handle)) => Some(handle),
+            _ => None,
+        };
+        let reading = |read| Self { read, written: Vec::new() };
+        let writing = |handle| Self { read: Vec::new(), written: vec![handle] };
+        match kind {
+            Kind::CreateTensor(request) => writing(request.handle),
+            Kind::BeginUpload(request) => writing(request.handle),
+            Kind::DescribeTensor(request) => reading(vec![request.handle]),
+            Kind::ReadTensor(request) => reading(vec![request.handle]),
+            Kind::BeginDownload(request) => reading(vec![request.handle]),
+            Kind::CreateGraph(request) => reading(request.bindings.values().copied().collect()),
+            Kind::EditGraph(request) => reading(request.bindings.values().copied().collect()),
+            Kind::InspectGraph(request) => reading(request.inputs.values().filter_map(resident).collect()),
+            Kind::Gemm(gemm) => Self {
+                read: [&gemm.a, &gemm.b, &gemm.c].into_iter().flatten().filter_map(resident).collect(),
+                written: Vec::from_iter(Some(gemm.output_handle).filter(|&handle| handle != 0)),
+            },
+            Kind::LaunchGraph(launch) => Self {
+                read: launch.inputs.iter().filter_map(|input| resident(input.value.as_ref()?)).collect(),
+                written: launch.output_handles.iter().map(|output| output.value).collect(),
+            },
+            Kind::FreeTensor(_) | Kind::FreeGraph(_) => Self::default(),
+        }
+    }
+}
+
+fn name_of(kind: &Kind) -> &'static str {
+    match kind {
+        Kind::CreateTensor(_) | Kind::BeginUpload(_) => "upload",
+        Kind::ReadTensor(_) | Kind::BeginDownload(_) => "download",
+        Kind::DescribeTensor(_) => "describe",
+        Kind::FreeTensor(_) | Kind::FreeGraph(_) => "free",
+        Kind::Gemm(_) => "gemm",
+        Kind::CreateGraph(_) => "build_graph",
+        Kind::LaunchGraph(_) => "launch",
+        Kind::EditGraph(_) => "edit",
+        Kind::InspectGraph(_) => "inspect",
     }
 }

@@ -1,12 +1,22 @@
 //! Says why a call did not reach the server, and what to do about it.
 
 use std::error::Error as StdError;
+use std::time::Duration;
 
 use telegpu_graph::{Error, Reason, printable};
 use telegpu_proto::error_from_status;
-use tonic::{Code, ConnectError, Status};
+use tonic::body::Body;
+use tonic::codegen::http::header::CONTENT_TYPE;
+use tonic::codegen::http::{Response, StatusCode};
+use tonic::{Code, ConnectError, Status, TimeoutExpired};
+
+use crate::call::late;
+
+/// How long a server may take to answer a call that does no work.
+pub(crate) const PATIENCE: Duration = Duration::from_secs(10);
 
 const IS_IT_RUNNING: &str = "the address, and that telegpud is running";
+const ARE_THEY_READY: &str = "that the servers behind it are running and ready";
 
 /// rustls's errors reach the caller only as text. Each row has words of such a text, and what to check.
 const TLS_REMEDIES: [(&str, &str); 5] = [
@@ -31,6 +41,9 @@ pub(super) struct Peer<'a> {
 impl Peer<'_> {
     pub fn explain(&self, status: &Status) -> Error {
         error_from_status(status).unwrap_or_else(|| match (root_cause(status), status.code()) {
+            (Some(root), _) if root.is::<TimeoutExpired>() => late(),
+            (None, Code::DeadlineExceeded) => late(),
+            (None, Code::Unavailable) => self.unreachable_with(status.message(), ARE_THEY_READY),
             (Some(root), _) => self.transport_failure(status, &root.to_string()),
             (None, Code::Unimplemented) => self.unreachable("what answers there is not a telegpu server"),
             (None, Code::Unauthenticated | Code::PermissionDenied) => Reason::Unauthenticated.error(format!(
@@ -69,10 +82,36 @@ impl Peer<'_> {
     }
 }
 
+pub fn runtime_is_gone() -> Error {
+    Reason::Unreachable.error(
+        "the tokio runtime in which this client connected has been shut down; keep it running, or connect again",
+    )
+}
+
+/// Turns an answer that is no gRPC, such as a proxy's error page, into a status. The codec would try to decode the page.
+pub(super) fn with_grpc_status(response: Response<Body>) -> Response<Body> {
+    let headers = response.headers();
+    let is_page =
+        headers.get(CONTENT_TYPE).is_some_and(|kind| !kind.as_bytes().starts_with(b"application/grpc"));
+    if headers.contains_key(Status::GRPC_STATUS) || (response.status().is_success() && !is_page) {
+        return response;
+    }
+    let http = response.status();
+    let status = match http {
+        StatusCode::BAD_GATEWAY | StatusCode::SERVICE_UNAVAILABLE | StatusCode::GATEWAY_TIMEOUT => {
+            Status::unavailable(format!("no server is available (a proxy answers with HTTP {http})"))
+        }
+        StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => Status::unauthenticated(format!("HTTP {http}")),
+        StatusCode::OK | StatusCode::NOT_FOUND => Status::unimplemented(""),
+        _ => Status::unknown(format!("it answers with HTTP {http}")),
+    };
+    status.into_http()
+}
+
 fn causes(error: &dyn StdError) -> impl Iterator<Item = &(dyn StdError + 'static)> {
     std::iter::successors(error.source(), |&error| error.source())
 }
 
-pub(super) fn root_cause(error: &dyn StdError) -> Option<&(dyn StdError + 'static)> {
+fn root_cause(error: &dyn StdError) -> Option<&(dyn StdError + 'static)> {
     causes(error).last()
 }

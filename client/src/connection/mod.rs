@@ -1,67 +1,68 @@
 //! A connection to a server, and the calls that need no lease.
 
 mod bearer;
+mod dial;
 mod failure;
+mod headers;
 mod resend;
 mod tasks;
+#[cfg_attr(not(feature = "tls"), path = "no_tls.rs")]
 mod tls;
 mod transport;
 
+use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use hyper_util::client::legacy::connect::HttpConnector;
-use hyper_util::rt::TokioIo;
 use telegpu_graph::{Error, Result};
-use telegpu_proto::socket::PolledSocket;
-use telegpu_proto::v1::diagnostics_service_client::DiagnosticsServiceClient;
-use telegpu_proto::v1::usage_service_client::UsageServiceClient;
-use telegpu_proto::v1::{
-    EndLeaseRequest, ExamineMachineRequest, GetServerInfoRequest, GetUsageRequest, ListDevicesRequest,
-};
-use telegpu_proto::{SERVER_ID_HEADER, http2};
-use tokio::net::TcpStream;
+use telegpu_proto::{SERVER_ID_HEADER, TraceParent, http2};
+use tokio::sync::Semaphore;
+use tokio::time::Instant;
+use tonic::codegen::http::HeaderMap;
 use tonic::metadata::AsciiMetadataValue;
 use tonic::service::interceptor::InterceptedService;
-use tonic::transport::{Endpoint, Uri};
+use tonic::transport::Uri;
 use tonic::{Request, Response, Status};
-use tower::ServiceExt;
 
+pub(crate) use failure::{PATIENCE, runtime_is_gone};
+pub(crate) use headers::Headers;
 pub(crate) use tasks::Tasks;
 pub use transport::Transport;
 
 use crate::address::{loopback_addresses, parse_address};
+use crate::call::{Scope, within};
 use crate::credentials::Credentials;
-use crate::diagnostics::{Device, Finding, MachineReport, ServerInfo, Usage};
 use crate::login;
 use crate::owner_token::TokenFile;
 use bearer::Bearer;
+use dial::Dialer;
 use failure::Peer;
 use resend::Resending;
 
 pub(crate) type Channel = InterceptedService<Resending, Bearer>;
 
-/// The doctor may take this long, since several stages of its self-test may each run into their own limit.
-const EXAMINATION_TIMEOUT: Duration = Duration::from_secs(600);
+/// Callers leave this many of a connection's streams to its lease, whose renewals must never wait behind them.
+const RESERVED_STREAMS: u32 = 16;
 
-/// How long a server may take to answer a call that does no work.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(10);
-
-/// A connection to a server. It connects when first used, and again after a loss.
-#[derive(Clone, Debug)]
+/// A connection to a server. It connects when first used, and again after a loss. Clones share it.
+#[derive(Clone)]
 pub struct Connection {
-    endpoint: Endpoint,
+    dialer: Arc<Dialer>,
     bearer: Bearer,
     /// The address and the credentials are kept as they were given, since [`Connection::as_owner`] starts from them
     /// again.
     uri: Uri,
     credentials: Arc<Credentials>,
+    headers: Arc<HeaderMap>,
+    timeout: Option<Duration>,
     has_answered: Arc<AtomicBool>,
     /// Behind a proxy, calls go to the server with this id.
     server_id: Option<AsciiMetadataValue>,
-    pub(crate) channel: Channel,
+    /// A call waits here for one of the connection's streams, so that the wait is not held against the server.
+    streams: Arc<Semaphore>,
+    transport: tonic::transport::Channel,
     pub(crate) tasks: Tasks,
 }
 
@@ -77,25 +78,50 @@ impl Connection {
     /// Connects with these credentials, and ignores the environment and the saved login.
     pub fn with(address: &str, credentials: &Credentials) -> Result<Self> {
         let uri = parse_address(address)?;
-        Self::open(uri.clone(), uri, Arc::new(credentials.clone()), Bearer::new(credentials)?)
+        let dialer = Arc::new(Dialer::new(&uri, &uri, credentials)?);
+        let (tasks, transport) = Tasks::start(|tasks| dialer.connect_on(tasks));
+        Ok(Self {
+            dialer,
+            bearer: Bearer::new(credentials)?,
+            uri,
+            credentials: Arc::new(credentials.clone()),
+            headers: Arc::default(),
+            timeout: None,
+            has_answered: Arc::default(),
+            server_id: None,
+            streams: streams(),
+            transport,
+            tasks,
+        })
     }
 
-    /// Connects to `target`, and expects the certificate of the host in `uri`.
-    fn open(uri: Uri, target: Uri, credentials: Arc<Credentials>, bearer: Bearer) -> Result<Self> {
-        let mut endpoint = Endpoint::from(target)
-            .connect_timeout(PATIENCE)
-            .initial_stream_window_size(http2::STREAM_WINDOW)
-            .initial_connection_window_size(http2::CONNECTION_WINDOW)
-            .max_frame_size(http2::MAX_FRAME)
-            .http2_keep_alive_interval(http2::KEEP_ALIVE)
-            .keep_alive_while_idle(true);
-        if uri.scheme_str() == Some("https") {
-            endpoint = tls::enable(endpoint, &uri, &credentials)?;
-        }
-        let has_answered = Arc::default();
-        let (tasks, transport) = Tasks::start(|tasks| connect_on(tasks, &endpoint));
-        let channel = channel(transport, &bearer, &has_answered);
-        Ok(Self { endpoint, bearer, uri, credentials, has_answered, server_id: None, channel, tasks })
+    /// Adds a header to every call, such as one that a proxy routes on. A `traceparent` also goes with each command
+    /// of a lease. Headers that gRPC or telegpu sets are refused.
+    pub fn header(mut self, name: &str, value: &str) -> Result<Self> {
+        let (name, value) = headers::parse(name, value)?;
+        Arc::make_mut(&mut self.headers).insert(name, value);
+        Ok(self)
+    }
+
+    /// Gives each call a deadline this long after its start, unless it has [one of its own](crate::Call::deadline).
+    pub fn timeout(self, timeout: impl Into<Option<Duration>>) -> Self {
+        Self { timeout: timeout.into(), ..self }
+    }
+
+    pub(crate) fn trace(&self) -> Option<TraceParent> {
+        TraceParent::parse(self.headers.get(TraceParent::HEADER)?.as_bytes())
+    }
+
+    /// Makes a connection with the same settings, on a new socket and the current runtime.
+    fn redial(&self, dialer: Arc<Dialer>, bearer: Bearer) -> Self {
+        let (tasks, transport) = Tasks::start(|tasks| dialer.connect_on(tasks));
+        Self { dialer, bearer, server_id: None, streams: streams(), transport, tasks, ..self.clone() }
+    }
+
+    /// Starts over for a new lease. The old socket may lead to a server that stands still, and an owner's token is
+    /// no use once its server has restarted.
+    pub(crate) fn afresh(&self) -> Result<Self> {
+        Ok(self.redial(self.dialer.clone(), Bearer::new(&self.credentials)?))
     }
 
     /// Returns the connection for acting as an admin or running kernels. If this account runs the server with
@@ -109,8 +135,8 @@ impl Connection {
         let found = candidates.into_iter().find_map(|address| Some((address, TokenFile::find(address)?)));
         let Some((address, (token, file))) = found else { return Ok(self.clone()) };
         let target = parse_address(&format!("{}://{address}", self.uri.scheme_str().unwrap_or_default()))?;
-        let bearer = Bearer::of_owner(&token, file)?;
-        Self::open(self.uri.clone(), target, self.credentials.clone(), bearer)
+        let dialer = Dialer::new(&self.uri, &target, &self.credentials)?;
+        Ok(self.redial(dialer.into(), Bearer::of_owner(&token, file)?))
     }
 
     /// Lets a proxy pick any server for each call. The connection of a [`Client`](crate::Client) otherwise asks its
@@ -131,51 +157,6 @@ impl Connection {
             request.metadata_mut().insert(SERVER_ID_HEADER, id.clone());
         }
         request
-    }
-
-    pub async fn server_info(&self) -> Result<ServerInfo> {
-        self.promptly(
-            DiagnosticsServiceClient::new(self.channel.clone())
-                .get_server_info(self.request(GetServerInfoRequest {})),
-        )
-        .await
-    }
-
-    pub async fn devices(&self) -> Result<Vec<Device>> {
-        let listed = self
-            .promptly(
-                DiagnosticsServiceClient::new(self.channel.clone())
-                    .list_devices(self.request(ListDevicesRequest {})),
-            )
-            .await;
-        Ok(listed?.devices)
-    }
-
-    /// Runs the doctor on the server's machine, which takes seconds.
-    pub async fn examine(&self) -> Result<(MachineReport, Vec<Finding>)> {
-        let mut service = DiagnosticsServiceClient::new(self.channel.clone());
-        let examined = self
-            .within(EXAMINATION_TIMEOUT, service.examine_machine(self.request(ExamineMachineRequest {})))
-            .await?;
-        Ok((examined.report.unwrap_or_default(), examined.findings))
-    }
-
-    /// Returns every user's totals, and the leases that this user may see.
-    pub async fn usage(&self) -> Result<Usage> {
-        self.promptly(
-            UsageServiceClient::new(self.channel.clone()).get_usage(self.request(GetUsageRequest {})),
-        )
-        .await
-    }
-
-    /// Ends a lease, by its number in [`usage`](Self::usage). Only an admin may end another user's.
-    pub async fn end_lease(&self, number: u64) -> Result<()> {
-        self.promptly(
-            UsageServiceClient::new(self.as_owner()?.channel)
-                .end_lease(self.request(EndLeaseRequest { number })),
-        )
-        .await
-        .map(drop)
     }
 
     /// Returns the server's address as `HOST:PORT`.
@@ -202,7 +183,7 @@ impl Connection {
 
     /// Turns a failed call's status into an error that names its cause and remedy.
     pub(crate) fn explain(&self, status: &Status) -> Error {
-        self.peer().explain(status)
+        if self.tasks.have_ended() { runtime_is_gone() } else { self.peer().explain(status) }
     }
 
     pub(crate) fn unreachable(&self, why: &str) -> Error {
@@ -213,46 +194,81 @@ impl Connection {
         self.unreachable(&format!("no answer in {patience:?}"))
     }
 
+    pub(crate) fn channel(&self) -> Channel {
+        self.channel_over(self.transport.clone())
+    }
+
     /// Opens another connection to the same server.
     pub(crate) fn sibling(&self) -> Channel {
-        channel(self.endpoint.connect_lazy(), &self.bearer, &self.has_answered)
+        self.channel_over(self.dialer.connect())
+    }
+
+    fn channel_over(&self, channel: tonic::transport::Channel) -> Channel {
+        let resending =
+            Resending { channel, headers: self.headers.clone(), has_answered: self.has_answered.clone() };
+        InterceptedService::new(resending, self.bearer.clone())
+    }
+
+    /// Makes a call that a caller has asked for, with that caller's deadline and trace context.
+    pub(crate) async fn call<M, T, F>(
+        &self,
+        patience: impl Into<Option<Duration>>,
+        message: M,
+        send: impl FnOnce(Channel, Request<M>) -> F,
+    ) -> Result<T>
+    where
+        F: Future<Output = Result<Response<T>, Status>>,
+    {
+        let patience = patience.into();
+        let call = async {
+            let _stream = self.streams.acquire().await.map_err(Error::internal)?;
+            let mut request = self.request(message);
+            let Scope { deadline, trace } = Scope::current();
+            if let Some(deadline) = deadline {
+                request.set_timeout(deadline.saturating_duration_since(Instant::now()));
+            }
+            if let Some(value) = trace.and_then(|trace| trace.as_str().parse().ok()) {
+                request.metadata_mut().insert(TraceParent::HEADER, value);
+            }
+            self.patiently(patience, send(self.channel(), request)).await
+        };
+        // These calls have no lease to lose.
+        within(self.timeout, call).await.map_err(|error| error.with_lease_lost(false))
     }
 
     pub(crate) async fn promptly<T>(
         &self,
         call: impl Future<Output = Result<Response<T>, Status>>,
     ) -> Result<T> {
-        self.within(PATIENCE, call).await
+        self.patiently(PATIENCE, call).await
     }
 
-    pub(crate) async fn within<T>(
+    /// Takes a server that gives no answer within `patience` for unreachable.
+    pub(crate) async fn patiently<T>(
         &self,
-        patience: Duration,
+        patience: impl Into<Option<Duration>>,
         call: impl Future<Output = Result<Response<T>, Status>>,
     ) -> Result<T> {
-        match tokio::time::timeout(patience, call).await {
-            Ok(answer) => answer.map(Response::into_inner).map_err(|status| self.explain(&status)),
-            Err(_) => Err(self.no_answer_in(patience)),
-        }
+        let call = std::pin::pin!(call);
+        let answer = match patience.into() {
+            Some(patience) => {
+                tokio::time::timeout(patience, call).await.map_err(|_| self.no_answer_in(patience))?
+            }
+            None => call.await,
+        };
+        answer.map(Response::into_inner).map_err(|status| self.explain(&status))
     }
 }
 
-/// Makes a connection that runs on these tasks, and whose socket they watch.
-fn connect_on(tasks: &Tasks, endpoint: &Endpoint) -> tonic::transport::Channel {
-    let mut connector = HttpConnector::new();
-    connector.enforce_http(false);
-    connector.set_nodelay(true);
-    connector.set_connect_timeout(Some(PATIENCE));
-    let endpoint = endpoint.clone().executor(tasks.clone());
-    let tasks = tasks.clone();
-    endpoint.connect_with_connector_lazy(connector.map_response(move |stream: TokioIo<TcpStream>| {
-        let socket = PolledSocket::new(stream.into_inner());
-        tasks.watch(socket.watcher());
-        TokioIo::new(socket)
-    }))
+impl fmt::Debug for Connection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Connection")
+            .field("address", &self.uri)
+            .field("timeout", &self.timeout)
+            .finish_non_exhaustive()
+    }
 }
 
-fn channel(transport: tonic::transport::Channel, bearer: &Bearer, has_answered: &Arc<AtomicBool>) -> Channel {
-    let resending = Resending { channel: transport, has_answered: has_answered.clone() };
-    InterceptedService::new(resending, bearer.clone())
+fn streams() -> Arc<Semaphore> {
+    Arc::new(Semaphore::new((http2::MAX_STREAMS - RESERVED_STREAMS) as usize))
 }

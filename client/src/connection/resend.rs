@@ -12,9 +12,12 @@ use http_body::Frame;
 use parking_lot::Mutex;
 use tonic::Status;
 use tonic::body::Body;
-use tonic::codegen::http::{Request, Response};
+use tonic::codegen::http::{HeaderMap, Request, Response};
 use tonic::transport::{Channel, Error};
 use tower::{Service, ServiceExt};
+use tracing::Instrument;
+
+use super::failure::with_grpc_status;
 
 const ATTEMPTS: u32 = 4;
 /// At most this much of a request is kept for resending. A peer that has taken more has begun on the call,
@@ -24,6 +27,8 @@ const MAX_KEPT_BYTES: usize = 16 << 20;
 #[derive(Clone, Debug)]
 pub struct Resending {
     pub channel: Channel,
+    /// The caller's own headers. One that a call has already is left as it is.
+    pub headers: Arc<HeaderMap>,
     /// Whether any call has had an answer, which proves that the server speaks this scheme.
     pub has_answered: Arc<AtomicBool>,
 }
@@ -53,15 +58,19 @@ impl Service<Request<Body>> for Resending {
     }
 
     fn call(&mut self, request: Request<Body>) -> Self::Future {
-        let Self { mut channel, has_answered } = self.clone();
-        let (head, unsent) = request.into_parts();
+        let Self { mut channel, headers, has_answered } = self.clone();
+        let (mut head, unsent) = request.into_parts();
+        for (name, value) in headers.iter() {
+            head.headers.entry(name).or_insert_with(|| value.clone());
+        }
+        let span = tracing::debug_span!("call", path = head.uri.path());
         let body = Arc::new(Mutex::new(SharedBody {
             unsent,
             sent_frames: Some(Vec::new()),
             sent_bytes: 0,
             attempt: 1,
         }));
-        Box::pin(async move {
+        let attempts = async move {
             let mut attempt = Attempt { number: 1, replayed: Vec::new().into_iter(), body: body.clone() };
             loop {
                 let request = Request::from_parts(head.clone(), Body::new(attempt));
@@ -70,11 +79,12 @@ impl Service<Request<Body>> for Resending {
                     Some(next) => attempt = next,
                     None => {
                         body.lock().sent_frames = None;
-                        return answer.inspect(|_| has_answered.store(true, Relaxed));
+                        return answer.inspect(|_| has_answered.store(true, Relaxed)).map(with_grpc_status);
                     }
                 }
             }
-        })
+        };
+        Box::pin(attempts.instrument(span))
     }
 }
 

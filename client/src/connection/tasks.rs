@@ -89,6 +89,11 @@ impl Tasks {
         (tasks, begun)
     }
 
+    /// While a connection is in use, they end only with their runtime.
+    pub fn have_ended(&self) -> bool {
+        self.0.strong_count() == 0
+    }
+
     pub fn watch(&self, socket: SocketWatcher) {
         if let Some(shared) = self.0.upgrade() {
             *shared.socket.lock() = socket;

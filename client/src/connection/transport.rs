@@ -6,8 +6,11 @@ use std::fmt;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Transport {
+    /// gRPC in plain text.
     Tcp,
+    /// gRPC over TLS.
     Tls,
+    /// Memory that is shared with a server on this machine.
     SharedMemory,
 }
 

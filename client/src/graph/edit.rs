@@ -12,10 +12,12 @@ use telegpu_proto::v1::command::Kind;
 
 use super::{Graph, RemoteGraph, Version, handles};
 use crate::Tensor;
+use crate::commands::Purpose;
 use crate::pending::unexpected_reply;
 
 /// Changes that take effect together, or not at all. Await it to make them, and to hear whether the
 /// instance on the device was updated in place.
+#[derive(Debug)]
 #[must_use = "nothing changes until the edit is awaited"]
 pub struct Editor {
     graph: Graph,
@@ -38,10 +40,12 @@ impl Editor {
         self.push_edit(Edit::AddEdge { earlier: earlier.into(), later: later.into() })
     }
 
+    /// Removes an edge that orders two nodes.
     pub fn remove_edge(self, earlier: &str, later: &str) -> Self {
         self.push_edit(Edit::RemoveEdge { earlier: earlier.into(), later: later.into() })
     }
 
+    /// Adds a node under a name that is not in use.
     pub fn add_node(self, node: NodeDef) -> Self {
         self.push_edit(Edit::AddNode(node))
     }
@@ -51,6 +55,7 @@ impl Editor {
         self.push_edit(Edit::ReplaceNode(node))
     }
 
+    /// Removes a node that nothing reads any more.
     pub fn remove_node(self, name: &str) -> Self {
         self.push_edit(Edit::RemoveNode(name.into()))
     }
@@ -60,6 +65,7 @@ impl Editor {
         self.push_edit(Edit::SetAttribute { node: node.into(), name: attribute.into(), value: value.into() })
     }
 
+    /// Makes these values the outputs, in place of the present ones.
     pub fn set_outputs(self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.push_edit(Edit::SetOutputs(names.into_iter().map(Into::into).collect()))
     }
@@ -83,7 +89,7 @@ impl Editor {
         self
     }
 
-    async fn apply(self) -> Result<Edited> {
+    fn start(self) -> Result<impl Future<Output = Result<Edited>>> {
         let RemoteGraph { lease, handle, version, .. } = &*self.graph.0;
         let (ticket, old, new) = {
             let mut version = version.lock();
@@ -91,12 +97,8 @@ impl Editor {
             let new = Version::check(version.definition.edited(&self.edits)?, bindings)?;
             let edits = self.edits.iter().map(Into::into).collect();
             let bindings = handles(lease, &self.bindings)?;
-            let ticket = lease.commands.submit(Kind::EditGraph(EditGraphRequest {
-                handle: *handle,
-                edits,
-                bindings,
-                ..Default::default()
-            }))?;
+            let request = EditGraphRequest { handle: *handle, edits, bindings, ..Default::default() };
+            let ticket = lease.commands.submit(Kind::EditGraph(request), Purpose::Lasting)?;
             (ticket, std::mem::replace(&mut *version, new.clone()), new)
         };
         // This runs as a task of its own, so that a refusal is taken back even if nobody waits for it.
@@ -108,10 +110,12 @@ impl Editor {
             }
             outcome
         });
-        match settled.await.map_err(|_| unexpected_reply())?? {
-            Reply::Edited(edited) => Ok(edited),
-            _ => Err(unexpected_reply()),
-        }
+        Ok(async {
+            match settled.await.map_err(|_| unexpected_reply())?? {
+                Reply::Edited(edited) => Ok(edited),
+                _ => Err(unexpected_reply()),
+            }
+        })
     }
 }
 
@@ -120,6 +124,7 @@ impl IntoFuture for Editor {
     type IntoFuture = BoxFuture<'static, Self::Output>;
 
     fn into_future(self) -> Self::IntoFuture {
-        Box::pin(self.apply())
+        let lease = self.graph.0.lease.clone();
+        Box::pin(async move { lease.within(lease.call(0, || self.start())).await })
     }
 }

@@ -10,11 +10,13 @@ use telegpu_proto::v1::InspectGraphRequest;
 use telegpu_proto::v1::command::Kind;
 
 use super::{Graph, RemoteGraph};
-use crate::Operand;
+use crate::commands::Purpose;
 use crate::pending::unexpected_reply;
+use crate::{Operand, Pending};
 
 /// A request to describe a graph for one set of shapes. It changes no tensor: state, and inputs that
 /// are neither given nor bound, are replaced by zeros.
+#[derive(Debug)]
 #[must_use = "nothing is sent until it is awaited"]
 pub struct Inspector {
     graph: Graph,
@@ -46,7 +48,7 @@ impl Inspector {
         self
     }
 
-    async fn ask(self) -> Result<Inspection> {
+    fn start(self) -> Result<Pending<Inspection>> {
         let RemoteGraph { lease, handle, .. } = &*self.graph.0;
         let (names, mut operands): (Vec<_>, Vec<_>) = self.inputs.into_iter().unzip();
         let inputs = names.into_iter().zip(Operand::encode_all(&mut operands, lease)?).collect();
@@ -57,10 +59,11 @@ impl Inspector {
             profile: self.profile,
             ..Default::default()
         };
-        match lease.commands.submit(Kind::InspectGraph(request))?.wait().await? {
+        let ticket = lease.commands.submit(Kind::InspectGraph(request), Purpose::Call)?;
+        Ok(Pending::new(lease.clone(), ticket, async |reply| match reply {
             Reply::Inspection(inspection) => Ok(*inspection),
             _ => Err(unexpected_reply()),
-        }
+        }))
     }
 }
 
@@ -69,6 +72,7 @@ impl IntoFuture for Inspector {
     type IntoFuture = BoxFuture<'static, Self::Output>;
 
     fn into_future(self) -> Self::IntoFuture {
-        Box::pin(self.ask())
+        let lease = self.graph.0.lease.clone();
+        Box::pin(async move { lease.call(Operand::host_bytes(self.inputs.values()), || self.start()).await })
     }
 }

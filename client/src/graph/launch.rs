@@ -11,11 +11,12 @@ use telegpu_proto::v1::command::Kind;
 
 use super::prepared::Arguments;
 use super::{Graph, RemoteGraph, Version};
-use crate::commands::{Payload, Ticket};
+use crate::commands::{Payload, Purpose, Ticket};
 use crate::pending::unexpected_reply;
 use crate::{Operand, Pending, Tensor};
 
 /// A launch, being put together. Await it to get its outputs here.
+#[derive(Debug)]
 #[must_use = "nothing is sent until the launch is awaited or submitted"]
 pub struct Launch {
     graph: Graph,
@@ -28,10 +29,12 @@ pub struct Launch {
 pub struct Outputs {
     /// The outputs that did not stay on the device.
     pub tensors: HashMap<String, HostTensor>,
+    /// Where it ran, and for how long.
     pub run: RunReport,
 }
 
 impl Outputs {
+    /// Returns an output that came back, or an error that lists those that did.
     pub fn get(&self, name: &str) -> Result<&HostTensor> {
         self.tensors.get(name).ok_or_else(|| {
             let here = quoted_list(self.tensors.keys().map(String::as_str));
@@ -65,14 +68,22 @@ impl Launch {
 
     /// Queues the launch, and the download of the outputs that were given no tensor.
     pub fn submit(self) -> Result<Pending<Outputs>> {
+        self.graph.0.lease.commands.check_room(self.host_bytes())?;
+        self.start()
+    }
+
+    fn host_bytes(&self) -> u64 {
+        Operand::host_bytes(self.arguments.inputs.iter().map(|(_, operand)| operand))
+    }
+
+    fn start(self) -> Result<Pending<Outputs>> {
         let lease = self.graph.0.lease.clone();
-        let writes_tensors =
-            !self.arguments.outputs.is_empty() || !self.graph.0.version.lock().checked.states().is_empty();
         let mut room = lease.inline_room();
-        let (ticket, large) = self.send(|spec| !room.take(spec))?;
+        let purpose = self.purpose(self.arguments.outputs.is_empty());
+        let (ticket, large) = self.send(purpose, |spec| !room.take(spec))?;
         let downloads = large
             .into_iter()
-            .map(|(name, tensor)| Ok((name, tensor.start_download()?)))
+            .map(|(name, tensor)| Ok((name, tensor.queue_download(None)?)))
             .collect::<Result<Vec<_>>>()?;
         let pending = Pending::new(lease, ticket, async |reply| {
             let Reply::Launch { outputs: mut tensors, run } = reply else { return Err(unexpected_reply()) };
@@ -81,17 +92,31 @@ impl Launch {
             }
             Ok(Outputs { tensors, run })
         });
-        Ok(pending.outliving_drop(writes_tensors))
+        Ok(pending.outliving_drop(purpose != Purpose::Call))
     }
 
     /// Queues the launch, and makes a tensor on the device for each output that was given none.
     pub fn resident(self) -> Result<HashMap<String, Tensor>> {
-        Ok(self.send(|_| true)?.1)
+        self.graph.0.lease.commands.check_room(self.host_bytes())?;
+        let purpose = self.purpose(false);
+        Ok(self.send(purpose, |_| true)?.1)
+    }
+
+    fn purpose(&self, all_comes_back: bool) -> Purpose {
+        match self.graph.0.version.lock().checked.states() {
+            [] if all_comes_back => Purpose::Call,
+            [] => Purpose::Write,
+            _ => Purpose::Lasting,
+        }
     }
 
     /// Queues the launch. Outputs that were given no tensor stay on the device if `stays` picks them, and
     /// their new tensors are returned.
-    fn send(self, stays: impl FnMut(&TensorSpec) -> bool) -> Result<(Ticket, HashMap<String, Tensor>)> {
+    fn send(
+        self,
+        purpose: Purpose,
+        stays: impl FnMut(&TensorSpec) -> bool,
+    ) -> Result<(Ticket, HashMap<String, Tensor>)> {
         let Self { graph, mut arguments } = self;
         let RemoteGraph { lease, version, .. } = &*graph.0;
         let version = version.lock();
@@ -100,7 +125,7 @@ impl Launch {
             Some(payload) => (payload, Vec::new()),
             None => prepare(&graph.0, &version, &mut arguments, stays)?,
         };
-        let ticket = lease.commands.submit(payload)?;
+        let ticket = lease.commands.submit(payload, purpose)?;
         let states = states(&version, &arguments.inputs);
         for tensor in arguments.outputs.iter().map(|(_, tensor)| tensor).chain(states) {
             tensor.note_write(&ticket);
@@ -199,6 +224,7 @@ impl IntoFuture for Launch {
     type IntoFuture = BoxFuture<'static, Self::Output>;
 
     fn into_future(self) -> Self::IntoFuture {
-        Box::pin(async { self.submit()?.await })
+        let lease = self.graph.0.lease.clone();
+        Box::pin(async move { lease.call(self.host_bytes(), || self.start()).await })
     }
 }

@@ -6,6 +6,7 @@ mod launch;
 mod prepared;
 
 use std::collections::HashMap;
+use std::fmt;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -18,7 +19,7 @@ pub use inspect::Inspector;
 pub use launch::{Launch, Outputs};
 
 use crate::Tensor;
-use crate::commands::Ticket;
+use crate::commands::{Purpose, Ticket};
 use crate::lease::Lease;
 use prepared::PreparedLaunches;
 
@@ -93,18 +94,15 @@ impl Graph {
         let handle = lease.new_handle();
         let graph = Some((&version.definition).into());
         let bindings = handles(&lease, &version.bindings)?;
-        let origin = lease.commands.submit(Kind::CreateGraph(CreateGraphRequest {
-            handle,
-            graph,
-            bindings,
-            ..Default::default()
-        }))?;
+        let create = Kind::CreateGraph(CreateGraphRequest { handle, graph, bindings, ..Default::default() });
+        lease.commands.check_room(create.encoded_len() as u64)?;
+        let origin = lease.commands.submit(create, Purpose::Lasting)?;
         Ok(Self(Arc::new(RemoteGraph { lease, handle, origin, version: Mutex::new(version) })))
     }
 
     /// Waits until the server has taken the graph and compiled its kernels, and returns its error, if any.
     pub async fn ready(&self) -> Result<()> {
-        self.0.origin.wait().await.map(drop)
+        self.0.lease.within(self.0.origin.wait()).await.map(drop)
     }
 
     /// Returns the graph's definition, as of the latest edit.
@@ -118,6 +116,7 @@ impl Graph {
         checked.states().iter().map(|&state| checked.name(state).to_owned()).collect()
     }
 
+    /// Starts to put together a launch.
     pub fn launch(&self) -> Launch {
         Launch::new(self.clone())
     }
@@ -133,13 +132,17 @@ impl Graph {
     }
 }
 
+impl fmt::Debug for Graph {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let nodes = self.0.version.lock().definition.nodes.len();
+        f.debug_struct("Graph").field("nodes", &nodes).field("device", &self.0.lease.terms.device).finish()
+    }
+}
+
 impl Drop for RemoteGraph {
     fn drop(&mut self) {
+        let free = Kind::FreeGraph(FreeGraphRequest { handle: self.handle, ..Default::default() });
         // This fails only if the lease has ended, and the graph with it.
-        drop(
-            self.lease
-                .commands
-                .submit(Kind::FreeGraph(FreeGraphRequest { handle: self.handle, ..Default::default() })),
-        );
+        drop(self.lease.commands.submit(free, Purpose::FreeGraph));
     }
 }

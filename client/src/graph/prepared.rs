@@ -10,6 +10,7 @@ use crate::{Operand, Tensor};
 const KEPT_LAUNCHES: usize = 16;
 
 /// What a caller has given for one launch, in the caller's own order.
+#[derive(Debug)]
 pub(super) struct Arguments {
     pub inputs: Vec<(String, Operand)>,
     pub outputs: Vec<(String, Tensor)>,

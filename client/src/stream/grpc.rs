@@ -20,9 +20,13 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 pub async fn carry(route: &Route, commands: &Arc<Commands>) -> Error {
     let mut last_contact = Instant::now();
     let mut pause = SHORTEST_PAUSE;
+    let mut is_away = false;
     loop {
         let cause = match attach(route, commands).await {
             Ok(replies) => {
+                if std::mem::take(&mut is_away) {
+                    tracing::info!("the connection is back, and the lease goes on");
+                }
                 commands.note_server_is_back();
                 let cause = tokio::select! {
                     biased;
@@ -41,11 +45,17 @@ pub async fn carry(route: &Route, commands: &Arc<Commands>) -> Error {
         {
             return cause;
         }
+        if !std::mem::replace(&mut is_away, true) {
+            tracing::warn!(error = %cause, "the connection is lost; reconnecting");
+        }
         // Callers get their error soon, but the tensors are not given up while the lease may be alive.
         if last_contact.elapsed() > PATIENCE {
             commands.give_up_waiting(&cause);
         }
         tokio::time::sleep(pause).await;
+        if let Some(cause) = commands.ending() {
+            return cause;
+        }
         pause = LONGEST_PAUSE.min(2 * pause);
     }
 }
@@ -54,7 +64,8 @@ async fn attach(route: &Route, commands: &Arc<Commands>) -> Result<Reader> {
     let call = commands.rewind(route.lease_id.clone());
     let commands = commands.clone();
     let frames = futures_util::stream::poll_fn(move |context| commands.poll_frames(call, context));
-    let attaching = route.call(&route.connection.channel, EXECUTE_PATH, frames, usize::MAX);
+    let channel = route.connection.channel();
+    let attaching = route.call(&channel, EXECUTE_PATH, frames, usize::MAX);
     let attached = tokio::time::timeout(PATIENCE, attaching).await;
     attached.map_err(|_| route.connection.no_answer_in(PATIENCE))?
 }

@@ -6,6 +6,7 @@ use std::future::poll_fn;
 use std::sync::Arc;
 
 use tokio::task::JoinSet;
+use tracing::Instrument;
 
 use crate::commands::Commands;
 use crate::route::Route;
@@ -27,7 +28,9 @@ pub async fn carry(route: Route, commands: Arc<Commands>) {
     route.leave_shared_memory();
     if commands.ending().is_none() {
         let tasks = route.connection.tasks.clone();
-        tasks.adopt(async move { commands.end(grpc::carry(&route, &commands).await) }).await;
+        tasks
+            .adopt(async move { drop(commands.end(grpc::carry(&route, &commands).await)) }.in_current_span())
+            .await;
     }
 }
 

@@ -43,7 +43,7 @@ impl TransferContext {
 
     pub fn give_up(&self, command: &Ticket, cause: Error) {
         command.settle(Err(cause));
-        self.commands.cancel(command.sequence);
+        self.commands.cancel(command);
     }
 
     pub fn range(&self, sequence: u64, offset: u64, length: u64) -> TransferRange {

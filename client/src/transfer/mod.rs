@@ -14,16 +14,15 @@ use std::sync::atomic::Ordering::Relaxed;
 use bytes::{Bytes, BytesMut};
 use futures_util::StreamExt;
 use futures_util::future::BoxFuture;
-use parking_lot::Mutex;
 use telegpu_graph::{Error, Result, TensorSpec};
 use telegpu_proto::v1::command::Kind;
-use telegpu_proto::v1::{self, BeginDownload, BeginUpload};
+use telegpu_proto::v1::{self, BeginDownload, BeginUpload, ElementRange};
 use tokio::sync::{mpsc, oneshot};
 use tokio_stream::wrappers::UnboundedReceiverStream;
 
 pub use recycler::DownloadedBytes;
 
-use crate::commands::{Commands, Ticket};
+use crate::commands::{Commands, Purpose, Ticket};
 use crate::route::Route;
 use context::{TransferContext, interrupted};
 use stripe::Stripe;
@@ -35,7 +34,9 @@ const TRANSFERS_AT_ONCE: usize = 4;
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Progress {
+    /// The bytes that have moved.
     pub moved_bytes: u64,
+    /// The bytes of all transfers that have begun.
     pub total_bytes: u64,
 }
 
@@ -48,7 +49,7 @@ pub(crate) enum Origin {
 }
 
 /// Transfers start in the order of their commands, so the oldest never waits for a later one.
-type Queue = Mutex<mpsc::UnboundedSender<BoxFuture<'static, ()>>>;
+type Queue = mpsc::UnboundedSender<BoxFuture<'static, ()>>;
 
 pub(crate) struct Transfers {
     uploads: Queue,
@@ -64,7 +65,7 @@ impl Transfers {
                 UnboundedReceiverStream::new(transfers)
                     .for_each_concurrent(TRANSFERS_AT_ONCE, |transfer| transfer),
             );
-            Mutex::new(queue)
+            queue
         };
         Self {
             uploads: queue(),
@@ -87,10 +88,11 @@ impl Transfers {
             shape: spec.shape().to_vec(),
         };
         let size = spec.bytes();
-        self.enqueue(&self.uploads, Kind::BeginUpload(begin), size, async move |context, command| {
+        let purpose = Purpose::Upload { host_bytes: if let Origin::Bytes(_) = origin { size } else { 0 } };
+        self.enqueue(&self.uploads, Kind::BeginUpload(begin), purpose, size, async move |context, command| {
             let reader: Reader = match origin {
                 Origin::Region(region) => {
-                    return context.copy_whole_region(command.sequence, region, size, false).await;
+                    return context.copy_whole_region(command.sequence(), region, size, false).await;
                 }
                 Origin::Bytes(bytes) => Arc::new(move |range| Ok(bytes.slice(range))),
                 Origin::Reader(reader) => reader,
@@ -109,14 +111,16 @@ impl Transfers {
         writer: Writer,
     ) -> Result<(Ticket, impl Future<Output = Result<()>> + use<>)> {
         let (deliver, delivered) = oneshot::channel();
-        let begin = Kind::BeginDownload(BeginDownload { handle });
-        let ticket = self.enqueue(&self.downloads, begin, size, async move |context, command| {
-            let parts =
-                stripes(size as usize).map(|range| (range.start, (range.len(), writer.clone()))).collect();
-            let outcome = context.in_parallel(&command, parts, Stripe::download_to_sink).await.map(drop);
-            drop(deliver.send(outcome.clone()));
-            outcome
-        })?;
+        let begin = Kind::BeginDownload(BeginDownload { handle, elements: None });
+        let ticket =
+            self.enqueue(&self.downloads, begin, Purpose::Call, size, async move |context, command| {
+                let parts = stripes(size as usize)
+                    .map(|range| (range.start, (range.len(), writer.clone())))
+                    .collect();
+                let outcome = context.in_parallel(&command, parts, Stripe::download_to_sink).await.map(drop);
+                drop(deliver.send(outcome.clone()));
+                outcome
+            })?;
         Ok((ticket, async { delivered.await.map_err(interrupted)? }))
     }
 
@@ -124,18 +128,20 @@ impl Transfers {
     pub fn download(
         &self,
         handle: u64,
+        elements: Option<ElementRange>,
         size: u64,
         memory: Option<BytesMut>,
     ) -> Result<(Ticket, impl Future<Output = Result<BytesMut>> + use<>)> {
         let (deliver, delivered) = oneshot::channel();
-        let begin = Kind::BeginDownload(BeginDownload { handle });
-        let ticket = self.enqueue(&self.downloads, begin, size, async move |context, command| {
-            let used = memory.or_else(|| context.recycler.take(size));
-            let bytes = context.fill(&command, size, used).await;
-            let outcome = bytes.as_ref().map(drop).map_err(Error::clone);
-            drop(deliver.send(bytes));
-            outcome
-        })?;
+        let begin = Kind::BeginDownload(BeginDownload { handle, elements });
+        let ticket =
+            self.enqueue(&self.downloads, begin, Purpose::Call, size, async move |context, command| {
+                let used = memory.or_else(|| context.recycler.take(size));
+                let bytes = context.fill(&command, size, used).await;
+                let outcome = bytes.as_ref().map(drop).map_err(Error::clone);
+                drop(deliver.send(bytes));
+                outcome
+            })?;
         Ok((ticket, async { delivered.await.map_err(interrupted)? }))
     }
 
@@ -152,34 +158,34 @@ impl Transfers {
     pub fn download_to_region(&self, handle: u64, size: u64, region: u64) -> Result<Ticket> {
         self.enqueue(
             &self.downloads,
-            Kind::BeginDownload(BeginDownload { handle }),
+            Kind::BeginDownload(BeginDownload { handle, elements: None }),
+            Purpose::Call,
             size,
             async move |context, command| {
-                context.copy_whole_region(command.sequence, region, size, true).await
+                context.copy_whole_region(command.sequence(), region, size, true).await
             },
         )
     }
 
+    /// The transfer starts once its command has been sent, and is dropped with one that never is.
     fn enqueue<F>(
         &self,
         queue: &Queue,
         begin: Kind,
+        purpose: Purpose,
         size: u64,
         transfer: impl FnOnce(Arc<TransferContext>, Ticket) -> F + Send + 'static,
     ) -> Result<Ticket>
     where
         F: Future<Output = Result<()>> + Send,
     {
-        let queue = queue.lock();
+        let queue = queue.clone();
         let context = self.context.clone();
-        let ticket = context.commands.submit(begin)?;
-        context.total_bytes.fetch_add(size, Relaxed);
-        let command = ticket.clone();
-        drop(queue.send(Box::pin(async move {
+        let run = async move |context: Arc<TransferContext>, command: Ticket| {
             tokio::select! {
                 biased;
                 // If the wait was given up, the server may yet take the command, and must not wait for its bytes.
-                Err(_) = command.wait() => context.commands.cancel(command.sequence),
+                Err(_) = command.wait() => context.commands.cancel(&command),
                 outcome = transfer(context.clone(), command.clone()) => {
                     // The server knows of its own refusals, but not of a call that never reached it.
                     if let Err(cause) = outcome {
@@ -187,7 +193,11 @@ impl Transfers {
                     }
                 }
             }
-        })));
-        Ok(ticket)
+        };
+        let on_send = move |command| {
+            context.total_bytes.fetch_add(size, Relaxed);
+            drop(queue.send(Box::pin(run(context, command))));
+        };
+        self.context.commands.submit_with(begin.into(), purpose, Some(Box::new(on_send)))
     }
 }

@@ -26,6 +26,12 @@ pub struct DownloadedBytes {
     recycler: Weak<Recycler>,
 }
 
+impl std::fmt::Debug for DownloadedBytes {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("DownloadedBytes").finish_non_exhaustive()
+    }
+}
+
 struct Loan(Arc<DownloadedBytes>);
 
 impl Recycler {

@@ -39,7 +39,7 @@ impl TransferContext {
         size: u64,
         from_device: bool,
     ) -> Result<()> {
-        self.copy(&self.route.connection.channel, self.range(sequence, 0, size), region, from_device).await
+        self.copy(&self.route.connection.channel(), self.range(sequence, 0, size), region, from_device).await
     }
 
     async fn copy(

@@ -21,6 +21,6 @@ pub(super) struct Stripe {
 
 impl Stripe {
     pub fn range(&self, start: usize, length: usize) -> TransferRange {
-        self.context.range(self.command.sequence, (self.offset + start) as u64, length as u64)
+        self.context.range(self.command.sequence(), (self.offset + start) as u64, length as u64)
     }
 }

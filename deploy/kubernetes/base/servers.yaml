@@ -48,9 +48,9 @@ spec:
             # The arenas and every shared region count as memory. A CPU limit would stall threads that poll.
             requests: {cpu: "4", memory: 16Gi}
             limits: {nvidia.com/gpu: 1, memory: 16Gi}
-          # It answers once every device has passed real work, and the models are warm.
+          # It is ready once every device has passed real work, and the models are warm.
           startupProbe:
-            httpGet: {path: /healthz, port: http}
+            httpGet: {path: /readyz, port: http}
             periodSeconds: 2
             failureThreshold: 300
           readinessProbe:

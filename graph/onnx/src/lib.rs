@@ -2,6 +2,8 @@
 //!
 //! `import` turns a file into a [`Model`], which is a graph with its weights. `pooling` and `precision` then rewrite it.
 
+#![deny(missing_debug_implementations, missing_docs)]
+
 mod import;
 mod model;
 mod pooling;

@@ -13,6 +13,7 @@ use telegpu_graph::{Graph, GraphDef, HostTensor, InputDef, Node, NodeDef, Result
 pub struct Model {
     /// The weights are the graph's last inputs.
     pub definition: GraphDef,
+    /// The values of the inputs that are weights, by their names.
     pub weights: BTreeMap<String, HostTensor>,
     /// The files beside the model's own from which its weights were read.
     pub data_files: Vec<PathBuf>,

@@ -49,13 +49,14 @@ impl Command {
                 handle(request.handle)?,
                 required(request.tensor, "the tensor")?.try_into()?,
             ),
-            Kind::ReadTensor(request) => Command::ReadTensor(handle(request.handle)?),
+            Kind::DescribeTensor(request) => Command::DescribeTensor(handle(request.handle)?),
+            Kind::ReadTensor(request) => Command::ReadTensor(handle(request.handle)?, request.elements),
             Kind::FreeTensor(request) => Command::FreeTensor(handle(request.handle)?),
             Kind::BeginUpload(request) => Command::BeginUpload(
                 handle(request.handle)?,
                 TensorSpec::new(dtype(request.dtype)?, request.shape)?,
             ),
-            Kind::BeginDownload(request) => Command::BeginDownload(handle(request.handle)?),
+            Kind::BeginDownload(request) => Command::BeginDownload(handle(request.handle)?, request.elements),
             Kind::Gemm(request) => gemm(request)?,
             Kind::CreateGraph(request) => Command::CreateGraph {
                 graph: handle(request.handle)?,

@@ -11,31 +11,16 @@ use crate::v1;
 
 const DOMAIN: &str = "telegpu";
 const INHERITED: &str = "inherited";
+/// A status travels in headers, where its message stands twice, once percent-encoded and once in base64. Some gRPC
+/// libraries drop a call whose headers pass 8 KiB.
+const MAX_STATUS_MESSAGE_BYTES: usize = 1600;
 
 pub fn grpc_code(reason: Reason) -> Code {
-    use Reason::*;
-    match reason {
-        InvalidRequest | InvalidTensor | ShapeOverflow | ShapeMismatch | TypeMismatch | InvalidGraph
-        | GraphCycle | DataRace | IndexOutOfRange | Overflow | InvalidKernel | OutOfSequence => {
-            Code::InvalidArgument
-        }
-        HandleNotFound | LeaseNotFound | DeviceNotFound | TransferNotFound | ModelNotFound => Code::NotFound,
-        HandleInUse => Code::AlreadyExists,
-        LeaseExpired | Unsupported => Code::FailedPrecondition,
-        WorkerLost | TransferIncomplete | StreamFenced => Code::Aborted,
-        OutOfMemory | QuotaExceeded | LimitExceeded | QueueFull => Code::ResourceExhausted,
-        DeviceUnavailable | Unreachable => Code::Unavailable,
-        Unauthenticated => Code::Unauthenticated,
-        PermissionDenied => Code::PermissionDenied,
-        DeadlineExceeded => Code::DeadlineExceeded,
-        ReplyLost => Code::DataLoss,
-        Cancelled => Code::Cancelled,
-        DeviceFault | Internal => Code::Internal,
-        _ => Code::Unknown,
-    }
+    Code::from_i32(reason.grpc_code() as i32)
 }
 
 pub fn status_from_error(error: Error) -> Status {
+    let error = error.shortened(MAX_STATUS_MESSAGE_BYTES);
     let metadata =
         HashMap::from_iter(error.is_inherited().then(|| (INHERITED.to_owned(), "true".to_owned())));
     let mut details = ErrorDetails::with_error_info(error.reason().name(), DOMAIN, metadata);
@@ -107,6 +92,19 @@ impl From<v1::CommandError> for Error {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_longest_error_fits_in_the_headers_that_every_client_takes() {
+        let error = Reason::Unsupported.error(format!("the cause {} the remedy", "×".repeat(1 << 14)));
+        let mut headers = tonic::codegen::http::HeaderMap::new();
+        let status = status_from_error(error.inherited().with_request_id("0".repeat(16)));
+        status.add_header(&mut headers).unwrap();
+        // HTTP/2 counts 32 bytes more for each header.
+        let bytes: usize = headers.iter().map(|(name, value)| name.as_str().len() + value.len() + 32).sum();
+        assert!(bytes < 7800, "{bytes}");
+        let arrived = error_from_status(&status).unwrap();
+        assert!(arrived.message().starts_with("the cause") && arrived.message().ends_with("the remedy"));
+    }
 
     #[test]
     fn every_error_survives_both_ways_of_travel() {

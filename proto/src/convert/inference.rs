@@ -64,6 +64,7 @@ pub struct InferenceCall {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Inference {
+    /// The outputs that were asked for, with their names.
     pub outputs: Vec<(String, HostTensor)>,
     /// The version that ran.
     pub version: String,
@@ -76,6 +77,7 @@ pub struct Inference {
 }
 
 impl Inference {
+    /// Makes the reply to a request that ran in a batch with this many rows.
     pub fn new(
         outputs: Vec<(String, HostTensor)>,
         version: String,
@@ -86,6 +88,7 @@ impl Inference {
         Self { outputs, version, run, batch_size, is_cache_hit }
     }
 
+    /// Returns an output, or an error that lists those that came back.
     pub fn get(&self, name: &str) -> Result<&HostTensor> {
         match self.outputs.iter().find(|(known, _)| known == name) {
             Some((_, values)) => Ok(values),
@@ -98,6 +101,7 @@ impl Inference {
         }
     }
 
+    /// Converts it to the protocol's message.
     pub fn encode(self, model_name: String, id: String) -> ModelInferResponse {
         let parameters = [
             ("device", StringParam(self.run.device)),

@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
-use telegpu_graph::{HostTensor, Result};
+use telegpu_graph::{HostTensor, Result, TensorSpec};
 
 use super::required;
+use super::tensor::dtype;
 use crate::command::{Reply, RunReport};
 use crate::v1::{self, execute_response::Outcome};
 
@@ -18,6 +19,11 @@ impl Reply {
             Reply::Tensor(tensor) => {
                 Outcome::ReadTensor(v1::ReadTensorResponse { tensor: Some((&tensor).into()) })
             }
+            Reply::Spec(spec) => Outcome::DescribeTensor(v1::DescribeTensorResponse {
+                dtype: v1::DataType::from(spec.dtype()).into(),
+                shape: spec.shape().to_vec(),
+                size_bytes: spec.bytes(),
+            }),
             Reply::Gemm { result, run } => Outcome::Gemm(v1::GemmResponse {
                 result: result.as_ref().map(Into::into),
                 device_time_ns: nanoseconds(&run),
@@ -40,6 +46,9 @@ impl Reply {
             Some(Outcome::Error(error)) => return Err(error.into()),
             Some(Outcome::ReadTensor(response)) => {
                 Reply::Tensor(required(response.tensor, "the tensor")?.try_into()?)
+            }
+            Some(Outcome::DescribeTensor(response)) => {
+                Reply::Spec(TensorSpec::new(dtype(response.dtype)?, response.shape)?)
             }
             Some(Outcome::Gemm(response)) => Reply::Gemm {
                 result: response.result.map(HostTensor::try_from).transpose()?,

@@ -18,13 +18,13 @@ use std::sync::Arc;
 use tonic_health::server::HealthReporter;
 
 pub use doctor::{Doctor, Reading};
-pub use listen::{ConnectionLimits, ConnectionTable, Listeners, LocalSocket, bind};
+pub use listen::{ConnectionLimits, ConnectionTable, Listeners, LocalSocket, Port, bind};
 pub use monitoring::Monitor;
 pub use state::Front;
 pub use watched::{Reload, Watched};
 
 /// Starts to take calls, and returns.
-pub async fn serve(front: &Arc<Front>, listeners: Listeners) -> anyhow::Result<()> {
+pub async fn serve(front: &Arc<Front>, listeners: Listeners) -> anyhow::Result<Port> {
     let health = HealthReporter::new();
     rpc::health::publish(front.clone(), health.clone()).await;
     let routes = middleware::around(rpc::routes(front, health).await?, front);

@@ -7,6 +7,8 @@ use tokio::process::Command;
 
 /// How long a child may take to start. A cold driver with eight cards takes tens of seconds.
 pub const START_LIMIT: Duration = Duration::from_secs(120);
+/// A worker rings the front's doorbell this often, from a thread that no kernel holds up.
+pub const HEARTBEAT: Duration = Duration::from_millis(500);
 /// These variables are hidden from children, since each would let cuBLAS compute in a lower precision than
 /// was asked for.
 pub const PRECISION_OVERRIDES: [&str; 3] =

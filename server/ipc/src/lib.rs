@@ -6,7 +6,7 @@ mod mailbox;
 pub mod messages;
 mod sent_graph;
 
-pub use child::{PRECISION_OVERRIDES, START_LIMIT, cores, own_command};
+pub use child::{HEARTBEAT, PRECISION_OVERRIDES, START_LIMIT, cores, own_command};
 pub use countdown::{Countdown, step_for};
 pub use mailbox::Mailbox;
 pub use sent_graph::SentGraph;

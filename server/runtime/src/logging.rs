@@ -2,8 +2,10 @@
 
 use std::time::{Duration, Instant};
 
+use metrics::{Counter, counter};
 use parking_lot::Mutex;
 use telegpu_graph::{Error, Reason, printable};
+use telegpu_proto::TraceParent;
 
 use crate::users::User;
 
@@ -22,22 +24,60 @@ pub fn has_room() -> bool {
     *lines <= LINES_PER_SECOND
 }
 
-pub fn new_request_id() -> String {
-    format!("{:016x}", rand::random::<u64>())
+pub(crate) fn successful_commands() -> Counter {
+    counter!("telegpu_commands_total", "outcome" => "OK")
 }
 
-/// Counts and logs a failure, and gives it back with the id under which it was logged.
-pub fn noted(error: Error, request_id: String, user: Option<&User>, method: &str) -> Error {
-    let reason = error.reason().name();
-    let user = user.map(|user| user.name.as_str());
-    metrics::counter!("telegpu_errors_total", "reason" => reason).increment(1);
-    let is_ours = matches!(error.reason(), Reason::Internal | Reason::DeviceFault);
-    match has_room().then(|| loggable(&error)) {
-        Some(message) if is_ours => tracing::error!(request_id, user, method, reason, "{message}"),
-        Some(message) => tracing::info!(request_id, user, method, reason, "{message}"),
-        None => {}
+pub(crate) fn failed_commands(reason: Reason) -> Counter {
+    counter!("telegpu_commands_total", "outcome" => reason.name())
+}
+
+fn errors(reason: Reason) -> Counter {
+    counter!("telegpu_errors_total", "reason" => reason.name())
+}
+
+/// Starts each series at 0. Prometheus sees no increase in one that first appears with its first failure.
+pub fn register_counters() {
+    successful_commands().increment(0);
+    for &reason in Reason::ALL {
+        failed_commands(reason).increment(0);
+        errors(reason).increment(0);
     }
-    error.with_request_id(request_id)
+}
+
+/// What the log says of a call or a command.
+pub struct CallLog<'a> {
+    pub request_id: String,
+    pub method: &'a str,
+    pub trace: Option<TraceParent>,
+}
+
+impl<'a> CallLog<'a> {
+    pub fn new(method: &'a str, trace: Option<TraceParent>) -> Self {
+        Self { request_id: format!("{:016x}", rand::random::<u64>()), method, trace }
+    }
+
+    pub fn traceparent(&self) -> Option<&str> {
+        self.trace.as_ref().map(TraceParent::as_str)
+    }
+
+    /// Counts and logs a failure, and gives it back with the id under which it was logged.
+    pub fn note(&self, error: Error, user: Option<&User>) -> Error {
+        let Self { request_id, method, .. } = self;
+        let reason = error.reason().name();
+        let user = user.map(|user| user.name.as_str());
+        let traceparent = self.traceparent();
+        errors(error.reason()).increment(1);
+        let is_ours = matches!(error.reason(), Reason::Internal | Reason::DeviceFault);
+        match has_room().then(|| loggable(&error)) {
+            Some(message) if is_ours => {
+                tracing::error!(request_id, user, method, reason, traceparent, "{message}")
+            }
+            Some(message) => tracing::info!(request_id, user, method, reason, traceparent, "{message}"),
+            None => {}
+        }
+        error.with_request_id(request_id.clone())
+    }
 }
 
 /// Returns an error's message in a form that is safe to log.

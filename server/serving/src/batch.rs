@@ -53,7 +53,13 @@ impl Served {
     pub(super) async fn run_or_split(&self, replica: &Replica, batch: Vec<Call>, may_yield: bool) {
         let mut parts = vec![(batch, if may_yield { Attempt::First } else { Attempt::AfterSplit })];
         while let Some((mut batch, attempt)) = parts.pop() {
-            let Err(mut error) = self.run(replica, &mut batch, attempt).await else { continue };
+            // The callers are better off with an error than with a wait, since another device or server can answer.
+            let outcome = tokio::select! {
+                biased;
+                outcome = self.run(replica, &mut batch, attempt) => outcome,
+                () = replica.scheduler.link.until_responsive_is(false) => Err(self.unavailable()),
+            };
+            let Err(mut error) = outcome else { continue };
             if batch.len() > 1 && replica.is_alive() {
                 let second_half = batch.split_off(batch.len() / 2);
                 parts.extend([(second_half, Attempt::AfterSplit), (batch, Attempt::AfterSplit)]);

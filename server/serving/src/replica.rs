@@ -119,8 +119,9 @@ impl Replica {
         Ok(())
     }
 
+    /// Whether its worker lives and responds.
     pub fn is_alive(&self) -> bool {
-        self.scheduler.link.loss().is_none()
+        self.scheduler.link.loss().is_none() && self.scheduler.link.is_responsive()
     }
 
     /// Finds or makes the shape for these inputs. It fails if the model does not take them, or if they exceed a limit.

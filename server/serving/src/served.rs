@@ -99,6 +99,7 @@ impl Served {
         request: ModelInferRequest,
     ) -> Result<(Inference, Arc<Charge>)> {
         let arrived = Instant::now();
+        let failure = self.statistics.failure_unless_disarmed(arrived);
         let outcome = async {
             let Admitted { call, reply, apart } = self.admit(user, backlog, request, arrived)?;
             let mut waiting = DequeueOnDrop { reply, waits_in: Some((&self.queue, user)) };
@@ -117,7 +118,7 @@ impl Served {
                 reply.map_err(|_| Reason::Internal.error("the request was dropped unanswered"))?;
             Ok((outcome?, charge))
         };
-        outcome.await.inspect_err(|_| self.statistics.note_failure(arrived))
+        outcome.await.inspect(|_| failure.disarm())
     }
 
     fn admit(
@@ -146,8 +147,11 @@ impl Served {
             .iter()
             .map(|&output| layout.outputs[output].resized(&alone.estimate.outputs[output], extent));
         let results = results.collect::<Result<Vec<_>>>()?;
-        let reply_bytes =
-            check_reply_size(&results, &self.host.limits, "send fewer rows, or have the model pooled")?;
+        let reply_bytes = check_reply_size(
+            &results,
+            self.host.limits.max_message,
+            "send fewer rows, or have the model pooled",
+        )?;
         let input_bytes: u64 = inputs.iter().map(|input| input.spec().bytes() + TENSOR_ENVELOPE_BYTES).sum();
         // The number of instances bounds the padded copies of queued batches. A call that runs outside the
         // queue has no such bound, so it is charged for its own.
@@ -176,9 +180,7 @@ impl Served {
     pub(super) fn unavailable(&self) -> Error {
         let name = Quoted(&self.model.name);
         Reason::DeviceUnavailable
-            .error(format!(
-                "the model {name} lost its worker, and is not on a new one yet; try again shortly"
-            ))
+            .error(format!("the model {name} lost its worker, or that does not respond; try again shortly"))
             .with_retry_after(Duration::from_secs(1))
     }
 

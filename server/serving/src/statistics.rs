@@ -63,9 +63,27 @@ impl Statistics {
         }
     }
 
-    pub(super) fn note_failure(&self, arrived: Instant) {
-        let totals = &mut *self.totals.lock();
+    pub(super) fn failure_unless_disarmed(&self, arrived: Instant) -> PendingFailure<'_> {
+        PendingFailure { statistics: self, arrived }
+    }
+}
+
+/// Counts a failure when it is dropped. A request whose deadline passes, or whose caller leaves, ends in no other way.
+pub(super) struct PendingFailure<'a> {
+    statistics: &'a Statistics,
+    arrived: Instant,
+}
+
+impl PendingFailure<'_> {
+    pub fn disarm(self) {
+        std::mem::forget(self);
+    }
+}
+
+impl Drop for PendingFailure<'_> {
+    fn drop(&mut self) {
+        let totals = &mut *self.statistics.totals.lock();
         totals.failures += 1;
-        totals.failure_time += arrived.elapsed();
+        totals.failure_time += self.arrived.elapsed();
     }
 }

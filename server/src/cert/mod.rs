@@ -1,7 +1,5 @@
 //! `telegpud cert`: an authority for a small lab, and certificates from it.
 
-mod x509;
-
 use std::io::Write;
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
@@ -13,11 +11,12 @@ use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer,
     KeyPair, KeyUsagePurpose,
 };
+use telegpu_front::tls::Certificate;
+use telegpu_graph::say;
 use telegpu_runtime::settings::values;
 use tokio_rustls::rustls::pki_types::DnsName;
 
 use crate::config::{Readers, lock_folder, write_whole};
-use x509::Certificate;
 
 const DAY: Duration = Duration::from_secs(24 * 3600);
 const AUTHORITY_DAYS: u32 = 20 * 365;
@@ -78,15 +77,15 @@ pub fn run(Arguments { mut hosts, client, dir, days }: Arguments) -> Result<()> 
     let ca = &authority_files.certificate;
     writeln!(std::io::stdout(), "{certificate}\n{key}\n{}", ca.display())?;
     match client {
-        Some(_) => eprintln!(
+        Some(_) => say(format_args!(
             "Serve with --tls-client-ca {}. The client adds --cert {certificate} --key {key} to its login.",
             ca.display()
-        ),
-        None => eprintln!(
+        )),
+        None => say(format_args!(
             "It is valid for {} and no other name.\nServe with --tls-cert {certificate} --tls-key {key}. Users trust {}; keep both keys secret.",
             hosts.join(", "),
             ca.display()
-        ),
+        )),
     }
     Ok(())
 }
@@ -120,7 +119,8 @@ fn existing_authority(files: &PemFiles) -> Result<Option<KeyPair>> {
     }
     match (files.read_certificate(), files.read_key()?) {
         (Some(certificate), Some(key))
-            if certificate.is_for(&key) && certificate.mentions(AUTHORITY_NAME.as_bytes()) =>
+            if certificate.mentions(key.public_key_raw())
+                && certificate.mentions(AUTHORITY_NAME.as_bytes()) =>
         {
             Ok(Some(key))
         }
@@ -136,8 +136,9 @@ fn hosts_to_keep(files: &PemFiles, authority: Option<&KeyPair>) -> Result<Vec<St
     files.refuse_added_blocks()?;
     let key = files.read_key()?;
     let is_ours = |certificate: &Certificate| {
-        let is_own_key = !is_present(&files.key) || key.is_some_and(|key| certificate.is_for(&key));
-        is_own_key && authority.is_some_and(|authority| certificate.is_signed_by(authority))
+        let is_own_key =
+            !is_present(&files.key) || key.is_some_and(|key| certificate.mentions(key.public_key_raw()));
+        is_own_key && authority.is_some_and(|authority| certificate.is_signed_by(authority.public_key_raw()))
     };
     let hosts = files.read_certificate().filter(is_ours).and_then(|certificate| certificate.hosts().ok());
     hosts.ok_or_else(|| files.not_ours("nothing was changed. Move them away"))

@@ -5,12 +5,14 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-use rustix::event::{PollFd, PollFlags, poll};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::net::{SendFlags, send};
 use rustix::process::{Signal, getpid, kill_process};
 use telegpu_compiler::Backend;
 use telegpu_cpu::Cpu;
 use telegpu_cuda::{Cuda, Options};
 use telegpu_graph::Result;
+use telegpu_ipc::HEARTBEAT;
 use telegpu_ipc::messages::{BackendKind, FromWorker, Settings, ToWorker};
 use telegpu_shm::{Region, Side, Tally, receive_regions};
 
@@ -22,7 +24,7 @@ pub fn main() -> io::Result<()> {
     abort_on_panic();
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let [channel, arena, tally] = receive_regions(&socket)?;
-    die_with_front(socket.try_clone()?);
+    keep_in_touch(socket.try_clone()?);
     let mut front = Front::open(channel, socket, Side::Child)?;
     front.channel.watcher().start_polling();
 
@@ -86,12 +88,15 @@ fn abort_on_panic() {
     }));
 }
 
-/// Kills this process soon after the front's socket closes. The main thread normally exits first, but it may
-/// be stuck in the driver.
-fn die_with_front(socket: UnixStream) {
+/// Shows the front that this process runs, and kills it soon after the front's socket closes. The main thread
+/// normally exits first, but it may be stuck in the driver.
+fn keep_in_touch(socket: UnixStream) {
     const TIME_TO_LEAVE: Duration = Duration::from_secs(2);
+    let period = Timespec::try_from(HEARTBEAT).ok();
     std::thread::spawn(move || {
-        while poll(&mut [PollFd::new(&socket, PollFlags::RDHUP)], None).is_err() {}
+        while !matches!(poll(&mut [PollFd::new(&socket, PollFlags::RDHUP)], period.as_ref()), Ok(1..)) {
+            let _ = send(&socket, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+        }
         std::thread::sleep(TIME_TO_LEAVE);
         kill_process(getpid(), Signal::KILL)
     });

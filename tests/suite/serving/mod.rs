@@ -1,5 +1,6 @@
 //! Models that the server serves from a folder.
 
+mod bad_day;
 mod batching;
 mod command;
 mod config;
@@ -15,15 +16,13 @@ mod users;
 
 use std::path::Path;
 
-use rustix::process::Signal;
 use telegpu_client::models::{Infer, ModelInfo};
 use telegpu_client::{Connection, HostTensor, Inference, Result, ServedModel};
 use tempfile::TempDir;
 use tokio::task::JoinHandle;
 
 use crate::support::lab::Lab;
-use crate::support::process::signal;
-use crate::support::{Backend, Server, eventually};
+use crate::support::{Backend, Frozen, Server, eventually};
 use onnx::{WIDTH, table_row};
 
 const BATCHED: &str = "instances = 1\n[batching]\nmax_batch_size = 8\n[padding]\nlengths = [4, 16]\n";
@@ -88,6 +87,7 @@ impl Shop {
 /// Stops a worker until this is dropped, so that requests pile up however fast the machine is.
 struct Jam {
     worker: u32,
+    _frozen: Frozen,
     connection: Connection,
     queued: u64,
 }
@@ -95,8 +95,7 @@ struct Jam {
 impl Jam {
     async fn start(connection: &Connection) -> Self {
         let worker = connection.devices().await.unwrap()[0].worker_pid;
-        signal(worker, Signal::STOP);
-        Self { worker, connection: connection.clone(), queued: 0 }
+        Self { worker, _frozen: Frozen::new(worker), connection: connection.clone(), queued: 0 }
     }
 
     /// Returns once the server has it.
@@ -112,15 +111,6 @@ impl Jam {
         };
         eventually(&format!("{queued} requests wait"), async || total().await == queued).await;
         self.queued = queued;
-    }
-}
-
-impl Drop for Jam {
-    fn drop(&mut self) {
-        let _ = rustix::process::kill_process(
-            rustix::process::Pid::from_raw(self.worker as i32).unwrap(),
-            Signal::CONT,
-        );
     }
 }
 

@@ -128,7 +128,7 @@ async fn users_come_and_go_without_a_restart_and_a_removed_users_streams_end() {
     let lease = RawLease::open_on(lab.channel("bob")).await;
     let mut stream = lease.attach().await;
     stream.call(raw::create(2, &counting(1000, 0))).await.unwrap();
-    stream.send(Kind::BeginDownload(BeginDownload { handle: 2 }));
+    stream.send(Kind::BeginDownload(BeginDownload { handle: 2, elements: None }));
     let upload = lease.upload(stream.send(raw::begin_upload(1, 1000)), 0, 4000).chunk(0, &[0; 4]);
     eventually("his upload has its memory", async || lab.device("alice").await.tensors == 3).await;
 

@@ -42,7 +42,9 @@ fn seeds() -> Vec<Kind> {
 /// Commands that protobuf still accepts after a few of their bytes were changed.
 fn mutants(count: u64) -> impl Iterator<Item = Option<Kind>> {
     let seeds = Vec::from_iter(
-        seeds().into_iter().map(|kind| v1::Command { sequence: 0, kind: Some(kind) }.encode_to_vec()),
+        seeds()
+            .into_iter()
+            .map(|kind| v1::Command { sequence: 0, kind: Some(kind), ..Default::default() }.encode_to_vec()),
     );
     (0..count).filter_map(move |seed| {
         let random = &mut StdRng::seed_from_u64(seed);
@@ -130,7 +132,7 @@ fn random_graphs_with_extreme_attributes_are_planned_or_refused() {
         }
         let shape = Vec::from_iter(
             (0..random.random_range(0..5))
-                .map(|_| *[0, 1, 2, 2, 3, 1 << 20, 1 << 40].choose(random).unwrap()),
+                .map(|_| *[0_u64, 1, 2, 2, 3, 1 << 20, 1 << 40].choose(random).unwrap()),
         );
         let file = json!({"version": 1, "inputs": [{"name": "x", "dtype": "f32", "shape": shape}], "nodes": nodes, "outputs": [names.last()]});
         let plan = || {

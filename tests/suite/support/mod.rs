@@ -1,4 +1,5 @@
 pub mod desk;
+mod frozen;
 pub mod lab;
 pub mod process;
 pub mod proxy;
@@ -11,6 +12,7 @@ use std::time::{Duration, Instant};
 use telegpu_client::{DType, Dim, Error, GraphDef, HostTensor, NodeDef, Reason};
 use telegpu_reference::RawDefinition;
 
+pub use frozen::Frozen;
 pub use server::{Backend, Server};
 pub use telegpu_reference::counting;
 
@@ -89,6 +91,13 @@ pub fn dead_address() -> (tokio::net::TcpSocket, String) {
     let socket = tokio::net::TcpSocket::new_v4().unwrap();
     socket.bind("127.0.0.1:0".parse().unwrap()).unwrap();
     let address = socket.local_addr().unwrap().to_string();
+    (socket, address)
+}
+
+/// A free address for a server that cannot announce its own. The server may bind it, and the system gives it to no other.
+pub fn reserved_address() -> (tokio::net::TcpSocket, String) {
+    let (socket, address) = dead_address();
+    socket.set_reuseaddr(true).unwrap();
     (socket, address)
 }
 

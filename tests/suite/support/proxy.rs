@@ -8,6 +8,7 @@ use tokio::task::JoinSet;
 
 pub struct Proxy {
     pub address: String,
+    server: Arc<Mutex<String>>,
     /// `None` while the network is down.
     connections: Arc<Mutex<Option<JoinSet<()>>>>,
 }
@@ -17,13 +18,14 @@ impl Proxy {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let proxy = Self {
             address: listener.local_addr().unwrap().to_string(),
+            server: Arc::new(Mutex::new(server.to_owned())),
             connections: Arc::new(Mutex::new(Some(JoinSet::new()))),
         };
-        let (connections, server) = (proxy.connections.clone(), server.to_owned());
+        let (connections, server) = (proxy.connections.clone(), proxy.server.clone());
         tokio::spawn(async move {
             while let Ok((near, _)) = listener.accept().await {
                 if let Some(connections) = &mut *connections.lock().unwrap() {
-                    connections.spawn(relay(near, server.clone()));
+                    connections.spawn(relay(near, server.lock().unwrap().clone()));
                 }
             }
         });
@@ -33,6 +35,11 @@ impl Proxy {
     /// One that takes no shortcut through shared memory.
     pub async fn client(&self) -> Client {
         Options::default().same_host(false).connect(&self.address).await.unwrap()
+    }
+
+    /// Takes new connections to another server.
+    pub fn lead_to(&self, server: &str) {
+        *self.server.lock().unwrap() = server.to_owned();
     }
 
     /// Drops every connection with whatever it was carrying, and takes no new ones.

@@ -132,10 +132,14 @@ impl RawLease {
     }
 
     pub async fn read(&self, handle: u64) -> Result<HostTensor, Error> {
-        checked(self.tensors().read_tensor(ReadTensorRequest { lease_id: self.id.clone(), handle }).await)?
-            .tensor
-            .unwrap()
-            .try_into()
+        checked(
+            self.tensors()
+                .read_tensor(ReadTensorRequest { lease_id: self.id.clone(), handle, elements: None })
+                .await,
+        )?
+        .tensor
+        .unwrap()
+        .try_into()
     }
 
     pub fn range(&self, sequence: u64, offset_bytes: u64, length_bytes: u64) -> TransferRange {
@@ -176,7 +180,11 @@ impl RawStream {
 
     pub fn send(&mut self, kind: Kind) -> u64 {
         self.last_sequence += 1;
-        self.act(Action::Command(Command { sequence: self.last_sequence, kind: Some(kind) }));
+        self.act(Action::Command(Command {
+            sequence: self.last_sequence,
+            kind: Some(kind),
+            ..Default::default()
+        }));
         self.last_sequence
     }
 

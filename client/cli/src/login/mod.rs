@@ -11,7 +11,7 @@ use telegpu_client::diagnostics::Finding;
 use telegpu_client::login::{Login, SavedLogins, default_server};
 use telegpu_client::{Connection, Credentials};
 use telegpu_files::{UsageError, note};
-use telegpu_graph::printable;
+use telegpu_graph::{printable, say};
 use telegpu_reports::doctor::check_connection;
 
 use crate::remote::Remote;
@@ -74,7 +74,7 @@ pub async fn login(remote: &Remote, arguments: Arguments) -> Result<()> {
     let name = connect(&server, &credentials)?.usage().await?.caller;
     store::edit(|saved| saved.insert(Login { server: server.clone(), credentials }))?;
     let path = SavedLogins::path().unwrap_or_default();
-    eprintln!("{}", printable(&format!("logged in to {server} as {name}; saved in {}", path.display())));
+    say(printable(&format!("logged in to {server} as {name}; saved in {}", path.display())));
     Ok(())
 }
 

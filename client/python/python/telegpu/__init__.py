@@ -10,6 +10,7 @@ docs/guides/python.md is the manual.
 
 import atexit
 import os
+import pkgutil
 
 from . import _native, _numpy  # noqa: F401 (_numpy registers NumPy's functions)
 from ._client import Client, connect, doctor, local, models
@@ -75,6 +76,9 @@ from ._server import Server
 from ._tensor import Tensor, matmul
 
 __version__ = _native.VERSION
+# Code that protoc generates lies in the package telegpu.v1, which must be found beside this one.
+__path__ = pkgutil.extend_path(__path__, __name__)
+
 __all__ = [
     "AccessError",
     "BusyError",

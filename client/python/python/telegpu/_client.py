@@ -288,7 +288,7 @@ def connect(
 
     Args:
         address: ``HOST:PORT``, in plain text on loopback and TLS elsewhere; ``http://`` or ``https://`` says it outright.
-        device: Its number; by default the one with the most room.
+        device: Its number; by default the one with the most room for each lease.
         own_kernels: Allows a `Kernel`. The lease then gets a worker process to itself.
         token: Yours, on a server with users.
         ca: The certificate to trust: a file in PEM, or the word after ``--ca`` in a login line.

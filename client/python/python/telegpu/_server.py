@@ -23,6 +23,19 @@ Backend = Literal["auto", "cuda", "cpu"]
 _WATCHED = 'exec 3<&0; (read -r _ <&3; kill -INT 0) >/dev/null 2>&1 & exec "$@" </dev/null 3<&-'
 _SECONDS_TO_STOP = 10
 
+_started: weakref.WeakSet[subprocess.Popen[str]] = weakref.WeakSet()
+
+
+def _leave_to_the_parent() -> None:
+    """A forked child's copy of a watcher's input would keep that server alive after the parent has gone."""
+    for process in _started:
+        if process.stdin:
+            process.stdin.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_to_the_parent)
+
 
 class Server:
     """A ``telegpud`` on a free loopback port, which lets in only those who have its token.
@@ -65,6 +78,7 @@ class Server:
                     start_new_session=True,
                 )
             processes.append(process)
+            _started.add(process)
             announcement = next(iter(process.stdout or ()), "")
             if not announcement.startswith("listening on "):
                 raise DeviceError(f"telegpud did not start: {self.log().strip() or 'it gave no reason'}")

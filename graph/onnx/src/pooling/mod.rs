@@ -19,8 +19,10 @@ const USUAL_MASK: &str = "attention_mask";
 const LEAST_COUNT: f64 = 1e-9;
 const LEAST_MEAN_SQUARE: f64 = 1e-30;
 
+/// How to turn a model's vector for each token into one vector for each text.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Pooling {
+    /// How the tokens' vectors are combined.
     pub method: PoolingMethod,
     /// Scales each embedding to a length of 1.
     pub normalize: bool,
@@ -30,6 +32,7 @@ pub struct Pooling {
     pub mask: Option<String>,
 }
 
+/// A way to combine the vectors of a text's tokens.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]

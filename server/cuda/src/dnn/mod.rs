@@ -18,7 +18,7 @@ use lru::LruCache;
 use parking_lot::Mutex;
 use telegpu_compiler::Buffer;
 use telegpu_compiler::ir::AttentionStep;
-use telegpu_graph::{Reason, Result};
+use telegpu_graph::{Reason, Result, say};
 
 pub use attention::Problem;
 use descriptor::{Descriptor, Handle};
@@ -74,9 +74,9 @@ impl Cudnn {
         }
         let plan = self.make_plan(problem).map(Arc::new);
         if let Err(error) = &plan {
-            eprintln!(
+            say(format_args!(
                 "warning: an attention runs on telegpu's own kernel, which is slower for its shape: {error}"
-            );
+            ));
         }
         self.plans.lock().put(problem.clone(), plan.clone());
         plan

@@ -9,6 +9,7 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::SystemTime;
+use telegpu_graph::say;
 
 use crate::launch::{Digest, digest};
 
@@ -28,10 +29,10 @@ impl DiskCache {
     pub fn open(folder: &Path) -> Option<Self> {
         let opened = Self::with_limit(folder, MOST_BYTES);
         let warn = |error: &io::Error| {
-            eprintln!(
+            say(format_args!(
                 "warning: kernels are not kept in {}: {error}. Name another folder with --kernel-cache",
                 folder.display()
-            )
+            ))
         };
         opened.inspect_err(warn).ok()
     }

@@ -21,6 +21,8 @@ use tokio::net::{TcpListener, UnixListener};
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::UnboundedReceiverStream;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
 use tonic::service::Routes;
 
 pub use accept::bind;
@@ -49,9 +51,26 @@ pub struct Listeners {
     pub spin: Duration,
 }
 
-pub fn serve(listeners: Listeners, routes: Routes, front: &Front) -> io::Result<()> {
+/// The gRPC port, while it is served.
+#[derive(Default)]
+pub struct Port {
+    closing: CancellationToken,
+    threads: TaskTracker,
+}
+
+impl Port {
+    /// Takes no more connections, and sends GOAWAY on the open ones. Returns once their calls have ended.
+    pub async fn close(&self) {
+        self.closing.cancel();
+        self.threads.close();
+        self.threads.wait().await;
+    }
+}
+
+pub fn serve(listeners: Listeners, routes: Routes, front: &Front) -> io::Result<Port> {
+    let port = Port::default();
     let Listeners { tcp: listener, local, threads, spin } = listeners;
-    let threads = (0..threads).map(|_| start_thread(routes.clone(), front.tls.clone(), spin));
+    let threads = (0..threads).map(|_| start_thread(routes.clone(), front.tls.clone(), spin, &port));
     let (handovers, runtimes): (Vec<_>, Vec<_>) = threads.collect::<io::Result<_>>()?;
     let table = ConnectionTable::new(connection_limits(&front.limits, front.users.has_file()));
     if let Some(listener) = local {
@@ -66,15 +85,15 @@ pub fn serve(listeners: Listeners, routes: Routes, front: &Front) -> io::Result<
             }
         });
     }
-    tokio::spawn(async move {
+    tokio::spawn(port.closing.clone().run_until_cancelled_owned(async move {
         for thread in handovers.iter().cycle() {
             let (socket, permit) = accept(&table, || accept_tcp(&listener)).await;
             if let Ok(socket) = socket.into_std() {
                 drop(thread.send((socket, permit)));
             }
         }
-    });
-    Ok(())
+    }));
+    Ok(port)
 }
 
 fn connection_limits(limits: &Limits, has_users: bool) -> ConnectionLimits {
@@ -92,7 +111,12 @@ fn connection_limits(limits: &Limits, has_users: bool) -> ConnectionLimits {
     }
 }
 
-fn start_thread(routes: Routes, tls: Option<Arc<Tls>>, spin: Duration) -> io::Result<(Handover, Handle)> {
+fn start_thread(
+    routes: Routes,
+    tls: Option<Arc<Tls>>,
+    spin: Duration,
+    port: &Port,
+) -> io::Result<(Handover, Handle)> {
     let (handover, sockets) = mpsc::unbounded_channel();
     let sockets = UnboundedReceiverStream::new(sockets)
         .map(move |(socket, permit)| Connection::open(socket, permit, tls.clone()))
@@ -100,17 +124,22 @@ fn start_thread(routes: Routes, tls: Option<Arc<Tls>>, spin: Duration) -> io::Re
         .filter_map(std::future::ready);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     runtime.spawn(
-        tonic::transport::Server::builder()
-            .initial_stream_window_size(http2::STREAM_WINDOW)
-            .initial_connection_window_size(http2::CONNECTION_WINDOW)
-            .max_frame_size(http2::MAX_FRAME)
-            .max_concurrent_streams(http2::MAX_STREAMS)
-            // By default, a caller that cancels 20 calls at once loses its connection.
-            .http2_max_pending_accept_reset_streams(Some(4 * http2::MAX_STREAMS as usize))
-            .http2_max_local_error_reset_streams(Some(MAX_LOCAL_ERROR_RESETS))
-            .http2_keepalive_interval(Some(http2::KEEP_ALIVE))
-            .add_routes(routes)
-            .serve_with_incoming(sockets.map(io::Result::Ok)),
+        port.threads.track_future(
+            tonic::transport::Server::builder()
+                .initial_stream_window_size(http2::STREAM_WINDOW)
+                .initial_connection_window_size(http2::CONNECTION_WINDOW)
+                .max_frame_size(http2::MAX_FRAME)
+                .max_concurrent_streams(http2::MAX_STREAMS)
+                // By default, a caller that cancels 20 calls at once loses its connection.
+                .http2_max_pending_accept_reset_streams(Some(4 * http2::MAX_STREAMS as usize))
+                .http2_max_local_error_reset_streams(Some(MAX_LOCAL_ERROR_RESETS))
+                .http2_keepalive_interval(Some(http2::KEEP_ALIVE))
+                .add_routes(routes)
+                .serve_with_incoming_shutdown(
+                    sockets.map(io::Result::Ok),
+                    port.closing.clone().cancelled_owned(),
+                ),
+        ),
     );
     runtime.spawn(poller::run(spin));
     let handle = runtime.handle().clone();

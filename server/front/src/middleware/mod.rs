@@ -11,7 +11,7 @@ mod unsent;
 
 use std::sync::Arc;
 
-use axum::middleware::{from_fn, from_fn_with_state, map_response};
+use axum::middleware::{from_fn, from_fn_with_state};
 use tonic::service::Routes;
 use tower::ServiceBuilder;
 
@@ -19,6 +19,7 @@ use crate::Front;
 
 pub use bulk::RawBody;
 pub use incoming::{SMALL_BYTES, suggest_chunks};
+pub use observe::register_call_counters;
 pub use unsent::Unsent;
 
 pub fn around(routes: Routes, front: &Arc<Front>) -> Routes {
@@ -32,7 +33,7 @@ pub fn around(routes: Routes, front: &Arc<Front>) -> Routes {
         // Dropping a call cancels its work, so the deadline needs no help from the layers below.
         .layer(from_fn(deadline::enforce))
         // This layer needs only the encoded reply, so its position does not matter.
-        .layer(map_response(unsent::keep_charged))
+        .layer(from_fn_with_state(front.limits.transfer_timeout, unsent::keep_charged))
         // Decoding lies within the deadline, since a call may have to wait for its turn to be decoded.
         .layer(from_fn_with_state(front.clone(), decoding::place))
         // This layer is innermost, so that every limit above also holds for the bodies that bypass the codec.

@@ -1,6 +1,7 @@
 //! Renders the metrics that are read from the server's state at each scrape, so that a removed user's series disappear.
 
 use std::sync::Arc;
+use std::time::UNIX_EPOCH;
 
 use metrics::{counter, gauge};
 use metrics_exporter_prometheus::PrometheusBuilder;
@@ -29,6 +30,10 @@ pub async fn render(front: &Front, shows_users: bool) -> String {
         users.iter().map(user_usage).for_each(record_user);
         front.models.known().into_iter().for_each(record_model);
         gauge!("telegpu_reload_failing").set(u8::from(front.reload_problems().next().is_some()));
+        if let Some(tls) = &front.tls {
+            let expiry = tls.expiry().duration_since(UNIX_EPOCH).unwrap_or_default();
+            gauge!("telegpu_certificate_expiry_time_seconds").set(expiry);
+        }
         gauge!("telegpu_draining").set(u8::from(front.supervisor.draining.is_cancelled()));
     });
     let mut page = recorder.handle().render();

@@ -40,10 +40,10 @@ impl DiagnosticsService for Front {
 }
 
 pub async fn list_devices(front: &Front) -> Vec<v1::Device> {
-    join_all(front.supervisor.devices().iter().map(|device| describe(front, device))).await
+    join_all(front.supervisor.devices().iter().map(|device| describe(device))).await
 }
 
-async fn describe(front: &Front, device: &Device) -> v1::Device {
+async fn describe(device: &Device) -> v1::Device {
     let mut description = v1::Device {
         index: device.index,
         label: device.label.clone(),
@@ -51,16 +51,16 @@ async fn describe(front: &Front, device: &Device) -> v1::Device {
         uuid: device.info.uuid.clone(),
         architecture: device.info.architecture.clone(),
         restarts: device.restarts(),
+        worker_pid: device.worker_pid().unwrap_or_default(),
+        leases: device.leases.used(),
         ..Default::default()
     };
     let Ok(scheduler) = device.scheduler() else { return description };
-    description.worker_pid = scheduler.link.process_id;
-    description.leases = front.leases.count_on(device) as u64;
     description.queued_requests = scheduler.waiting() as u64;
     if let Ok(Ok(report)) = tokio::time::timeout(REPORT_PATIENCE, scheduler.report()).await {
         add_counters(&mut description, report);
     }
-    description.healthy = scheduler.link.loss().is_none();
+    description.healthy = scheduler.link.trouble().is_none();
     description
 }
 

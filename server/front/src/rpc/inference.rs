@@ -6,12 +6,13 @@ use std::time::{Duration, UNIX_EPOCH};
 use futures_util::stream::BoxStream;
 use futures_util::{StreamExt, TryStreamExt};
 use telegpu_graph::{Result, refuse};
+use telegpu_proto::TraceParent;
 use telegpu_proto::http2::MAX_STREAMS;
 use telegpu_proto::inference::grpc_inference_service_server::GrpcInferenceService;
 use telegpu_proto::inference::*;
 use telegpu_proto::v1::{ModelInfo, ModelState};
 use telegpu_runtime::leases::{Backlog, Charge};
-use telegpu_runtime::logging;
+use telegpu_runtime::logging::CallLog;
 use telegpu_runtime::users::User;
 use telegpu_serving::{Models, Port, Served};
 use tonic::{Request, Status, Streaming};
@@ -83,13 +84,14 @@ impl GrpcInferenceService for Front {
         request: Request<Streaming<ModelInferRequest>>,
     ) -> Answer<Self::ModelStreamInferStream> {
         let unsent = Unsent::default();
+        let trace = request.extensions().get::<TraceParent>().copied();
         let replies = user_of(&request).map(|user| {
             let caller = Arc::new((self.models.clone(), self.leases.backlog_without_lease(&user), user));
             let replies = request.into_inner().map_ok(move |request| {
                 let caller = caller.clone();
                 async move {
                     let (models, backlog, user) = &*caller;
-                    Ok(infer_on_stream(models, user, backlog, request).await)
+                    Ok(infer_on_stream(models, user, backlog, request, trace).await)
                 }
             });
             // A reply that waits behind a slower one still counts against its user's backlog.
@@ -188,12 +190,13 @@ async fn infer_on_stream(
     user: &User,
     backlog: &Arc<Backlog>,
     request: ModelInferRequest,
+    trace: Option<TraceParent>,
 ) -> (ModelStreamInferResponse, Option<Arc<Charge>>) {
     let id = if request.id.len() <= MAX_ID_BYTES { request.id.clone() } else { String::new() };
     let (response, error_message, charge) = match infer(models, user, backlog, request).await {
         Ok((response, charge)) => (response, String::new(), Some(charge)),
         Err(error) => {
-            let error = logging::noted(error, logging::new_request_id(), Some(user), "ModelStreamInfer");
+            let error = CallLog::new("ModelStreamInfer", trace).note(error, Some(user));
             (ModelInferResponse { id, ..Default::default() }, error.to_string(), None)
         }
     };

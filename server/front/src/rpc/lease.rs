@@ -30,11 +30,10 @@ impl LeaseService for Front {
         let opened = async {
             let retry_after = (!self.drain_notice.is_zero()).then_some(RETRY_ELSEWHERE);
             self.supervisor.check_not_draining().map_err(|error| error.with_retry_after(retry_after))?;
-            let OpenLeaseRequest { device_index, own_kernels } = *request.get_ref();
-            let (lease_id, lease) = self
-                .leases
-                .open(user_of(&request)?, self.supervisor.pick(device_index)?, own_kernels)
-                .await?;
+            let user = user_of(&request)?;
+            let request = request.into_inner();
+            let device = self.supervisor.pick(request.device_index)?;
+            let (lease_id, lease) = self.leases.open(user, device, request).await?;
             Ok(OpenLeaseResponse {
                 lease_id,
                 server_id: self.id.clone(),
@@ -42,6 +41,7 @@ impl LeaseService for Front {
                 device: lease.scheduler.link.label.clone(),
                 device_name: lease.scheduler.info.name.clone(),
                 max_message_bytes: self.limits.max_message,
+                downloads_ranges: true,
                 same_host: self.same_host.as_ref().map(|socket| socket.offer(&lease)),
             })
         };
@@ -49,11 +49,10 @@ impl LeaseService for Front {
     }
 
     async fn renew_lease(&self, request: Request<RenewLeaseRequest>) -> Answer<RenewLeaseResponse> {
-        answer(
-            self.lease(&request, &request.get_ref().lease_id)
-                .map(|lease| lease.renew())
-                .map(|()| RenewLeaseResponse {}),
-        )
+        answer(self.lease(&request, &request.get_ref().lease_id).map(|lease| {
+            lease.renew();
+            RenewLeaseResponse { worker_unresponsive: !lease.scheduler.link.is_responsive() }
+        }))
     }
 
     async fn close_lease(&self, request: Request<CloseLeaseRequest>) -> Answer<CloseLeaseResponse> {

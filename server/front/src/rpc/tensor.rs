@@ -24,6 +24,17 @@ impl TensorService for Front {
         )
     }
 
+    async fn describe_tensor(
+        &self,
+        request: Request<DescribeTensorRequest>,
+    ) -> Answer<DescribeTensorResponse> {
+        let outcome = self.call(request, |request| &request.lease_id, Kind::DescribeTensor).await;
+        answer(outcome.and_then(|outcome| match outcome {
+            Some(Outcome::DescribeTensor(response)) => Ok(response),
+            _ => Err(unexpected_reply()),
+        }))
+    }
+
     async fn read_tensor(&self, request: Request<ReadTensorRequest>) -> Answer<ReadTensorResponse> {
         answer(self.call(request, |request| &request.lease_id, Kind::ReadTensor).await.and_then(|outcome| {
             match outcome {

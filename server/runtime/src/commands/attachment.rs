@@ -3,19 +3,20 @@
 use std::cmp::Ordering;
 use std::sync::Arc;
 use std::task::{Context, Waker};
+use std::time::Duration;
 
 use futures_util::stream::FuturesUnordered;
 use parking_lot::MutexGuard;
 use prost::Message;
-use telegpu_graph::{Error, Result, refuse};
+use telegpu_graph::{Error, Reason, Result, refuse};
 use telegpu_proto::codec::decode_shared;
-use telegpu_proto::command::Reply;
-use telegpu_proto::envelope::LaunchEnvelope;
-use telegpu_proto::v1;
+use telegpu_proto::envelope::Envelope;
 use telegpu_proto::v1::command::Kind;
 use telegpu_proto::v1::execute_request::Action;
 use telegpu_proto::v1::{ExecuteRequest, ExecuteResponse};
+use telegpu_proto::{TraceParent, v1};
 use tokio::sync::watch;
+use tokio::time::Instant;
 use tokio_stream::{Stream, StreamExt};
 
 use super::admit::Repeatable;
@@ -25,8 +26,8 @@ use super::message::{Content, StreamMessage};
 use super::repeat;
 use crate::leases::Lease;
 use crate::leases::fingerprint::Fingerprint;
-use crate::leases::stream::{CommandStream, Outbox, Running};
-use crate::logging;
+use crate::leases::stream::{CommandId, CommandStream, Outbox, Running};
+use crate::logging::CallLog;
 use crate::scheduler::Caller;
 
 /// A call's hold on a lease's command stream. It lasts until it is dropped, or a newer call takes over.
@@ -60,8 +61,9 @@ impl Attachment {
     ///
     /// If this returns `false`, no command was taken, and the message must go to [`act_on`](Self::act_on).
     pub fn try_repeat(&self, message: &[u8]) -> bool {
-        LaunchEnvelope::open(message)
-            .is_some_and(|envelope| repeat::try_send(&self.lease, &self.sink.outbox, envelope))
+        Envelope::open_launch(message).is_some_and(|(envelope, launch)| {
+            repeat::try_send(&self.lease, &self.sink.outbox, envelope, launch)
+        })
     }
 
     /// Handles any message of a stream but its first, waiting until the lease has room for another command.
@@ -122,7 +124,13 @@ impl Attachment {
     }
 
     pub fn end_with(self, cause: Error) {
-        let cause = logging::noted(cause, logging::new_request_id(), Some(&self.lease.user), "Execute");
+        // A caller who closes a lease expects its stream to end.
+        let was_closed = cause.reason() == Reason::LeaseNotFound;
+        let cause = if was_closed {
+            cause
+        } else {
+            CallLog::new("Execute", None).note(cause, Some(&self.lease.user))
+        };
         drop(self.sink.outbox.send((Err(cause), None)));
     }
 }
@@ -140,13 +148,17 @@ impl CommandSink {
         self.lease.stream.lock().acknowledge(request.acknowledged_sequence);
         match request.action {
             Some(Action::Command(command)) => {
+                let deadline = deadline_of(&command);
                 self.lease.backlog.room().await;
                 if command.kind.as_ref().is_some_and(|kind| self.lease.is_heavy(kind)) {
                     let sink = self.clone();
-                    return self.lease.in_background(async move { sink.take(command, None).await }).await;
+                    return self
+                        .lease
+                        .in_background(async move { sink.take(command, deadline, None).await })
+                        .await;
                 }
                 let brings_a_graph = matches!(command.kind, Some(Kind::CreateGraph(_) | Kind::EditGraph(_)));
-                self.take(command, launch).await?;
+                self.take(command, deadline, launch).await?;
                 // Checking even a small graph takes a while, so the thread's other connections get to run next.
                 if brings_a_graph {
                     tokio::task::yield_now().await;
@@ -161,17 +173,23 @@ impl CommandSink {
         Ok(())
     }
 
-    async fn take(&self, command: v1::Command, launch: Option<Box<[u8]>>) -> Result<()> {
-        let v1::Command { sequence, kind } = command;
+    async fn take(
+        &self,
+        command: v1::Command,
+        deadline: Option<Instant>,
+        launch: Option<Box<[u8]>>,
+    ) -> Result<()> {
+        let v1::Command { sequence, kind, traceparent, .. } = command;
         let fingerprint = Fingerprint::of(kind.as_ref());
         if !self.is_new(sequence, fingerprint)? {
             return Ok(());
         }
         let mut decoded = self.lease.decode(kind).await;
         decoded.repeatable = launch.map(|message| Repeatable { message, fingerprint });
-        if let Some(deferred) = self.start(sequence, fingerprint, decoded)? {
+        let id = CommandId { sequence, fingerprint, trace: TraceParent::parse(traceparent.as_bytes()) };
+        if let Some(deferred) = self.start(id, deadline, decoded)? {
             let sink = self.clone();
-            let finish = async move { sink.start(sequence, fingerprint, deferred.estimate()).map(drop) };
+            let finish = async move { sink.start(id, deadline, deferred.estimate()).map(drop) };
             self.lease.in_background(finish).await?;
         }
         Ok(())
@@ -206,30 +224,33 @@ impl CommandSink {
     /// Admits and starts the next command. If it needs a cost estimate first, it is returned instead.
     fn start(
         &self,
-        sequence: u64,
-        fingerprint: Fingerprint,
+        id: CommandId,
+        deadline: Option<Instant>,
         decoded: Decoded,
     ) -> Result<Option<Box<Deferred>>> {
+        let CommandId { sequence, fingerprint, .. } = id;
         let lease = self.lease.clone();
         let mut stream = self.current()?;
+        let mut respond_at_once = |reply| {
+            stream.note_taken(sequence);
+            stream.respond(id, reply, lease.backlog.charge(0));
+            Ok(None)
+        };
         let mut job = match lease.admit(decoded) {
             Ok(Admitted::Deferred(deferred)) => return Ok(Some(deferred)),
             Ok(Admitted::Job(job)) => job,
-            done => {
-                stream.note_taken(sequence);
-                stream.respond(sequence, fingerprint, done.map(|_| Reply::Done), lease.backlog.charge(0));
-                return Ok(None);
-            }
+            Ok(Admitted::Done(reply)) => return respond_at_once(Ok(reply)),
+            Err(refusal) => return respond_at_once(Err(refusal)),
         };
         let charge = lease.backlog.charge(job.host_bytes);
         let cancel = lease.cancel.child_token();
         let transfer =
             if let Work::Transfer(open) = &mut job.work { Some(open.numbered(sequence)) } else { None };
         stream.add_running(sequence, Running { cancel: Some(cancel.clone()), transfer, fingerprint });
-        let caller = Caller::on_stream(&lease.user, stream.presence());
+        let caller = Caller::on_stream(&lease.user, stream.presence(), deadline);
         drop(stream);
         let mut running = Box::pin(async move {
-            let respond = |reply| lease.stream.lock().respond(sequence, fingerprint, reply, charge.clone());
+            let respond = |reply| lease.stream.lock().respond(id, reply, charge.clone());
             job.run(&lease, caller, cancel, respond).await;
         });
         // The first poll usually gets the job to the worker, so the cost of spawning a task overlaps with the
@@ -247,4 +268,9 @@ impl CommandSink {
         }
         Ok(stream)
     }
+}
+
+fn deadline_of(command: &v1::Command) -> Option<Instant> {
+    let timeout = Some(command.timeout_us).filter(|&microseconds| microseconds > 0)?;
+    Instant::now().checked_add(Duration::from_micros(timeout))
 }

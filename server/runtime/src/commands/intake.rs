@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
-use telegpu_graph::{Known, Reason, Result};
+use telegpu_graph::{Error, Known, Reason, Result};
 use telegpu_proto::command::{Command, Handle, Reply, Targets};
 use telegpu_proto::v1::command::Kind;
 use tokio::sync::oneshot;
@@ -33,9 +33,8 @@ pub(crate) struct Decoded {
     pub repeatable: Option<Repeatable>,
 }
 
-#[expect(clippy::large_enum_variant, reason = "a box would cost every launch an allocation")]
 pub(crate) enum Admitted {
-    Done,
+    Done(Reply),
     Job(Job),
     Deferred(Box<Deferred>),
 }
@@ -108,7 +107,13 @@ impl Lease {
         cancel: CancellationToken,
         respond: oneshot::Sender<Result<Reply>>,
     ) {
-        let Admitted::Job(job) = admitted else { return drop(respond.send(Ok(Reply::Done))) };
+        let job = match admitted {
+            Admitted::Job(job) => job,
+            Admitted::Done(reply) => return drop(respond.send(Ok(reply))),
+            Admitted::Deferred(_) => {
+                return drop(respond.send(Err(Error::internal("a call was deferred twice"))));
+            }
+        };
         let charge = self.backlog.charge(job.host_bytes);
         tokio::spawn(async move {
             let caller = Caller::of(&self.user);
@@ -169,7 +174,7 @@ impl Lease {
             Admission::new(&mut handles, self, bytes, may_defer, &mut repeatable).admit(command, checked)
         });
         let admitted = match verdict {
-            Ok(Verdict::Done) => Ok(Admitted::Done),
+            Ok(Verdict::Done(reply)) => Ok(Admitted::Done(reply)),
             Ok(Verdict::Job(job)) => Ok(Admitted::Job(job)),
             Ok(Verdict::NeedsEstimate(command, graph, inputs)) => {
                 let decoded = Decoded { command: Ok((command, None)), targets, bytes, may_defer, repeatable };

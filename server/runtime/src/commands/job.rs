@@ -7,7 +7,7 @@ use futures_util::future::BoxFuture;
 use telegpu_graph::inspection::{Inspection, written_nodes};
 use telegpu_graph::{Error, GraphDef, HostTensor, Result, refuse};
 use telegpu_ipc::messages::Detail;
-use telegpu_proto::command::{Handle, Reply};
+use telegpu_proto::command::{Handle, Part, Reply};
 use tokio_util::sync::CancellationToken;
 
 use crate::leases::Lease;
@@ -34,7 +34,7 @@ pub struct Job {
 
 pub enum Work {
     Fill(Arc<DeviceTensor>, HostTensor),
-    Read(Arc<DeviceTensor>),
+    Read(Arc<DeviceTensor>, Part),
     Transfer(OpenTransfer),
     Launch(Launch, Copies),
     Edit { old: Arc<DeviceGraph>, new: Arc<DeviceGraph>, bound: Vec<Option<Arc<DeviceTensor>>> },
@@ -64,7 +64,9 @@ impl Job {
         let Self { place, written, work, tensor_bytes, .. } = self;
         let (handles, tensors): (Vec<_>, Vec<_>) = written.into_iter().unzip();
         // An edit has already taken effect, and must not be reported as withdrawn.
-        let cancel = if let Work::Edit { .. } = work { CancellationToken::new() } else { cancel };
+        let is_edit = matches!(work, Work::Edit { .. });
+        let cancel = if is_edit { CancellationToken::new() } else { cancel };
+        let caller = if is_edit { caller.without_deadline() } else { caller };
         let mut may_fit = false;
         let sending = caller.until_cancelled(&cancel, async {
             place.reached().await;
@@ -136,8 +138,8 @@ impl Work {
                 let completions = tensor.fill(&caller.user, values.bytes()).await?;
                 Box::pin(async { wait_for_all(completions).await.map(|()| Reply::Done) })
             }
-            Work::Read(tensor) => {
-                tensor.read(&caller.user).await.map(|values| values.map(Reply::Tensor)).boxed()
+            Work::Read(tensor, part) => {
+                tensor.read(&caller.user, part).await.map(|values| values.map(Reply::Tensor)).boxed()
             }
             Work::Transfer(transfer) => {
                 transfer.serve(lease.transfer_calls.subscribe(), lease.limits.transfer_timeout).await?;
@@ -195,7 +197,7 @@ impl Inspect {
         };
         let graph = graph.graph.clone();
         let device = lease.scheduler.link.label.clone();
-        let mut source_room = lease.limits.max_message / SOURCE_SHARE;
+        let mut source_room = lease.max_reply_bytes / SOURCE_SHARE;
         let describe = async move {
             wait_for_all(copies).await?;
             let mut running = sent.finish().await?;

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use telegpu_graph::Result;
 use telegpu_proto::codec::{decode_copying, decode_shared, has_many_parts};
-use telegpu_proto::envelope::LaunchEnvelope;
+use telegpu_proto::envelope::Envelope;
 use telegpu_proto::http2;
 use telegpu_proto::v1::ExecuteRequest;
 
@@ -62,5 +62,5 @@ impl StreamMessage {
 }
 
 fn launch_in(bytes: &[u8]) -> Option<Box<[u8]>> {
-    LaunchEnvelope::open(bytes).map(|envelope| envelope.launch.into())
+    Envelope::open_launch(bytes).map(|(_, launch)| launch.into())
 }

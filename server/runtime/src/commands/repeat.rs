@@ -11,20 +11,20 @@ use std::sync::Arc;
 use telegpu_graph::Result;
 use telegpu_ipc::messages::{Outcome, Request, Run};
 use telegpu_proto::command::Reply;
-use telegpu_proto::envelope::LaunchEnvelope;
+use telegpu_proto::envelope::Envelope;
 
-use crate::leases::fingerprint::Fingerprint;
 use crate::leases::handles::Handles;
 use crate::leases::prepared::{GraphVersion, TensorUse};
-use crate::leases::stream::{Outbox, Running};
+use crate::leases::stream::{CommandId, Outbox, Running};
 use crate::leases::{Charge, Lease};
 use crate::scheduler::Turn;
 use crate::supervisor::{Held, Listener};
 use crate::users::LapsedLease;
 
 /// Says whether the launch was taken.
-pub fn try_send(lease: &Arc<Lease>, outbox: &Outbox, envelope: LaunchEnvelope) -> bool {
-    let LaunchEnvelope { sequence, acknowledged_sequence, launch } = envelope;
+pub fn try_send(lease: &Arc<Lease>, outbox: &Outbox, envelope: Envelope, launch: &[u8]) -> bool {
+    // The launch reaches the device at once or not by this way, so its deadline cannot pass here.
+    let Envelope { sequence, acknowledged_sequence, trace, timeout_us: _ } = envelope;
     // Both locks are held until the worker has the launch, so that no other command can come in between.
     let mut stream = lease.stream.lock();
     let is_next = stream.is_attached_to(outbox) && !stream.is_paused() && sequence == stream.taken() + 1;
@@ -64,8 +64,7 @@ pub fn try_send(lease: &Arc<Lease>, outbox: &Outbox, envelope: LaunchEnvelope) -
     let charge = lease.backlog.charge(command.host_bytes);
     let repeat = Repeat {
         lease: lease.clone(),
-        sequence,
-        fingerprint,
+        id: CommandId { sequence, fingerprint, trace },
         is_gemm: command.graph.is_none(),
         charge,
         turn,
@@ -88,8 +87,7 @@ pub fn try_send(lease: &Arc<Lease>, outbox: &Outbox, envelope: LaunchEnvelope) -
 /// A repeat that the worker has not answered yet.
 struct Repeat {
     lease: Arc<Lease>,
-    sequence: u64,
-    fingerprint: Fingerprint,
+    id: CommandId,
     is_gemm: bool,
     charge: Arc<Charge>,
     turn: Turn,
@@ -127,6 +125,6 @@ impl Listener for Repeat {
 
 impl Repeat {
     fn respond(self, reply: Result<Reply>) {
-        self.lease.stream.lock().respond(self.sequence, self.fingerprint, reply, self.charge);
+        self.lease.stream.lock().respond(self.id, reply, self.charge);
     }
 }

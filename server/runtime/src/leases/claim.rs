@@ -78,7 +78,7 @@ impl Claim {
 
     pub async fn write_chunk(&self, offset: u64, data: &Pieces) -> Result<Completion> {
         let slot = self.lease.scheduler.slot_with(&self.lease.user, &data.0).await?;
-        self.with_tensor(|tensor| tensor.write_chunk(offset, slot)).await
+        self.with_tensor(|tensor| tensor.write_chunk(self.transfer.start + offset, slot)).await
     }
 
     pub async fn read_chunk(
@@ -87,7 +87,7 @@ impl Claim {
         length: usize,
     ) -> Result<impl Future<Output = Result<Bytes>> + use<>> {
         let slot = self.lease.scheduler.empty_slot(&self.lease.user, length).await;
-        self.with_tensor(|tensor| tensor.read_chunk(offset, slot)).await
+        self.with_tensor(|tensor| tensor.read_chunk(self.transfer.start + offset, slot)).await
     }
 
     pub async fn copy_shared(
@@ -98,7 +98,10 @@ impl Claim {
     ) -> Result<Completion> {
         let turn = self.lease.scheduler.turn_to_copy(&self.lease.user, piece.len()).await;
         let to_device = self.transfer.direction == Direction::Upload;
-        self.with_tensor(|tensor| tensor.copy_shared(offset, region, piece, to_device, turn)).await
+        self.with_tensor(|tensor| {
+            tensor.copy_shared(self.transfer.start + offset, region, piece, to_device, turn)
+        })
+        .await
     }
 
     async fn with_tensor<T>(&self, send: impl FnOnce(&DeviceTensor) -> T) -> Result<T> {

@@ -26,6 +26,7 @@ impl Fingerprint {
 fn of_command(kind: &Kind) -> u64 {
     match kind {
         Kind::CreateTensor(request) => hash(request),
+        Kind::DescribeTensor(request) => hash(request),
         Kind::ReadTensor(request) => hash(request),
         Kind::FreeTensor(request) => hash(request),
         Kind::BeginUpload(request) => hash(request),

@@ -34,6 +34,8 @@ pub struct Lease {
     pub user: User,
     pub scheduler: Arc<Scheduler>,
     pub limits: Limits,
+    /// The largest reply that both the server sends and the caller takes.
+    pub(crate) max_reply_bytes: u64,
     /// The caller's own kernels. Only a lease on a private worker has any.
     pub(crate) kernels: Option<Kernels>,
     pub(crate) backlog: Arc<Backlog>,
@@ -57,7 +59,7 @@ pub(crate) struct Life {
     /// locks.
     pub is_lapsed: AtomicBool,
     pub ending: SetOnce<Error>,
-    /// The lease's shares of its user's quotas for leases and private workers. They are released as soon as it ends.
+    /// The lease's shares of its user's quotas, and its place in its device's count. They are released as soon as it ends.
     pub places: Mutex<Vec<Share>>,
 }
 
@@ -70,8 +72,8 @@ impl Lease {
         backlog: Arc<Backlog>,
         background: Background,
         kernels: Option<Kernels>,
-    ) -> Arc<Self> {
-        Arc::new(Self {
+    ) -> Self {
+        Self {
             number,
             ticket: format!("{:032x}", rand::random::<u128>()),
             regions: Mutex::default(),
@@ -86,9 +88,10 @@ impl Lease {
             transfer_calls: watch::Sender::default(),
             cancel: CancellationToken::new(),
             life: Life::default(),
+            max_reply_bytes: limits.max_message,
             limits,
             user,
-        })
+        }
     }
 
     /// Locks the handles, and revives the lease. It cannot lapse while the lock is held, so a command never

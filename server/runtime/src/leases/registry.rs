@@ -10,15 +10,17 @@ use std::time::Duration;
 use lru::LruCache;
 use parking_lot::Mutex;
 use telegpu_graph::{Error, Reason, Result, refuse};
+use telegpu_proto::v1::OpenLeaseRequest;
 
 use super::lapsed::watch_limits_of;
 use super::{Background, Backlog, Lease};
 use crate::kernels::{Compiler, KernelCompiler, Kernels};
 use crate::scheduler::{Need, Scheduler, give_way_on_device};
-use crate::settings::Limits;
+use crate::settings::{CHUNK_BYTES, Limits};
 use crate::supervisor::{Device, Worker};
 use crate::users::{Share, User};
 
+const LEAST_REPLY_BYTES: u64 = 2 * CHUNK_BYTES;
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 const REMEMBERED_ENDINGS: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
 
@@ -55,8 +57,18 @@ impl Leases {
         self: &Arc<Self>,
         user: User,
         device: &Device,
-        own_kernels: bool,
+        request: OpenLeaseRequest,
     ) -> Result<(String, Arc<Lease>)> {
+        let place_on_device = device.leases.count(1);
+        let own_kernels = request.own_kernels;
+        let max_reply_bytes = match request.max_reply_bytes {
+            0 => self.limits.max_message,
+            stated if stated >= LEAST_REPLY_BYTES => stated.min(self.limits.max_message),
+            stated => refuse!(
+                InvalidRequest,
+                "max_reply_bytes is {stated}, which a download's chunks would pass; allow at least {LEAST_REPLY_BYTES}"
+            ),
+        };
         let Some(place) = user.quotas.leases.try_take(1) else {
             let problem = format!(
                 "you may hold {} leases (--max-leases), and do; close some",
@@ -72,7 +84,7 @@ impl Leases {
         let kernels = own_kernels.then(|| Kernels::new(self.compiler.clone()));
         let number = self.opened.fetch_add(1, Relaxed) + 1;
         let backlog = Backlog::new(&self.limits, &user);
-        let lease = Lease::new(
+        let mut lease = Lease::new(
             number,
             user.clone(),
             scheduler,
@@ -81,7 +93,9 @@ impl Leases {
             self.background(&user),
             kernels,
         );
-        lease.life.places.lock().extend(private_place.into_iter().chain([place]));
+        lease.max_reply_bytes = max_reply_bytes;
+        let lease = Arc::new(lease);
+        lease.life.places.lock().extend(private_place.into_iter().chain([place, place_on_device]));
         self.with_user_leases(&user, |user_leases| user_leases.open.insert(id.clone(), lease.clone()));
         self.tickets.lock().insert(lease.ticket.clone(), lease.clone());
         tracing::debug!(user = user.name, lease = number, device = device.label, "a lease was opened");
@@ -152,7 +166,7 @@ impl Leases {
     pub fn for_one_call(&self, user: User, scheduler: Arc<Scheduler>) -> Arc<Lease> {
         let backlog = self.backlog_without_lease(&user);
         let background = self.background(&user);
-        Lease::new(0, user, scheduler, self.limits, backlog, background, None)
+        Arc::new(Lease::new(0, user, scheduler, self.limits, backlog, background, None))
     }
 
     pub fn background(&self, user: &User) -> Background {
@@ -167,13 +181,9 @@ impl Leases {
         self.users.lock().values().flat_map(|user_leases| user_leases.open.values()).cloned().collect()
     }
 
-    pub fn count_on(&self, device: &Device) -> usize {
-        self.all().iter().filter(|lease| lease.scheduler.link.label == device.label).count()
-    }
-
-    /// Returns the time since any lease last had work.
-    pub fn idle_time(&self) -> Duration {
-        self.all().iter().map(|lease| lease.idle_time()).min().unwrap_or(Duration::MAX)
+    /// Returns the time since any lease last had work, or `None` if there is no lease.
+    pub fn idle_time(&self) -> Option<Duration> {
+        self.all().iter().map(|lease| lease.idle_time()).min()
     }
 
     /// Returns the open leases that the user may see, oldest first. An admin sees everybody's.

@@ -5,6 +5,7 @@ use std::sync::{Arc, Weak};
 use foldhash::HashMap;
 use parking_lot::Mutex;
 use telegpu_graph::Result;
+use telegpu_proto::TraceParent;
 use telegpu_proto::command::Reply;
 use telegpu_proto::v1::ExecuteResponse;
 use telegpu_proto::v1::execute_response::Outcome;
@@ -16,7 +17,7 @@ use super::backlog::Charge;
 use super::fingerprint::Fingerprint;
 use super::replies::Replies;
 use super::transfer::Transfer;
-use crate::logging;
+use crate::logging::{self, CallLog};
 use crate::settings::Limits;
 use crate::users::User;
 
@@ -42,6 +43,14 @@ pub(crate) struct CommandStream {
     presence: watch::Sender<bool>,
 }
 
+/// What a command is known by: in its stream, among its resends, and in its caller's trace.
+#[derive(Clone, Copy)]
+pub(crate) struct CommandId {
+    pub sequence: u64,
+    pub fingerprint: Fingerprint,
+    pub trace: Option<TraceParent>,
+}
+
 pub(crate) struct Running {
     /// This is `None` for a command that went to the worker at once, which cannot be cancelled.
     pub cancel: Option<CancellationToken>,
@@ -53,7 +62,7 @@ impl CommandStream {
     pub fn new(limits: &Limits, user: &User) -> Self {
         Self {
             user: user.clone(),
-            successes: metrics::counter!("telegpu_commands_total", "outcome" => "OK"),
+            successes: logging::successful_commands(),
             taken: 0,
             running: HashMap::default(),
             progress: Arc::default(),
@@ -157,20 +166,17 @@ impl CommandStream {
         (!self.running.contains_key(&sequence)).then(|| self.replies.repeat(sequence))
     }
 
-    pub fn respond(
-        &mut self,
-        sequence: u64,
-        fingerprint: Fingerprint,
-        reply: Result<Reply>,
-        charge: Arc<Charge>,
-    ) {
-        match &reply {
-            Ok(_) => self.successes.increment(1),
-            Err(error) => {
-                metrics::counter!("telegpu_commands_total", "outcome" => error.reason().name()).increment(1)
+    pub fn respond(&mut self, id: CommandId, reply: Result<Reply>, charge: Arc<Charge>) {
+        let CommandId { sequence, fingerprint, trace } = id;
+        match (&reply, &trace) {
+            (Ok(_), None) => self.successes.increment(1),
+            (Ok(_), Some(trace)) => {
+                self.successes.increment(1);
+                tracing::debug!(user = self.user.name, traceparent = trace.as_str(), sequence, "command");
             }
+            (Err(error), _) => logging::failed_commands(error.reason()).increment(1),
         }
-        let noted = |error| logging::noted(error, logging::new_request_id(), Some(&self.user), "Execute");
+        let noted = |error| CallLog::new("Execute", trace).note(error, Some(&self.user));
         let outcome = reply.map_or_else(|error| Some(Outcome::Error(noted(error).into())), Reply::encode);
         let response = ExecuteResponse { sequence, outcome };
         self.replies.keep(response.clone(), fingerprint);

@@ -23,6 +23,8 @@ pub enum Direction {
 
 pub struct Transfer {
     pub(super) direction: Direction,
+    /// Where in the tensor the transfer starts. The offsets that calls give count from there.
+    pub(super) start: u64,
     pub(super) size: u64,
     pub(super) state: Mutex<State>,
     /// This is set once earlier commands have been sent, and the tensor has its memory (for an upload) or its
@@ -83,11 +85,12 @@ impl Direction {
 }
 
 impl Transfer {
-    pub fn begin(direction: Direction, tensor: Arc<DeviceTensor>) -> OpenTransfer {
+    pub fn begin(direction: Direction, tensor: Arc<DeviceTensor>, bytes: Range<u64>) -> OpenTransfer {
         let state = Mutex::new(State { tensor: Some(tensor.clone()), claimed: BTreeMap::new(), moved: 0 });
         let transfer = Self {
             direction,
-            size: tensor.spec.bytes(),
+            start: bytes.start,
+            size: bytes.end - bytes.start,
             state,
             ready: SetOnce::new(),
             outcome: SetOnce::new(),

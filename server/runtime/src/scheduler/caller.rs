@@ -1,7 +1,8 @@
 //! On whose behalf work is sent to a device.
 
-use telegpu_graph::{Reason, Result};
+use telegpu_graph::{Result, refuse};
 use tokio::sync::{Mutex, watch};
+use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
 
 use crate::users::User;
@@ -10,6 +11,8 @@ pub struct Caller {
     pub user: User,
     /// Whether a client is attached to the command stream to hear the reply. It is `None` for a unary call.
     presence: Option<watch::Receiver<bool>>,
+    /// The deadline of a command on a stream. A unary call is dropped at its own.
+    deadline: Option<Instant>,
     /// Each user's fraction of the bill, if the work is a batch. The fractions add up to 1.
     pub shares: Vec<(User, f64)>,
     /// This is held while a run must not be broken off.
@@ -19,32 +22,52 @@ pub struct Caller {
 impl Caller {
     /// Makes a caller that has no command stream, and so always counts as present.
     pub fn of(user: &User) -> Self {
-        Self { user: user.clone(), presence: None, shares: Vec::new(), unbroken: Mutex::default() }
+        Self {
+            user: user.clone(),
+            presence: None,
+            deadline: None,
+            shares: Vec::new(),
+            unbroken: Mutex::default(),
+        }
     }
 
-    pub fn on_stream(user: &User, presence: watch::Receiver<bool>) -> Self {
-        Self { presence: Some(presence), ..Self::of(user) }
+    pub fn on_stream(user: &User, presence: watch::Receiver<bool>, deadline: Option<Instant>) -> Self {
+        Self { presence: Some(presence), deadline, ..Self::of(user) }
     }
 
-    /// Runs work that sends for this caller, until it is cancelled at a point where it may stop.
+    /// Runs work that sends for this caller. Once that is cancelled or late, it ends at a point where it may stop.
     pub async fn until_cancelled<T>(
         &self,
         cancel: &CancellationToken,
         work: impl Future<Output = Result<T>>,
     ) -> Result<T> {
+        let is_late = || self.deadline.is_some_and(|deadline| deadline <= Instant::now());
         let stop = async {
-            cancel.cancelled().await;
+            match self.deadline {
+                Some(deadline) => drop(cancel.run_until_cancelled(Box::pin(sleep_until(deadline))).await),
+                None => cancel.cancelled().await,
+            }
             self.unbroken.lock().await
         };
-        let outcome = match cancel.is_cancelled() {
-            true => None,
-            false => tokio::select! {
+        if !cancel.is_cancelled() && !is_late() {
+            tokio::select! {
                 biased;
-                outcome = work => Some(outcome),
-                _ = stop => None,
-            },
-        };
-        outcome.unwrap_or_else(|| Err(Reason::Cancelled.error("the command was cancelled")))
+                outcome = work => return outcome,
+                _ = stop => {}
+            }
+        }
+        if is_late() {
+            refuse!(
+                DeadlineExceeded,
+                "the command's deadline passed, and what had not reached the device was dropped; allow more time"
+            );
+        }
+        refuse!(Cancelled, "the command was cancelled")
+    }
+
+    /// Lifts the deadline, for work that must not be withdrawn.
+    pub fn without_deadline(self) -> Self {
+        Self { deadline: None, ..self }
     }
 
     pub(super) fn is_present(&self) -> bool {

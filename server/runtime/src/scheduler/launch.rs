@@ -11,6 +11,7 @@ use futures_util::future::BoxFuture;
 use telegpu_graph::ops::Gemm;
 use telegpu_graph::{Graph, HostTensor, Known, Result};
 use telegpu_ipc::messages::{LONG_RUN, LaunchDef, LaunchId, Request, Run};
+use telegpu_proto::command::Part;
 use telegpu_shm::Payer;
 
 use super::{Caller, DeviceGraph, DeviceTensor, PreparedLaunch, Scheduler, Turn};
@@ -131,7 +132,8 @@ impl Scheduler {
             sent.wait_for_run().await?;
         }
         for output in copies.outputs {
-            sent.reads.push(Box::pin(launch.outputs[output].read(&caller.user)).await.boxed());
+            let tensor = &launch.outputs[output];
+            sent.reads.push(Box::pin(tensor.read(&caller.user, Part::whole(&tensor.spec))).await.boxed());
         }
         Ok(sent)
     }

@@ -17,12 +17,16 @@ static ID_HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::default);
 
 /// One of the few plans that a user may have in the making at once.
 struct PlanningTurn {
-    _permit: Option<OwnedSemaphorePermit>,
+    permit: Option<OwnedSemaphorePermit>,
 }
 
 impl Held for PlanningTurn {
     fn shows_if_stuck(&self) -> bool {
         false
+    }
+
+    fn let_go(&mut self) {
+        self.permit = None;
     }
 }
 
@@ -45,7 +49,7 @@ impl Scheduler {
 
     /// Launches that need the same plan wait for one request.
     async fn request_plan(&self, launch: &Launch, user: &User) -> Result<Arc<KnownPlan>> {
-        let turn = PlanningTurn { _permit: user.planning_turn().await };
+        let turn = self.planning_turn(user).await;
         let id = launch.plan_id();
         let request = async || {
             let request = Request::Plan(Box::new(launch.plan_definition(id)));
@@ -59,8 +63,19 @@ impl Scheduler {
 
     /// Waits for a request that the worker answers from a planning thread.
     pub(super) async fn plan_in_turn(&self, user: &User, request: Request) -> Result<()> {
-        let turn = PlanningTurn { _permit: user.planning_turn().await };
+        let turn = self.planning_turn(user).await;
         self.await_plan(user, request, turn).await.map(drop)
+    }
+
+    /// A user's turns are for all devices, so none is spent on a worker that does not respond.
+    async fn planning_turn(&self, user: &User) -> PlanningTurn {
+        loop {
+            self.link.until_responsive_is(true).await;
+            let permit = user.planning_turn().await;
+            if self.link.is_responsive() {
+                return PlanningTurn { permit };
+            }
+        }
     }
 
     /// Loading the plan takes the worker's own thread, so the user is billed for that.

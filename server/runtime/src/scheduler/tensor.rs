@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use bytes::Bytes;
 use telegpu_graph::{Error, HostTensor, Result, Size, TensorSpec, refuse};
 use telegpu_ipc::messages::{Request, TensorId, ToWorker, Transfer};
+use telegpu_proto::command::Part;
 use tokio::task::spawn_blocking;
 
 use super::arena::CopyTurn;
@@ -141,11 +142,11 @@ impl DeviceTensor {
         async move { copy.await.map_err(Error::internal)? }
     }
 
-    /// Queues reads of the whole tensor, which take `user`'s turns. The future that this returns waits for the values.
-    pub async fn read(&self, user: &User) -> impl Future<Output = Result<HostTensor>> + use<> {
-        let spec = self.spec.clone();
+    /// Queues reads of a part of the tensor, which take `user`'s turns. The future that this returns waits for the values.
+    pub async fn read(&self, user: &User, part: Part) -> impl Future<Output = Result<HostTensor>> + use<> {
+        let Part { spec, bytes } = part;
         let mut reads = Vec::new();
-        for (offset, length) in chunks(0..spec.bytes()) {
+        for (offset, length) in chunks(bytes) {
             reads.push(self.read_chunk(offset, self.scheduler.empty_slot(user, length).await));
         }
         async move {

@@ -16,7 +16,7 @@ use tokio_util::sync::CancellationToken;
 use super::process::Process;
 use super::{Link, self_check};
 use crate::scheduler::{Scheduler, make_room_in_quota};
-use crate::users::{Row, User};
+use crate::users::{Allowance, Row, User};
 
 const PRIVATE_ARENA_BYTES: u64 = 16 << 20;
 const SHORTEST_PAUSE: Duration = Duration::from_millis(100);
@@ -41,6 +41,8 @@ pub struct Device {
     pub index: u32,
     pub label: String,
     pub info: DeviceInfo,
+    /// Counts the open leases, those with a private worker too.
+    pub leases: Arc<Allowance>,
     recipe: Recipe,
     restarts: AtomicU64,
     /// The current worker's scheduler, or the reason why the device has no worker.
@@ -67,6 +69,7 @@ impl Device {
             index: recipe.settings.device,
             label: recipe.label(),
             info: worker.scheduler.info.clone(),
+            leases: Arc::default(),
             recipe,
             restarts: AtomicU64::new(0),
             current: watch::Sender::new(Ok(worker.scheduler.clone())),
@@ -78,8 +81,8 @@ impl Device {
     pub fn scheduler(&self) -> Result<Arc<Scheduler>> {
         let scheduler = self.current.borrow().clone();
         let cause = match &scheduler {
-            Ok(scheduler) => scheduler.link.loss(),
-            Err(cause) => Some(cause),
+            Ok(scheduler) => scheduler.link.trouble(),
+            Err(cause) => Some(cause.clone()),
         };
         match cause {
             Some(cause) => Err(Reason::DeviceUnavailable
@@ -112,6 +115,13 @@ impl Device {
         .await
     }
 
+    /// The id of the shared worker's process, even if that does not respond.
+    pub fn worker_pid(&self) -> Option<u32> {
+        let current = self.current.borrow();
+        let link = &current.as_ref().ok()?.link;
+        link.loss().is_none().then_some(link.process_id)
+    }
+
     pub fn is_healthy(&self) -> bool {
         self.scheduler().is_ok()
     }
@@ -129,7 +139,7 @@ impl Device {
         loop {
             let born = Instant::now();
             let link = worker.scheduler.link.clone();
-            match stopping.run_until_cancelled(link.lost()).await {
+            match stopping.run_until_cancelled(self.follow(&link)).await {
                 Some(cause) => self.fail(cause),
                 None => link.lose("was stopped with the server"),
             }
@@ -141,6 +151,22 @@ impl Device {
                 return;
             };
             worker = next;
+        }
+    }
+
+    /// Announces whether the worker responds, until it is lost.
+    async fn follow(&self, link: &Link) -> Error {
+        loop {
+            let is_responsive = link.is_responsive();
+            tokio::select! {
+                biased;
+                cause = link.lost() => return cause,
+                () = link.until_responsive_is(!is_responsive) => self.current.send_modify(|_| ()),
+            }
+            match link.trouble() {
+                Some(cause) => tracing::error!("{} is not working: {cause}", self.label),
+                None => tracing::info!("the worker of {} responds again", self.label),
+            }
         }
     }
 

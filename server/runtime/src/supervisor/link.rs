@@ -11,7 +11,7 @@ use telegpu_graph::{Error, Reason, Result};
 use telegpu_ipc::Mailbox;
 use telegpu_ipc::messages::{FromWorker, Outcome, Request, ToWorker};
 use telegpu_shm::{Payer, Region, RingWatcher};
-use tokio::sync::{SetOnce, oneshot};
+use tokio::sync::{SetOnce, oneshot, watch};
 
 use super::plans::KnownPlans;
 use crate::poller;
@@ -28,6 +28,8 @@ pub struct Link {
     watcher: RingWatcher,
     /// How many requests are unanswered, for those who only look.
     in_flight: AtomicUsize,
+    /// Whether the process has shown lately that it runs. A lost worker fails requests at once, so it counts as responsive.
+    responsive: watch::Sender<bool>,
     loss: SetOnce<Error>,
 }
 
@@ -46,6 +48,9 @@ pub trait Held: Send {
     fn shows_if_stuck(&self) -> bool {
         true
     }
+
+    /// Called when the worker stops responding, to give back whatever other devices need.
+    fn let_go(&mut self) {}
 }
 
 impl Held for () {}
@@ -69,6 +74,10 @@ impl<H: Held> Held for Awaited<H> {
 
     fn shows_if_stuck(&self) -> bool {
         self.held.shows_if_stuck()
+    }
+
+    fn let_go(&mut self) {
+        self.held.let_go();
     }
 }
 
@@ -109,6 +118,7 @@ impl Link {
             state,
             watcher,
             in_flight: 0.into(),
+            responsive: watch::Sender::new(true),
             loss: SetOnce::new(),
         })
     }
@@ -220,9 +230,10 @@ impl Link {
         true
     }
 
-    /// A plan may rightly take long. So a worker that owes nothing else is asked for a sign of life.
-    pub(super) fn probe_if_only_planning(self: &Arc<Self>) {
-        if self.in_flight.load(Relaxed) > 0 && self.oldest_request().is_none() {
+    /// Gives the watchdog a request to time, if the worker may be stuck and owes only plans, which can take long.
+    pub(super) fn probe_if_in_doubt(self: &Arc<Self>) {
+        let is_in_doubt = self.in_flight.load(Relaxed) > 0 || !self.is_responsive();
+        if is_in_doubt && self.oldest_request().is_none() {
             drop(self.request(Payer::default(), Request::Report, ()));
         }
     }
@@ -238,10 +249,36 @@ impl Link {
         if self.loss.set(loss.clone()).is_ok() {
             let unanswered = std::mem::take(&mut self.state.lock().unanswered);
             self.in_flight.store(0, Relaxed);
+            self.note_responsive(true);
             for listener in unanswered.into_values() {
                 listener.finish(Err(loss.clone()));
             }
         }
+    }
+
+    pub(super) fn note_responsive(&self, is_responsive: bool) {
+        let update = |known: &mut bool| {
+            let now = is_responsive || self.loss().is_some();
+            std::mem::replace(known, now) != now
+        };
+        if self.responsive.send_if_modified(update) && !is_responsive {
+            self.state.lock().unanswered.values_mut().for_each(|listener| listener.let_go());
+        }
+    }
+
+    pub fn is_responsive(&self) -> bool {
+        *self.responsive.borrow()
+    }
+
+    pub async fn until_responsive_is(&self, wanted: bool) {
+        drop(self.responsive.subscribe().wait_for(|&is_responsive| is_responsive == wanted).await);
+    }
+
+    /// Says why the worker should get no new callers, if it is lost or does not respond.
+    pub fn trouble(&self) -> Option<Error> {
+        let silence =
+            || Reason::DeviceUnavailable.error(format!("the worker of {} does not respond", self.label));
+        self.loss().cloned().or_else(|| (!self.is_responsive()).then(silence))
     }
 
     pub fn loss(&self) -> Option<&Error> {

@@ -52,14 +52,16 @@ impl Supervisor {
         &self.devices
     }
 
-    /// Returns the device with this index or, without one, the working device with the most free memory.
+    /// Returns the device with this index or, without one, the working device that has the most free memory for each
+    /// lease. Free memory alone would not do, since a new lease has yet to take any.
     pub fn pick(&self, index: Option<u32>) -> Result<&Device> {
         if let Some((index, cause)) = index.and_then(|index| self.left_out.get_key_value(&index)) {
             refuse!(DeviceNotFound, "device {index} is left out, so use another. {cause}");
         }
         let candidates = self.devices.iter().filter(|device| index.is_none_or(|index| device.index == index));
-        let roomiest =
-            candidates.rev().max_by_key(|device| device.scheduler().ok().map(|scheduler| scheduler.room()));
+        let room_for_each =
+            |device: &Device| Some(device.scheduler().ok()?.room() / (device.leases.used() + 1));
+        let roomiest = candidates.rev().max_by_key(|device| room_for_each(device));
         roomiest.map(|device| &**device).ok_or_else(|| {
             let served: Vec<_> = self.devices.iter().map(|device| device.index.to_string()).collect();
             Reason::DeviceNotFound.error(format!(

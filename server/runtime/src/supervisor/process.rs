@@ -8,24 +8,29 @@ use std::process::Stdio;
 use std::sync::Arc;
 use std::time::Duration;
 
+use telegpu_graph::limits::MAX_ERROR_BYTES;
+use telegpu_graph::printable;
 use telegpu_ipc::messages::{FromWorker, ToWorker};
-use telegpu_ipc::{Countdown, own_command, step_for};
+use telegpu_ipc::{Countdown, HEARTBEAT, own_command, step_for};
 use telegpu_shm::{Channel, Region, Side, send_regions};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::process::Child;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::process::{Child, ChildStderr};
 use tokio::sync::watch;
-use tokio::time::sleep;
+use tokio::time::{MissedTickBehavior, interval, sleep};
 
 use super::link::{Link, WorkerMailbox};
 use crate::users::Row;
 
 const RING_BYTES: usize = 64 << 10;
+/// A worker counts as unresponsive once it has missed this many heartbeats. It is not killed for that, since its
+/// tensors are whole if it comes back.
+const MISSED_HEARTBEATS: u32 = 10;
 const TIME_TO_LEAVE: Duration = Duration::from_secs(3);
 
 pub struct Process {
     pub id: u32,
     child: Child,
-    /// This socket becomes readable when the worker has sent something, and closes when the worker ends.
+    /// This socket becomes readable when the worker has sent something or its heart beats, and closes when the worker ends.
     doorbell: tokio::net::UnixStream,
     /// The worker's row in the memory tally. It is declared after `child`, so that a drop kills the process
     /// before it clears the row.
@@ -56,8 +61,11 @@ impl Process {
         let arena = Region::create("telegpu-arena", arena_bytes as usize)?;
         send_regions(&near, [&channel, &arena, &row.book.tally.share()?])?;
         let mut command = own_command("worker");
-        command.stdin(OwnedFd::from(far)).stdout(Stdio::null());
-        let child = command.spawn()?;
+        command.stdin(OwnedFd::from(far)).stdout(Stdio::null()).stderr(Stdio::piped());
+        let mut child = command.spawn()?;
+        if let Some(stderr) = child.stderr.take() {
+            tokio::spawn(log_lines(stderr));
+        }
         near.set_nonblocking(true)?;
         let doorbell = tokio::net::UnixStream::from_std(near.try_clone()?)?;
         let process = Self { id: child.id().unwrap_or_default(), child, doorbell, row };
@@ -86,11 +94,20 @@ impl Process {
     /// Delivers the worker's replies until it is lost, and then makes sure that its process ends.
     pub async fn monitor(mut self, link: Arc<Link>, patience: watch::Receiver<Duration>) {
         let mut watchdog = pin!(watchdog(&link, patience));
+        let mut beats = interval(HEARTBEAT);
+        // A pause of the whole server then counts as one beat.
+        beats.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut missed_beats = 0_u32;
         // Messages that arrived together with the first answer have no doorbell ring of their own.
         link.deliver();
         loop {
             tokio::select! {
+                _ = beats.tick() => {
+                    link.note_responsive(missed_beats < MISSED_HEARTBEATS);
+                    missed_beats = missed_beats.saturating_add(1);
+                }
                 is_alive = self.rings() => {
+                    missed_beats = 0;
                     link.deliver();
                     if !is_alive {
                         return link.lose(self.end().await);
@@ -119,13 +136,23 @@ impl Process {
     }
 }
 
+/// Logs what a worker prints. On the server's own stderr, a reader who falls behind would stall the device.
+async fn log_lines(stderr: ChildStderr) {
+    let mut reader = BufReader::new(stderr);
+    let mut line = Vec::new();
+    while let Ok(1..) = (&mut reader).take(MAX_ERROR_BYTES as u64).read_until(b'\n', &mut line).await {
+        tracing::warn!("a worker says: {}", printable(String::from_utf8_lossy(&line).trim_end()));
+        line.clear();
+    }
+}
+
 /// Returns the limit once one request has been the oldest unanswered one for that long. It adds up its own
 /// sleeps and does not read the clock, so that a pause of the whole server counts as one sleep.
 async fn watchdog(link: &Arc<Link>, patience: watch::Receiver<Duration>) -> Duration {
     let mut waited = Duration::ZERO;
     loop {
         let limit = *patience.borrow();
-        link.probe_if_only_planning();
+        link.probe_if_in_doubt();
         let oldest = link.oldest_request();
         let step = step_for(limit);
         sleep(step).await;

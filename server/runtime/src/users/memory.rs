@@ -69,11 +69,11 @@ impl MemoryBook {
         Some(Row { index, book: self.clone() })
     }
 
-    /// Returns the workers in which the user holds memory.
+    /// Returns the workers in which the user holds memory, less those that would not answer.
     pub fn holders(&self, payer: Payer) -> Vec<Arc<Link>> {
         let rows = self.rows.lock();
         let holding = rows.iter().enumerate().filter(|&(row, _)| self.tally.held_in(row, payer) > 0);
-        holding.filter_map(|(_, link)| link.as_ref()?.upgrade()).collect()
+        holding.filter_map(|(_, link)| link.as_ref()?.upgrade()).filter(|link| link.is_responsive()).collect()
     }
 }
 

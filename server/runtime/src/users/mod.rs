@@ -8,7 +8,7 @@ mod allowance;
 mod lapsed;
 mod memory;
 
-pub use account::{Account, Profile, User};
+pub use account::{Account, Profile, Quotas, User};
 pub use allowance::{Allowance, Share};
 pub(crate) use lapsed::{Lapsed, LapsedLease};
 pub use memory::{MemoryBook, Row};

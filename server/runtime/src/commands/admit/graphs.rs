@@ -126,12 +126,12 @@ impl Admission<'_> {
         let definition = kept.definition.clone();
         let is_large = kept.is_large();
         let footprint = kept.footprint;
-        if footprint.inspection_bytes > self.limits.max_message {
+        if footprint.inspection_bytes > self.max_reply_bytes {
             refuse!(
                 LimitExceeded,
-                "the inspection would take about {}, and a message may have {} (--max-message); inspect a smaller graph, or use shorter names",
+                "the inspection would take about {}, and a message may have {} (--max-message, max_reply_bytes); inspect a smaller graph, or use shorter names",
                 Size(footprint.inspection_bytes),
-                Size(self.limits.max_message)
+                Size(self.max_reply_bytes)
             );
         }
         let operands = graph.arrange_some_inputs(kept.with_bindings(inputs))?;

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use telegpu_graph::{Known, Result, Size, TensorSpec, refuse};
-use telegpu_proto::command::{Command, Handle, Operand};
+use telegpu_proto::command::{Command, Handle, Operand, Part, Reply};
 
 use super::checked_graph::CheckedGraph;
 use super::job::{Job, Work};
@@ -27,7 +27,7 @@ use crate::users::User;
 const JOB_BYTES_PER_TENSOR: u64 = 256;
 
 pub enum Verdict {
-    Done,
+    Done(Reply),
     Job(Job),
     /// The command is handed back, and can be admitted once its graph has a cost estimate for these inputs.
     NeedsEstimate(Command, Arc<DeviceGraph>, Vec<Known>),
@@ -46,6 +46,7 @@ pub struct Admission<'a> {
     handles: &'a mut Handles,
     scheduler: &'a Arc<Scheduler>,
     limits: &'a Limits,
+    max_reply_bytes: u64,
     user: &'a User,
     repeatable: &'a mut Option<Repeatable>,
     place: Place,
@@ -73,15 +74,15 @@ pub fn check_time(estimate: Duration, scheduler: &Scheduler, limits: &Limits) ->
 /// Returns the size of a reply that holds these tensors, or fails if they do not fit in one message.
 pub fn check_reply_size<'s>(
     tensors: impl IntoIterator<Item = &'s TensorSpec>,
-    limits: &Limits,
+    max_reply_bytes: u64,
     remedy: &str,
 ) -> Result<u64> {
     let mut bytes = 0_u64;
     for spec in tensors {
         bytes = bytes.saturating_add(spec.bytes() + telegpu_proto::TENSOR_ENVELOPE_BYTES);
-        if bytes > limits.max_message {
+        if bytes > max_reply_bytes {
             let size = Size(spec.bytes());
-            let limit = Size(limits.max_message);
+            let limit = Size(max_reply_bytes);
             refuse!(
                 LimitExceeded,
                 "a {spec} result of {size} does not fit in a message of {limit}; {remedy}"
@@ -94,7 +95,7 @@ pub fn check_reply_size<'s>(
 impl<'a> Admission<'a> {
     pub fn new(
         handles: &'a mut Handles,
-        Lease { scheduler, limits, user, .. }: &'a Lease,
+        Lease { scheduler, limits, max_reply_bytes, user, .. }: &'a Lease,
         message_bytes: u64,
         may_defer: bool,
         repeatable: &'a mut Option<Repeatable>,
@@ -103,6 +104,7 @@ impl<'a> Admission<'a> {
             handles,
             scheduler,
             limits,
+            max_reply_bytes: *max_reply_bytes,
             user,
             repeatable,
             place: Place::default(),
@@ -117,14 +119,16 @@ impl<'a> Admission<'a> {
 
     pub fn admit(mut self, command: Command, checked: Option<CheckedGraph>) -> Result<Verdict> {
         let work = match command {
-            Command::FreeTensor(handle) => return self.handles.tensors.free(handle).map(|_| Verdict::Done),
+            Command::FreeTensor(handle) => {
+                return self.handles.tensors.free(handle).map(|_| Verdict::Done(Reply::Done));
+            }
             Command::FreeGraph(handle) => {
                 discard(Vec::from_iter(self.handles.graphs.free(handle)?));
-                return Ok(Verdict::Done);
+                return Ok(Verdict::Done(Reply::Done));
             }
             Command::CreateGraph { graph, bindings, .. } => {
                 let Some(checked) = checked else { refuse!(Internal, "the graph was not checked") };
-                return self.create_graph(graph, checked, bindings).map(|()| Verdict::Done);
+                return self.create_graph(graph, checked, bindings).map(|()| Verdict::Done(Reply::Done));
             }
             Command::EditGraph { graph, bindings, .. } => self.edit_graph(graph, checked, bindings)?,
             Command::InspectGraph { graph, ref inputs, ref dims, profiles } => {
@@ -138,16 +142,21 @@ impl<'a> Admission<'a> {
             Command::CreateTensor(handle, values) => {
                 Work::Fill(self.create(handle, values.spec().clone())?, values)
             }
+            Command::DescribeTensor(handle) => {
+                return Ok(Verdict::Done(Reply::Spec(self.spec_of(&Operand::Resident(handle))?)));
+            }
             Command::BeginUpload(handle, spec) => {
-                Work::Transfer(Transfer::begin(Direction::Upload, self.create(handle, spec)?))
+                let bytes = 0..spec.bytes();
+                Work::Transfer(Transfer::begin(Direction::Upload, self.create(handle, spec)?, bytes))
             }
-            Command::BeginDownload(handle) => {
-                Work::Transfer(Transfer::begin(Direction::Download, self.read(handle)?))
+            Command::BeginDownload(handle, elements) => {
+                let part = Part::of(&self.spec_of(&Operand::Resident(handle))?, elements)?;
+                Work::Transfer(Transfer::begin(Direction::Download, self.read(handle)?, part.bytes))
             }
-            Command::ReadTensor(handle) => {
-                let spec = self.spec_of(&Operand::Resident(handle))?;
-                self.reply_with([&spec], "use BeginDownload")?;
-                Work::Read(self.read(handle)?)
+            Command::ReadTensor(handle, elements) => {
+                let part = Part::of(&self.spec_of(&Operand::Resident(handle))?, elements)?;
+                self.reply_with([&part.spec], "read a range of it, or use BeginDownload")?;
+                Work::Read(self.read(handle)?, part)
             }
             Command::Gemm { gemm, operands, output } => self.gemm(gemm, operands, output)?,
             Command::LaunchGraph { graph, ref inputs, ref outputs, times } => {
@@ -204,7 +213,7 @@ impl<'a> Admission<'a> {
         tensors: impl IntoIterator<Item = &'s TensorSpec>,
         remedy: &str,
     ) -> Result<()> {
-        self.host_bytes += check_reply_size(tensors, self.limits, remedy)?;
+        self.host_bytes += check_reply_size(tensors, self.max_reply_bytes, remedy)?;
         Ok(())
     }
 

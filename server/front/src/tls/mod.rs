@@ -1,17 +1,26 @@
 //! The server's side of TLS.
 
+mod client_verifier;
+mod provider;
+mod x509;
+
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::{SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result, ensure};
 use parking_lot::Mutex;
 use tokio_rustls::TlsAcceptor;
+use tokio_rustls::rustls::ServerConfig;
 use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio_rustls::rustls::server::WebPkiClientVerifier;
-use tokio_rustls::rustls::{RootCertStore, ServerConfig, crypto};
+
+pub use provider::provider;
+pub use x509::Certificate;
 
 use crate::{Reload, Watched};
+use client_verifier::ClientVerifier;
 
 /// The server's TLS settings. New connections get the certificate as its files now have it, and open ones are
 /// left alone.
@@ -19,7 +28,12 @@ pub struct Tls(Mutex<Current>);
 
 struct Current {
     watched: Watched,
+    loaded: Loaded,
+}
+
+struct Loaded {
     acceptor: TlsAcceptor,
+    expiry: SystemTime,
 }
 
 impl Tls {
@@ -27,8 +41,8 @@ impl Tls {
     /// clients' certificates.
     pub fn load(paths: Vec<PathBuf>) -> Result<Arc<Self>> {
         let watched = Watched::new("certificate", paths);
-        let acceptor = acceptor(watched.paths())?;
-        Ok(Arc::new(Self(Mutex::new(Current { watched, acceptor }))))
+        let loaded = load(watched.paths())?;
+        Ok(Arc::new(Self(Mutex::new(Current { watched, loaded }))))
     }
 
     /// Returns the acceptor for a new connection. Files that have just changed get time to settle, and if
@@ -39,15 +53,20 @@ impl Tls {
             tokio::time::sleep_until(time.into()).await;
             self.reload(Reload::WhenDue);
         }
-        self.0.lock().acceptor.clone()
+        self.0.lock().loaded.acceptor.clone()
+    }
+
+    /// Returns when the certificate that is in use expires.
+    pub fn expiry(&self) -> SystemTime {
+        self.0.lock().loaded.expiry
     }
 
     pub fn reload(&self, when: Reload) {
         let current = &mut *self.0.lock();
         current.watched.notice_change();
         if current.watched.is_due(when) {
-            current.watched.reload(acceptor, |new| {
-                current.acceptor = new;
+            current.watched.reload(load, |new| {
+                current.loaded = new;
                 Ok(())
             });
         }
@@ -74,21 +93,34 @@ pub fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
     Ok(found)
 }
 
-fn acceptor(paths: &[PathBuf]) -> Result<TlsAcceptor> {
+/// Returns when a chain expires, and fails if clients would refuse it today. Only the first certificate and its
+/// issuer count, since a client may know another way to its root than the rest of the chain.
+fn check_dates(chain: &[CertificateDer], path: &Path) -> Result<SystemTime> {
+    let path = path.display();
+    let validity = |der: &CertificateDer| Certificate::parse(der)?.validity();
+    let own =
+        validity(&chain[0]).with_context(|| format!("{path} is damaged; `telegpud cert` makes a new one"))?;
+    let issuer = chain.get(1).and_then(|der| validity(der).ok()).unwrap_or(own.clone());
+    let start = *own.start().max(issuer.start());
+    let expiry = *own.end().min(issuer.end());
+    let now = SystemTime::now();
+    let date = |time: SystemTime| humantime::format_rfc3339_seconds(time.clamp(UNIX_EPOCH, start.max(now)));
+    ensure!(now <= expiry, "{path} expired at {}; renew it, as `telegpud cert` does", date(expiry));
+    ensure!(start <= now, "{path} is not valid until {}; wait, or check this machine's clock", date(start));
+    Ok(expiry)
+}
+
+fn load(paths: &[PathBuf]) -> Result<Loaded> {
     let chain = certificates(&paths[0])?;
+    let expiry = check_dates(&chain, &paths[0])?;
     let key_path = paths[1].display();
     let key = PrivateKeyDer::from_pem_slice(&read(&paths[1])?)
         .ok()
         .with_context(|| format!("{key_path} holds no private key in PEM without a password"))?;
     let provider = Arc::new(provider());
     let clients = match paths.get(2) {
-        Some(authority) => {
-            let mut roots = RootCertStore::empty();
-            roots.add_parsable_certificates(certificates(authority)?);
-            WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone())
-                .build()
-                .with_context(|| format!("{} is no authority's certificate", authority.display()))?
-        }
+        Some(authority) => ClientVerifier::trusting(certificates(authority)?, provider.clone())
+            .with_context(|| format!("{} is no authority's certificate", authority.display()))?,
         None => WebPkiClientVerifier::no_client_auth(),
     };
     let config = ServerConfig::builder_with_provider(provider)
@@ -98,10 +130,5 @@ fn acceptor(paths: &[PathBuf]) -> Result<TlsAcceptor> {
     let mut config =
         config.with_context(|| format!("{key_path} is not the key of {}", paths[0].display()))?;
     config.alpn_protocols = vec![b"h2".to_vec()];
-    Ok(Arc::new(config).into())
-}
-
-#[allow(deprecated, reason = "the other provider, aws-lc, needs more than a C compiler to build")]
-pub fn provider() -> crypto::CryptoProvider {
-    crypto::ring::default_provider()
+    Ok(Loaded { acceptor: Arc::new(config).into(), expiry })
 }

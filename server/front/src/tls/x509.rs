@@ -1,12 +1,17 @@
-//! Reads back the few fields of a certificate that renewing it needs.
+//! Reads the few fields of a certificate that checking and renewing it need.
 
 use std::net::IpAddr;
+use std::ops::RangeInclusive;
+use std::time::SystemTime;
 
-use rcgen::KeyPair;
 use yasna::models::{ObjectIdentifier, TaggedDerValue};
-use yasna::{ASN1Result, Tag};
+use yasna::tags::TAG_UTCTIME;
+use yasna::{ASN1Error, ASN1ErrorKind, ASN1Result, BERReader, Tag};
+
+use super::provider::provider;
 
 // These numbers are from RFC 5280, sections 4.1 and 4.2.1.6.
+const VALIDITY_POSITION: usize = 3;
 const EXTENSIONS_FIELD: u64 = 3;
 const SUBJECT_ALT_NAME: [u64; 4] = [2, 5, 29, 17];
 const DNS_NAME: u64 = 2;
@@ -30,19 +35,25 @@ impl Certificate {
         })
     }
 
-    pub fn is_signed_by(&self, key: &KeyPair) -> bool {
-        let mut algorithms = telegpu_front::tls::provider().signature_verification_algorithms.all.iter();
-        algorithms.any(|algorithm| {
-            algorithm.verify_signature(key.public_key_raw(), &self.signed, &self.signature).is_ok()
-        })
-    }
-
-    pub fn is_for(&self, key: &KeyPair) -> bool {
-        self.mentions(key.public_key_raw())
+    pub fn is_signed_by(&self, public_key: &[u8]) -> bool {
+        let mut algorithms = provider().signature_verification_algorithms.all.iter();
+        algorithms
+            .any(|algorithm| algorithm.verify_signature(public_key, &self.signed, &self.signature).is_ok())
     }
 
     pub fn mentions(&self, bytes: &[u8]) -> bool {
         self.signed.windows(bytes.len()).any(|window| window == bytes)
+    }
+
+    pub fn validity(&self) -> ASN1Result<RangeInclusive<SystemTime>> {
+        // Only the version, the first field, has a tag of its own and may be missing.
+        let fields = elements(&self.signed)?;
+        let validity = fields.iter().filter(|field| field.tag() != Tag::context(0)).nth(VALIDITY_POSITION);
+        let validity = validity.ok_or(ASN1Error::new(ASN1ErrorKind::Eof))?;
+        let der = yasna::construct_der(|writer| writer.write_tagged_der(validity));
+        yasna::parse_der(&der, |reader| {
+            reader.read_sequence(|ends| Ok(time(ends.next())?..=time(ends.next())?))
+        })
     }
 
     /// Returns the names and addresses for which the certificate is valid.
@@ -62,6 +73,13 @@ impl Certificate {
 
 fn elements(sequence: &[u8]) -> ASN1Result<Vec<TaggedDerValue>> {
     yasna::parse_der(sequence, |reader| reader.collect_sequence_of(|element| element.read_tagged_der()))
+}
+
+fn time(reader: BERReader) -> ASN1Result<SystemTime> {
+    Ok(match reader.lookahead_tag()? {
+        TAG_UTCTIME => (*reader.read_utctime()?.datetime()).into(),
+        _ => (*reader.read_generalized_time()?.datetime()).into(),
+    })
 }
 
 fn parse_extensions(der: &[u8]) -> ASN1Result<Vec<(ObjectIdentifier, Vec<u8>)>> {

@@ -1,0 +1,130 @@
+//! What is kept under the lock of a lease's commands.
+
+use std::sync::Arc;
+use std::task::Waker;
+
+use telegpu_graph::{Error, Reason, Result};
+use telegpu_proto::command::Reply;
+use telegpu_proto::v1::ExecuteResponse;
+use telegpu_proto::v1::execute_response::Outcome;
+use tokio::sync::oneshot;
+
+use super::queue::Queue;
+use super::ticket::WeakTicket;
+use crate::same_host::Ring;
+use crate::spin::Waits;
+
+#[derive(Default)]
+pub(super) struct State {
+    pub queue: Queue,
+    /// This numbers the gRPC calls that have carried the commands. Only the latest gets any.
+    pub call: u64,
+    /// While there is a ring, any thread that holds the lock may send and receive through it.
+    pub ring: Option<Arc<Ring>>,
+    /// This wakes the task that sends.
+    pub sender: Option<Waker>,
+    /// This wakes the first of the callers who wait for room.
+    pub room_waiter: Option<Waker>,
+    pub ending: Option<Error>,
+    /// This is set while the server has been away for so long that nobody waits for it any more.
+    pub outage: Option<Error>,
+    /// Each of these waits for every answer up to its position.
+    pub drains: Vec<(u64, oneshot::Sender<Result<()>>)>,
+    /// While this is there, it collects the commands that leave something on the device.
+    pub recorded: Option<Vec<WeakTicket>>,
+}
+
+impl State {
+    pub fn wake_sender(&mut self) {
+        if let Some(sender) = self.sender.take() {
+            sender.wake();
+        }
+    }
+
+    fn wake_room_waiter(&mut self) {
+        if let Some(waiter) = self.room_waiter.take() {
+            waiter.wake();
+        }
+    }
+
+    pub fn answer(&mut self, response: ExecuteResponse, waits: &Waits) {
+        if let Some(entry) = self.queue.take_answered(&response) {
+            let outcome = Reply::decode(response.outcome);
+            if let (Err(error), Some(extras)) = (&outcome, &entry.extras) {
+                tracing::debug!(parent: &extras.span, reason = error.reason().name(), %error, "the command failed");
+            }
+            entry.ticket.settle(outcome);
+            if self.queue.len() == 0 {
+                waits.begin_or_end();
+            } else if self.ring.is_some() {
+                // While replies keep coming, polling spares the server a system call for each.
+                waits.end_and_begin();
+            }
+        }
+        self.note_shorter_queue();
+    }
+
+    pub fn note_shorter_queue(&mut self) {
+        self.wake_room_waiter();
+        if !self.drains.is_empty() {
+            let oldest = self.queue.tickets().next().map_or(u64::MAX, |ticket| ticket.position());
+            for (_, drain) in self.drains.extract_if(.., |(last, _)| *last < oldest) {
+                drop(drain.send(Ok(())));
+            }
+        }
+    }
+
+    pub fn exchange(&mut self, waits: &Waits) -> bool {
+        while let Some(reply) = self.ring.as_ref().and_then(|ring| ring.receive().transpose()) {
+            match reply {
+                Ok(ExecuteResponse { sequence: 0, outcome: Some(Outcome::Error(cause)) }) => {
+                    // As over gRPC, being fenced only means attaching again.
+                    if cause.reason != Reason::StreamFenced.name() {
+                        self.end(cause.into());
+                    }
+                    self.leave_ring();
+                }
+                Ok(response) => self.answer(response, waits),
+                Err(_) => self.leave_ring(),
+            }
+        }
+        self.send_through_ring();
+        self.ring.is_some()
+    }
+
+    pub fn send_through_ring(&mut self) {
+        while let Some(ring) = self.ring.as_ref().filter(|ring| self.queue.has_message() && !ring.is_full()) {
+            let write_message = |message: &mut Vec<u8>| {
+                self.queue.write_message(message);
+                self.queue.has_message()
+            };
+            if ring.send_batch(write_message).is_err() {
+                self.leave_ring();
+            }
+        }
+    }
+
+    /// A gRPC call then takes over, and either goes on or gives the cause.
+    pub fn leave_ring(&mut self) {
+        self.ring = None;
+        self.wake_sender();
+    }
+
+    pub fn fail_waits(&mut self, cause: &Error) {
+        self.wake_room_waiter();
+        for ticket in self.queue.tickets() {
+            ticket.settle(Err(cause.clone()));
+        }
+        for (_, drain) in self.drains.drain(..) {
+            drop(drain.send(Err(cause.clone())));
+        }
+    }
+
+    /// The commands stay in the queue, to be dropped outside the lock.
+    pub fn end(&mut self, cause: Error) -> Error {
+        let cause = self.ending.get_or_insert(cause.with_lease_lost(true)).clone();
+        self.fail_waits(&cause);
+        self.leave_ring();
+        cause
+    }
+}
