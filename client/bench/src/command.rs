@@ -9,18 +9,23 @@ use clap::{Args, Subcommand};
 use telegpu_files::note;
 use tokio::task::spawn_blocking;
 
+use crate::baseline::{Baseline, BaselineFlags};
 use crate::input_cache::InputCache;
-use crate::load::LoadFlags;
+use crate::load::{Load, LoadFlags};
 use crate::replay::Replay;
 use crate::report::{OutputFlags, Report};
-use crate::run::Run;
+use crate::run::{Run, Settings};
 use crate::script::Script;
 use crate::stop::StopSignal;
 use crate::sweep::{self, Step, Sweep};
 use crate::target::{Server, Target};
 use crate::thresholds::Thresholds;
+use crate::units::micros;
 use crate::workloads::{Download, Gemm, Launch, Model, Ping, Upload, Workload};
 use crate::{search, values};
+
+/// A comparison that comes out near its limit takes up to this many more runs.
+const RUNS_IN_DOUBT: usize = 4;
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -57,8 +62,13 @@ struct Flags {
     #[arg(long, value_name = "NAME=A,B,...")]
     sweep: Vec<Sweep>,
     /// Search for the highest rate whose p99 latency stays within this time
-    #[arg(long, value_name = "P99", value_parser = values::positive_time, conflicts_with_all = ["sweep", "rate"])]
+    #[arg(long, value_name = "P99", value_parser = values::positive_time, conflicts_with_all = ["sweep", "rate", "requests", "repeat"])]
     find_rate: Option<Duration>,
+    /// Make each run this many times, on new connections. A baseline is the steadier for it [default: 1]
+    #[arg(long, value_name = "N", value_parser = values::count)]
+    repeat: Option<usize>,
+    #[command(flatten)]
+    baseline: BaselineFlags,
     #[command(flatten)]
     thresholds: Thresholds,
     #[command(flatten)]
@@ -94,12 +104,13 @@ async fn bench<W: Workload + Args>(
     let outputs = flags.output.prepare()?;
     let target = Target::new(server, flags.load.tokens.as_deref(), flags.load.spin)?;
     let replay = flags.replay.as_deref().map(Replay::read).transpose()?.map(Arc::new);
+    let baseline = flags.baseline.read()?;
     workload.look_up(&target).await?;
     let steps = sweep::steps(workload, &flags.load, &flags.sweep)?;
     for step in &steps {
         step.check(&target, replay.as_deref(), flags.find_rate.is_some())?;
     }
-    for path in flags.replay.iter().chain(&flags.load.tokens) {
+    for path in flags.replay.iter().chain(&flags.load.tokens).chain(&flags.baseline.baseline) {
         outputs.refuse_overwriting(&path.to_string_lossy())?;
     }
     for Step { workload, .. } in &steps {
@@ -111,13 +122,21 @@ async fn bench<W: Workload + Args>(
 
     let stop = StopSignal::on(interrupt);
     let mut runs = Vec::new();
-    let outcome = measure(&steps, &flags, replay.as_ref(), &target, &stop, &mut runs).await;
+    let outcome =
+        measure(&steps, &flags, replay.as_ref(), baseline.as_ref(), &target, &stop, &mut runs).await;
     if let Err(error) = &outcome {
         stop.fail(format!("{error:#}"));
     }
     let search = flags.find_rate.map(|bound| search::Outcome::of(bound, &runs));
+    let changes = match (&baseline, &search) {
+        (None, _) => Vec::new(),
+        (Some(baseline), Some(search)) => Vec::from_iter(baseline.change_of_search(search)),
+        (Some(baseline), None) => {
+            steps.iter().flat_map(|step| baseline.changes_of(&step.name, &runs)).collect()
+        }
+    };
     // What was measured is reported, whatever became of the later runs.
-    let report = Report::new(W::NAME, target.address(), runs, search, &flags.thresholds, &stop);
+    let report = Report::new(W::NAME, target.address(), runs, search, changes, &flags.thresholds, &stop);
     let written = report.as_ref().map_or(Ok(()), |report| outputs.write(report));
     if stop.is_interrupt() {
         written?;
@@ -135,6 +154,7 @@ async fn measure(
     steps: &[Step<impl Workload>],
     flags: &Flags,
     replay: Option<&Arc<Replay>>,
+    baseline: Option<&Baseline>,
     target: &Target,
     stop: &StopSignal,
     runs: &mut Vec<Run>,
@@ -144,14 +164,26 @@ async fn measure(
             // Large inputs take seconds to make, and an interrupt should not wait for them.
             let workload = workload.clone();
             let replay = replay.cloned();
+            let script_target = target.clone();
             let mut cache = InputCache::new(load.seed);
             let script = tokio::select! {
-                script = spawn_blocking(move || Script::new(&workload, replay.as_deref(), &mut cache)) => script??,
+                script = spawn_blocking(move || Script::new(workload, replay.as_deref(), &script_target, &mut cache)) => script??,
                 _ = stop.wait() => return Ok(()),
             };
-            match flags.find_rate {
-                Some(bound) => search::run(bound, load, &script, target, stop, runs).await?,
-                None => runs.extend(Run::measure(name, load, &script, target, stop).await?),
+            if let Some(baseline) = baseline {
+                let settings = Settings::of(&Load::new(load, &script, target)?, Duration::ZERO);
+                baseline.check_fits(name, &script.label, &settings, flags.find_rate.map(micros))?;
+            }
+            if let Some(bound) = flags.find_rate {
+                return search::run(bound, load, &script, target, stop, runs).await;
+            }
+            let repeats = flags.repeat.unwrap_or(1);
+            for done in 0..repeats + RUNS_IN_DOUBT {
+                let is_in_doubt = || baseline.is_some_and(|baseline| baseline.is_in_doubt(name, runs));
+                if stop.time().is_some() || (done >= repeats && !is_in_doubt()) {
+                    break;
+                }
+                runs.extend(Run::measure(name, load, &script, target, stop).await?);
             }
             anyhow::Ok(())
         };

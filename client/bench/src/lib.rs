@@ -3,6 +3,7 @@
 //! One of the `workloads` and its settings make a `script` of requests. `load` sends them to the server, and `check`
 //! looks at some of the answers. `run` turns the measurements into figures, and `report` writes them out.
 
+mod baseline;
 mod check;
 mod command;
 pub mod graph_file;

@@ -10,10 +10,12 @@ use telegpu_graph::{Quoted, file_inside};
 
 use crate::lines;
 use crate::values::LONGEST_TIME;
-use crate::workloads::Workload;
+use crate::workloads::{self, AnyWorkload, Workload};
 
 /// The number of different requests is limited, since each is prepared for every client.
 const MAX_CASES: usize = 1024;
+/// Weights are turned into a round of about this many requests, in which each kind has at least one.
+const WEIGHTED_ROUND: f64 = 10_000.0;
 
 type Settings = BTreeMap<String, String>;
 
@@ -29,9 +31,11 @@ impl Replay {
     pub fn read(path: &Path) -> Result<Self, UsageError> {
         let mut replay = Self { path: path.into(), cases: Vec::new(), order: Vec::new(), times: Vec::new() };
         let mut known = HashMap::new();
+        let mut weights = Vec::new();
         lines::read(path, "request", |number, line| {
             let mut settings = parse(line)?;
             replay.push_time(settings.remove("at").as_deref())?;
+            weights.push(settings.remove("weight").map(|text| weight(&text)).transpose()?);
             replay.order.push(*known.entry(settings).or_insert_with_key(|settings| {
                 replay.cases.push((number, settings.clone()));
                 replay.cases.len() - 1
@@ -41,6 +45,19 @@ impl Replay {
             }
             Ok(())
         })?;
+        if weights.iter().any(Option::is_some) {
+            if replay.has_times() {
+                return Err(UsageError(format!(
+                    "{}: it has both \"at\" and \"weight\"; keep one",
+                    path.display()
+                )));
+            }
+            let mut of_cases = vec![0.0; replay.cases.len()];
+            for (&case, weight) in replay.order.iter().zip(weights) {
+                of_cases[case] += weight.unwrap_or(1.0);
+            }
+            replay.order = interleaved(&of_cases);
+        }
         // A log's times may count from anywhere, and its lines are often in the order of their answers.
         if replay.has_times() {
             let mut requests = Vec::from_iter(replay.times.drain(..).zip(replay.order.drain(..)));
@@ -69,7 +86,7 @@ impl Replay {
         let mut sources = Vec::new();
         for (line, settings) in &self.cases {
             let place = || format!("{}: line {line}", self.path.display());
-            let named = self.vary(workload, settings).with_context(place)?.sources();
+            let named = self.vary(workload, settings).with_context(place)?.files();
             for source in named.into_iter().filter(|source| !of_command.contains(source)) {
                 let (path, _) = split_name(&source);
                 // A file that is missing is reported when it is read.
@@ -101,14 +118,36 @@ impl Replay {
     }
 
     /// Gives the workload with one line's settings applied.
-    pub fn vary<W: Workload>(&self, workload: &W, settings: &Settings) -> Result<W> {
-        let mut workload = workload.clone();
-        let folder = self.path.with_file_name("");
-        for (name, value) in settings {
-            workload.apply(name, value, &folder, &["at"])?;
-        }
-        Ok(workload)
+    pub fn vary(&self, workload: &impl Workload, settings: &Settings) -> Result<Box<dyn AnyWorkload>> {
+        workloads::vary(workload, settings, &self.path.with_file_name(""))
     }
+
+    pub fn names_workloads(&self) -> bool {
+        self.cases
+            .iter()
+            .any(|(_, settings)| settings.contains_key("workload") || settings.contains_key("model"))
+    }
+}
+
+fn weight(text: &str) -> Result<f64, String> {
+    let weight = text.parse().ok().filter(|weight: &f64| *weight > 0.0 && *weight < 1e15);
+    weight.ok_or_else(|| {
+        format!("\"weight\" is {}; write a number above 0, or leave the line out", Quoted(text))
+    })
+}
+
+/// Spreads each case evenly over a round, so that even a short run has the mix.
+fn interleaved(weights: &[f64]) -> Vec<usize> {
+    let total: f64 = weights.iter().sum();
+    let mut round = Vec::new();
+    for (case, weight) in weights.iter().enumerate() {
+        let count = (WEIGHTED_ROUND * weight / total).round().max(1.0);
+        // Cases of equal weight are staggered, or they would all come at once.
+        let offset = (case as f64 + 0.5) / weights.len() as f64;
+        round.extend((0..count as u32).map(|index| ((f64::from(index) + offset) / count, case)));
+    }
+    round.sort_by(|(one, _), (other, _)| one.total_cmp(other));
+    round.into_iter().map(|(_, case)| case).collect()
 }
 
 fn parse(line: &str) -> Result<Settings, String> {

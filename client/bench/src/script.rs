@@ -4,9 +4,11 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use tokio::runtime::Handle;
 
 use crate::input_cache::InputCache;
 use crate::replay::Replay;
+use crate::target::Target;
 use crate::workloads::{Case, Workload};
 
 pub struct Script {
@@ -17,17 +19,23 @@ pub struct Script {
     pub order: Vec<usize>,
     /// Each request is due at this second. The list is empty if the load's flags decide the times.
     pub times: Vec<f64>,
+    /// A replay has figures for each of its parts. These are their names, and each case's position among them.
+    pub parts: Vec<String>,
+    parts_of_cases: Vec<usize>,
     /// These are the devices that [`Workload::devices`] names, if any.
     pub devices: Option<BTreeSet<String>>,
 }
 
 impl Script {
+    /// It blocks, so call it on a thread that may.
     pub fn new<W: Workload>(
-        workload: &W,
+        mut workload: W,
         replay: Option<&Replay>,
+        target: &Target,
         cache: &mut InputCache,
     ) -> Result<Arc<Self>> {
-        let devices = workload.devices();
+        // A sweep may have named another model.
+        Handle::current().block_on(workload.look_up(target))?;
         let Some(replay) = replay else {
             let (label, cases) = workload.cases(cache)?;
             return Ok(Arc::new(Self {
@@ -35,20 +43,46 @@ impl Script {
                 order: cache.shuffled(cases.len()),
                 cases,
                 times: Vec::new(),
-                devices,
+                parts: Vec::new(),
+                parts_of_cases: Vec::new(),
+                devices: workload.devices(),
             }));
         };
-        let cases = replay.cases.iter().map(|(line, settings)| {
-            let case = replay.vary(workload, settings).and_then(|workload| workload.case(cache));
-            case.with_context(|| format!("{}: line {line}", replay.path.display()))
-        });
+        let mut cases = Vec::new();
+        let mut parts = Vec::new();
+        let mut parts_of_cases = Vec::new();
+        for (line, settings) in &replay.cases {
+            let case = replay
+                .vary(&workload, settings)
+                .and_then(|mut workload| workload.look_up_case(target, cache));
+            let case = case.with_context(|| format!("{}: line {line}", replay.path.display()))?;
+            let kind = settings.get("workload").map_or(W::NAME, String::as_str);
+            let name =
+                settings.get("name").map_or_else(|| case.label.clone(), |name| format!("{kind} {name}"));
+            let part = parts.iter().position(|known| *known == name).unwrap_or(parts.len());
+            parts.extend((part == parts.len()).then_some(name));
+            parts_of_cases.push(part);
+            cases.push(case);
+        }
+        let is_mixed = replay.names_workloads();
         Ok(Arc::new(Self {
-            label: format!("{}, replayed from {}", W::NAME, replay.path.display()),
-            cases: cases.collect::<Result<_>>()?,
+            label: format!(
+                "{}, replayed from {}",
+                if is_mixed { "a mix" } else { W::NAME },
+                replay.path.display()
+            ),
+            cases,
             order: replay.order.clone(),
             times: replay.times.clone(),
-            devices,
+            parts,
+            parts_of_cases,
+            devices: workload.devices().filter(|_| !is_mixed),
         }))
+    }
+
+    /// Gives the part under which a case is counted, if there are several.
+    pub fn part_of(&self, case: usize) -> Option<usize> {
+        (self.parts.len() > 1).then(|| self.parts_of_cases[case])
     }
 
     /// Gives the position of the case that moves the most bytes.

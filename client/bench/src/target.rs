@@ -76,6 +76,8 @@ impl Target {
 
     pub async fn connect(&self, connection: usize, own_kernels: bool) -> Result<Client> {
         let mut options = self.server.options.clone().own_kernels(own_kernels);
+        // The depth bounds what is in flight, and a refusal by the client would count against the server.
+        options = options.max_queued_bytes(u64::MAX);
         if let Some(limit) = self.spin {
             options = options.spin(limit);
         }

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use clap::Args;
 
+use crate::load::Figures;
 use crate::run::Run;
 use crate::units::{self, micros};
 use crate::values;
@@ -19,15 +20,18 @@ pub struct Thresholds {
     /// The 99th percentile of latency
     #[arg(long, value_name = "TIME", value_parser = values::positive_time)]
     max_p99: Option<Duration>,
+    /// The 99.9th percentile of latency
+    #[arg(long, value_name = "TIME", value_parser = values::positive_time)]
+    max_p999: Option<Duration>,
     /// Successful requests a second
     #[arg(long, value_name = "R", value_parser = values::rate)]
     min_rate: Option<f64>,
     /// Failed requests, as a count or a share such as 0.1%
     #[arg(long, value_name = "N", default_value = "0")]
     max_errors: Allowance,
-    /// Requests that the server shed for its load, likewise [default: any]
-    #[arg(long, value_name = "N")]
-    max_shed: Option<Allowance>,
+    /// Requests that the server shed for its load, or that it left no room to send, likewise
+    #[arg(long, value_name = "N", default_value = "1%")]
+    max_shed: Allowance,
 }
 
 #[derive(Clone, Copy)]
@@ -40,12 +44,8 @@ impl FromStr for Allowance {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let allowance = match text.strip_suffix('%') {
-            Some(share) => {
-                share.parse().ok().filter(|share| (0.0..=100.0).contains(share)).map(Self::Percent)
-            }
-            None => text.parse().ok().map(Self::Count),
-        };
+        let percent = values::percentage(text).ok().filter(|&share| share <= 100.0);
+        let allowance = percent.map(Self::Percent).or_else(|| text.parse().ok().map(Self::Count));
         allowance.ok_or("write a count such as 10, or a share such as 0.1%")
     }
 }
@@ -72,31 +72,53 @@ impl Thresholds {
     pub fn breaches(&self, run: &Run) -> Vec<String> {
         let figures = &run.figures;
         let mut breaches = Vec::new();
-        let percentiles = figures
-            .latency_us
-            .iter()
-            .flat_map(|latency| [("p50", latency.p50, self.max_p50), ("p99", latency.p99, self.max_p99)]);
-        for (name, measured, most) in percentiles {
-            if let Some(most) = most.map(micros).filter(|&most| measured > most) {
-                let measured = units::time(measured);
-                let most = units::time(most);
-                breaches.push(format!("{name} is {measured}, above --max-{name} {most}"));
+        if let Some(latency) = figures.latency_us {
+            for (name, most, fewest_samples, measured, with_stalls) in [
+                ("p50", self.max_p50, 2, latency.p50, None),
+                ("p99", self.max_p99, 100, latency.p99, run.p99_with_stalls_us),
+                ("p999", self.max_p999, 1000, latency.p999, run.p999_with_stalls_us),
+            ] {
+                let Some(most) = most.map(micros) else { continue };
+                let flag = format!("--max-{name} {}", units::time(most));
+                if measured > most {
+                    breaches.push(format!("{name} is {}, above {flag}", units::time(measured)));
+                } else if let Some(stalled) = with_stalls.filter(|&stalled| stalled > most) {
+                    let stalled = units::time(stalled);
+                    breaches.push(format!(
+                        "{name} is {stalled} with the requests that stalls kept the closed loop from sending, above {flag}"
+                    ));
+                } else if run.samples < fewest_samples {
+                    let samples = run.samples;
+                    breaches.push(format!(
+                        "{flag} needs {fewest_samples} requests, and the run has {samples}; raise --duration or --requests"
+                    ));
+                }
             }
         }
         if let Some(least) = self.min_rate.filter(|&least| figures.requests_per_second < least) {
             let rate = units::number(figures.requests_per_second);
             breaches.push(format!("the rate is {rate} a second, below --min-rate {least}"));
         }
-        for (count, causes, fate, flag, most) in [
-            (figures.errors, &run.errors_by_reason, "failed", "--max-errors", Some(self.max_errors)),
-            (figures.shed, &run.shed_by_reason, "were shed", "--max-shed", self.max_shed),
-        ] {
-            if let Some(most) = most.filter(|most| !most.allows(count, figures.requests)) {
-                let requests = figures.requests;
-                let reasons = Vec::from_iter(causes.keys().copied()).join(", ");
-                breaches
-                    .push(format!("{count} of {requests} requests {fate} ({reasons}), above {flag} {most}"));
-            }
+        let Figures { requests, errors, shed, .. } = *figures;
+        if !self.max_errors.allows(errors, requests) {
+            let reasons = Vec::from_iter(run.errors_by_reason.keys().copied()).join(", ");
+            breaches.push(format!(
+                "{errors} of {requests} requests failed ({reasons}), above --max-errors {}",
+                self.max_errors
+            ));
+        }
+        let due = requests + run.unsent;
+        if !self.max_shed.allows(shed + run.unsent, due) {
+            let fate = match (shed, run.unsent) {
+                (_, 0) => "were shed (QUEUE_FULL)",
+                (0, _) => "were never sent",
+                _ => "were shed or never sent",
+            };
+            breaches.push(format!(
+                "{} of {due} requests {fate}, above --max-shed {}",
+                shed + run.unsent,
+                self.max_shed
+            ));
         }
         if figures.succeeded == 0 && run.is_complete {
             breaches.push("no request succeeded".to_owned());

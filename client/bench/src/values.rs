@@ -12,6 +12,18 @@ pub fn count(text: &str) -> Result<usize, String> {
     count.ok_or_else(|| format!("write a whole number from 1 to {MAX_COUNT}"))
 }
 
+pub fn requests(text: &str) -> Result<u64, String> {
+    text.parse().ok().filter(|&count| count > 0).ok_or_else(|| "write a whole number above 0".to_owned())
+}
+
+/// Gives `10%` as 10.
+pub fn percentage(text: &str) -> Result<f64, String> {
+    let number = text.strip_suffix('%').and_then(|number| number.trim().parse().ok());
+    number
+        .filter(|number: &f64| number.is_finite() && *number >= 0.0)
+        .ok_or_else(|| "write a share such as 10%".to_owned())
+}
+
 pub fn rate(text: &str) -> Result<f64, String> {
     let rate = text.parse().ok().filter(|rate| (MIN_RATE..=MAX_RATE).contains(rate));
     rate.ok_or_else(|| format!("write requests a second as a number from {MIN_RATE} to {MAX_RATE:e}"))

@@ -106,12 +106,16 @@ async fn connections_take_the_tokens_in_turn_and_none_is_printed() {
 #[tokio::test]
 async fn the_search_reports_the_highest_rate_that_passed() {
     let (_server, desk) = cpu_desk("");
-    let report = bench(&desk, "gemm --shape 128 --find-rate 5s --duration 400ms --warmup 0s");
+    let report = bench(&desk, "gemm --shape 128 --find-rate 5s --duration 200ms --warmup 0s");
     let highest = number(&report, "search/highest_rate");
     let passed = report["search"]["passed"].as_array().unwrap();
     assert_eq!((number(&report, "load/rate"), passed.contains(&false.into())), (highest, true));
+    let end = |end: usize| report["search"]["interval"][end].as_f64();
+    let (low, high) = (end(0).unwrap_or(0.0), end(1).unwrap_or(f64::INFINITY));
+    assert!(low <= highest && highest < high);
     for (run, passed) in report["runs"].as_array().unwrap().iter().zip(passed).skip(1) {
-        assert_eq!(passed, number(run, "load/rate") <= highest);
+        let rate = number(run, "load/rate");
+        assert!(if passed == true { rate < high } else { rate > low }, "{}", report["search"]);
     }
 
     let ran =

@@ -47,7 +47,7 @@ async fn a_wrong_call_is_named_before_any_server_is_asked() {
         ("{\"at\": -1e308}\n{\"at\": 1e308}", "over a week"),
         ("{}\n{\"size\": \"big\"}", "replay: line 2: \"size\" cannot be \"big\""),
         ("{\"size\": [1]}", "is a list"),
-        ("{\"shape\": 4}", "it has at, size, file"),
+        ("{\"shape\": 4}", "it has at, workload, weight, name, size, file"),
     ] {
         desk.write("replay", lines);
         desk.run("bench upload --size 8 --replay replay").expect(2, words);

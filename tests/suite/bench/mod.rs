@@ -2,6 +2,7 @@
 
 mod answers;
 mod browser;
+mod gates;
 mod loads;
 mod mistakes;
 mod reports;

@@ -43,7 +43,7 @@ async fn text_json_and_csv_tell_the_same_and_keep_names_as_text() {
 async fn thresholds_set_the_exit_status() {
     let (_server, desk) = cpu_desk("");
     let call = format!("bench {SMALL_GEMM} {BRIEFLY} --json");
-    desk.run(&format!("{call} --max-p50 1h --max-p99 1h --min-rate 0.001 --max-shed 0")).expect(0, "");
+    desk.run(&format!("{call} --max-p50 1h --min-rate 0.001 --max-shed 0")).expect(0, "");
     for threshold in ["--max-p50 1ns", "--max-p99 1ns", "--min-rate 1e9"] {
         let flag = threshold.split(' ').next().unwrap();
         let report = json(desk.run(&format!("{call} {threshold}")).expect(1, flag));

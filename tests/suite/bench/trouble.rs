@@ -58,6 +58,16 @@ async fn a_stall_that_outlasts_the_run_shows_too() {
     let report = json(ran.expect(1, "requests were due and never sent"));
     assert_eq!((due(&report), number(&report, "errors_by_reason/UNANSWERED/count")), (400.0, 5.0));
     assert!(number(&report, "latency_us/p90") > 1e6, "{}", report["latency_us"]);
+    let parts: f64 = report["split_us"].as_object().unwrap().values().filter_map(Value::as_f64).sum();
+    assert!((parts / number(&report, "latency_us/mean") - 1.0).abs() < 0.01, "{report}");
+}
+
+#[tokio::test]
+async fn a_stall_fails_the_gate_of_a_closed_loop_too() {
+    let (server, desk) = cpu_desk("");
+    let running = start_load(&server, &desk, "--duration 4s --max-p99 1s").await;
+    pause(server.daemon.child.id(), Duration::from_secs(2)).await;
+    assert!(number(&finish(running, 1, "above --max-p99"), "p99_with_stalls_us") > 1.9e6);
 }
 
 #[tokio::test]
@@ -83,7 +93,7 @@ async fn a_rate_beyond_the_server_takes_no_memory_and_is_all_accounted_for() {
         tokio::time::sleep(Duration::from_millis(50)).await;
     }
     assert!((1..100 << 10).contains(&peak_kib), "{peak_kib} KiB");
-    assert!((due(&finish(running, 0, "never sent")) - 2e9).abs() <= 2.0);
+    assert!((due(&finish(running, 1, "never sent, above --max-shed 1%")) - 2e9).abs() <= 2.0);
 }
 
 #[tokio::test]
@@ -126,11 +136,10 @@ async fn errors_are_counted_by_reason_and_shed_load_apart() {
     assert!(number(&json(allowed), "errors") > 0.0);
 
     let (_server, desk) = cpu_desk("--max-calls 3");
-    let report = json(over_tcp(&desk, &format!("bench {uploads} --json")).expect(0, ""));
+    let report = json(over_tcp(&desk, &format!("bench {uploads} --max-shed 100% --json")).expect(0, ""));
     assert_eq!(
         (&report["shed_by_reason"]["QUEUE_FULL"]["count"], &report["errors"]),
         (&report["shed"], &0.into())
     );
-    over_tcp(&desk, &format!("bench {uploads} --max-shed 0"))
-        .expect(1, "were shed (QUEUE_FULL), above --max-shed 0");
+    over_tcp(&desk, &format!("bench {uploads}")).expect(1, "were shed (QUEUE_FULL), above --max-shed 1%");
 }

@@ -9,7 +9,7 @@ use futures_util::future::{BoxFuture, select};
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use parking_lot::Mutex;
-use telegpu_client::{Error, Reason, Result};
+use telegpu_client::{Call, Error, Reason, Result};
 use tokio::task::JoinHandle;
 use tokio::time::{sleep, sleep_until};
 
@@ -68,6 +68,18 @@ impl Caller {
         senders[slot % senders.len()]().unwrap_or_else(failed)
     }
 
+    fn send_in_time(&self, case: usize, slot: usize) -> Reply {
+        let Some(timeout) = self.context.load.timeout else { return self.send(case, slot) };
+        let senders = &self.senders[case];
+        let sender = senders[slot % senders.len()].clone();
+        let mut reply = async move { sender()?.await }.timeout(timeout).boxed();
+        // The first poll sends the request, which must not wait until the replies are next looked at.
+        match (&mut reply).now_or_never() {
+            Some(answer) => Box::pin(std::future::ready(answer)),
+            None => reply,
+        }
+    }
+
     fn check(&self, case: usize, results: ResultPlace) -> Option<Check> {
         self.context.load.check_every?;
         let started = check::start(results, &self.context.script.cases[case].oracle, &self.session.sampler);
@@ -78,7 +90,8 @@ impl Caller {
     pub async fn run_phase(&self, phase: Phase, recorder: &Mutex<Recorder>) -> Instant {
         let RunContext { load, script, stop, .. } = &*self.context;
         let mut schedule =
-            Schedule::new(load.pace, &script.times, self.number, load.topology.clients, load.seed);
+            Schedule::new(load.pace, &script.times, self.number, load.topology.clients, load.seed)
+                .up_to(phase.requests);
         let mut flight = InFlight::new(self, recorder, phase.start);
         let end = phase.start + phase.duration;
         tokio::select! {
@@ -102,7 +115,7 @@ impl Caller {
         };
         let finish = Instant::now();
         for request in flight.slots.iter().flatten() {
-            recorder.lock().unanswered(request, self.token_line);
+            recorder.lock().unanswered(request);
         }
         for (due, count) in schedule.backlog(scheduled) {
             recorder.lock().unsent(phase.start + due, count);
@@ -177,7 +190,8 @@ impl<'a> InFlight<'a> {
             tester_delay = (sent - due).min(tester_delay + (sent - free_since.max(due)));
             free_since = sent;
             let case = script.order[schedule.line(script.order.len())];
-            self.send(Request { case, due, sent, tester_delay });
+            let token_line = self.caller.token_line;
+            self.send(Request { case, part: script.part_of(case), token_line, due, sent, tester_delay });
             schedule.advance();
             tokio::task::coop::consume_budget().await;
         }
@@ -188,7 +202,7 @@ impl<'a> InFlight<'a> {
             self.slots.push(None);
             self.slots.len() - 1
         });
-        self.replies.push(SlotReply(slot, self.caller.send(request.case, slot)));
+        self.replies.push(SlotReply(slot, self.caller.send_in_time(request.case, slot)));
         self.slots[slot] = Some(request);
     }
 
@@ -214,16 +228,12 @@ impl<'a> InFlight<'a> {
     fn record_answer(&mut self, slot: usize, answer: Result<Answer>) {
         let Some(request) = self.slots[slot].take() else { return };
         self.free_slots.push(slot);
-        let Caller { context, token_line, .. } = self.caller;
+        let context = &self.caller.context;
         let mut recorder = self.recorder.lock();
         match answer {
             Ok(answer) => {
-                let now = recorder.succeeded(
-                    &request,
-                    &context.script.cases[request.case],
-                    answer.device_time,
-                    *token_line,
-                );
+                let now =
+                    recorder.succeeded(&request, &context.script.cases[request.case], answer.device_time);
                 if let Some(period) = context.load.check_every
                     && now >= recorder.next_check
                     && self.check.as_ref().is_none_or(JoinHandle::is_finished)
@@ -236,11 +246,11 @@ impl<'a> InFlight<'a> {
                 }
             }
             Err(error) => {
-                recorder.failed(&error, *token_line);
-                self.resume =
-                    Instant::now() + error.retry_after().unwrap_or(PAUSE_AFTER_ERROR).min(LONGEST_PAUSE);
-                if matches!(error.reason(), Reason::WorkerLost | Reason::LeaseExpired | Reason::LeaseNotFound)
-                {
+                recorder.failed(&request, &error);
+                // Only shed load waits as it is told. Otherwise the pause would hide when the server recovers.
+                let pause = error.retry_after().filter(|_| error.reason() == Reason::QueueFull);
+                self.resume = Instant::now() + pause.unwrap_or(PAUSE_AFTER_ERROR).min(LONGEST_PAUSE);
+                if error.is_lease_lost() {
                     context.stop.fail(format!("the run ended early, as a lease was lost: {error}"));
                 }
             }

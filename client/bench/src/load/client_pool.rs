@@ -134,7 +134,7 @@ impl ClientPool {
         });
         let finishes = try_join_all(callers).await?;
         drop(stops);
-        let planned = phase.start + phase.duration;
+        let planned = if phase.requests.is_some() { phase.start } else { phase.start + phase.duration };
         let planned = self.context.stop.time().map_or(planned, |stopped| stopped.min(planned));
         Ok((finishes.into_iter().fold(planned, Instant::max), try_join_all(watchers).await?))
     }

@@ -23,6 +23,8 @@ pub struct RunContext {
 pub struct Phase {
     pub start: Instant,
     pub duration: Duration,
+    /// It ends sooner once this many requests have been sent and answered.
+    pub requests: Option<u64>,
     /// How long requests may still be sent after its end, if they were due before.
     pub catch_up: Duration,
 }

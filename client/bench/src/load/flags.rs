@@ -25,6 +25,12 @@ pub struct LoadFlags {
     /// How long to measure [default: 5s, or the length of a replay with times]
     #[arg(long, value_name = "TIME", value_parser = values::positive_time)]
     pub duration: Option<Duration>,
+    /// End the measurement after this many requests from all clients together, or at --duration if that is given
+    #[arg(long, value_name = "N", value_parser = values::requests)]
+    pub requests: Option<u64>,
+    /// The deadline of each request, counted from when it is sent [default: none]
+    #[arg(long, value_name = "TIME", value_parser = values::positive_time)]
+    pub timeout: Option<Duration>,
     /// How long to run before measuring [default: a fifth of the duration, and 1s at most]
     #[arg(long, value_name = "TIME", value_parser = values::time)]
     pub warmup: Option<Duration>,

@@ -37,6 +37,7 @@ use context::{Phase, RunContext};
 use progress::Progress;
 use timeline::Timeline;
 
+const CATCH_UP: Duration = Duration::from_secs(1);
 const REFRESH: Duration = Duration::from_millis(100);
 
 pub struct Measurement {
@@ -91,9 +92,13 @@ async fn measure(
         idle = pool.set_up(target) => idle?,
     };
     if !load.warmup.is_zero() {
-        run_phase(pool, "warming up", load.warmup, Duration::ZERO, &progress).await?;
+        let phase =
+            Phase { start: Instant::now(), duration: load.warmup, requests: None, catch_up: Duration::ZERO };
+        run_phase(pool, "warming up", phase, &progress).await?;
     }
-    let phase = run_phase(pool, "measuring", load.duration, Duration::from_secs(1), &progress).await?;
+    let phase =
+        Phase { start: Instant::now(), duration: load.duration, requests: load.requests, catch_up: CATCH_UP };
+    let phase = run_phase(pool, "measuring", phase, &progress).await?;
     let checks = context.checks.lock().clone();
     let is_complete = context.stop.time().is_none();
     Ok(Some(Measurement { load: *load, devices: pool.devices(), idle, is_complete, checks, phase }))
@@ -102,20 +107,18 @@ async fn measure(
 async fn run_phase(
     pool: &mut ClientPool,
     activity: &'static str,
-    duration: Duration,
-    catch_up: Duration,
+    phase: Phase,
     progress: &Progress,
 ) -> Result<PhaseResult> {
-    let phase = Phase { start: Instant::now(), duration, catch_up };
     let recorders = pool.recorders(phase);
     let mut timeline = Timeline::default();
-    progress.begin(activity, duration);
+    progress.begin(activity, phase.duration);
     let follow = async {
         loop {
             tokio::time::sleep(REFRESH).await;
             let elapsed = phase.start.elapsed();
             timeline.advance(&recorders, elapsed);
-            progress.show(elapsed, &recorders, timeline.latest());
+            progress.show(elapsed, phase.requests, &recorders, timeline.latest());
         }
     };
     let (end, thread_usages) = tokio::select! {

@@ -7,6 +7,7 @@ use telegpu_files::UsageError;
 use super::flags::{Arrivals, LoadFlags};
 use crate::script::Script;
 use crate::target::Target;
+use crate::values::LONGEST_TIME;
 
 const USUAL_DURATION: Duration = Duration::from_secs(5);
 const LONGEST_USUAL_WARMUP: Duration = Duration::from_secs(1);
@@ -33,6 +34,8 @@ pub struct Load {
     pub depth: usize,
     pub is_independent: bool,
     pub duration: Duration,
+    pub requests: Option<u64>,
+    pub timeout: Option<Duration>,
     pub warmup: Duration,
     pub drain: Duration,
     pub spin: Duration,
@@ -97,13 +100,16 @@ impl Load {
         // A request that is due at the very end is no part of a run.
         let length =
             script.times.last().map(|&last| Duration::from_secs_f64(last) + Duration::from_millis(1));
-        let duration = flags.duration.into_iter().chain(length).min().unwrap_or(USUAL_DURATION);
+        let usual_duration = if flags.requests.is_some() { LONGEST_TIME } else { USUAL_DURATION };
+        let duration = flags.duration.into_iter().chain(length).min().unwrap_or(usual_duration);
         Ok(Self {
             pace,
             topology,
             depth: flags.depth.unwrap_or(usual_depth),
             is_independent: flags.independent,
             duration,
+            requests: flags.requests,
+            timeout: flags.timeout,
             warmup: flags.warmup.unwrap_or(LONGEST_USUAL_WARMUP.min(duration / 5)),
             drain: flags.drain,
             // With few cores, a polling thread takes one from the server.

@@ -35,7 +35,13 @@ impl Progress {
         self.bar.set_prefix(format!("{} {activity}", self.name).trim_start().to_owned());
     }
 
-    pub fn show(&self, elapsed: Duration, recorders: &[Arc<Mutex<Recorder>>], latest: Option<&Figures>) {
+    pub fn show(
+        &self,
+        elapsed: Duration,
+        requests: Option<u64>,
+        recorders: &[Arc<Mutex<Recorder>>],
+        latest: Option<&Figures>,
+    ) {
         if self.bar.is_hidden() {
             return;
         }
@@ -48,7 +54,10 @@ impl Progress {
             latest.map_or(succeeded as f64 / elapsed.as_secs_f64(), |latest| latest.requests_per_second);
         let p99 = latest.and_then(|latest| latest.latency_us).map(|latency| units::time(latency.p99));
         let p99 = p99.map_or(String::new(), |p99| format!(", p99 {p99}"));
-        self.bar.set_position(elapsed.as_millis() as u64);
+        if let Some(requests) = requests {
+            self.bar.set_length(requests);
+        }
+        self.bar.set_position(requests.map_or(elapsed.as_millis() as u64, |_| succeeded + errors + shed));
         self.bar.set_message(format!("{}/s{p99}, {errors} errors, {shed} shed", units::number(rate)));
     }
 }

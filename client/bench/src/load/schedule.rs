@@ -20,6 +20,8 @@ pub struct Schedule<'a> {
     client: u64,
     clients: u64,
     sent: u64,
+    /// All clients together send at most this many requests.
+    requests: u64,
     random: SmallRng,
     /// The next request is due this many seconds after the start.
     due: f64,
@@ -30,9 +32,19 @@ impl<'a> Schedule<'a> {
         let client = client as u64;
         let clients = clients as u64;
         let random = SmallRng::seed_from_u64(seed.rotate_left(32) ^ client);
-        let mut schedule = Self { pace, times, client, clients, sent: 0, random, due: 0.0 };
+        let mut schedule =
+            Self { pace, times, client, clients, sent: 0, requests: u64::MAX, random, due: 0.0 };
         schedule.due = schedule.next_due();
         schedule
+    }
+
+    pub fn up_to(self, requests: Option<u64>) -> Self {
+        Self { requests: requests.unwrap_or(u64::MAX), ..self }
+    }
+
+    /// Gives how many more requests this client may send.
+    fn left(&self) -> u64 {
+        self.requests.saturating_sub(self.number()).div_ceil(self.clients)
     }
 
     /// Gives the next request's number among those of all clients.
@@ -57,7 +69,8 @@ impl<'a> Schedule<'a> {
     }
 
     pub fn due_before(&self, end: Duration) -> Option<Duration> {
-        (self.due < end.as_secs_f64()).then(|| Duration::from_secs_f64(self.due))
+        (self.due < end.as_secs_f64() && self.number() < self.requests)
+            .then(|| Duration::from_secs_f64(self.due))
     }
 
     /// Without times, every client goes through all of the script, so that the mix stays the file's.
@@ -72,7 +85,8 @@ impl<'a> Schedule<'a> {
         match (self.pace, self.due_before(end)) {
             (Pace::Closed, _) | (_, None) => Vec::new(),
             (Pace::Constant(rate) | Pace::Poisson(rate), Some(first)) => {
-                let span = end.saturating_sub(first);
+                let all_left = Duration::try_from_secs_f64(self.left() as f64 * self.clients as f64 / rate);
+                let span = end.saturating_sub(first).min(all_left.unwrap_or(Duration::MAX));
                 let count = (span.as_secs_f64() * rate / self.clients as f64 - 1e-4).ceil().max(1.0) as u64;
                 let groups = count.min(BACKLOG_GROUPS);
                 let group = |index: u64| {

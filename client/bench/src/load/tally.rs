@@ -8,6 +8,8 @@ use serde::Serialize;
 use crate::units::micros;
 use crate::values::LONGEST_TIME;
 
+const BISECTIONS: u32 = 50;
+
 pub struct Tally {
     pub succeeded: u64,
     pub errors: u64,
@@ -97,6 +99,27 @@ impl Tally {
         micros(self.longest.min(Duration::from_nanos(self.nanoseconds.value_at_percentile(percent))))
     }
 
+    /// Gives the percentile that a closed loop would have seen, had it gone on sending at its usual pace while a slow
+    /// request held it up. Each such request stands for one more for each median latency that it lasted.
+    pub fn percentile_with_stalls(&self, percent: f64) -> f64 {
+        let pace = self.percentile(50.0).max(1e-3);
+        let seen = self.nanoseconds.iter_recorded();
+        let seen = Vec::from_iter(
+            seen.map(|step| (step.value_iterated_to() as f64 / 1e3, step.count_at_value() as f64)),
+        );
+        let slower_than = |bound: f64| -> f64 {
+            let slower = seen.iter().filter(|(latency, _)| *latency > bound);
+            slower.map(|(latency, count)| count * ((latency - bound.max(pace)) / pace).ceil().max(1.0)).sum()
+        };
+        let allowed = slower_than(0.0) * (1.0 - percent / 100.0);
+        let mut range = 0.0..micros(self.longest);
+        for _ in 0..BISECTIONS {
+            let middle = range.start.midpoint(range.end);
+            range = if slower_than(middle) > allowed { middle..range.end } else { range.start..middle };
+        }
+        range.end.max(self.percentile(percent))
+    }
+
     pub fn mean(&self) -> f64 {
         micros(self.longest).min(self.nanoseconds.mean().round() / 1e3)
     }
@@ -126,5 +149,21 @@ impl Tally {
             gb_per_second: (self.bytes > 0.0).then(|| per_second(self.bytes) / 1e9),
             latency_us: (self.latencies() > 0).then(latency),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stall_stands_for_the_requests_that_it_kept_from_being_sent() {
+        let mut tally = Tally::fine();
+        tally.waited(Duration::from_millis(1), 3000);
+        assert!((tally.percentile_with_stalls(99.0) - 1e3).abs() < 2.0);
+        // Of the 5,000 requests that were then due, the slowest 50 would have waited over 1.95 s.
+        tally.waited(Duration::from_secs(2), 1);
+        assert!(tally.percentile(99.0) < 1002.0);
+        assert!((tally.percentile_with_stalls(99.0) - 1.95e6).abs() < 5e3);
     }
 }

@@ -2,6 +2,7 @@
 
 use serde::Serialize;
 
+use crate::baseline::{Change, REPORT_VERSION};
 use crate::run::Run;
 use crate::stop::StopSignal;
 use crate::thresholds::Thresholds;
@@ -9,16 +10,19 @@ use crate::{search, units};
 
 #[derive(Serialize)]
 pub struct Report {
+    version: u32,
     pub(super) workload: &'static str,
     pub(super) server: String,
     /// The report leads with the only run, the best run of a search, or else the last run.
     #[serde(flatten)]
     pub(super) headline: Run,
-    /// A sweep or a search lists all of its runs here.
+    /// A sweep, a search or a repeated run lists all of its runs here.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub(super) runs: Vec<Run>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) search: Option<search::Outcome>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub(super) changes: Vec<Change>,
     interrupted: bool,
     /// Any of these makes the exit status 1.
     pub failures: Vec<String>,
@@ -31,6 +35,7 @@ impl Report {
         server: &str,
         mut runs: Vec<Run>,
         search: Option<search::Outcome>,
+        changes: Vec<Change>,
         thresholds: &Thresholds,
         stop: &StopSignal,
     ) -> Option<Self> {
@@ -56,10 +61,23 @@ impl Report {
                 "no rate that was tried kept the p99 within {bound}; allow more with --find-rate"
             ));
         }
-        runs.retain(|run| !run.name.is_empty());
+        failures.extend(changes.iter().filter(|change| change.is_regression).map(Change::to_string));
+        if runs.len() == 1 && headline.name.is_empty() {
+            runs.clear();
+        }
         let server = server.to_owned();
         let interrupted = stop.is_interrupt();
-        Some(Self { workload, server, headline, runs, search, interrupted, failures })
+        Some(Self {
+            version: REPORT_VERSION,
+            workload,
+            server,
+            headline,
+            runs,
+            search,
+            changes,
+            interrupted,
+            failures,
+        })
     }
 
     pub(super) fn every_run(&self) -> &[Run] {

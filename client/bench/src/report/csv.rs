@@ -1,4 +1,4 @@
-//! The report as one table: a row for each run, followed by one for each of its seconds.
+//! The report as one table: a row for each run, followed by one for each of its seconds and each part of its mix.
 
 use anyhow::Result;
 use serde::Serialize;
@@ -10,7 +10,7 @@ use crate::run::Run;
 
 #[derive(Serialize)]
 struct Row<'a> {
-    /// This is `run` for a whole run's row, and `second` for one second's.
+    /// This is `run` for a whole run's row, `second` for one second's, and `mix` for that of one kind of request.
     scope: &'static str,
     run: &'a str,
     workload: &'a str,
@@ -45,25 +45,34 @@ struct Row<'a> {
 pub fn render(report: &Report) -> Result<String> {
     let mut writer = csv::Writer::from_writer(Vec::new());
     for run in report.every_run() {
-        // Both begin with a name of the tester's own, so no spreadsheet takes them for a formula.
+        // These and the names of parts begin with a name of the tester's own, so no spreadsheet takes them for a formula.
         let texts = [&run.name, &run.label].map(|text| printable(text));
-        writer.serialize(row(run, &texts, None, &run.figures))?;
+        writer.serialize(row("run", run, &texts, &run.figures))?;
         for second in &run.seconds {
-            writer.serialize(row(run, &texts, Some(second.second), &second.figures))?;
+            writer.serialize(Row {
+                second: Some(second.second),
+                ..row("second", run, &texts, &second.figures)
+            })?;
+        }
+        for part in &run.mix {
+            writer.serialize(Row {
+                workload: &printable(&part.name),
+                ..row("mix", run, &texts, &part.figures)
+            })?;
         }
     }
     Ok(String::from_utf8(writer.into_inner()?)?)
 }
 
-fn row<'a>(run: &Run, [name, label]: &'a [String; 2], second: Option<u64>, figures: &Figures) -> Row<'a> {
+fn row<'a>(scope: &'static str, run: &Run, [name, label]: &'a [String; 2], figures: &Figures) -> Row<'a> {
     let latency = |part: fn(Latency) -> f64| figures.latency_us.map(part);
-    let whole = second.is_none().then_some(run);
+    let whole = (scope == "run").then_some(run);
     let split = whole.and_then(|run| run.split_us);
     Row {
-        scope: if whole.is_some() { "run" } else { "second" },
+        scope,
         run: name,
         workload: label,
-        second,
+        second: None,
         clients: run.load.clients,
         depth: run.load.depth,
         rate: run.load.rate,

@@ -44,6 +44,7 @@ pub fn render(report: &Report) -> Result<String> {
     )?;
     paragraphs(&mut page, "failure", &report.failures)?;
     paragraphs(&mut page, "result", report.search_result().as_slice())?;
+    table(&mut page, &report.changes_table())?;
     if report.runs.is_empty() {
         run(&mut page, &report.headline)?;
     } else {
@@ -62,9 +63,9 @@ fn overview(page: &mut String, report: &Report) -> Result<()> {
     page.push_str("<div class=plots>");
     compare(page, report)?;
     page.push_str("</div><h2>Each run</h2>\n");
-    for each in &report.runs {
+    for (each, number) in report.runs.iter().zip(1..) {
         let open = if each.name == report.headline.name { " open" } else { "" };
-        writeln!(page, "<details{open}><summary>{}</summary>", Text(&each.name))?;
+        writeln!(page, "<details{open}><summary>{}</summary>", Text(&each.title(number)))?;
         run(page, each)?;
         page.push_str("</details>\n");
     }
@@ -140,6 +141,7 @@ fn run(page: &mut String, run: &Run) -> Result<()> {
     }
     page.push_str("</div>\n");
     table(page, &run.tokens_table())?;
+    table(page, &run.mix_table())?;
     page.push_str("<details><summary>Each second</summary>");
     table(page, &run.seconds_table())?;
     page.push_str("</details>\n");

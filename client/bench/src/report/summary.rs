@@ -1,6 +1,7 @@
 //! The words and tables that the terminal and the HTML page share.
 
 use super::contents::Report;
+use crate::baseline::Change;
 use crate::load::{Figures, Latency};
 use crate::run::Run;
 use crate::units::{counted, number, percent, time};
@@ -42,7 +43,10 @@ impl Table {
 
 impl Report {
     pub(super) fn runs_table(&self) -> Table {
-        let mut table = Table::of("run", self.runs.iter().map(|run| (run.name.clone(), &run.figures)));
+        let mut table = Table::of(
+            "run",
+            self.runs.iter().zip(1..).map(|(run, number)| (run.title(number), &run.figures)),
+        );
         table.headings.push("remarks");
         for (position, (row, run)) in table.rows.iter_mut().zip(&self.runs).enumerate() {
             let passed = self.search.as_ref().and_then(|search| search.passed[position]);
@@ -60,18 +64,54 @@ impl Report {
 
     pub(super) fn search_result(&self) -> Option<String> {
         let search = self.search.as_ref()?;
-        let rate = search.highest_rate.map_or("none was found".to_owned(), |rate| format!("{rate} a second"));
-        Some(format!("highest rate with a p99 within {}: {rate}", time(search.p99_bound_us)))
+        let bound = time(search.p99_bound_us);
+        let Some(rate) = search.highest_rate else {
+            return Some(format!("highest rate with a p99 within {bound}: none was found"));
+        };
+        let interval = match search.interval {
+            [Some(low), Some(high)] => format!("between {low} and {high}"),
+            [Some(low), None] => format!("at least {low}"),
+            [None, Some(high)] => format!("below {high}"),
+            [None, None] => "anywhere, as results were mixed".to_owned(),
+        };
+        Some(format!("highest rate with a p99 within {bound}: {rate} a second; the edge lies {interval}"))
+    }
+
+    pub(super) fn changes_table(&self) -> Table {
+        let row = |change: &Change| {
+            let show = if change.figure.is_latency() { time } else { number };
+            vec![
+                format!("{} {}", change.run, change.figure.name()).trim_start().to_owned(),
+                show(change.baseline),
+                show(change.now),
+                format!("{:+.1}%", change.percent),
+                change.spread_percent.map_or("unknown".to_owned(), |spread| format!("±{spread:.1}%")),
+                if change.is_regression { "REGRESSION" } else { "" }.to_owned(),
+            ]
+        };
+        Table {
+            headings: vec!["figure", "baseline", "now", "change", "spread", ""],
+            rows: self.changes.iter().map(row).collect(),
+        }
     }
 }
 
 impl Run {
+    /// Repeats of a lone run have no name, so they go by their numbers.
+    pub(super) fn title(&self, number: usize) -> String {
+        if self.name.is_empty() { number.to_string() } else { self.name.clone() }
+    }
+
     pub(super) fn seconds_table(&self) -> Table {
         Table::of("second", self.seconds.iter().map(|row| (row.second.to_string(), &row.figures)))
     }
 
     pub(super) fn tokens_table(&self) -> Table {
         Table::of("token", self.tokens.iter().map(|token| (format!("line {}", token.line), &token.figures)))
+    }
+
+    pub(super) fn mix_table(&self) -> Table {
+        Table::of("request", self.mix.iter().map(|part| (part.name.clone(), &part.figures)))
     }
 
     /// Gives the lines of the summary, each with its heading.
@@ -95,10 +135,18 @@ impl Run {
                 [("min", min), ("p50", p50), ("p90", p90), ("p99", p99), ("p99.9", p999), ("max", max)];
             ("latency", times(&named))
         }));
+        let mean = self.figures.latency_us.zip(self.split_us);
         lines.extend(
-            self.split_us
-                .map(|split| ("mean", format!("{}: {}", time(split.total()), times(&split.parts())))),
+            mean.map(|(latency, split)| {
+                ("mean", format!("{}: {}", time(latency.mean), times(&split.parts())))
+            }),
         );
+        if self.longest_outage_s > 0.0 {
+            lines.push((
+                "outage",
+                format!("requests failed for up to {} in a row", time(1e6 * self.longest_outage_s)),
+            ));
+        }
         for (heading, causes) in [("failed", &self.errors_by_reason), ("shed", &self.shed_by_reason)] {
             lines.extend(causes.iter().map(|(reason, cause)| {
                 (heading, format!("{} {reason}: {}", cause.count, cause.first_message))

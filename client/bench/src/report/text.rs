@@ -20,7 +20,12 @@ pub fn render(report: &Report) -> Result<String> {
         vec![summary.map(|(heading, line)| format!("{heading:11} {}\n", printable(&line))).collect()];
     let seconds = (report.runs.is_empty() && (2..=MAX_SECONDS).contains(&run.seconds.len()))
         .then(|| run.seconds_table());
-    for table in seconds.into_iter().chain([run.tokens_table(), report.runs_table()]) {
+    for table in seconds.into_iter().chain([
+        run.tokens_table(),
+        run.mix_table(),
+        report.runs_table(),
+        report.changes_table(),
+    ]) {
         if !table.rows.is_empty() {
             blocks.push(aligned(&table)?);
         }

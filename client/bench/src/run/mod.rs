@@ -38,6 +38,14 @@ pub struct Run {
     pub figures: Figures,
     /// This many requests were due, and had still not been sent a second after the end.
     pub unsent: u64,
+    /// A client's requests failed for this long at most, from a first failure to the next success.
+    pub longest_outage_s: f64,
+    /// A closed loop has these two beside its latencies, since it sends nothing during a stall.
+    pub p99_with_stalls_us: Option<f64>,
+    pub p999_with_stalls_us: Option<f64>,
+    /// This many requests have a latency.
+    #[serde(skip)]
+    pub samples: u64,
     pub errors_by_reason: BTreeMap<&'static str, Cause>,
     pub shed_by_reason: BTreeMap<&'static str, Cause>,
     pub split_us: Option<Split>,
@@ -46,6 +54,7 @@ pub struct Run {
     pub tester: Tester,
     pub notes: Vec<String>,
     pub tokens: Vec<Token>,
+    pub mix: Vec<Part>,
     pub distribution: Vec<Percentile>,
     pub seconds: Vec<Second>,
 }
@@ -60,11 +69,13 @@ pub struct Settings {
     pub threads: usize,
     pub independent: bool,
     pub duration_s: f64,
+    pub requests: Option<u64>,
+    pub timeout_s: Option<f64>,
     pub warmup_s: f64,
     pub seed: u64,
 }
 
-/// The mean latency of the requests that succeeded, in parts.
+/// The mean latency, in parts.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 pub struct Split {
     /// A request is held from when it is due until it is sent.
@@ -78,6 +89,14 @@ pub struct Split {
 #[derive(Clone, Serialize)]
 pub struct Token {
     pub line: usize,
+    #[serde(flatten)]
+    pub figures: Figures,
+}
+
+/// The figures of one kind of request in a replay.
+#[derive(Clone, Serialize)]
+pub struct Part {
+    pub name: String,
     #[serde(flatten)]
     pub figures: Figures,
 }
@@ -106,21 +125,34 @@ impl Run {
         let PhaseResult { elapsed, totals, seconds, thread_usages } = phase;
         let tokens =
             totals.tokens.iter().map(|(&line, tally)| Token { line, figures: tally.figures(elapsed) });
+        let mix = totals
+            .parts
+            .iter()
+            .map(|(&part, tally)| Part { name: script.parts[part].clone(), figures: tally.figures(elapsed) });
+        let samples = totals.all.latencies();
+        let with_stalls = |percent| {
+            (load.pace == Pace::Closed && samples > 0).then(|| totals.all.percentile_with_stalls(percent))
+        };
         let mut run = Self {
             name: name.to_owned(),
             label: script.label.clone(),
             devices,
-            load: Settings::of(&load),
+            load: Settings::of(&load, elapsed),
             is_complete,
             elapsed_s: elapsed.as_secs_f64(),
             figures: totals.all.figures(elapsed),
             unsent: totals.unsent,
+            longest_outage_s: totals.longest_outage.as_secs_f64(),
+            p99_with_stalls_us: with_stalls(99.0),
+            p999_with_stalls_us: with_stalls(99.9),
+            samples,
             split_us: Split::of(&totals, &idle),
             idle,
             check: checks,
             tester: Tester::of(&totals, &thread_usages),
             notes: Vec::new(),
             tokens: tokens.collect(),
+            mix: mix.collect(),
             distribution: distribution(&totals),
             seconds,
             errors_by_reason: totals.errors,
@@ -168,7 +200,8 @@ fn distribution(totals: &Totals) -> Vec<Percentile> {
 }
 
 impl Settings {
-    fn of(load: &Load) -> Self {
+    pub fn of(load: &Load, elapsed: Duration) -> Self {
+        let duration = if load.requests.is_some() { load.duration.min(elapsed) } else { load.duration };
         let (pace, rate) = match load.pace {
             Pace::Closed => ("closed", None),
             Pace::Constant(rate) => ("constant", Some(rate)),
@@ -183,7 +216,9 @@ impl Settings {
             connections: load.topology.connections,
             threads: load.topology.threads,
             independent: load.is_independent,
-            duration_s: load.duration.as_secs_f64(),
+            duration_s: duration.as_secs_f64(),
+            requests: load.requests,
+            timeout_s: load.timeout.map(|timeout| timeout.as_secs_f64()),
             warmup_s: load.warmup.as_secs_f64(),
             seed: load.seed,
         }
@@ -192,7 +227,7 @@ impl Settings {
 
 impl Split {
     fn of(totals: &Totals, idle: &Idle) -> Option<Self> {
-        let count = Some(totals.all.succeeded as f64).filter(|&count| count > 0.0)?;
+        let count = Some(totals.all.latencies() as f64).filter(|&count| count > 0.0)?;
         let mean = |sum: Duration| micros(sum) / count;
         let weight = totals.all.bytes / count / idle.bytes.max(1) as f64;
         Some(Self::estimate(

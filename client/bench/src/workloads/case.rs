@@ -1,5 +1,6 @@
 //! One request, from its preparation to its answer.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
@@ -22,7 +23,7 @@ pub struct Case {
 pub type Prepare = Box<dyn Fn(&Session) -> telegpu_client::Result<Sender> + Send + Sync>;
 
 /// Sends the request once more.
-pub type Sender = Box<dyn Fn() -> telegpu_client::Result<Reply> + Send + Sync>;
+pub type Sender = Arc<dyn Fn() -> telegpu_client::Result<Reply> + Send + Sync>;
 
 pub type Reply = BoxFuture<'static, telegpu_client::Result<Answer>>;
 

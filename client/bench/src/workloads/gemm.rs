@@ -3,6 +3,7 @@
 use std::fmt;
 use std::path::Path;
 use std::str::FromStr;
+use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
 use clap::Args;
@@ -145,7 +146,7 @@ impl Gemm {
             let a = session.operand(&a, inline)?;
             let b = session.operand(&b, inline)?;
             let outputs = (!inline).then(|| session.sampler.outputs([&result])).transpose()?;
-            Ok(Box::new(move || {
+            Ok(Arc::new(move || {
                 let gemm = gpu.gemm(&a, &b).tf32(tf32);
                 let Some(outputs) = outputs.clone() else {
                     let pending = gemm.submit()?;

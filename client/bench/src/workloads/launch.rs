@@ -211,7 +211,7 @@ impl Prepared {
         let names: Arc<[String]> = self.graph.output_names().map(str::to_owned).collect();
         let outputs = (!self.is_inline).then(|| session.sampler.outputs(&self.outputs)).transpose()?;
         let graph = session.gpu.build_graph(&self.model.definition)?;
-        Ok(Box::new(move || {
+        Ok(Arc::new(move || {
             let launch =
                 inputs.iter().fold(graph.launch(), |launch, (name, input)| launch.input(name, input));
             let targets = names.iter().zip(outputs.iter().flat_map(|outputs| outputs.for_writing()));

@@ -1,5 +1,6 @@
-//! The kinds of request that the tester can send. Each is a file here, and a variant of `Command`.
+//! The kinds of request that the tester can send. Each is a file here, a variant of `Command`, and a line in `any`.
 
+mod any;
 mod case;
 mod gemm;
 mod launch;
@@ -9,6 +10,7 @@ mod session;
 mod transfer;
 mod workload;
 
+pub use any::{AnyWorkload, vary};
 pub use case::{Answer, Case, Reply, Sender};
 pub use gemm::Gemm;
 pub use launch::Launch;

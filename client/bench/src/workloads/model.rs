@@ -55,9 +55,12 @@ fn lengths(text: &str) -> Result<RangeInclusive<u64>, String> {
 
 impl Workload for Model {
     const NAME: &str = "model";
-    const SETTINGS: &[&str] = &["batch", "lengths", "in.NAME"];
+    const SETTINGS: &[&str] = &["model", "batch", "lengths", "in.NAME"];
 
     async fn look_up(&mut self, target: &Target) -> Result<()> {
+        if self.found.as_ref().is_some_and(|found| found.1.name == self.name) {
+            return Ok(());
+        }
         let connection = target.connection()?;
         let models = connection.models().await?;
         let served = models.iter().filter(|model| model.version.is_some());
@@ -83,6 +86,7 @@ impl Workload for Model {
 
     fn set(&mut self, name: &str, value: &str, folder: &Path) -> Result<bool, String> {
         match (name, name.strip_prefix("in.")) {
+            ("model", _) => self.name = value.to_owned(),
             ("batch", _) => self.batch = values::count(value)?,
             ("lengths", _) => self.lengths = Some(lengths(value)?),
             (_, Some(input)) => replace(&mut self.inputs, input, file_in(folder, value)),
@@ -199,7 +203,7 @@ impl Model {
             oracle: Oracle::as_alone(&alone, info.precision_type()),
             prepare: Box::new(move |session| {
                 let request = request(&session.model(&name), &inputs);
-                Ok(Box::new(move || {
+                Ok(Arc::new(move || {
                     let request = request.clone();
                     Ok(Box::pin(async {
                         let reply = request.await?;

@@ -31,7 +31,7 @@ impl Workload for Ping {
             oracle: Oracle::None("a ping has no result"),
             prepare: Box::new(|session| {
                 let connection = Arc::new(session.gpu.connection().for_any_server());
-                Ok(Box::new(move || {
+                Ok(Arc::new(move || {
                     let connection = connection.clone();
                     Ok(Box::pin(async move {
                         connection.server_info().await?;

@@ -1,6 +1,7 @@
 //! Copying a tensor to the device, and from it.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::Result;
 use clap::Args;
@@ -72,7 +73,7 @@ fn upload(values: HostTensor) -> Prepare {
     Box::new(move |session| {
         let gpu = session.gpu.clone();
         let values = values.clone();
-        Ok(Box::new(move || {
+        Ok(Arc::new(move || {
             let tensor = gpu.upload(&values)?;
             Ok(Box::pin(async move {
                 tensor.ready().await?;
@@ -85,7 +86,7 @@ fn upload(values: HostTensor) -> Prepare {
 fn download(values: HostTensor) -> Prepare {
     Box::new(move |session| {
         let tensor = session.resident(&values)?;
-        Ok(Box::new(move || {
+        Ok(Arc::new(move || {
             let download = tensor.start_download()?;
             Ok(Box::pin(async move { Ok(Answer::without_run(ResultPlace::Host(vec![download.await?]))) }))
         }))
