@@ -40,7 +40,7 @@ need_pytorch() {
 
 # The build of the tests makes them. A plain `cargo build` has other features, and would compile everything again.
 need_binaries() {
-    cargo test --workspace --test suite --no-run --quiet
+    cargo build --workspace --test suite --example scoring_service --quiet
     export TELEGPU_BIN_DIR=$CARGO_TARGET_DIR/debug
 }
 

@@ -100,6 +100,8 @@ stage_decoders() { pytest tests/onnx/test_decoders.py -k "not only_the_angles"; 
 
 stage_python() { pytest client/python; }
 
+stage_service() { pytest -s tests/deploy/test_service.py; }
+
 stage_bench() {
     case $1 in
     hop | planning) "gpu-kit/$1" ;;
@@ -115,7 +117,7 @@ fi
 
 stages=("$@")
 if ((${#stages[@]} == 0)); then
-    stages=(demo doctor suite boundaries:cublaslt boundaries:cublas cublas examples masked no_pools minilm decoders python)
+    stages=(demo doctor suite boundaries:cublaslt boundaries:cublas cublas examples masked no_pools minilm decoders python service)
     stages+=($(seq --format 'sanitizer:%g' $SANITIZER_SHARDS))
     stages+=($(printf 'bench:%s\n' hop planning $(gpu-kit/targets --list)))
 fi

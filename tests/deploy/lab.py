@@ -16,7 +16,7 @@ twice (float[batch, 4] x) => (float[batch, 4] y) { y = Add(x, x) }
 
 
 class Server:
-    def __init__(self, lab, name, address, http):
+    def __init__(self, lab, name, address, http, variables):
         config = lab.folder / f"{name}.toml"
         places = {
             "0.0.0.0:7171": address,
@@ -31,7 +31,9 @@ class Server:
         # The dashboard has panels for users.
         settings["TELEGPU_USER_METRICS"] = "true"
         self.name = name
-        self.process = lab.programs.start("telegpud", "--server-name", name, env=settings, stdout=subprocess.PIPE)
+        self.process = lab.programs.start(
+            "telegpud", "--server-name", name, env=settings | variables, stdout=subprocess.PIPE
+        )
         self.address, self.http = (self.process.stdout.readline().split()[-1] for _ in range(2))
 
     def metric(self, series):
@@ -76,8 +78,8 @@ class Lab:
         onnx.save(onnx.parser.parse_model(MODEL), folder / "models/twice.onnx")
         np.save(folder / "a.npy", np.float32([[1, 2], [3, 4]]))
 
-    def server(self, name, address="127.0.0.1:0", http="127.0.0.1:0"):
-        return Server(self, name, address, http)
+    def server(self, name, address="127.0.0.1:0", http="127.0.0.1:0", **variables):
+        return Server(self, name, address, http, variables)
 
     def login(self, address):
         return {

@@ -1,10 +1,11 @@
-"""Three servers behind the shipped haproxy.cfg."""
+"""Up to three servers behind the shipped haproxy.cfg."""
 
 import re
 import shutil
 import signal
 import socket
 import sys
+from types import SimpleNamespace
 
 from programs import DEPLOY, ROOT, eventually, free_address, metric, port_of, run, substituted
 
@@ -13,9 +14,9 @@ STRIPED_UPLOADS = ("upload", "--size=24MiB", "--rate=1", "--depth=1")
 
 
 class Pool:
-    def __init__(self, lab):
+    def __init__(self, lab, count=3):
         self.lab, self.address, self.http = lab, free_address(), free_address()
-        self.servers = [lab.server(f"telegpu-{number}") for number in range(3)]
+        self.servers = [lab.server(f"telegpu-{number}", free_address(), free_address()) for number in range(count)]
         self.config = shutil.copy(DEPLOY / "haproxy/haproxy.cfg", lab.folder)
         shutil.copy(lab.folder / "server.pem", lab.folder / "proxy.pem")
         shutil.copy(lab.folder / "server-key.pem", lab.folder / "proxy.pem.key")
@@ -23,6 +24,8 @@ class Pool:
         self.variables["PROXY_SOCKET"] = str(lab.folder / "admin")
         for number, server in enumerate(self.servers):
             self.variables |= {f"SERVER_{number}": server.address, f"SERVER_{number}_HTTP": port_of(server.http)}
+        for number in range(count, 3):
+            self.variables |= {f"SERVER_{number}": free_address(), f"SERVER_{number}_HTTP": port_of(free_address())}
         run("haproxy", "-c", "-dW", "-f", self.config, env=self.variables)
         self.start_proxy()
 
@@ -30,6 +33,8 @@ class Pool:
         self.proxy = self.lab.programs.start("haproxy", "-W", "-f", self.config, env=self.variables, stdout=sys.stderr)
         for server in self.servers:
             self.wait_until(server, "UP")
+        for number in range(len(self.servers), 3):
+            self.wait_until(SimpleNamespace(name=f"telegpu-{number}"), "DOWN")
 
     def wait_until(self, server, state):
         series = f'haproxy_server_status{{proxy="servers",server="{server.name}",state="{state}"}}'

@@ -19,7 +19,7 @@ FIRST_EPHEMERAL_PORT = int(Path("/proc/sys/net/ipv4/ip_local_port_range").read_t
 # Each run starts elsewhere, so that two can go side by side.
 UNUSED_PORTS = iter(range(FIRST_EPHEMERAL_PORT - 1 - os.getpid() % 50 * 200, 1024, -1))
 ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.startswith("TELEGPU_")} | {
-    "PATH": f"{BINARIES}:{os.environ['PATH']}",
+    "PATH": f"{BINARIES}:{BINARIES}/examples:{os.environ['PATH']}",
     "XDG_CONFIG_HOME": str(BINARIES / "none"),
     "no_proxy": "127.0.0.1",
 }

@@ -14,7 +14,7 @@ use telegpu_client::*;
 
 #[tokio::main]
 async fn main() -> Result<()> {
-    let ones = |rows: u64, columns: u64| HostTensor::new([rows, columns], vec![1.0_f32; (rows * columns) as usize]);
+    let ones = |rows: usize, columns: usize| HostTensor::new([rows, columns], vec![1.0_f32; rows * columns]);
     let gpu = Client::connect("127.0.0.1:7171").await?;
     let ids = HostTensor::new([1, 3], [1_i64, 2, 3])?;
     let mask = HostTensor::new([1, 3], [1_i64, 1, 0])?;
@@ -56,7 +56,8 @@ def test_a_pages_examples_run(page, built, server, folder, run):
     run("./page")
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in (ROOT / "examples").glob("*.rs")))
+# The service runs until it is stopped, and tests/deploy/test_service.py runs it.
+@pytest.mark.parametrize("name", sorted({path.stem for path in (ROOT / "examples").glob("*.rs")} - {"scoring_service"}))
 def test_the_examples_folder_runs(name, built, server, run):
     if ".cu" in (ROOT / "examples" / f"{name}.rs").read_text():
         assert name in built
