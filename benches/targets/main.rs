@@ -1,5 +1,5 @@
 //! The speed and memory targets, each beside its baseline from the same run. It needs an NVIDIA GPU,
-//! except for `cpu`, and for the parts on sharing with `--cpu`.
+//! except for `cpu`, and for the parts on sharing and on the load tester with `--cpu`.
 //!
 //! Arguments pick parts by name, and `--list` names them. `TELEGPUD_FLAGS` adds flags to the server.
 //! It exits 1 on a miss.
@@ -9,6 +9,7 @@ mod child;
 mod clients;
 mod encoders;
 mod files;
+mod gate;
 mod graphs;
 #[path = "../../tests/suite/support/lab.rs"]
 #[allow(dead_code, reason = "the tests use more of it")]
@@ -38,7 +39,7 @@ use telegpu_client::{Client, DType, GraphBuilder, GraphDef, HostTensor, Options,
 
 use process::{Daemon, command};
 
-const PARTS: &str = "latency far idle pipeline clients cached throughput transfers steady upload graphs arrays bert qwen3 shapes models files python fairness bystander beside scratch recovery soak";
+const PARTS: &str = "latency far idle pipeline clients cached throughput transfers steady upload graphs arrays bert qwen3 shapes models files python fairness bystander beside scratch recovery soak gate search";
 
 static HAS_MISSED: AtomicBool = AtomicBool::new(false);
 
@@ -134,6 +135,8 @@ async fn run(part: &str) -> Result<()> {
         "scratch" => long_graphs::scratch(&bench().await?).await,
         "recovery" => sharing::recovery().await,
         "soak" => tokio::task::spawn_blocking(soak::run).await?,
+        "gate" => gate::comparisons(&bench().await?),
+        "search" => gate::searches(&bench().await?),
         _ => anyhow::bail!("the parts are {PARTS} and cpu"),
     }
 }
