@@ -49,6 +49,8 @@ RUN_ELSEWHERE = [
     ("docs/guides/deploy.md", "kubectl", "tests/deploy/test_manual.py"),
     ("docs/internals/contributing.md", "buf build", "tests/deploy/test_manual.py"),
     ("docs/reference/protocol.md", "grpcurl", "tests/deploy/test_protocol.py"),
+    ("docs/reference/protocol.md", "client.py", "tests/protocol/test_clients.py"),
+    ("docs/reference/protocol.md", "client.mjs", "tests/protocol/test_clients.py"),
     ("docs/guides/serving.md", "perf_analyzer", "tests/onnx/test_serving.py"),
     ("docs/start/inference.md", "hf download", "tests/onnx/test_quick_start.py"),
     ("docs/start/inference.md", "[pooling]", "tests/onnx/test_quick_start.py"),

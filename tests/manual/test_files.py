@@ -43,8 +43,11 @@ def test_a_replay_file_plays(example, folder, run):
     (folder / "captured").mkdir()
     np.save(folder / "captured/17.npy", np.ones((3, 4), np.float32))
     (folder / "replay.jsonl").write_text(example.text)
-    report = run("telegpu", "bench", "launch", "graph.json", "--replay=replay.jsonl", "--json").stdout
-    assert json.loads(report)["succeeded"] == len(example.text.splitlines())
+    lines = [json.loads(line) for line in example.text.splitlines()]
+    weights = [line.get("weight", 1) for line in lines]
+    flags = ["--replay=replay.jsonl", f"--requests={sum(weights)}", "--json"]
+    report = json.loads(run("telegpu", "bench", "launch", "graph.json", *flags).stdout)
+    assert [part["succeeded"] for part in report["mix"]] == weights
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.json")), ids=lambda path: path.name)
