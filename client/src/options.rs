@@ -65,7 +65,8 @@ impl Options {
     }
 
     /// Bounds the host memory of those commands in the same way. The default is 256 MiB. An upload counts only once
-    /// its [`Tensor`](crate::Tensor) has been dropped, so weights of any size can be queued.
+    /// its [`Tensor`](crate::Tensor) has been dropped or the server counts as unreachable, so weights of any
+    /// size can be queued.
     pub fn max_queued_bytes(mut self, bytes: u64) -> Self {
         self.bound.bytes = bytes;
         self

@@ -95,8 +95,8 @@ async fn an_outage_past_the_time_to_live_costs_not_even_a_tensor_that_was_being_
 
     // What is queued for a server that stays away is bounded.
     let values = filled(F32, &[FLOATS_PER_MIB], 1.0);
-    let queued = Vec::from_iter((0..100).map_while(|_| gpu.upload(&values).ok()));
-    assert_eq!(queued.len(), 64);
+    let queued = Vec::from_iter((0..300).map_while(|_| gpu.upload(&values).ok()));
+    assert_eq!(queued.len(), 256);
 
     proxy.restart();
     eventually("the client is back", async || gpu.drain(0).await.is_ok()).await;

@@ -183,7 +183,7 @@ async fn shared_memory_has_a_quota_for_each_user_and_comes_back() {
     let connect = async |user| lab.options(user).same_host(true).connect(&lab.daemon.address).await.unwrap();
     let (alice, her_other, bob) = (connect("alice").await, connect("alice").await, connect("bob").await);
     let held = alice.buffer(DType::I8, [8 << 20]).await.unwrap();
-    for size in [1, 1 << 60] {
+    for size in [1, 1_u64 << 60] {
         assert_refused(
             her_other.buffer(DType::I8, [size]).await,
             Reason::QuotaExceeded,

@@ -107,6 +107,9 @@ impl Commands {
         let goes_at_once = is_first && payload.is_encoded();
         let is_free = matches!(purpose, Purpose::FreeTensor { .. } | Purpose::FreeGraph);
         let ticket = state.queue.push(payload, purpose, extras);
+        if state.outage.is_some() {
+            state.queue.count_upload(&ticket);
+        }
         if let Some(recorded) = state.recorded.as_mut().filter(|_| purpose != Purpose::Call) {
             recorded.push(ticket.downgrade());
         }

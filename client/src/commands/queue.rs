@@ -89,11 +89,16 @@ impl Queue {
     /// Takes note that a tensor has been dropped. If its upload is unanswered, only the queue keeps those bytes now.
     pub fn note_dropped(&mut self, origin: &Ticket) {
         self.may_have_garbage = true;
-        if let Some(entry) = self.find(origin)
+        self.count_upload(origin);
+    }
+
+    /// Counts this command's host memory against the bound from now on, if it is an upload.
+    pub fn count_upload(&mut self, ticket: &Ticket) {
+        if let Some(entry) = self.find(ticket)
             && let Purpose::Upload { host_bytes } = entry.purpose
         {
-            entry.bytes += host_bytes;
-            self.bytes += host_bytes;
+            let counted = std::mem::replace(&mut entry.bytes, host_bytes);
+            self.bytes += host_bytes - counted;
         }
     }
 

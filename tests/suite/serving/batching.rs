@@ -113,7 +113,7 @@ async fn what_is_empty_or_larger_than_any_bucket_runs_as_it_is(backend: Backend)
 
     let any_width = Onnx::default().input("x", DType::F32, "batch length width").node("y Relu x").output("y");
     let (_shop, model) = Shop::of(backend, "", &any_width.file(), BATCHED);
-    let endless = HostTensor::new::<f32>([1 << 40, 3, 0], []).unwrap();
+    let endless = HostTensor::new::<f32>([1_u64 << 40, 3, 0], []).unwrap();
     assert_eq!(*model.infer().input("x", &endless).await.unwrap().get("y").unwrap(), endless);
 }
 
