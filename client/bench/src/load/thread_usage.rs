@@ -26,6 +26,7 @@ pub async fn watch(connections: usize, mut stopped: oneshot::Receiver<()>) -> Th
     let start = Instant::now();
     let metrics = Handle::current().metrics();
     let busy_before = metrics.worker_total_busy_duration(0);
+    let watched_at_start = time_watched();
     let mut turns = 0_u32;
     let mut working_turns = 0_u32;
     let mut paused = Duration::ZERO;
@@ -45,9 +46,9 @@ pub async fn watch(connections: usize, mut stopped: oneshot::Receiver<()>) -> Th
         working_turns += u32::from(work > EMPTY_TURN * (connections.min(MOST_POLLING) as u32 + 1));
     }
     let elapsed = start.elapsed().max(PERIOD);
-    let in_tasks =
-        metrics.worker_total_busy_duration(0).saturating_sub(busy_before).div_duration_f64(elapsed);
-    // Polling counts as time in tasks, and a thread that has just woken has a slow turn. Only work gives both.
+    let in_tasks = metrics.worker_total_busy_duration(0).saturating_sub(busy_before);
+    let in_tasks = in_tasks.saturating_sub(time_watched() - watched_at_start).div_duration_f64(elapsed);
+    // Other polling counts as time in tasks, and a thread that has just woken has a slow turn. Only work gives both.
     let busy = in_tasks.min(f64::from(working_turns) / f64::from(turns.max(1)));
     ThreadUsage { busy, paused: paused.div_duration_f64(elapsed) }
 }
