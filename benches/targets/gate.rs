@@ -12,7 +12,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use crate::process::command;
-use crate::{Bench, report};
+use crate::{Bench, median, report};
 
 const COMPARISONS: usize = 10;
 const ADDED_SHARE: f64 = 0.2;
@@ -71,6 +71,11 @@ fn number(value: &Value) -> Result<f64> {
     value.as_f64().context("the report lacks a figure")
 }
 
+fn p50s_of(report: &Value) -> Result<Vec<f64>> {
+    let runs = report["runs"].as_array().context("the report has no runs")?;
+    runs.iter().map(|run| number(&run["latency_us"]["p50"])).collect()
+}
+
 /// The comparisons of one kind.
 #[derive(Default)]
 struct Verdicts {
@@ -104,14 +109,14 @@ pub fn comparisons(bench: &Bench) -> Result<()> {
     let relay = Relay::to(bench.daemon.address.clone())?;
     let folder = tempfile::tempdir()?;
     let path = folder.path().join("baseline.json").display().to_string();
-    let compare = || launch(&relay.address, "3s", &["--baseline", &path, "--max-regression", "10%"]);
+    let compare = || launch(&relay.address, "2s", &["--baseline", &path, "--max-regression", "10%"]);
     let mut unchanged = Verdicts::default();
     let mut slowed = Verdicts::default();
     for _ in 0..COMPARISONS {
         relay.delay_ns.store(0, Relaxed);
-        let baseline = launch(&relay.address, "3s", &["-o", &path])?;
+        let baseline = launch(&relay.address, "2s", &["--repeat", "3", "-o", &path])?;
         unchanged.add(&compare()?)?;
-        let p50_ns = 1e3 * number(&baseline["latency_us"]["p50"])?;
+        let p50_ns = 1e3 * median(p50s_of(&baseline)?);
         relay.delay_ns.store((ADDED_SHARE * p50_ns) as u64, Relaxed);
         slowed.add(&compare()?)?;
     }

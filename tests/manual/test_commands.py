@@ -2,7 +2,6 @@
 
 import re
 import shlex
-import shutil
 import socket
 import subprocess
 
@@ -57,8 +56,9 @@ def test_a_shell_example_runs(example, server, run):
 
 
 @pytest.mark.parametrize("example", [example for example in examples_in("sh") if example.page in GPU_PAGES], ids=str)
-def test_a_command_for_a_gpu_is_well_formed(example, unused_port, folder, run):
-    shutil.copy(ROOT / "tests/suite/samples/0.2/report.json", folder / "before.json")
+def test_a_command_for_a_gpu_is_well_formed(example, unused_port, run):
+    if "--baseline" in example.text:
+        run("telegpu", "bench", "launch", "--requests=3", "-o", "before.json")
     for command in commands(example):
         words = shlex.split(command)
         if words[0] == "telegpu":

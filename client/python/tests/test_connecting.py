@@ -80,7 +80,7 @@ def test_a_refusal_is_not_cached(backend):
 
 
 def test_every_reason_that_a_caller_can_act_on_has_a_class():
-    reasons = set(re.findall(r'= "([A-Z_]+)",', (ROOT / "graph/src/error.rs").read_text()))
+    reasons = set(re.findall(r'"([A-Z_]+)"', (ROOT / "graph/src/reason.rs").read_text()))
     plain = {name for name in reasons if type(telegpu._errors._from_reason(name, "", None, None)) is telegpu.Error}
     protocol = {"HANDLE_IN_USE", "TRANSFER_NOT_FOUND", "OUT_OF_SEQUENCE", "STREAM_FENCED", "REPLY_LOST"}
     assert plain == protocol | {"DEADLINE_EXCEEDED", "INTERNAL", "UNKNOWN"}
