@@ -17,6 +17,7 @@ use telegpu_client::{
     Result,
 };
 use tokio::net::TcpListener;
+use tokio::signal::unix::{SignalKind, signal};
 
 const FEATURES: usize = 256;
 const HIDDEN: usize = 8192;
@@ -37,9 +38,14 @@ async fn main() -> anyhow::Result<()> {
     let routes = Router::new().route("/score", post(score)).route("/readyz", get(readiness));
     let listener = TcpListener::bind(listen).await?;
     println!("listening on {}", listener.local_addr()?);
-    axum::serve(listener, routes.with_state(scorer.clone()))
-        .with_graceful_shutdown(async { drop(tokio::signal::ctrl_c().await) })
-        .await?;
+    let mut terminate = signal(SignalKind::terminate())?;
+    let stop = async move {
+        tokio::select! {
+            _ = tokio::signal::ctrl_c() => {}
+            _ = terminate.recv() => {}
+        }
+    };
+    axum::serve(listener, routes.with_state(scorer.clone())).with_graceful_shutdown(stop).await?;
     Ok(scorer.close().await?)
 }
 
@@ -81,7 +87,11 @@ async fn score(
     let trace = headers.get("traceparent").and_then(|value| value.to_str().ok());
     // One deadline covers the wait for room, the launch, and any wait for a new lease.
     let outputs = scorer.run(|graph| graph.launch().input("x", &x)).traceparent(trace).await?;
-    Ok(Json(Scores { scores: outputs.get("scores")?.to_vec()? }))
+    let scores: Vec<f32> = outputs.get("scores")?.to_vec()?;
+    if !scores.iter().all(|score| score.is_finite()) {
+        return Err(Reason::Overflow.error("a score overflows; scale the features down").into());
+    }
+    Ok(Json(Scores { scores }))
 }
 
 async fn readiness(State(scorer): State<Healing<Graph>>) -> StatusCode {

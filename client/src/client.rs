@@ -8,6 +8,7 @@ use parking_lot::RwLock;
 use telegpu_graph::{DType, HostTensor, IntoShape, Reason, Result, TensorSpec};
 #[cfg(feature = "onnx")]
 use telegpu_onnx::Model;
+use tokio::sync::watch;
 
 use crate::lease::Lease;
 use crate::{
@@ -27,6 +28,8 @@ struct Shared {
     options: Options,
     /// When the latest attempt to reopen ended, and how. It is locked during an attempt.
     reopened: tokio::sync::Mutex<Option<(Instant, Result<()>)>>,
+    /// This announces each call of `close`, which healing must not take for a loss.
+    closings: watch::Sender<()>,
 }
 
 impl Options {
@@ -39,7 +42,12 @@ impl Options {
 impl Client {
     pub(crate) async fn open(connection: Connection, options: Options) -> Result<Self> {
         let lease = RwLock::new(Lease::open(connection, &options).await?);
-        Ok(Self(Arc::new(Shared { lease, options, reopened: Default::default() })))
+        Ok(Self(Arc::new(Shared {
+            lease,
+            options,
+            reopened: Default::default(),
+            closings: Default::default(),
+        })))
     }
 
     /// Takes an address as [`Connection::new`] does. See [`Options`] for more.
@@ -204,11 +212,16 @@ impl Client {
         Ok(())
     }
 
-    /// Closes the lease now, for every clone, and drops its queued work.
+    /// Closes the lease now, for every clone, and drops its queued work. It also ends [healing](Self::healing).
     ///
     /// A program that exits without this leaves its tensors on the device until the lease expires.
     pub async fn close(self) -> Result<()> {
+        self.0.closings.send_replace(());
         self.lease().close().await
+    }
+
+    pub(crate) fn closings(&self) -> watch::Receiver<()> {
+        self.0.closings.subscribe()
     }
 
     pub(crate) fn lease(&self) -> Arc<Lease> {

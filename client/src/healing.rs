@@ -6,7 +6,6 @@ use std::time::{Duration, Instant};
 
 use telegpu_graph::{Error, Reason, Result};
 use tokio::sync::watch;
-use tokio::task::AbortHandle;
 
 use crate::call::within;
 use crate::commands::WeakTicket;
@@ -36,7 +35,6 @@ const LONGEST_SET_UP_PAUSE: Duration = Duration::from_secs(10);
 pub struct Healing<T> {
     client: Client,
     status: watch::Receiver<Status<T>>,
-    healer: AbortHandle,
 }
 
 struct Status<T> {
@@ -52,7 +50,7 @@ impl Client {
     /// [new one](Self::reopen) and runs `set_up` again, once for all callers, until that succeeds.
     ///
     /// A set-up has succeeded when every tensor and graph that it keeps is on the device. It has no deadline. If the
-    /// first one fails, its error is returned.
+    /// first one fails, its error is returned. Healing ends when the client is closed, or if `set_up` panics.
     pub async fn healing<T, F>(
         &self,
         set_up: impl Fn(Client) -> F + Send + Sync + 'static,
@@ -62,14 +60,17 @@ impl Client {
         F: Future<Output = Result<T>> + Send + 'static,
     {
         let healer = Healer { client: self.clone(), set_up };
+        let mut closings = self.closings();
         let (sender, status) = watch::channel(healer.set_up().await?);
-        let healer = tokio::spawn(async move {
+        tokio::spawn(async move {
             tokio::select! {
+                biased;
+                _ = closings.changed() => {}
                 () = sender.closed() => {}
                 () = healer.keep_healing(&sender) => {}
             }
         });
-        Ok(Healing { client: self.clone(), status, healer: healer.abort_handle() })
+        Ok(Healing { client: self.clone(), status })
     }
 }
 
@@ -115,10 +116,10 @@ impl<T> Healing<T> {
         }
     }
 
-    /// Says whether the set-up stands, and its server answered lately. A readiness probe can report this.
+    /// Says whether the set-up stands, and its server passed the latest check. A readiness probe can report this.
     pub fn is_ready(&self) -> bool {
         let status = self.status.borrow();
-        status.failure.is_none() && status.lease.commands.ending().is_none()
+        status.failure.is_none() && status.lease.seems_to_work()
     }
 
     /// Returns the client, whose clones all follow it to each new lease.
@@ -128,14 +129,13 @@ impl<T> Healing<T> {
 
     /// Stops healing, and closes the lease, for every clone.
     pub async fn close(self) -> Result<()> {
-        self.healer.abort();
         self.client.close().await
     }
 }
 
 impl<T> Clone for Healing<T> {
     fn clone(&self) -> Self {
-        Self { client: self.client.clone(), status: self.status.clone(), healer: self.healer.clone() }
+        Self { client: self.client.clone(), status: self.status.clone() }
     }
 }
 
@@ -158,6 +158,25 @@ where
     #[tracing::instrument(skip_all)]
     async fn set_up(&self) -> Result<Status<T>> {
         let lease = self.client.lease();
+        tokio::select! {
+            biased;
+            outcome = self.set_up_in(lease.clone()) => outcome,
+            cause = self.watch_over(&lease) => Err(cause),
+        }
+    }
+
+    /// Returns when the lease has ended, or has been given up. A set-up would wait for ever on a frozen worker.
+    async fn watch_over(&self, lease: &Lease) -> Error {
+        loop {
+            tokio::time::sleep(CHECK_PERIOD).await;
+            drop(self.client.reopen().await);
+            if let Some(cause) = lease.commands.ending() {
+                return cause;
+            }
+        }
+    }
+
+    async fn set_up_in(&self, lease: Arc<Lease>) -> Result<Status<T>> {
         lease.commands.record(true);
         let made = (self.set_up)(self.client.clone()).timeout(Duration::MAX).await;
         let recorded = lease.commands.record(false);

@@ -1,8 +1,8 @@
 //! The client's side of a lease.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::{Duration, Instant};
 
 use telegpu_graph::{Error, Reason, Result, TensorSpec, refuse};
@@ -36,6 +36,7 @@ pub struct Lease {
     pub commands: Arc<Commands>,
     pub transfers: Transfers,
     next_handle: AtomicU64,
+    has_failed_check: AtomicBool,
     /// The server would count a second close as a failure.
     closed: OnceCell<()>,
     /// This is set once the background task has gone, which it does soon after the lease has ended.
@@ -108,6 +109,7 @@ impl Lease {
             commands,
             transfers,
             next_handle: 1.into(),
+            has_failed_check: false.into(),
             closed: OnceCell::new(),
             ended,
             _in_use: in_use,
@@ -168,7 +170,14 @@ impl Lease {
         };
         self.commands.ending().map_or(Ok(()), Err)?;
         let answer = tokio::time::timeout(CHECK_PATIENCE, ask).await;
-        answer.unwrap_or_else(|_| Err(self.route.connection.no_answer_in(CHECK_PATIENCE)))
+        let outcome = answer.unwrap_or_else(|_| Err(self.route.connection.no_answer_in(CHECK_PATIENCE)));
+        self.has_failed_check.store(outcome.is_err(), Relaxed);
+        outcome
+    }
+
+    /// Says whether the lease has neither ended nor failed its latest check.
+    pub fn seems_to_work(&self) -> bool {
+        self.commands.ending().is_none() && !self.has_failed_check.load(Relaxed)
     }
 
     pub async fn close(&self) -> Result<()> {

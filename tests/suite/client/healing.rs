@@ -1,9 +1,9 @@
 //! New leases for lost ones.
 
 use std::future::ready;
-use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Mutex};
 
 use futures_util::future::join_all;
 use rustix::process::Signal;
@@ -50,7 +50,7 @@ async fn the_set_up_runs_once_for_each_loss_and_every_call_goes_on(backend: Back
     assert_64_tasks_compute(&weight).await;
     assert_eq!((set_ups.load(SeqCst), server.device().await.leases, weight.is_ready()), (3, 1, true));
 
-    weight.clone().close().await.unwrap();
+    gpu.close().await.unwrap();
     assert_refused(weight.run(|_| ready(Ok(()))).await, Reason::LeaseNotFound, "heals no more");
     assert_eq!(server.device().await.leases, 0);
 }
@@ -62,6 +62,27 @@ async fn it_moves_away_from_a_worker_that_stands_still() {
     let _frozen = Frozen::new(server.device().await.worker_pid);
     assert_64_tasks_compute(&weight).await;
     assert_eq!((set_ups.load(SeqCst), weight.client().device()), (2, "cpu:1".to_owned()));
+}
+
+#[tokio::test]
+async fn it_also_moves_away_from_one_that_stops_during_a_set_up() {
+    let server = Server::start(Backend::Cpu, "--devices 0,1");
+    let gpu = server.client().await;
+    let devices = gpu.connection().devices().await.unwrap();
+    let frozen = Arc::new(Mutex::new(Vec::new()));
+    let set_ups = AtomicU32::new(0);
+    let set_up = move |gpu: Client| {
+        if set_ups.fetch_add(1, SeqCst) == 1 {
+            let device = devices.iter().find(|device| device.label == gpu.device()).unwrap();
+            frozen.lock().unwrap().push(Frozen::new(device.worker_pid));
+        }
+        ready(gpu.upload(&row(2.0)))
+    };
+    let weight = gpu.healing(set_up).await.unwrap();
+    let connection = gpu.connection();
+    connection.end_lease(connection.usage().await.unwrap().leases[0].number).await.unwrap();
+    assert_64_tasks_compute(&weight).await;
+    weight.close().await.unwrap();
 }
 
 #[tokio::test]
