@@ -109,6 +109,9 @@ async fn bench<W: Workload + Args>(
     let steps = sweep::steps(workload, &flags.load, &flags.sweep)?;
     for step in &steps {
         step.check(&target, replay.as_deref(), flags.find_rate.is_some())?;
+        baseline
+            .iter()
+            .try_for_each(|baseline| baseline.check_has(&step.name, flags.find_rate.map(micros)))?;
     }
     for path in flags.replay.iter().chain(&flags.load.tokens).chain(&flags.baseline.baseline) {
         outputs.refuse_overwriting(&path.to_string_lossy())?;
@@ -126,6 +129,10 @@ async fn bench<W: Workload + Args>(
         measure(&steps, &flags, replay.as_ref(), baseline.as_ref(), &target, &stop, &mut runs).await;
     if let Err(error) = &outcome {
         stop.fail(format!("{error:#}"));
+    }
+    if let Some((baseline, run)) = baseline.as_ref().zip(runs.last_mut()) {
+        let remark = baseline.remark_on(run);
+        run.notes.extend(remark);
     }
     let search = flags.find_rate.map(|bound| search::Outcome::of(bound, &runs));
     let changes = match (&baseline, &search) {
@@ -171,8 +178,10 @@ async fn measure(
                 _ = stop.wait() => return Ok(()),
             };
             if let Some(baseline) = baseline {
-                let settings = Settings::of(&Load::new(load, &script, target)?, Duration::ZERO);
-                baseline.check_fits(name, &script.label, &settings, flags.find_rate.map(micros))?;
+                // A search's trials are open loops, whose rate does not matter here.
+                let load = LoadFlags { rate: flags.find_rate.map(|_| 1.0).or(load.rate), ..load.clone() };
+                let settings = Settings::of(&Load::new(&load, &script, target)?, Duration::ZERO);
+                baseline.check_fits(name, &script, &settings, flags.find_rate.map(micros))?;
             }
             if let Some(bound) = flags.find_rate {
                 return search::run(bound, load, &script, target, stop, runs).await;

@@ -132,7 +132,10 @@ impl Replay {
 fn weight(text: &str) -> Result<f64, String> {
     let weight = text.parse().ok().filter(|weight: &f64| *weight > 0.0 && *weight < 1e15);
     weight.ok_or_else(|| {
-        format!("\"weight\" is {}; write a number above 0, or leave the line out", Quoted(text))
+        format!(
+            "\"weight\" is {}; write a number above 0 and below 1e15, or leave the line out",
+            Quoted(text)
+        )
     })
 }
 

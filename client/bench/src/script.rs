@@ -1,6 +1,6 @@
 //! The requests of a run: its workload's again and again, or those of a replay file.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
@@ -78,6 +78,19 @@ impl Script {
             parts_of_cases,
             devices: workload.devices().filter(|_| !is_mixed),
         }))
+    }
+
+    /// Counts how often a replay has each request. That tells two replays apart, wherever their files lie.
+    pub fn replayed(&self) -> BTreeMap<String, u64> {
+        let mut counts = vec![0; self.parts_of_cases.len()];
+        for &case in self.order.iter().filter(|_| !self.parts.is_empty()) {
+            counts[case] += 1;
+        }
+        let mut replayed = BTreeMap::new();
+        for (case, count) in self.cases.iter().zip(counts) {
+            *replayed.entry(case.label.clone()).or_default() += count;
+        }
+        replayed
     }
 
     /// Gives the part under which a case is counted, if there are several.

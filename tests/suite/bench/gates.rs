@@ -56,12 +56,14 @@ async fn a_replay_mixes_workloads_by_weight_with_figures_for_each() {
 /// Gives the stored sample, as if every request had taken this many times as long.
 fn sample_scaled(factor: f64) -> Value {
     let mut report: Value = serde_json::from_str(include_str!("../samples/0.2/report.json")).unwrap();
-    for second in report["seconds"].as_array_mut().unwrap() {
-        second["requests_per_second"] = json!(number(second, "requests_per_second") / factor);
+    let scale = |figures: &mut Value| {
+        figures["requests_per_second"] = json!(number(figures, "requests_per_second") / factor);
         for percentile in ["p50", "p99"] {
-            second["latency_us"][percentile] = json!(number(&second["latency_us"], percentile) * factor);
+            figures["latency_us"][percentile] = json!(number(&figures["latency_us"], percentile) * factor);
         }
-    }
+    };
+    scale(&mut report);
+    report["seconds"].as_array_mut().unwrap().iter_mut().for_each(scale);
     report
 }
 
@@ -77,15 +79,25 @@ async fn a_baseline_shows_the_changes_and_gates_on_them() {
     assert!(text.contains("BASELINE") && text.contains("-100.0%") && !text.contains("REGRESSION"), "{text}");
     let fast = sample_scaled(1e-6);
     compare(&fast, "").expect(0, "");
-    let report = json(compare(&fast, "--max-regression 10% --repeat 2 --json").expect(1, "p50 is"));
+    let report = json(compare(&fast, "--max-regression 10% --json").expect(1, "p50 is"));
     let regressions = report["changes"].as_array().unwrap().iter().map(|change| change["regression"] == true);
-    assert_eq!(Vec::from_iter(regressions), [true, false, true]);
-    assert!(report["changes"][0]["spread_percent"].is_f64() && report["runs"][1].is_object());
+    assert_eq!(Vec::from_iter(regressions), [true; 3]);
+    assert!(report["changes"][0]["spread_percent"].is_f64() && report["runs"].as_array().unwrap().len() == 3);
     compare(&report, "").expect(0, "");
 
-    let mut later = slow.clone();
-    later["version"] = json!(2);
-    compare(&later, "").expect(2, "version 2");
+    let with = |key: &str, value: Value| {
+        let mut report = slow.clone();
+        report[key] = value;
+        report
+    };
+    let quick_tail = with("latency_us", json!({"p50": 1e9, "p99": 1e-3}));
+    compare(&quick_tail, "--max-regression 10%").expect(1, "p99 is");
+    compare(&with("devices", json!(["another"])), "").expect(0, "the baseline ran elsewhere: on another");
+    compare(&with("version", json!(2)), "").expect(2, "version 2");
+    compare(&with("complete", json!(false)), "").expect(2, "stopped early");
+    let mut failed = with("errors", json!(9));
+    failed["failures"] = json!(["9 requests failed"]);
+    compare(&failed, "").expect(2, "its requests failed");
     compare(&json!({"p50": 1}), "").expect(2, "no JSON report");
     compare(&slow, "--depth 2").expect(2, "another --depth");
     compare(&slow, "--sweep depth=1").expect(2, "another --sweep");
@@ -93,4 +105,25 @@ async fn a_baseline_shows_the_changes_and_gates_on_them() {
     compare(&slow, "-o old.json").expect(2, "old.json");
     desk.run("bench upload --baseline old.json").expect(2, "measured \"ping\"");
     desk.run("bench ping --max-regression 10%").expect(2, "--baseline");
+}
+
+#[tokio::test]
+async fn a_replay_fits_its_baseline_by_its_requests_and_not_by_its_path() {
+    let (_server, desk) = cpu_desk("");
+    let run = |flags: &str| desk.run(&format!("bench gemm --requests 4 --warmup 0s {flags}"));
+    desk.write("mix.jsonl", "{\"weight\": 3, \"shape\": 4}\n{\"shape\": 8}");
+    desk.write("other.jsonl", "{\"weight\": 1, \"shape\": 4}\n{\"shape\": 8}");
+    run("--replay mix.jsonl -o old.json").expect(0, "");
+    run("--replay ./mix.jsonl --baseline old.json").expect(0, "");
+    for flags in ["--replay other.jsonl", "--replay mix.jsonl --dtype f64", "--replay mix.jsonl --inline", ""]
+    {
+        run(&format!("--baseline old.json {flags}")).expect(2, "replayed other requests");
+    }
+}
+
+#[tokio::test]
+async fn a_run_that_only_a_count_ends_gives_up_when_nothing_succeeds() {
+    let (_server, desk) = cpu_desk("");
+    desk.run("bench gemm --shape 1500 --timeout 1ms --requests 100000000 --warmup 0s --drain 1s --no-check")
+        .expect(1, "no request has succeeded for 1");
 }

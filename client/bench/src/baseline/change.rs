@@ -4,12 +4,14 @@ use std::fmt;
 
 use serde::Serialize;
 
-use super::stored::{StoredRun, StoredSecond};
+use super::stored::{StoredFigures, StoredRun};
 
 /// A spread is this many standard errors, which holds the true change about 19 times in 20.
 const STANDARD_ERRORS: f64 = 2.0;
 /// A change is near the limit within this share of it, since one run shows too little of how runs differ.
 const NEAR: f64 = 0.75;
+/// The p99 may always grow by this many percent, since it differs so much between equal runs.
+const TAIL_LIMIT: f64 = 200.0;
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -54,24 +56,23 @@ impl Figure {
         matches!(self, Self::P50 | Self::P99)
     }
 
-    fn of_second(self, second: &StoredSecond) -> Option<f64> {
+    fn of(self, figures: &StoredFigures) -> Option<f64> {
         match self {
-            Self::P50 => second.latency_us.as_ref().map(|latency| latency.p50),
-            Self::P99 => second.latency_us.as_ref().map(|latency| latency.p99),
-            Self::RequestsPerSecond | Self::HighestRate => Some(second.requests_per_second),
+            Self::P50 => figures.latency_us.as_ref().map(|latency| latency.p50),
+            Self::P99 => figures.latency_us.as_ref().map(|latency| latency.p99),
+            Self::RequestsPerSecond | Self::HighestRate => Some(figures.requests_per_second),
         }
     }
 
-    /// Takes the median second, which a passing disturbance does not move. Whole runs can differ by more than their
-    /// seconds suggest, so the larger of the two errors counts.
+    /// Takes the median run, which one disturbed run does not move. Runs can differ by more than their seconds
+    /// suggest, so the larger of the two errors counts.
     pub(super) fn estimate<'a>(self, runs: impl IntoIterator<Item = &'a StoredRun>) -> Option<Estimate> {
-        let values =
-            |run: &StoredRun| Vec::from_iter(run.seconds.iter().filter_map(|second| self.of_second(second)));
-        let runs = Vec::from_iter(runs.into_iter().map(values));
-        let seconds = runs.concat();
-        let medians = Vec::from_iter(runs.iter().filter_map(|run| median(run)));
-        let value = median(&seconds)?;
-        let error = [seconds, medians].iter().filter_map(|values| standard_error(values)).reduce(f64::max);
+        let runs = Vec::from_iter(runs);
+        let of_runs = Vec::from_iter(runs.iter().filter_map(|run| self.of(&run.figures)));
+        let seconds = runs.iter().flat_map(|run| &run.seconds);
+        let of_seconds = Vec::from_iter(seconds.filter_map(|second| self.of(second)));
+        let value = median(&of_runs)?;
+        let error = [of_seconds, of_runs].iter().filter_map(|values| standard_error(values)).reduce(f64::max);
         Some(Estimate { value, error: error.filter(|_| value > 0.0).map(|error| error / value) })
     }
 }
@@ -108,7 +109,7 @@ impl Change {
         now: Estimate,
         limit: Option<f64>,
     ) -> Self {
-        let ratio = now.value / before.value.max(f64::MIN_POSITIVE.sqrt());
+        let ratio = now.value / before.value;
         let error = before.error.zip(now.error).map(|(one, other)| one.hypot(other));
         let mut change = Self {
             run: run.to_owned(),
@@ -119,8 +120,8 @@ impl Change {
             spread_percent: error.map(|error| 100.0 * STANDARD_ERRORS * error),
             is_regression: false,
         };
-        // The tail differs between equal runs by far more than their seconds show, so it would raise false alarms.
-        change.is_regression = figure != Figure::P99 && limit.is_some_and(|limit| change.worsening() > limit);
+        let limit = limit.map(|limit| if figure == Figure::P99 { limit.max(TAIL_LIMIT) } else { limit });
+        change.is_regression = limit.is_some_and(|limit| change.worsening() > limit);
         change
     }
 
@@ -131,7 +132,10 @@ impl Change {
     /// Says whether it is beyond the limit, or nothing if it is so near that noise may have decided.
     pub(super) fn clear_verdict(&self, limit: f64) -> Option<bool> {
         let margin = self.spread_percent.unwrap_or(0.0).max(NEAR * limit);
-        let is_near = self.figure != Figure::P99 && (self.worsening() - limit).abs() < margin;
+        let is_near = match self.figure {
+            Figure::P99 => self.is_regression,
+            _ => (self.worsening() - limit).abs() < margin,
+        };
         (!is_near).then_some(self.is_regression)
     }
 }

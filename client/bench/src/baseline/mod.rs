@@ -7,15 +7,19 @@ use std::path::PathBuf;
 
 use clap::Args;
 use telegpu_files::UsageError;
-use telegpu_graph::Quoted;
+use telegpu_graph::{Quoted, printable};
 
 pub use change::Change;
 pub use stored::REPORT_VERSION;
 
 use crate::run::{Run, Settings};
+use crate::script::Script;
 use crate::{search, values};
 use change::Figure;
 use stored::{StoredReport, StoredRun};
+
+/// One run may have been disturbed, so even a clear regression is measured this often.
+const RUNS_TO_FAIL: usize = 3;
 
 #[derive(Args)]
 #[command(next_help_heading = "Comparing")]
@@ -44,29 +48,50 @@ impl BaselineFlags {
 }
 
 impl Baseline {
+    fn misfit(&self, why: &str) -> UsageError {
+        UsageError(format!("{} {why}; run the command that made it", self.path.display()))
+    }
+
+    /// Gives the run with which the one of this name is to be compared. Of a search, that is its last trial.
+    fn counterpart(&self, name: &str, p99_bound_us: Option<f64>) -> Result<&StoredRun, UsageError> {
+        if self.report.search.as_ref().map(|search| search.p99_bound_us) != p99_bound_us {
+            return Err(self.misfit("was made with another --find-rate"));
+        }
+        let earlier =
+            if p99_bound_us.is_some() { self.report.runs.last() } else { self.runs_named(name).next() };
+        earlier.ok_or_else(|| self.misfit("was made with another --sweep"))
+    }
+
+    pub fn check_has(&self, name: &str, p99_bound_us: Option<f64>) -> Result<(), UsageError> {
+        self.counterpart(name, p99_bound_us).map(drop)
+    }
+
     /// Refuses to compare with another load, whose figures would differ for that reason.
     pub fn check_fits(
         &self,
         name: &str,
-        label: &str,
+        script: &Script,
         load: &Settings,
         p99_bound_us: Option<f64>,
     ) -> Result<(), UsageError> {
-        let misfit =
-            |why: String| UsageError(format!("{} {why}; run the command that made it", self.path.display()));
-        if self.report.search.as_ref().map(|search| search.p99_bound_us) != p99_bound_us {
-            return Err(misfit("was made with another --find-rate".to_owned()));
-        }
-        let earlier =
-            if p99_bound_us.is_some() { self.report.runs.first() } else { self.runs_named(name).next() };
-        let earlier = earlier.ok_or_else(|| misfit("was made with another --sweep".to_owned()))?;
-        if earlier.label != label {
-            return Err(misfit(format!("measured {}, and not {}", Quoted(&earlier.label), Quoted(label))));
-        }
-        match earlier.load.difference(load).filter(|_| p99_bound_us.is_none()) {
-            Some(flag) => Err(misfit(format!("was made with another {flag}"))),
-            None => Ok(()),
-        }
+        let earlier = self.counterpart(name, p99_bound_us)?;
+        let why = if !earlier.replayed.is_empty() && earlier.replayed != script.replayed() {
+            "replayed other requests".to_owned()
+        } else if earlier.replayed.is_empty() && earlier.label != script.label {
+            format!("measured {}, and not {}", Quoted(&earlier.label), Quoted(&script.label))
+        } else if let Some(flag) = earlier.load.difference(load, p99_bound_us.is_some()) {
+            format!("was made with another {flag}")
+        } else {
+            return Ok(());
+        };
+        Err(self.misfit(&why))
+    }
+
+    /// Says so if the baseline ran on another device or by another transport, which a user may or may not intend.
+    pub fn remark_on(&self, run: &Run) -> Option<String> {
+        let earlier = &self.report.runs.first()?.devices;
+        let places = || Vec::from_iter(earlier.iter().map(|place| printable(place))).join(", ");
+        (*earlier != run.devices).then(|| format!("the baseline ran elsewhere: on {}", places()))
     }
 
     fn runs_named(&self, name: &str) -> impl Iterator<Item = &StoredRun> {
@@ -89,7 +114,10 @@ impl Baseline {
         let Some(limit) = self.max_regression else { return false };
         let changes = self.changes_of(name, runs);
         let verdicts = Vec::from_iter(changes.iter().map(|change| change.clear_verdict(limit)));
-        verdicts.contains(&None) && !verdicts.contains(&Some(true))
+        if verdicts.contains(&Some(true)) {
+            return runs.iter().filter(|run| run.name == name).count() < RUNS_TO_FAIL;
+        }
+        verdicts.contains(&None)
     }
 
     pub fn change_of_search(&self, search: &search::Outcome) -> Option<Change> {

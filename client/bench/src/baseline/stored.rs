@@ -1,10 +1,12 @@
 //! What a comparison reads of a JSON report. Later releases must go on reading these keys.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use serde::Deserialize;
 
 use crate::lines;
+use crate::load::Figures;
 use crate::run::{Run, Settings};
 
 /// The first release wrote this version, without saying so.
@@ -15,6 +17,7 @@ pub struct StoredReport {
     #[serde(default)]
     pub runs: Vec<StoredRun>,
     pub search: Option<StoredSearch>,
+    failures: Vec<String>,
 }
 
 #[derive(Deserialize)]
@@ -29,8 +32,15 @@ pub struct StoredSearch {
 pub struct StoredRun {
     pub name: String,
     pub label: String,
+    #[serde(default)]
+    pub replayed: BTreeMap<String, u64>,
+    pub devices: BTreeSet<String>,
     pub load: StoredLoad,
-    pub seconds: Vec<StoredSecond>,
+    complete: bool,
+    errors: u64,
+    #[serde(flatten)]
+    pub figures: StoredFigures,
+    pub seconds: Vec<StoredFigures>,
 }
 
 #[derive(Deserialize)]
@@ -44,7 +54,7 @@ pub struct StoredLoad {
 }
 
 #[derive(Deserialize)]
-pub struct StoredSecond {
+pub struct StoredFigures {
     pub requests_per_second: f64,
     pub latency_us: Option<StoredLatency>,
 }
@@ -61,7 +71,9 @@ impl StoredReport {
             format!("it is no JSON report of `telegpu bench` ({error}); make one with -o REPORT.json")
         };
         let json: serde_json::Value = serde_json::from_str(&lines::text_of(path)?).map_err(not_a_report)?;
-        if let Some(version) = json.get("version").filter(|&version| version != REPORT_VERSION) {
+        if let Some(version) =
+            json.get("version").filter(|version| version.as_f64() != Some(REPORT_VERSION.into()))
+        {
             return Err(format!(
                 "it has version {version}, and this release reads {REPORT_VERSION}; upgrade telegpu"
             ));
@@ -70,39 +82,55 @@ impl StoredReport {
         if report.runs.is_empty() {
             report.runs.push(StoredRun::deserialize(&json).map_err(not_a_report)?);
         }
-        let has_answers = |run: &StoredRun| run.seconds.iter().any(|second| second.requests_per_second > 0.0);
         let has_figures = match &report.search {
             Some(search) => search.highest_rate.is_some(),
-            None => report.runs.iter().all(has_answers),
+            None => report.runs.iter().all(|run| run.figures.requests_per_second > 0.0),
         };
-        if has_figures {
-            Ok(report)
+        // A report that only missed a bound on speed may well be the new normal.
+        let has_failed = !report.failures.is_empty() && report.runs.iter().any(|run| run.errors > 0);
+        let flaw = if report.runs.iter().any(|run| !run.complete) {
+            "it was stopped early"
+        } else if !has_figures {
+            "it has a run with no figures"
+        } else if has_failed {
+            "its requests failed"
         } else {
-            Err("it has a run with no figures; make another baseline".to_owned())
-        }
+            return Ok(report);
+        };
+        Err(format!("{flaw}; make another baseline"))
     }
 }
 
 impl StoredRun {
     pub fn of(run: &Run) -> Self {
-        let seconds = run.seconds.iter().map(|second| StoredSecond {
-            requests_per_second: second.figures.requests_per_second,
-            latency_us: second
-                .figures
-                .latency_us
-                .map(|latency| StoredLatency { p50: latency.p50, p99: latency.p99 }),
-        });
         let Settings { pace, rate, clients, depth, connections, independent, .. } = run.load;
-        let load = StoredLoad { pace: pace.to_owned(), rate, clients, depth, connections, independent };
-        Self { name: run.name.clone(), label: run.label.clone(), load, seconds: seconds.collect() }
+        Self {
+            name: run.name.clone(),
+            label: run.label.clone(),
+            replayed: run.replayed.clone(),
+            devices: run.devices.clone(),
+            load: StoredLoad { pace: pace.to_owned(), rate, clients, depth, connections, independent },
+            complete: run.is_complete,
+            errors: run.figures.errors,
+            figures: StoredFigures::of(&run.figures),
+            seconds: run.seconds.iter().map(|second| StoredFigures::of(&second.figures)).collect(),
+        }
+    }
+}
+
+impl StoredFigures {
+    fn of(figures: &Figures) -> Self {
+        let latency_us =
+            figures.latency_us.map(|latency| StoredLatency { p50: latency.p50, p99: latency.p99 });
+        Self { requests_per_second: figures.requests_per_second, latency_us }
     }
 }
 
 impl StoredLoad {
     /// Names a flag that differs, if one does.
-    pub fn difference(&self, other: &Settings) -> Option<&'static str> {
+    pub fn difference(&self, other: &Settings, is_search: bool) -> Option<&'static str> {
         let flags = [
-            ("--rate", self.rate == other.rate),
+            ("--rate", is_search || self.rate == other.rate),
             ("--arrivals", self.pace == other.pace),
             ("--clients", self.clients == other.clients),
             ("--depth", self.depth == other.depth),

@@ -32,9 +32,11 @@ use crate::check::Checks;
 use crate::script::Script;
 use crate::stop::StopSignal;
 use crate::target::Target;
+use crate::units;
 use client_pool::ClientPool;
 use context::{Phase, RunContext};
 use progress::Progress;
+use recorder::Recorder;
 use timeline::Timeline;
 
 const CATCH_UP: Duration = Duration::from_secs(1);
@@ -94,17 +96,18 @@ async fn measure(
     if !load.warmup.is_zero() {
         let phase =
             Phase { start: Instant::now(), duration: load.warmup, requests: None, catch_up: Duration::ZERO };
-        run_phase(pool, "warming up", phase, &progress).await?;
+        run_phase(context, pool, "warming up", phase, &progress).await?;
     }
     let phase =
         Phase { start: Instant::now(), duration: load.duration, requests: load.requests, catch_up: CATCH_UP };
-    let phase = run_phase(pool, "measuring", phase, &progress).await?;
+    let phase = run_phase(context, pool, "measuring", phase, &progress).await?;
     let checks = context.checks.lock().clone();
     let is_complete = context.stop.time().is_none();
     Ok(Some(Measurement { load: *load, devices: pool.devices(), idle, is_complete, checks, phase }))
 }
 
 async fn run_phase(
+    context: &RunContext,
     pool: &mut ClientPool,
     activity: &'static str,
     phase: Phase,
@@ -124,8 +127,26 @@ async fn run_phase(
     let (end, thread_usages) = tokio::select! {
         finished = pool.run_phase(phase, &recorders) => finished?,
         never = follow => never,
+        never = stop_if_stuck(context, &recorders) => never,
     };
     let elapsed = end.saturating_duration_since(phase.start);
     let seconds = timeline.finish(&recorders, elapsed);
     Ok(PhaseResult { elapsed, seconds, totals: Totals::of(&recorders), thread_usages })
+}
+
+/// Ends a run that has only a count to end it, once its requests have stopped succeeding. It never returns.
+async fn stop_if_stuck<T>(context: &RunContext, recorders: &[Arc<Mutex<Recorder>>]) -> T {
+    let Some(patience) = context.load.patience() else { return std::future::pending().await };
+    let mut succeeded = 0;
+    let mut since = Instant::now();
+    while since.elapsed() < patience {
+        tokio::time::sleep(REFRESH).await;
+        let total = recorders.iter().map(|recorder| recorder.lock().totals.all.succeeded).sum();
+        if std::mem::replace(&mut succeeded, total) != total {
+            since = Instant::now();
+        }
+    }
+    let time = units::time(units::micros(patience));
+    context.stop.fail(format!("no request has succeeded for {time}; to wait longer, raise --drain"));
+    std::future::pending().await
 }

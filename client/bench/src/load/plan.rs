@@ -11,6 +11,8 @@ use crate::values::LONGEST_TIME;
 
 const USUAL_DURATION: Duration = Duration::from_secs(5);
 const LONGEST_USUAL_WARMUP: Duration = Duration::from_secs(1);
+/// Even random arrivals are never further apart than this many mean gaps.
+const LONGEST_GAP: f64 = 30.0;
 const MAX_IN_FLIGHT: usize = 1 << 20;
 const MAX_THREADS: usize = 1024;
 /// An open loop's default depth stays within these, for a client and for all together.
@@ -117,5 +119,14 @@ impl Load {
             check_every: (!flags.no_check).then_some(flags.check_every),
             seed: flags.seed,
         })
+    }
+
+    /// Says how long a run may go without a success, if no duration ends it.
+    pub fn patience(&self) -> Option<Duration> {
+        let gap = match self.pace {
+            Pace::Constant(rate) | Pace::Poisson(rate) => Duration::from_secs_f64(LONGEST_GAP / rate),
+            Pace::Closed | Pace::Replayed => Duration::ZERO,
+        };
+        (self.duration == LONGEST_TIME).then(|| self.drain + gap)
     }
 }

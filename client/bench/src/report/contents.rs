@@ -52,7 +52,11 @@ impl Report {
             let wrong = run.check.first_wrong.iter().map(|first| {
                 format!("{} of {} checked answers were wrong: {first}", run.check.wrong, run.check.checked)
             });
-            let place = if run.name.is_empty() { String::new() } else { format!("at {}, ", run.name) };
+            let place = match (run.name.as_str(), runs.len()) {
+                ("", 1) => String::new(),
+                ("", _) => format!("in run {}, ", position + 1),
+                (name, _) => format!("at {name}, "),
+            };
             failures.extend(wrong.chain(breaches).map(|failure| format!("{place}{failure}")));
         }
         if let Some(search) = search.as_ref().filter(|_| best.is_none() && stop.time().is_none()) {

@@ -44,9 +44,10 @@ struct Row<'a> {
 
 pub fn render(report: &Report) -> Result<String> {
     let mut writer = csv::Writer::from_writer(Vec::new());
-    for run in report.every_run() {
+    for (run, number) in report.every_run().iter().zip(1..) {
+        let name = if report.runs.is_empty() { run.name.clone() } else { run.title(number) };
         // These and the names of parts begin with a name of the tester's own, so no spreadsheet takes them for a formula.
-        let texts = [&run.name, &run.label].map(|text| printable(text));
+        let texts = [&name, &run.label].map(|text| printable(text));
         writer.serialize(row("run", run, &texts, &run.figures))?;
         for second in &run.seconds {
             writer.serialize(Row {

@@ -27,6 +27,8 @@ pub struct Run {
     /// The name sets the run apart from the others of a sweep or a search. It is empty for a lone run.
     pub name: String,
     pub label: String,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub replayed: BTreeMap<String, u64>,
     pub devices: BTreeSet<String>,
     pub load: Settings,
     /// A run is complete if it was not stopped early.
@@ -136,6 +138,7 @@ impl Run {
         let mut run = Self {
             name: name.to_owned(),
             label: script.label.clone(),
+            replayed: script.replayed(),
             devices,
             load: Settings::of(&load, elapsed),
             is_complete,
