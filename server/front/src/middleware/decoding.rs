@@ -30,7 +30,7 @@ pub async fn place(State(front): State<Arc<Front>>, mut request: Request, next: 
     let Some((method, user)) = method.zip(request.extensions().get::<User>().cloned()) else {
         return next.run(request).await;
     };
-    // The gRPC library refuses compression, in the words that its clients expect.
+    // The gRPC library refuses the encodings that are left, in the words that its clients expect.
     if request.headers().get("grpc-encoding").is_some_and(|encoding| encoding != "identity") {
         return next.run(request).await;
     }

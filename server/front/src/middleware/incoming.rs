@@ -15,7 +15,7 @@ use telegpu_runtime::users::{Share, User};
 use tokio_util::sync::WaitForCancellationFutureOwned;
 use tonic::Status;
 
-const HEADER_BYTES: usize = 5;
+pub const HEADER_BYTES: usize = 5;
 /// A message up to this size needs no room in its user's allowance. The limit on calls bounds such messages,
 /// and a renewal must never wait behind an upload.
 pub const SMALL_BYTES: u64 = 64 << 10;
@@ -64,7 +64,7 @@ pub fn suggest_chunks(error: Error) -> Error {
     error.reason().error(format!("{}. Large tensors can go in chunks, with BeginUpload", error.message()))
 }
 
-fn declared_length(bytes: &[u8]) -> Option<u64> {
+pub fn declared_length(bytes: &[u8]) -> Option<u64> {
     Some(u32::from_be_bytes(*bytes.get(1..)?.first_chunk()?).into())
 }
 
@@ -127,7 +127,13 @@ impl Meter {
         if self.is_stream {
             return Ok(Some(allowance.take(length).await));
         }
-        allowance.try_take(length).map(Some).ok_or_else(|| {
+        try_take_room(&self.user, length).map(Some)
+    }
+}
+
+pub fn try_take_room(user: &User, length: u64) -> Result<Share> {
+    let allowance = &user.quotas.incoming_bytes;
+    allowance.try_take(length).ok_or_else(|| {
             let arriving = Size(allowance.used());
             let limit = Size(allowance.limit());
             let problem = format!(
@@ -135,5 +141,4 @@ impl Meter {
             );
             Reason::QueueFull.error(problem).with_retry_after(std::time::Duration::from_millis(100))
         })
-    }
 }

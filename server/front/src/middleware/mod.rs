@@ -1,6 +1,7 @@
 //! What happens around every call.
 
 mod bulk;
+mod compression;
 mod deadline;
 mod decoding;
 mod identity;
@@ -34,6 +35,7 @@ pub fn around(routes: Routes, front: &Arc<Front>) -> Routes {
         .layer(from_fn(deadline::enforce))
         // This layer needs only the encoded reply, so its position does not matter.
         .layer(from_fn_with_state(front.limits.transfer_timeout, unsent::keep_charged))
+        .layer(from_fn_with_state(front.clone(), compression::expand))
         // Decoding lies within the deadline, since a call may have to wait for its turn to be decoded.
         .layer(from_fn_with_state(front.clone(), decoding::place))
         // This layer is innermost, so that every limit above also holds for the bodies that bypass the codec.
