@@ -34,8 +34,8 @@ impl Connection {
         Ok(listed.await?.models)
     }
 
-    /// Serves the given version from the server's folder, or else the highest, and returns once it is warm.
-    /// If that fails, the old version goes on serving. Only an admin may call this.
+    /// Serves the given version from the server's folder, or else those that the model's settings name, and returns
+    /// once it is warm. If that fails, the old version goes on serving. Only an admin may call this.
     pub async fn load_model(&self, name: impl Into<String>, version: Option<u64>) -> Result<ModelInfo> {
         let owner = self.as_owner()?;
         let loaded =
@@ -85,7 +85,7 @@ struct Shared {
 }
 
 impl ServedModel {
-    /// Makes calls fail rather than run any other version. By default, whichever version is served runs.
+    /// Makes calls fail rather than run any other version. By default, the highest that is served runs.
     pub fn version(self, version: u64) -> Self {
         Self { version: Some(version), ..self }
     }

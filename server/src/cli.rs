@@ -38,7 +38,7 @@ enum Command {
     /// Check this machine by running real work, and say what to do about what fails
     #[command(after_help = "Examples:\n  telegpud doctor --full")]
     Doctor(doctor::command::Arguments),
-    /// Check the settings of `serve`, its users file and its certificates, without serving
+    /// Check the settings of `serve`, its users file, its certificates and its models, without serving
     #[command(after_help = "Examples:\n  telegpud check --config /etc/telegpu/telegpud.toml")]
     Check(Box<Serve>),
     /// Ask a running server whether it is ready, and exit 1 if it is not

@@ -5,12 +5,13 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::Args;
 use telegpu_front::auth::Users;
 use telegpu_front::{Monitor, Watched, tls::Tls};
 use telegpu_graph::printable;
 use telegpu_runtime::settings::values;
+use telegpu_serving::check_folder;
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::config::{Access, Config, layers};
@@ -58,6 +59,11 @@ impl Serve {
         if self.settings.proxy.drain_notice > self.drain_time {
             return Some("--drain-notice is longer than --drain-time, which includes it".to_owned());
         }
+        if let Some(folder) = self.required_models()
+            && let Err(problem) = values::model_folder(folder)
+        {
+            return Some(format!("--models {}: {problem}", folder.display()));
+        }
         let exposed = [self.listen]
             .into_iter()
             .chain(self.http)
@@ -74,11 +80,27 @@ impl Serve {
         ))
     }
 
+    /// Gives the folder of models, unless failures are allowed. Reloading the users must not depend on that folder.
+    fn required_models(&self) -> Option<&Path> {
+        self.settings.models.as_deref().filter(|_| !self.settings.allow_failed_models)
+    }
+
     /// Loads the files as a start would, and touches no port and no device.
     pub fn check(self) -> Result<()> {
         self.access.users.clone().map(|path| Users::from_file(path, self.settings.limits)).transpose()?;
         self.access.tls_files().map(Tls::load).transpose()?;
-        Ok(writeln!(std::io::stdout(), "the settings, the users and the certificates load")?)
+        writeln!(std::io::stdout(), "the settings, the users and the certificates load")?;
+        let Some(folder) = self.required_models() else { return Ok(()) };
+        let problems = check_folder(folder.to_owned(), &self.settings.limits)?;
+        let lines = Vec::from_iter(
+            problems.iter().map(|problem| format!("cannot load {}", printable(problem.message()))),
+        );
+        ensure!(
+            problems.is_empty(),
+            "{}\nmend or remove each, or pass --allow-failed-models",
+            lines.join("\n")
+        );
+        Ok(writeln!(std::io::stdout(), "the models can be read")?)
     }
 
     pub async fn run(self) -> Result<()> {

@@ -49,7 +49,14 @@ impl Server {
             .unzip();
         let mut diagnosis = doctor::choose_backend(&config).await?;
         let supervisor = Arc::new(devices::start(&config, &mut diagnosis, &users.server).await?);
-        let models = Models::start(config.models.clone(), config.limits, &supervisor, &users.server).await?;
+        let models = Models::start(
+            config.models.clone(),
+            config.allow_failed_models,
+            config.limits,
+            &supervisor,
+            &users.server,
+        )
+        .await?;
         let compiler = ChildCompiler { limits: config.limits, libraries: diagnosis.selection() };
         let examiner = Examiner::new(config.libraries.survey_options());
         let front = Arc::new(Front {

@@ -10,7 +10,7 @@ use telegpu_front::auth::file::{Entry, digest_of, new_token};
 use telegpu_front::auth::{Claim, file};
 use telegpu_graph::{Size, say};
 use telegpu_reports::login_line;
-use telegpu_runtime::settings::{TomlFile, values};
+use telegpu_runtime::settings::{TextFile, values};
 use toml_edit::{DocumentMut, Item, Table, TableLike, Value};
 
 use crate::config::{Readers, lock_folder, write_whole};
@@ -242,9 +242,9 @@ fn edit(
         path.display()
     );
     let old = if is_new {
-        TomlFile { path: path.to_owned(), text: format!("version = {}\n", file::VERSION) }
+        TextFile { path: path.to_owned(), text: format!("version = {}\n", file::VERSION) }
     } else {
-        TomlFile::read(path)?
+        TextFile::read(path)?
     };
     let entries = file::parse(&old)?;
     let mut document: DocumentMut = old.text.parse()?;

@@ -68,6 +68,8 @@ def test_its_commands_start_reload_and_stop_a_server_within_its_system_calls(tmp
         run(*shlex.split(check))
         run(*shlex.split(substituted(hang_up, {"$MAINPID": server.pid})))
         assert b"RELOADING=1" in manager.recv(4096) and b"READY=1" in manager.recv(4096)
+        config.write_text('models = "unmounted"')
+        run(*shlex.split(check))
         config.write_text("listne = 1")
         assert "Did you mean listen?" in attempt(*shlex.split(check)).stderr
 

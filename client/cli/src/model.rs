@@ -7,7 +7,7 @@ use clap::Subcommand;
 use serde_json::Value;
 use telegpu_files::note;
 use telegpu_graph::{Quoted, printable, say};
-use telegpu_reports::{model_json, models_table, trial_notes};
+use telegpu_reports::{model_json, model_notes, models_table, versions_text};
 
 use crate::remote::Remote;
 
@@ -22,7 +22,7 @@ pub enum Command {
     /// Serve a model from the server's folder. If it does not load, what was served stays. For admins
     Load {
         name: String,
-        /// [default: the highest in the folder]
+        /// [default: those that the model's settings name, or else the highest in the folder]
         #[arg(long, value_name = "N")]
         version: Option<u64>,
     },
@@ -49,11 +49,11 @@ pub async fn run(remote: &Remote, command: Command) -> Result<()> {
             let model = connection.load_model(&name, version).await?;
             say(format_args!(
                 "serving version {} of {} on {}",
-                model.version(),
+                versions_text(&model),
                 Quoted(&name),
                 printable(&model.devices.join(", "))
             ));
-            for line in trial_notes(&model) {
+            for line in model_notes(&model) {
                 say(line);
             }
         }

@@ -9,5 +9,5 @@ mod usage;
 
 pub use doctor::machine::{findings_text, machine_text};
 pub use login_line::login_line;
-pub use models::{model_json, models_table, trial_notes};
+pub use models::{model_json, model_notes, models_table, versions_text};
 pub use usage::{UsageSample, usage_tables};

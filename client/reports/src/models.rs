@@ -31,6 +31,7 @@ pub fn model_json(model: &ModelInfo) -> Value {
         "state": model_state(model),
         "problem": Some(&model.problem).filter(|problem| !problem.is_empty()),
         "version": model.version,
+        "versions": model.versions,
         "devices": model.devices,
         "precision": model.precision_type().map(|dtype| dtype.name()),
         "weight_bytes": model.weight_bytes,
@@ -38,6 +39,7 @@ pub fn model_json(model: &ModelInfo) -> Value {
         "padded_lengths": model.padded_lengths,
         "max_length": model.max_length,
         "trials": Value::from_iter(model.trials.iter().map(trial)),
+        "ignored_settings": model.ignored_settings,
         "inputs": Value::from_iter(model.inputs.iter().map(tensor)),
         "outputs": Value::from_iter(model.outputs.iter().map(tensor)),
     })
@@ -47,7 +49,7 @@ pub fn models_table(models: &[ModelInfo]) -> String {
     let tensors = |tensors: &[ModelTensor]| Vec::from_iter(tensors.iter().map(signature)).join(", ");
     let row = |model: &ModelInfo| {
         let served = [
-            model.version().to_string(),
+            versions_text(model),
             model.devices.join(","),
             model.precision_type().map_or("as exported", |dtype| dtype.name()).to_owned(),
             Size(model.weight_bytes).to_string(),
@@ -66,7 +68,7 @@ pub fn models_table(models: &[ModelInfo]) -> String {
         ["model", "state", "version", "devices", "precision", "weights", "batches", "differences", "tensors"];
     let problems = models.iter().filter(|model| !model.problem.is_empty());
     let problems = problems.map(|model| format!("cannot load {}", printable(&model.problem)));
-    let notes = models.iter().flat_map(trial_notes);
+    let notes = models.iter().flat_map(model_notes);
     Vec::from_iter(table(heads, models.iter().map(row)).into_iter().chain(notes).chain(problems)).join("\n")
 }
 
@@ -89,10 +91,19 @@ fn differences(model: &ModelInfo) -> String {
     Vec::from_iter(model.trials.iter().map(difference)).join(", ")
 }
 
-/// Gives a line for each trial that did not pass.
-pub fn trial_notes(model: &ModelInfo) -> impl Iterator<Item = String> {
+/// Lists the versions that are served. The first release reports only one.
+pub fn versions_text(model: &ModelInfo) -> String {
+    let lower = model.versions.iter().filter(|&&version| version != model.version());
+    Vec::from_iter(lower.chain(&model.version).map(u64::to_string)).join(",")
+}
+
+/// Gives a line for each trial that did not pass, and one for the settings that are ignored.
+pub fn model_notes(model: &ModelInfo) -> impl Iterator<Item = String> {
     let noted = model.trials.iter().filter(|trial| !trial.note.is_empty());
-    noted.map(|trial| format!("{}: {}", Quoted(&model.name), printable(&trial.note)))
+    let ignored = (!model.ignored_settings.is_empty())
+        .then(|| format!("of config.pbtxt, these are ignored: {}", model.ignored_settings.join(", ")));
+    let notes = noted.map(|trial| trial.note.clone()).chain(ignored);
+    notes.map(|note| format!("{}: {}", Quoted(&model.name), printable(&note)))
 }
 
 /// Describes an input or an output, as in `input_ids ?×? i64`.

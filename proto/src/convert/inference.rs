@@ -29,8 +29,8 @@ const TYPES: [(DType, &str, DataType); DType::ALL.len()] = [
     (DType::F8E5M2, "FP8E5M2", DataType::TypeInvalid),
 ];
 
-/// These parameters are refused, because ignoring them would send a caller other data than it expects.
-const UNSUPPORTED_PARAMETERS: [&str; 2] = ["shared_memory_region", "classification"];
+/// This parameter is refused, because ignoring it would send a caller other data than it expects.
+const SHARED_MEMORY: &str = "shared_memory_region";
 
 /// Returns a type's name in metadata, and its number in a configuration.
 pub fn datatype(dtype: Option<DType>) -> (&'static str, DataType) {
@@ -53,7 +53,7 @@ impl ModelTrial {
 #[derive(Clone, Debug, Default)]
 pub struct InferenceCall {
     pub model: String,
-    /// An empty version asks for the one that is served.
+    /// An empty version asks for the highest that is served.
     pub version: String,
     pub inputs: Vec<(String, HostTensor)>,
     /// An empty list asks for all outputs.
@@ -102,7 +102,7 @@ impl Inference {
     }
 
     /// Converts it to the protocol's message.
-    pub fn encode(self, model_name: String, id: String) -> ModelInferResponse {
+    pub fn encode(self, model_name: String) -> ModelInferResponse {
         let parameters = [
             ("device", StringParam(self.run.device)),
             ("device_time_ns", Int64Param(self.run.device_time.as_nanos() as i64)),
@@ -116,7 +116,7 @@ impl Inference {
         ModelInferResponse {
             model_name,
             model_version: self.version,
-            id,
+            id: String::new(),
             parameters,
             outputs,
             raw_output_contents,
@@ -160,6 +160,7 @@ impl From<InferenceCall> for ModelInferRequest {
             model_name: call.model,
             model_version: call.version,
             id: String::new(),
+            parameters: HashMap::new(),
             inputs,
             outputs: call.outputs.into_iter().map(output).collect(),
             raw_input_contents,
@@ -213,10 +214,10 @@ fn spec(datatype: &str, shape: &[i64]) -> Result<TensorSpec> {
 }
 
 fn check_parameters(parameters: &HashMap<String, InferParameter>) -> Result<()> {
-    match UNSUPPORTED_PARAMETERS.iter().find(|&&name| parameters.contains_key(name)) {
-        Some(name) => refuse!(Unsupported, "the parameter {name} is not supported; use plain tensors"),
-        None => Ok(()),
+    if parameters.contains_key(SHARED_MEMORY) {
+        refuse!(Unsupported, "the parameter {SHARED_MEMORY} is not supported; use plain tensors");
     }
+    Ok(())
 }
 
 fn values(input: &mut InferInputTensor, raw: Option<Bytes>) -> Result<HostTensor> {

@@ -4,11 +4,15 @@
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use telegpu_graph::{Error, Quoted, Reason, Result, quoted_list, refuse};
 
+use crate::config::{ConfigFiles, TritonConfig, VersionPolicy, refusal};
+
 const MODEL_FILE: &str = "model.onnx";
 const CONFIG_FILE: &str = "model.toml";
+const TRITON_FILE: &str = "config.pbtxt";
 
 /// The file extensions of models in any format, so that one which is not ONNX gets a helpful error.
 const MODEL_ENDINGS: [&str; 19] = [
@@ -35,15 +39,66 @@ const MODEL_ENDINGS: [&str; 19] = [
 /// A file called `model` with one of these extensions only describes a model, and is not taken for one.
 const TEXT_ENDINGS: [&str; 7] = ["json", "md", "pbtxt", "toml", "txt", "yaml", "yml"];
 
+#[derive(Clone)]
 pub struct Folder(pub Option<PathBuf>);
 
 /// The files of one version of a model.
+#[derive(Clone)]
 pub struct ModelVersion {
     pub name: String,
     pub version: u64,
     /// The ONNX file, or why what lies in its place cannot be served.
     pub model: Result<PathBuf>,
-    pub config: Option<PathBuf>,
+    pub config: ConfigFiles,
+}
+
+impl ModelVersion {
+    pub fn title(&self) -> String {
+        format!("version {} of {}", self.version, Quoted(&self.name))
+    }
+}
+
+/// The versions of one model.
+pub struct Versions {
+    /// The highest comes first, and there is at least one.
+    all: Vec<ModelVersion>,
+    /// An admin can still load a version by its number if the policy is broken.
+    policy: Result<VersionPolicy>,
+}
+
+impl Versions {
+    pub fn find(&self, version: u64) -> Result<&ModelVersion> {
+        self.all.iter().find(|found| found.version == version).ok_or_else(|| {
+            let name = Quoted(&self.all[0].name);
+            let numbers =
+                Vec::from_iter(self.all.iter().rev().map(|found| found.version.to_string())).join(", ");
+            Reason::ModelNotFound
+                .error(format!("the folder has no version {version} of {name}; it has {numbers}"))
+        })
+    }
+
+    /// Returns those that the model's policy allows, and how many of them it wants served.
+    pub fn allowed(&self) -> Result<(Vec<ModelVersion>, usize)> {
+        let policy = self.policy.clone()?;
+        if let VersionPolicy::These(pinned) = &policy {
+            pinned.iter().try_for_each(|&version| self.find(version).map(drop))?;
+        }
+        let allowed = Vec::from_iter(self.all.iter().filter(|found| policy.allows(found.version)).cloned());
+        if allowed.is_empty() {
+            refuse!(
+                InvalidRequest,
+                "the version policy of {} lists no version; add one",
+                Quoted(&self.all[0].name)
+            );
+        }
+        Ok((allowed, policy.count()))
+    }
+
+    /// Returns those that should be served.
+    pub fn wanted(&self) -> Result<Vec<ModelVersion>> {
+        let (allowed, count) = self.allowed()?;
+        Ok(allowed.into_iter().take(count).collect())
+    }
 }
 
 impl Folder {
@@ -51,8 +106,7 @@ impl Folder {
         Ok(self.scan()?.into_iter().map(|found| found.name).collect())
     }
 
-    /// Returns a model's versions, lowest first.
-    pub fn versions(&self, name: &str) -> Result<Vec<ModelVersion>> {
+    pub fn versions(&self, name: &str) -> Result<Versions> {
         if self.0.is_none() {
             refuse!(ModelNotFound, "the server has no folder of models; start it with --models DIR");
         }
@@ -84,21 +138,9 @@ impl Folder {
                 );
             }
         }
-        Ok(versions)
-    }
-
-    /// Returns the given version of a model or, without one, the highest.
-    pub fn find(&self, name: &str, version: Option<u64>) -> Result<ModelVersion> {
-        let versions = self.versions(name)?;
-        let numbers = Vec::from_iter(versions.iter().map(|found| found.version.to_string())).join(", ");
-        versions.into_iter().rfind(|found| version.is_none_or(|version| found.version == version)).ok_or_else(
-            || {
-                let name = Quoted(name);
-                let version = version.unwrap_or_default();
-                Reason::ModelNotFound
-                    .error(format!("the folder has no version {version} of {name}; it has {numbers}"))
-            },
-        )
+        versions.reverse();
+        let policy = versions[0].config.version_policy().map_err(|error| error.within(versions[0].title()));
+        Ok(Versions { all: versions, policy })
     }
 
     fn scan(&self) -> Result<Vec<ModelVersion>> {
@@ -129,12 +171,9 @@ fn exists(path: &Path) -> bool {
 
 /// Returns the model versions in one entry of the `--models` folder. A model without a numbered folder has version 1.
 fn versions_in(entry: &str, path: &Path) -> Vec<ModelVersion> {
-    let new_version = |name: &str, version, model, configs: [PathBuf; 2]| ModelVersion {
-        name: name.to_owned(),
-        version,
-        model,
-        config: configs.into_iter().find(|config| exists(config)),
-    };
+    let new_version =
+        |name: &str, version, model, config| ModelVersion { name: name.to_owned(), version, model, config };
+    let present = |path: PathBuf| exists(&path).then_some(path);
     if !path.exists() && !entry.contains('.') {
         let problem = format!("{} is a link that leads nowhere; mend it, or remove it", path.display());
         return vec![new_version(entry, 1, Err(Reason::InvalidRequest.error(problem)), Default::default())];
@@ -146,12 +185,22 @@ fn versions_in(entry: &str, path: &Path) -> Vec<ModelVersion> {
             ending if MODEL_ENDINGS.contains(&ending) => Err(not_onnx(entry, &format!("{name}.onnx"))),
             _ => return Vec::new(),
         };
-        let configs = [path.with_extension("toml"), path.with_file_name(name).join(CONFIG_FILE)];
-        return vec![new_version(name, 1, model, configs)];
+        let shared =
+            present(path.with_extension("toml")).or(present(path.with_file_name(name).join(CONFIG_FILE)));
+        return vec![new_version(name, 1, model, ConfigFiles { shared, ..Default::default() })];
     }
+    let triton = present(path.join(TRITON_FILE)).map(|file| TritonConfig::read(&file).map(Arc::new));
+    let (triton, problem) = match triton.transpose() {
+        Ok(triton) => (triton, None),
+        Err(error) => (None, Some(refusal(error))),
+    };
+    let file_name = triton.as_ref().and_then(|triton| triton.file_name.as_deref()).unwrap_or(MODEL_FILE);
+    let shared = ConfigFiles { own: None, shared: present(path.join(CONFIG_FILE)), triton: triton.clone() };
     let version_in = |version, folder: &Path| {
-        let configs = [folder.join(CONFIG_FILE), path.join(CONFIG_FILE)];
-        Some(new_version(entry, version, model_in(folder)?, configs))
+        let own = present(folder.join(CONFIG_FILE)).filter(|_| folder != path);
+        let model = model_in(folder, file_name)?;
+        let model = problem.clone().map_or(model, Err);
+        Some(new_version(entry, version, model, ConfigFiles { own, ..shared.clone() }))
     };
     let inside = entries(path).unwrap_or_default();
     let numbered = inside.iter().filter(|(_, folder)| folder.is_dir());
@@ -159,27 +208,33 @@ fn versions_in(entry: &str, path: &Path) -> Vec<ModelVersion> {
         Vec::from_iter(numbered.filter_map(|(name, folder)| version_in(name.parse().ok()?, folder)));
     let unnumbered = version_in(1, path).filter(|found| found.model.is_ok() || versions.is_empty());
     versions.extend(unnumbered);
+    if versions.is_empty() && (triton.is_some() || problem.is_some()) {
+        let lack =
+            format!("it has a {TRITON_FILE}, but no model; put {} in a folder called 1", Quoted(file_name));
+        let problem = problem.clone().unwrap_or_else(|| Reason::InvalidRequest.error(lack));
+        versions.push(new_version(entry, 1, Err(problem), shared.clone()));
+    }
     versions
 }
 
 /// Returns a folder's ONNX file or why it cannot be served, or `None` if the folder holds no model of any kind.
-fn model_in(folder: &Path) -> Option<Result<PathBuf>> {
-    let usual = folder.join(MODEL_FILE);
+fn model_in(folder: &Path, file_name: &str) -> Option<Result<PathBuf>> {
+    let usual = folder.join(file_name);
     // Triton's layout puts a model with external data in a folder that is itself called `model.onnx`.
     let file = if usual.is_dir() { usual.join(MODEL_FILE) } else { usual.clone() };
     if exists(&file) && !file.is_dir() {
         return Some(Ok(file));
     }
-    let refusal = |problem: String| Some(Err(Reason::InvalidRequest.error(problem)));
+    let unusable = |problem: String| Some(Err(Reason::InvalidRequest.error(problem)));
     if usual.is_dir() {
-        return refusal(format!(
-            "{MODEL_FILE} is a folder with no {MODEL_FILE} in it; give the model's file that name"
+        return unusable(format!(
+            "{file_name} is a folder with no {MODEL_FILE} in it; give the model's file that name"
         ));
     }
     let mut files = Vec::new();
     match entries(folder) {
         Err(error) => {
-            return refusal(format!("cannot read its folder: {error}; let the server's account read it"));
+            return unusable(format!("cannot read its folder: {error}; let the server's account read it"));
         }
         Ok(inside) => {
             for (name, path) in inside {
@@ -192,11 +247,11 @@ fn model_in(folder: &Path) -> Option<Result<PathBuf>> {
     let onnx_files = Vec::from_iter(files.iter().filter(|file| file.to_lowercase().ends_with(".onnx")));
     if !onnx_files.is_empty() {
         let found = quoted_list(onnx_files.into_iter().map(String::as_str));
-        return refusal(format!(
-            "its folder has {found}, but no {MODEL_FILE}; move the one to serve there, under that name"
+        return unusable(format!(
+            "its folder has {found}, but no {file_name}; move the one to serve there, under that name"
         ));
     }
-    files.iter().find(|file| is_model_file(file)).map(|file| Err(not_onnx(file, MODEL_FILE)))
+    files.iter().find(|file| is_model_file(file)).map(|file| Err(not_onnx(file, file_name)))
 }
 
 fn is_model_file(path: &str) -> bool {

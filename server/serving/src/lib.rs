@@ -6,6 +6,8 @@
 //! together and takes apart.
 
 mod batch;
+mod check;
+mod classes;
 mod config;
 mod folder;
 mod host;
@@ -13,6 +15,7 @@ mod layout;
 mod model;
 mod models;
 mod packing;
+mod parameters;
 mod probe;
 mod queue;
 mod replica;
@@ -21,6 +24,7 @@ mod served;
 mod statistics;
 mod trial;
 
+pub use check::check_folder;
 pub use layout::Port;
 pub use models::Models;
 pub use served::Served;

@@ -28,6 +28,8 @@ pub struct Model {
     trials: Vec<ModelTrial>,
     input_positions: HashMap<String, usize>,
     output_positions: HashMap<String, usize>,
+    /// The positions of the outputs that `config.pbtxt` names, or else of all.
+    usual_outputs: Vec<usize>,
 }
 
 impl Model {
@@ -38,9 +40,9 @@ impl Model {
         limits: &Limits,
     ) -> Result<(Self, Option<Self>)> {
         let path = model?;
-        let config = config.map_or_else(|| Ok(ModelConfig::default()), |path| ModelConfig::read(&path))?;
+        let config = config.read()?;
         let mut exported = telegpu_onnx::Model::from_onnx(path, true)?;
-        if let Some(pooling) = config.pooling() {
+        if let Some(pooling) = &config.pooling {
             let has_one_input = exported.definition.inputs.len() == exported.weights.len() + 1;
             if pooling.method == PoolingMethod::Mean && has_one_input && config.padding.is_some() {
                 refuse!(
@@ -48,7 +50,7 @@ impl Model {
                     "the model has no mask beside its input, so a mean would count the padding; remove [padding]"
                 );
             }
-            exported = exported.with_pooling(&pooling)?;
+            exported = exported.with_pooling(pooling)?;
         }
         let prepare = |mut model: telegpu_onnx::Model| {
             let nodes = model.definition.node_count();
@@ -61,8 +63,19 @@ impl Model {
             }
             let graph = Arc::new(Graph::check(&model.definition)?);
             let weights =
-                graph.inputs().iter().filter_map(|input| model.weights.remove(&input.name)).collect();
-            Self::new(name.clone(), version, config.clone(), graph, weights)
+                Vec::from_iter(graph.inputs().iter().filter_map(|input| model.weights.remove(&input.name)));
+            let with = |config| Self::new(name.clone(), version, config, graph.clone(), weights.clone());
+            match with(config.clone()) {
+                // Triton batches models whose shapes do not show that they may be, and those still work unbatched.
+                Err(_) if config.is_batching_inherited => {
+                    let mut config = ModelConfig { batching: None, ..config.clone() };
+                    config
+                        .ignored
+                        .push("max_batch_size (the model's shapes do not allow batches)".to_owned());
+                    with(config)
+                }
+                outcome => outcome,
+            }
         };
         match config.precision {
             None => Ok((prepare(exported)?, None)),
@@ -85,7 +98,15 @@ impl Model {
         for (port, filler) in layout.inputs.iter().filter_map(|port| Some((port, port.filler.as_ref()?))) {
             check_indices(port, filler).map_err(|error| error.within("[padding]"))?;
         }
+        let all = 0..layout.outputs.len();
+        let is_declared = |output: &usize| config.declared_outputs.contains(&layout.outputs[*output].name);
+        let declared = Vec::from_iter(all.clone().filter(is_declared));
         Ok(Self {
+            usual_outputs: if declared.is_empty() || config.pooling.is_some() {
+                all.collect()
+            } else {
+                declared
+            },
             input_positions: positions(&layout.inputs),
             output_positions: positions(&layout.outputs),
             trials: Vec::new(),
@@ -152,11 +173,11 @@ impl Model {
         self.sequence.explain(error, self.sequence.length_of(inputs))
     }
 
-    /// Returns the positions of the named outputs, or of all outputs if no name is given.
+    /// Returns the positions of the named outputs, or of the usual ones if no name is given.
     pub fn find_outputs(&self, names: &[String]) -> Result<Vec<usize>> {
         let ports = &self.layout.outputs;
         if names.is_empty() {
-            return Ok((0..ports.len()).collect());
+            return Ok(self.usual_outputs.clone());
         }
         let mut is_found = vec![false; ports.len()];
         let find = |name: &String| {
@@ -188,6 +209,21 @@ impl Model {
         [inputs, &known(&self.weights)].concat()
     }
 
+    pub fn ignored_settings(&self) -> Vec<String> {
+        let mut ignored = self.config.ignored.clone();
+        for (kind, declared, known) in [
+            ("input", &self.config.declared_inputs, &self.input_positions),
+            ("output", &self.config.declared_outputs, &self.output_positions),
+        ] {
+            let unknown =
+                Vec::from_iter(declared.iter().filter(|&name| !known.contains_key(name)).map(String::as_str));
+            if !unknown.is_empty() {
+                ignored.push(format!("{kind} {} (the model has no such {kind})", quoted_list(unknown)));
+            }
+        }
+        ignored
+    }
+
     pub fn describe(&self) -> ModelInfo {
         ModelInfo {
             version: Some(self.version),
@@ -199,6 +235,7 @@ impl Model {
             outputs: self.layout.outputs.iter().map(Port::describe).collect(),
             max_length: self.sequence.longest,
             trials: self.trials.clone(),
+            ignored_settings: self.ignored_settings(),
             ..ModelInfo::default()
         }
     }

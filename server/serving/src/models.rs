@@ -1,6 +1,6 @@
 //! Loads and unloads models, and finds them by name.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -13,7 +13,7 @@ use telegpu_runtime::users::User;
 use tokio::runtime::Handle;
 use tokio::sync::{Mutex, Notify};
 
-use crate::folder::{Folder, ModelVersion};
+use crate::folder::{Folder, ModelVersion, Versions};
 use crate::host::Host;
 use crate::model::Model;
 use crate::{Served, trial};
@@ -30,16 +30,20 @@ pub struct Models {
 
 #[derive(Default)]
 struct Entry {
-    served: Option<Arc<Served>>,
+    served: BTreeMap<u64, Arc<Served>>,
     is_loading: bool,
+    /// Whether the server is not ready for the sake of this model, which failed at the start.
+    holds_back: bool,
     /// Why the latest load failed.
     problem: Option<Error>,
 }
 
 impl Models {
-    /// Serves the highest version of each model that loads.
+    /// Serves each model as its version policy says. Unless failures are allowed, one keeps the server from being ready,
+    /// so that a bad rollout never replaces good servers.
     pub async fn start(
         folder: Option<PathBuf>,
+        allows_failures: bool,
         limits: Limits,
         supervisor: &Arc<Supervisor>,
         server: &User,
@@ -49,6 +53,7 @@ impl Models {
             server: server.clone(),
             limits,
             readiness_changed: Notify::new(),
+            statistics: Default::default(),
         };
         let models = Self {
             folder: Folder(folder),
@@ -57,31 +62,62 @@ impl Models {
             changing: Mutex::default(),
             runtime: Handle::current(),
         };
-        let names = models.folder.names()?;
+        let names = models.in_folder(Folder::names).await?;
         if let Some(path) = models.folder.0.as_ref().filter(|_| names.is_empty()) {
             tracing::warn!("{} holds no NAME.onnx and no NAME/VERSION/model.onnx", path.display());
         }
         for name in names {
-            let problem = match models.folder.versions(&name) {
-                Ok(versions) => models.serve_highest_working(versions).await,
-                Err(error) => Some(noted(error)),
-            };
-            models.entries.write().entry(name).or_default().problem = problem;
+            let problem = models.serve_what_loads(&name).await.err();
+            let holds_back = problem.is_some() && !allows_failures;
+            if holds_back {
+                tracing::error!(
+                    "the server stays unready until {} is loaded or unloaded; --allow-failed-models turns that off",
+                    Quoted(&name)
+                );
+            }
+            let mut entries = models.entries.write();
+            let entry = entries.entry(name).or_default();
+            entry.problem = problem;
+            entry.holds_back = holds_back;
         }
         Ok(Arc::new(models))
     }
 
-    /// Serves the highest version that loads. Returns the error of the highest version, if that one failed.
-    async fn serve_highest_working(&self, versions: Vec<ModelVersion>) -> Option<Error> {
-        let mut problem = None;
-        for found in versions.into_iter().rev() {
-            let Err(error) = self.serve(found).await else { break };
-            problem.get_or_insert(error);
-        }
-        problem
+    /// A disk can be slow, and must hold up neither a connection nor the server's signals.
+    async fn in_folder<T: Send + 'static>(
+        &self,
+        read: impl FnOnce(&Folder) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let folder = self.folder.clone();
+        tokio::task::spawn_blocking(move || read(&folder)).await.map_err(Error::internal)?
     }
 
-    /// Loads a version of a model for an admin. The load goes on even if the caller leaves.
+    async fn versions_in_folder(&self, name: &str) -> Result<Versions> {
+        let name = name.to_owned();
+        self.in_folder(move |folder| folder.versions(&name)).await
+    }
+
+    /// Serves the versions that the policy wants, with lower ones in place of those that fail. Returns the first failure.
+    async fn serve_what_loads(&self, name: &str) -> Result<()> {
+        let (allowed, count) =
+            self.versions_in_folder(name).await.and_then(|versions| versions.allowed()).map_err(noted)?;
+        let mut outcome = Ok(());
+        let mut loaded = Vec::new();
+        for found in allowed {
+            if loaded.len() == count {
+                break;
+            }
+            match self.warm(found).await {
+                Ok(served) => loaded.push(served),
+                Err(error) => outcome = outcome.and(Err(error)),
+            }
+        }
+        self.switch_over(name, loaded, &BTreeSet::new());
+        outcome
+    }
+
+    /// Loads a model for an admin: the given version, or else those that its policy wants. The load goes on even if the
+    /// caller leaves.
     pub async fn load(
         self: &Arc<Self>,
         caller: &User,
@@ -92,36 +128,71 @@ impl Models {
         let models = self.clone();
         let loading = self.runtime.spawn(async move {
             let _alone = models.changing.lock().await;
-            models.serve(models.folder.find(&name, version)?).await
+            let versions = models.versions_in_folder(&name).await?;
+            let Some(version) = version else {
+                return models.replace(&name, versions.wanted(), &BTreeSet::new()).await;
+            };
+            // A version that the policy wants joins the others that it wants. Any other is a rollback, and replaces them.
+            let wanted = BTreeSet::from_iter(versions.wanted().iter().flatten().map(|found| found.version));
+            let kept = if wanted.contains(&version) { wanted } else { BTreeSet::new() };
+            models.replace(&name, Ok(vec![versions.find(version)?.clone()]), &kept).await
         });
         loading.await.map_err(Error::internal)?
     }
 
-    async fn serve(&self, found: ModelVersion) -> Result<ModelInfo> {
-        let name = found.name.clone();
-        let version = found.version;
+    /// Serves all of the new versions or, if one fails, changes nothing.
+    async fn replace(
+        &self,
+        name: &str,
+        new: Result<Vec<ModelVersion>>,
+        kept: &BTreeSet<u64>,
+    ) -> Result<ModelInfo> {
+        self.entries.write().entry(name.to_owned()).or_default().is_loading = true;
+        let loading = async {
+            let mut loaded = Vec::new();
+            for found in new.map_err(noted)? {
+                loaded.push(self.warm(found).await?);
+            }
+            Ok(loaded)
+        };
+        let loaded = loading.await.inspect_err(|error: &Error| {
+            let mut entries = self.entries.write();
+            let entry = entries.entry(name.to_owned()).or_default();
+            entry.is_loading = false;
+            entry.problem = Some(error.clone());
+        })?;
+        Ok(self.switch_over(name, loaded, kept))
+    }
+
+    /// Reads a version, tries it, and warms it. It takes no requests yet.
+    async fn warm(&self, found: ModelVersion) -> Result<Arc<Served>> {
+        let title = found.title();
         let limits = self.host.limits;
-        self.entries.write().entry(name.clone()).or_default().is_loading = true;
         let loading = async {
             let read = tokio::task::spawn_blocking(move || Model::read(found, &limits)).await;
             let (model, exported) = read.map_err(Error::internal)??;
+            log_ignored(&title, &model);
             let model = trial::try_out(model, exported, &self.host).await?;
             Served::start(model, &self.host).await
         };
-        let loaded = loading
-            .await
-            .map_err(|error| noted(error.within(format_args!("version {version} of {}", Quoted(&name)))));
+        loading.await.map_err(|error| noted(error.within(&title)))
+    }
+
+    fn switch_over(&self, name: &str, loaded: Vec<Arc<Served>>, kept: &BTreeSet<u64>) -> ModelInfo {
         let mut entries = self.entries.write();
-        let entry = entries.entry(name.clone()).or_default();
-        entry.is_loading = false;
-        entry.problem = loaded.as_ref().err().cloned();
-        let old = entry.served.replace(loaded?);
-        let info = entry.describe(&name);
+        let entry = entries.entry(name.to_owned()).or_default();
+        let old = std::mem::take(entry);
+        let staying = old.served.values().filter(|served| kept.contains(&served.model.version));
+        entry.served = staying.chain(&loaded).map(|served| (served.model.version, served.clone())).collect();
+        let info = entry.describe(name);
         drop(entries);
         drop(old);
         self.host.readiness_changed.notify_one();
-        tracing::info!("serving version {version} of {} on {}", Quoted(&name), info.devices.join(", "));
-        Ok(info)
+        for served in loaded {
+            let devices = served.describe().devices.join(", ");
+            tracing::info!("serving version {} of {} on {devices}", served.model.version, Quoted(name));
+        }
+        info
     }
 
     /// Stops serving a model. Its memory is freed once the requests that it has taken are answered.
@@ -129,7 +200,7 @@ impl Models {
         check_admin(caller)?;
         let _alone = self.changing.lock().await;
         let removed = self.entries.write().remove(name);
-        if removed.is_none() && !self.folder.names()?.contains(name) {
+        if removed.is_none() && !self.in_folder(Folder::names).await?.contains(name) {
             return Err(self.not_found(name));
         }
         self.host.readiness_changed.notify_one();
@@ -137,26 +208,40 @@ impl Models {
         Ok(())
     }
 
-    /// Finds a served model. An empty version means whichever one is served.
+    /// Finds a served model. An empty version means the highest that is served.
     pub fn find(&self, name: &str, version: &str) -> Result<Arc<Served>> {
-        let served = self.entries.read().get(name).and_then(|entry| entry.served.clone());
-        let served = served.ok_or_else(|| self.not_found(name))?;
-        if !version.is_empty() && version.parse() != Ok(served.model.version) {
+        let entries = self.entries.read();
+        let Some(served) = entries.get(name).map(|entry| &entry.served).filter(|served| !served.is_empty())
+        else {
+            drop(entries);
+            return Err(self.not_found(name));
+        };
+        let found = match version {
+            "" => served.values().next_back(),
+            _ => version.parse().ok().and_then(|version| served.get(&version)),
+        };
+        let Some(found) = found else {
+            let numbers = Vec::from_iter(served.keys().map(u64::to_string)).join(", ");
+            let verb = if served.len() == 1 { "is" } else { "are" };
             refuse!(
                 ModelNotFound,
-                "version {} of {} is not served, but {} is; leave the version out",
+                "version {} of {} is not served, but {numbers} {verb}; leave the version out",
                 Quoted(version),
-                Quoted(name),
-                served.model.version
+                Quoted(name)
             );
-        }
-        Ok(served)
+        };
+        Ok(found.clone())
+    }
+
+    /// Gives a model's served versions, lowest first.
+    pub fn versions_of(&self, name: &str) -> Vec<Arc<Served>> {
+        self.entries.read().get(name).map(Entry::versions).unwrap_or_default()
     }
 
     fn not_found(&self, name: &str) -> Error {
         let entries = self.entries.read();
         let served =
-            entries.iter().filter(|(_, entry)| entry.served.is_some()).map(|(name, _)| name.as_str());
+            entries.iter().filter(|(_, entry)| !entry.served.is_empty()).map(|(name, _)| name.as_str());
         let why = match entries.get(name) {
             _ if self.folder.0.is_none() => "the server was started without --models".to_owned(),
             Some(Entry { is_loading: true, .. }) => "it is still loading".to_owned(),
@@ -167,27 +252,28 @@ impl Models {
     }
 
     /// Lists the models that are served, are loading or have failed to load.
-    pub fn known(&self) -> Vec<(ModelInfo, Option<Arc<Served>>)> {
-        self.entries.read().iter().map(|(name, entry)| (entry.describe(name), entry.served.clone())).collect()
+    pub fn known(&self) -> Vec<(ModelInfo, Vec<Arc<Served>>)> {
+        self.entries.read().iter().map(|(name, entry)| (entry.describe(name), entry.versions())).collect()
     }
 
     /// Lists the known models, together with those that are in the folder but were never loaded.
-    pub async fn list(self: &Arc<Self>) -> Vec<ModelInfo> {
-        // A disk can be slow, and must not hold up the connection's thread.
-        let models = self.clone();
-        let names = tokio::task::spawn_blocking(move || models.folder.names().unwrap_or_default()).await;
+    pub async fn list(&self) -> Vec<ModelInfo> {
+        let names = self.in_folder(Folder::names).await;
         let in_folder = names.unwrap_or_default().into_iter().map(|name| Entry::default().describe(&name));
         let all = in_folder.chain(self.known().into_iter().map(|(info, _)| info));
         BTreeMap::from_iter(all.map(|info| (info.name.clone(), info))).into_values().collect()
     }
 
-    /// Fails unless every served model is on a device.
+    /// Fails unless every served model is on a device, and none that failed at the start is still missing.
     pub fn check_ready(&self) -> Result<()> {
-        self.entries
-            .read()
-            .values()
-            .flat_map(|entry| &entry.served)
-            .try_for_each(|served| served.check_ready())
+        for entry in self.entries.read().values() {
+            if entry.holds_back {
+                // Probes need no token, so this names no model.
+                refuse!(ModelNotFound, "a model failed to load at the start; `telegpu model list` says why");
+            }
+            entry.served.values().try_for_each(|served| served.check_ready())?;
+        }
+        Ok(())
     }
 
     /// Waits until a model's readiness may have changed. Only one task may wait here, and it must watch the
@@ -198,16 +284,28 @@ impl Models {
 }
 
 impl Entry {
+    fn versions(&self) -> Vec<Arc<Served>> {
+        self.served.values().cloned().collect()
+    }
+
     fn describe(&self, name: &str) -> ModelInfo {
-        let info = self.served.as_deref().map(Served::describe).unwrap_or_default();
+        let info = self.served.values().next_back().map(|served| served.describe()).unwrap_or_default();
         let state = match self {
             _ if !info.devices.is_empty() => ModelState::Ready,
-            Self { served: Some(_), .. } | Self { is_loading: true, .. } => ModelState::Loading,
+            _ if self.is_loading || !self.served.is_empty() => ModelState::Loading,
             Self { problem: Some(_), .. } => ModelState::Failed,
             _ => ModelState::Unloaded,
         };
+        let versions = self.served.keys().copied().collect();
         let problem = self.problem.as_ref().map(Error::to_string).unwrap_or_default();
-        ModelInfo { name: name.to_owned(), state: state.into(), problem, ..info }
+        ModelInfo { name: name.to_owned(), state: state.into(), problem, versions, ..info }
+    }
+}
+
+fn log_ignored(title: &str, model: &Model) {
+    let ignored = model.ignored_settings();
+    if !ignored.is_empty() {
+        tracing::warn!("{title}: of config.pbtxt, these are ignored: {}", printable(&ignored.join(", ")));
     }
 }
 

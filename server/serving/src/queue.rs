@@ -30,6 +30,8 @@ pub struct Call {
     /// The extents of the request's free axes, which must match within a batch. It is `None` if the request runs alone.
     pub batch_key: Option<Vec<u64>>,
     pub arrived: Instant,
+    /// Among one user's calls, those with a lower number go first. It changes nothing for other users.
+    pub priority: u64,
     /// The estimated time of the failed runs that the request was part of. Its user is billed for that if it
     /// fails in the end.
     pub wasted: Duration,
@@ -113,7 +115,8 @@ impl Queue {
     pub fn push(&self, call: Call) -> bool {
         let mut state = self.state.lock();
         let calls = state.users.entry(call.user.clone()).or_default();
-        calls.push_back(call);
+        let last_ahead = calls.iter().rposition(|waiting| waiting.priority <= call.priority);
+        calls.insert(last_ahead.map_or(0, |position| position + 1), call);
         if calls.len() == 1 {
             self.new_user.notify_waiters();
         }

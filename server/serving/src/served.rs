@@ -7,17 +7,19 @@ use futures_util::future::try_join_all;
 use rand::seq::IteratorRandom;
 use telegpu_graph::{Error, Quoted, Reason, Result, printable};
 use telegpu_proto::TENSOR_ENVELOPE_BYTES;
-use telegpu_proto::inference::{Inference, InferenceCall, ModelInferRequest};
+use telegpu_proto::inference::{Inference, InferenceCall, ModelInferRequest, ModelInferResponse};
 use telegpu_proto::v1::ModelInfo;
 use telegpu_runtime::commands::check_reply_size;
-use telegpu_runtime::leases::{Backlog, Charge};
+use telegpu_runtime::leases::{Background, Backlog, Charge};
 use telegpu_runtime::poller;
 use telegpu_runtime::supervisor::Link;
 use telegpu_runtime::users::User;
 use tokio::sync::oneshot;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
+use super::classes::encode_with_classes;
 use super::model::Model;
+use super::parameters::Parameters;
 use super::queue::{Call, Queue, Reply};
 use super::replica::Replica;
 use super::statistics::Statistics;
@@ -30,7 +32,7 @@ const FAILURE_PAUSE: Duration = Duration::from_secs(2);
 
 pub struct Served {
     pub model: Arc<Model>,
-    pub statistics: Statistics,
+    pub statistics: Arc<Statistics>,
     pub(super) queue: Queue,
     pub(super) host: Arc<Host>,
     _restorers: DropGuard,
@@ -70,7 +72,7 @@ impl Served {
         let replicas = try_join_all(Vec::from_iter(loads)).await?;
         let links = Vec::from_iter(replicas.iter().map(|replica| replica.scheduler.link.clone()));
         let served = Arc::new(Self {
-            statistics: Statistics::new(&model.name),
+            statistics: host.statistics_of(&model.name, model.version),
             queue: Queue::new(
                 replicas,
                 model.config.instances as usize,
@@ -96,29 +98,51 @@ impl Served {
         self: &Arc<Self>,
         user: &User,
         backlog: &Arc<Backlog>,
+        background: &Background,
         request: ModelInferRequest,
-    ) -> Result<(Inference, Arc<Charge>)> {
+    ) -> Result<(ModelInferResponse, Arc<Charge>)> {
         let arrived = Instant::now();
         let failure = self.statistics.failure_unless_disarmed(arrived);
-        let outcome = async {
-            let Admitted { call, reply, apart } = self.admit(user, backlog, request, arrived)?;
-            let mut waiting = DequeueOnDrop { reply, waits_in: Some((&self.queue, user)) };
-            if let Some(replica) = apart {
-                // A separate task runs the call, since this future is not polled while its caller does not
-                // read, and must not hold a turn then.
-                let served = self.clone();
-                tokio::spawn(async move { served.run_or_split(&replica, vec![call], false).await });
-            } else if self.queue.push(call) {
-                tokio::spawn(self.clone().drive());
-            }
-            let reply = (&mut waiting.reply).await;
-            waiting.waits_in = None;
-            poller::stay_awake();
-            let (outcome, charge) =
-                reply.map_err(|_| Reason::Internal.error("the request was dropped unanswered"))?;
-            Ok((outcome?, charge))
+        let Parameters { priority, timeout, class_counts } = Parameters::of(&request)?;
+        let config = &self.model.config;
+        let priority = priority.or(config.default_priority).unwrap_or(u64::MAX);
+        let running = self.enqueue(user, self.admit(user, backlog, request, arrived, priority)?);
+        let (inference, charge) = match timeout.or(config.default_timeout) {
+            Some(timeout) => Box::pin(tokio::time::timeout(timeout, running)).await.map_err(|_| {
+                Reason::DeadlineExceeded
+                    .error(format!("the request's timeout of {timeout:?} has passed; allow more time"))
+            })??,
+            None => running.await?,
         };
-        outcome.await.inspect(|_| failure.disarm())
+        failure.disarm();
+        if class_counts.is_empty() {
+            return Ok((inference.encode(self.model.name.clone()), charge));
+        }
+        let model = self.model.clone();
+        let max_bytes = self.host.limits.max_message;
+        let encode = async move { encode_with_classes(&model, inference, &class_counts, max_bytes) };
+        let response = background.clone().run(encode).await??;
+        let bytes = response.raw_output_contents.iter().map(|bytes| bytes.len() as u64).sum();
+        Ok((response, backlog.charge(bytes)))
+    }
+
+    async fn enqueue(self: &Arc<Self>, user: &User, admitted: Admitted) -> Result<(Inference, Arc<Charge>)> {
+        let Admitted { call, reply, apart } = admitted;
+        let mut waiting = DequeueOnDrop { reply, waits_in: Some((&self.queue, user)) };
+        if let Some(replica) = apart {
+            // A separate task runs the call, since this future is not polled while its caller does not
+            // read, and must not hold a turn then.
+            let served = self.clone();
+            tokio::spawn(async move { served.run_or_split(&replica, vec![call], false).await });
+        } else if self.queue.push(call) {
+            tokio::spawn(self.clone().drive());
+        }
+        let reply = (&mut waiting.reply).await;
+        waiting.waits_in = None;
+        poller::stay_awake();
+        let (outcome, charge) =
+            reply.map_err(|_| Reason::Internal.error("the request was dropped unanswered"))?;
+        Ok((outcome?, charge))
     }
 
     fn admit(
@@ -127,6 +151,7 @@ impl Served {
         backlog: &Arc<Backlog>,
         mut request: ModelInferRequest,
         arrived: Instant,
+        priority: u64,
     ) -> Result<Admitted> {
         backlog.refuse_if_full()?;
         let layout = &self.model.layout;
@@ -168,8 +193,19 @@ impl Served {
         let (reply, answer) = oneshot::channel();
         let user = user.clone();
         let wasted = Duration::ZERO;
-        let call =
-            Call { user, inputs, outputs, extent, reply_bytes, batch_key, arrived, wasted, charge, reply };
+        let call = Call {
+            user,
+            inputs,
+            outputs,
+            extent,
+            reply_bytes,
+            batch_key,
+            arrived,
+            priority,
+            wasted,
+            charge,
+            reply,
+        };
         Ok(Admitted { call, reply: answer, apart: alone.is_outsized().then_some(replica) })
     }
 

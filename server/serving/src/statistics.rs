@@ -1,4 +1,4 @@
-//! What a version of a model has done since it was loaded.
+//! What a version of a model has done since the server started.
 
 use std::time::{Duration, Instant, SystemTime};
 
@@ -32,8 +32,9 @@ pub struct Totals {
 }
 
 impl Statistics {
-    pub(super) fn new(model: &str) -> Self {
-        let labels = [("model", telegpu_runtime::logging::label_value(model))];
+    pub(super) fn new(model: &str, version: u64) -> Self {
+        let labels =
+            [("model", telegpu_runtime::logging::label_value(model)), ("version", version.to_string())];
         Self {
             totals: Mutex::default(),
             request_seconds: metrics::histogram!("telegpu_model_request_seconds", &labels),

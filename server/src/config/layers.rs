@@ -8,7 +8,7 @@ use std::path::Path;
 use anyhow::{Result, bail};
 use clap::builder::BoolishValueParser;
 use clap::{Arg, Command};
-use telegpu_runtime::settings::TomlFile;
+use telegpu_runtime::settings::TextFile;
 use toml::{Spanned, Value};
 
 const VERSION: i64 = 1;
@@ -27,7 +27,7 @@ pub fn with_variable(flag: Arg) -> Arg {
 /// Reads a config file into pairs of a flag's id and its value. Each value is checked by the parser of that
 /// flag in `command`.
 pub fn read_defaults(path: &Path, command: &Command) -> Result<Vec<(String, String)>> {
-    let file = TomlFile::read(path)?;
+    let file = TextFile::read(path)?;
     let mut entries = Vec::from_iter(file.parse::<BTreeMap<Spanned<String>, Value>>()?);
     entries.sort_by_key(|(key, _)| key.span().start);
     let flags = Vec::from_iter(command.get_arguments().filter(|flag| flag.get_id() != "config"));

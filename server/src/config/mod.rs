@@ -29,8 +29,11 @@ pub struct Config {
     #[arg(long, value_name = "LIST", value_parser = device_list)]
     pub devices: Option<BTreeSet<u32>>,
     /// Serve the ONNX models in this folder, which holds NAME.onnx or NAME/VERSION/model.onnx
-    #[arg(long, value_name = "DIR", value_parser = model_folder)]
+    #[arg(long, value_name = "DIR")]
     pub models: Option<PathBuf>,
+    /// Be ready even if a model fails to load at the start. `check` then leaves the models out
+    #[arg(long)]
+    pub allow_failed_models: bool,
     #[command(flatten)]
     pub libraries: Libraries,
     #[command(flatten)]

@@ -38,9 +38,11 @@ async fn every_models_name_is_a_label_of_its_own() {
     let flags = format!("--http 127.0.0.1:0 --models {}", models.path("").display());
     let mut server = Server::start(Backend::Cpu, &flags);
     let page = http_get(&server.daemon.announcement("monitoring on "), "/metrics");
-    for metric in ["telegpu_model_ready", "telegpu_model_request_seconds_count"] {
+    for (metric, end) in
+        [("telegpu_model_ready", "\"} "), ("telegpu_model_request_seconds_count", "\",version=")]
+    {
         let prefix = format!("{metric}{{model=\"");
-        let labels = page.lines().filter_map(|line| Some(line.strip_prefix(&prefix)?.rsplit_once("\"} ")?.0));
+        let labels = page.lines().filter_map(|line| Some(line.strip_prefix(&prefix)?.rsplit_once(end)?.0));
         assert_eq!(BTreeSet::from_iter(labels), names_and_labels.map(|(_, label)| label).into(), "{metric}");
     }
 }

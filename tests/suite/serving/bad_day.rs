@@ -52,7 +52,9 @@ async fn missed_deadlines_are_counted_and_a_frozen_worker_fails_its_requests() {
         let error = assert_refused(reply.await.unwrap(), Reason::DeviceUnavailable, "does not respond");
         assert!(error.is_retryable());
     }
-    assert!(http_get(&http, "/metrics").contains("telegpu_model_failures_total{model=\"m\"} 7"));
+    assert!(
+        http_get(&http, "/metrics").contains("telegpu_model_failures_total{model=\"m\",version=\"1\"} 7")
+    );
     drop(jam);
     eventually("it serves again", async || text.request(&model).await.is_ok()).await;
     text.embed(&model, 1.0).await;

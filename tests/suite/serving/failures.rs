@@ -69,7 +69,9 @@ async fn an_overflow_fails_only_its_own_request_and_is_counted(backend: Backend)
         }
     }
     assert_eq!(counts(&shop).await, (3, 1));
-    assert!(http_get(&http, "/metrics").contains("telegpu_model_failures_total{model=\"m\"} 1\n"));
+    assert!(
+        http_get(&http, "/metrics").contains("telegpu_model_failures_total{model=\"m\",version=\"1\"} 1\n")
+    );
     let updates = shop.server.cache().await.updates;
     assert!(request(1.0).await.unwrap().is_cache_hit);
     assert_eq!(shop.server.cache().await.updates, updates, "the bucket lost its tensors");

@@ -11,7 +11,9 @@ mod lengths;
 pub mod onnx;
 mod protocol;
 mod repository;
+mod rollouts;
 mod trials;
+mod triton;
 mod users;
 
 use std::path::Path;

@@ -155,9 +155,9 @@ async fn models_come_back_after_a_worker_is_replaced(backend: Backend) {
     let metrics = http_get(&http, "/metrics");
     for line in [
         "ready{model=\"m\"} 1",
-        "requests_total{model=\"m\"} 2",
-        "failures_total{model=\"m\"} 2",
-        "request_seconds_count{model=\"m\"} 2",
+        "requests_total{model=\"m\",version=\"1\"} 2",
+        "failures_total{model=\"m\",version=\"1\"} 2",
+        "request_seconds_count{model=\"m\",version=\"1\"} 2",
     ] {
         assert!(metrics.contains(&format!("telegpu_model_{line}\n")), "{line}: {metrics}");
     }

@@ -49,6 +49,8 @@ class ModelInfo:
     outputs: dict[str, Spec | None]
     max_length: int | None = None
     trials: list[ModelTrial] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)
+    ignored_settings: list[str] = field(default_factory=list)
 
 
 def _info(description: str) -> ModelInfo:

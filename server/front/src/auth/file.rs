@@ -7,7 +7,7 @@ use std::path::Path;
 use anyhow::{Result, bail};
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
-use telegpu_runtime::settings::{TomlFile, values};
+use telegpu_runtime::settings::{TextFile, values};
 use telegpu_runtime::users::Profile;
 use toml::Spanned;
 
@@ -83,10 +83,10 @@ pub fn digest_of(token: &[u8]) -> Digest {
 }
 
 pub fn read(path: &Path) -> Result<BTreeMap<String, Entry>> {
-    parse(&TomlFile::read(path)?)
+    parse(&TextFile::read(path)?)
 }
 
-pub fn parse(file: &TomlFile) -> Result<BTreeMap<String, Entry>> {
+pub fn parse(file: &TextFile) -> Result<BTreeMap<String, Entry>> {
     if file.text.trim().is_empty() {
         bail!(
             "{} is empty, as after a write that was cut short. Restore it from a copy, or stop the server and delete it to start again with no users",

@@ -83,12 +83,18 @@ fn record_device(device: &Device) {
     }
 }
 
-fn record_model((info, served): (ModelInfo, Option<Arc<Served>>)) {
+fn record_model((info, versions): (ModelInfo, Vec<Arc<Served>>)) {
     let labels = [("model", label_value(&info.name))];
     gauge!("telegpu_model_ready", &labels).set(u8::from(info.state() == ModelState::Ready));
     gauge!("telegpu_model_load_failing", &labels).set(u8::from(!info.problem.is_empty()));
-    let Some(served) = served else { return };
-    gauge!("telegpu_model_version", &labels).set(served.model.version as f64);
+    if let Some(version) = info.version {
+        gauge!("telegpu_model_version", &labels).set(version as f64);
+    }
+    versions.iter().for_each(|served| record_version(served));
+}
+
+fn record_version(served: &Served) {
+    let labels = [("model", label_value(&served.model.name)), ("version", served.model.version.to_string())];
     gauge!("telegpu_model_queued_requests", &labels).set(served.queued() as f64);
     let totals = served.statistics.totals();
     for (name, value) in [

@@ -11,7 +11,7 @@ use telegpu_proto::http2::MAX_STREAMS;
 use telegpu_proto::inference::grpc_inference_service_server::GrpcInferenceService;
 use telegpu_proto::inference::*;
 use telegpu_proto::v1::{ModelInfo, ModelState};
-use telegpu_runtime::leases::{Backlog, Charge};
+use telegpu_runtime::leases::{Background, Backlog, Charge};
 use telegpu_runtime::logging::CallLog;
 use telegpu_runtime::users::User;
 use telegpu_serving::{Models, Port, Served};
@@ -24,7 +24,8 @@ use crate::middleware::Unsent;
 
 const MAX_ID_BYTES: usize = 1024;
 const PLATFORM: &str = "onnx_onnxv1";
-const EXTENSIONS: [&str; 3] = ["model_configuration", "model_repository", "statistics"];
+const EXTENSIONS: [&str; 5] =
+    ["classification", "model_configuration", "model_repository", "schedule_policy", "statistics"];
 
 #[tonic::async_trait]
 impl GrpcInferenceService for Front {
@@ -54,7 +55,7 @@ impl GrpcInferenceService for Front {
 
     async fn model_metadata(&self, request: Request<ModelMetadataRequest>) -> Answer<ModelMetadataResponse> {
         let ModelMetadataRequest { name, version } = request.get_ref();
-        answer(self.models.find(name, version).map(|served| metadata(&served)))
+        answer(self.models.find(name, version).map(|served| metadata(&served, &self.models)))
     }
 
     async fn model_config(&self, request: Request<ModelConfigRequest>) -> Answer<ModelConfigResponse> {
@@ -69,7 +70,7 @@ impl GrpcInferenceService for Front {
     async fn model_infer(&self, request: Request<ModelInferRequest>) -> Answer<ModelInferResponse> {
         let response = async {
             let user = user_of(&request)?;
-            infer(&self.models, &user, &self.leases.backlog_without_lease(&user), request.into_inner()).await
+            self.caller(user).infer(request.into_inner()).await
         };
         let unsent = Unsent::default();
         let response = response.await.map(|(response, charge)| {
@@ -86,13 +87,10 @@ impl GrpcInferenceService for Front {
         let unsent = Unsent::default();
         let trace = request.extensions().get::<TraceParent>().copied();
         let replies = user_of(&request).map(|user| {
-            let caller = Arc::new((self.models.clone(), self.leases.backlog_without_lease(&user), user));
+            let caller = Arc::new(self.caller(user));
             let replies = request.into_inner().map_ok(move |request| {
                 let caller = caller.clone();
-                async move {
-                    let (models, backlog, user) = &*caller;
-                    Ok(infer_on_stream(models, user, backlog, request, trace).await)
-                }
+                async move { Ok(caller.infer_on_stream(request, trace).await) }
             });
             // A reply that waits behind a slower one still counts against its user's backlog.
             let replies = replies.try_buffered(MAX_STREAMS as usize);
@@ -114,7 +112,10 @@ impl GrpcInferenceService for Front {
     ) -> Answer<ModelStatisticsResponse> {
         let models = match request.get_ref() {
             ModelStatisticsRequest { name, .. } if name.is_empty() => {
-                Ok(self.models.known().into_iter().filter_map(|(_, served)| served).collect())
+                Ok(self.models.known().into_iter().flat_map(|(_, served)| served).collect())
+            }
+            ModelStatisticsRequest { name, version } if version.is_empty() => {
+                self.models.find(name, version).map(|_| self.models.versions_of(name))
             }
             ModelStatisticsRequest { name, version } => {
                 self.models.find(name, version).map(|served| vec![served])
@@ -131,7 +132,7 @@ impl GrpcInferenceService for Front {
     ) -> Answer<RepositoryIndexResponse> {
         let is_wanted = |info: &ModelInfo| !request.get_ref().ready || info.state() == ModelState::Ready;
         answer(Ok(RepositoryIndexResponse {
-            models: self.models.list().await.into_iter().filter(is_wanted).map(index).collect(),
+            models: self.models.list().await.into_iter().filter(is_wanted).flat_map(index).collect(),
         }))
     }
 
@@ -166,44 +167,62 @@ fn answer_charged<T>(outcome: Result<T>, unsent: Unsent) -> Answer<T> {
     Ok(response)
 }
 
-async fn infer(
-    models: &Models,
-    user: &User,
-    backlog: &Arc<Backlog>,
-    mut request: ModelInferRequest,
-) -> Result<(ModelInferResponse, Arc<Charge>)> {
-    if request.id.len() > MAX_ID_BYTES {
-        refuse!(
-            LimitExceeded,
-            "the request's id has {} bytes, and the limit is {MAX_ID_BYTES}; shorten it",
-            request.id.len()
-        );
-    }
-    let served = models.find(&request.model_name, &request.model_version)?;
-    let id = std::mem::take(&mut request.id);
-    let (inference, charge) = served.infer(user, backlog, request).await?;
-    Ok((inference.encode(served.model.name.clone(), id), charge))
-}
-
-async fn infer_on_stream(
-    models: &Models,
-    user: &User,
-    backlog: &Arc<Backlog>,
-    request: ModelInferRequest,
-    trace: Option<TraceParent>,
-) -> (ModelStreamInferResponse, Option<Arc<Charge>>) {
-    let id = if request.id.len() <= MAX_ID_BYTES { request.id.clone() } else { String::new() };
-    let (response, error_message, charge) = match infer(models, user, backlog, request).await {
-        Ok((response, charge)) => (response, String::new(), Some(charge)),
-        Err(error) => {
-            let error = CallLog::new("ModelStreamInfer", trace).note(error, Some(user));
-            (ModelInferResponse { id, ..Default::default() }, error.to_string(), None)
+impl Front {
+    fn caller(&self, user: User) -> Caller {
+        Caller {
+            models: self.models.clone(),
+            backlog: self.leases.backlog_without_lease(&user),
+            background: self.leases.background(&user),
+            user,
         }
-    };
-    (ModelStreamInferResponse { error_message, infer_response: Some(response) }, charge)
+    }
 }
 
-fn metadata(Served { model, .. }: &Served) -> ModelMetadataResponse {
+/// What one user's requests to models need.
+struct Caller {
+    models: Arc<Models>,
+    user: User,
+    backlog: Arc<Backlog>,
+    background: Background,
+}
+
+impl Caller {
+    async fn infer(&self, mut request: ModelInferRequest) -> Result<(ModelInferResponse, Arc<Charge>)> {
+        if request.id.len() > MAX_ID_BYTES {
+            refuse!(
+                LimitExceeded,
+                "the request's id has {} bytes, and the limit is {MAX_ID_BYTES}; shorten it",
+                request.id.len()
+            );
+        }
+        let served = self.models.find(&request.model_name, &request.model_version)?;
+        let id = std::mem::take(&mut request.id);
+        let (response, charge) = served.infer(&self.user, &self.backlog, &self.background, request).await?;
+        Ok((ModelInferResponse { id, ..response }, charge))
+    }
+
+    async fn infer_on_stream(
+        &self,
+        request: ModelInferRequest,
+        trace: Option<TraceParent>,
+    ) -> (ModelStreamInferResponse, Option<Arc<Charge>>) {
+        let id = if request.id.len() <= MAX_ID_BYTES { request.id.clone() } else { String::new() };
+        let (mut response, error_message, charge) = match self.infer(request).await {
+            Ok((response, charge)) => (response, String::new(), Some(charge)),
+            Err(error) => {
+                let error = CallLog::new("ModelStreamInfer", trace).note(error, Some(&self.user));
+                (ModelInferResponse { id, ..Default::default() }, error.to_string(), None)
+            }
+        };
+        // Triton's clients wait for this mark, since some of its models answer a request several times.
+        let mark =
+            InferParameter { parameter_choice: Some(infer_parameter::ParameterChoice::BoolParam(true)) };
+        response.parameters.insert("triton_final_response".to_owned(), mark);
+        (ModelStreamInferResponse { error_message, infer_response: Some(response) }, charge)
+    }
+}
+
+fn metadata(Served { model, .. }: &Served, models: &Models) -> ModelMetadataResponse {
     let tensor = |port: &Port| TensorMetadata {
         name: port.name.clone(),
         datatype: datatype(port.dtype).0.to_owned(),
@@ -211,7 +230,11 @@ fn metadata(Served { model, .. }: &Served) -> ModelMetadataResponse {
     };
     ModelMetadataResponse {
         name: model.name.clone(),
-        versions: vec![model.version.to_string()],
+        versions: models
+            .versions_of(&model.name)
+            .iter()
+            .map(|served| served.model.version.to_string())
+            .collect(),
         platform: PLATFORM.to_owned(),
         inputs: model.layout.inputs.iter().map(tensor).collect(),
         outputs: model.layout.outputs.iter().map(tensor).collect(),
@@ -271,12 +294,19 @@ fn statistics(Served { model, statistics, .. }: &Served) -> ModelStatistics {
     }
 }
 
-fn index(info: ModelInfo) -> ModelIndex {
+/// Gives an entry for each version that is served, or one without a version.
+fn index(info: ModelInfo) -> Vec<ModelIndex> {
     let state = match info.state() {
         ModelState::Ready => "READY",
         ModelState::Loading => "LOADING",
         _ => "UNAVAILABLE",
     };
-    let version = info.version.map(|version| version.to_string()).unwrap_or_default();
-    ModelIndex { name: info.name, version, state: state.to_owned(), reason: info.problem }
+    let entry = |version| ModelIndex {
+        name: info.name.clone(),
+        version,
+        state: state.to_owned(),
+        reason: info.problem.clone(),
+    };
+    let none = info.versions.is_empty().then(String::new);
+    info.versions.iter().map(u64::to_string).chain(none).map(entry).collect()
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::net::{SocketAddr, ToSocketAddrs};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use bytesize::ByteSize;
@@ -20,16 +20,17 @@ pub fn socket_address(text: &str) -> Result<SocketAddr, String> {
 }
 
 pub fn folder(text: &str) -> Result<PathBuf, String> {
-    folder_of("NVIDIA's libraries", text)
+    folder_of("NVIDIA's libraries", Path::new(text))
 }
 
-pub fn model_folder(text: &str) -> Result<PathBuf, String> {
-    folder_of("NAME.onnx or NAME/VERSION/model.onnx", text)
+pub fn model_folder(path: &Path) -> Result<PathBuf, String> {
+    folder_of("NAME.onnx or NAME/VERSION/model.onnx", path)
 }
 
-fn folder_of(contents: &str, text: &str) -> Result<PathBuf, String> {
-    let path = PathBuf::from(text);
-    path.read_dir().map(|_| path).map_err(|error| format!("{error}; name a folder that holds {contents}"))
+fn folder_of(contents: &str, path: &Path) -> Result<PathBuf, String> {
+    path.read_dir()
+        .map(|_| path.to_owned())
+        .map_err(|error| format!("{error}; name a folder that holds {contents}"))
 }
 
 pub fn target(text: &str) -> Result<i32, String> {

@@ -52,7 +52,7 @@ pub fn request(model: &Model, length: u64, range: FloatRange, seed: u64) -> Resu
         // Arithmetic on the way to a table may add an offset, so the sample's ids keep to the table's lower half.
         let vocabulary = port.index_limit.or(tables[input].map(|rows| rows.div_ceil(2)));
         let is_pooling_mask =
-            model.config.pooling().is_some_and(|pooling| pooling.mask.as_ref() == Some(&port.name));
+            model.config.pooling.as_ref().is_some_and(|pooling| pooling.mask.as_ref() == Some(&port.name));
         let content =
             if is_pooling_mask { InputKind::Mask } else { InputKind::of(&model.graph.inputs()[input]) };
         let visible = visible_value(port);

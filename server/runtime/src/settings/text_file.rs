@@ -1,4 +1,4 @@
-//! Reads a TOML file that an admin keeps, and names the line of a mistake.
+//! Reads a file of settings, with errors that name its lines.
 
 use std::fmt::Display;
 use std::fs;
@@ -11,12 +11,12 @@ use serde::de::DeserializeOwned;
 
 const MAX_BYTES: u64 = 4 << 20;
 
-pub struct TomlFile {
+pub struct TextFile {
     pub path: PathBuf,
     pub text: String,
 }
 
-impl TomlFile {
+impl TextFile {
     pub fn read(path: &Path) -> Result<Self> {
         let mut bytes = Vec::new();
         let name = path.display();
@@ -32,6 +32,7 @@ impl TomlFile {
         Ok(Self { path: path.to_owned(), text: text.into_owned() })
     }
 
+    /// Parses it as TOML.
     pub fn parse<T: DeserializeOwned>(&self) -> Result<T> {
         toml::from_str(&self.text).map_err(|error| {
             let hint = if ["number", "must be quoted"].iter().any(|words| error.message().contains(words)) {

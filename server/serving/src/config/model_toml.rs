@@ -4,31 +4,35 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 use std::path::Path;
 
+use anyhow::Result;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
-use telegpu_graph::{DType, Reason, Result};
+use telegpu_graph::DType;
 use telegpu_onnx::{Pooling, PoolingMethod};
-use telegpu_runtime::settings::{TomlFile, values};
+use telegpu_runtime::settings::{TextFile, values};
+
+use super::version_policy::VersionPolicy;
 
 const VERSION: u64 = 1;
-const MAX_INSTANCES: u64 = 8;
-const MAX_BATCH_SIZE: u64 = 4096;
+pub const MAX_INSTANCES: u64 = 8;
+pub const MAX_BATCH_SIZE: u64 = 4096;
 const MAX_LENGTHS: usize = 32;
 const MAX_LENGTH: u64 = 1 << 20;
 
-#[derive(Clone, Deserialize)]
+#[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct ModelConfig {
+pub struct ModelToml {
     /// The version of the file's format, which is only checked.
     #[serde(deserialize_with = "version")]
     version: (),
+    #[serde(deserialize_with = "versions")]
+    pub versions: Option<VersionPolicy>,
     #[serde(deserialize_with = "precision")]
     pub precision: Option<DType>,
     #[serde(deserialize_with = "devices")]
-    pub devices: Devices,
-    /// How many batches may run on each device at once. With two, one batch is put together while another computes.
-    #[serde(deserialize_with = "up_to::<_, MAX_INSTANCES>")]
-    pub instances: u64,
+    pub devices: Option<Devices>,
+    #[serde(deserialize_with = "instances")]
+    pub instances: Option<u64>,
     pub batching: Option<Batching>,
     pub padding: Option<Padding>,
     pooling: Option<PoolingTable>,
@@ -73,30 +77,14 @@ struct PoolingTable {
     mask: Option<String>,
 }
 
-impl ModelConfig {
-    pub fn read(path: &Path) -> Result<Self> {
-        TomlFile::read(path)
-            .and_then(|file| file.parse())
-            .map_err(|error| Reason::InvalidRequest.error(format!("{error:#}")))
+impl ModelToml {
+    pub fn read(path: Option<&Path>) -> Result<Self> {
+        path.map_or_else(|| Ok(Self::default()), |path| TextFile::read(path)?.parse())
     }
 
     pub fn pooling(&self) -> Option<Pooling> {
         let PoolingTable { method, normalize, output, mask } = self.pooling.as_ref()?;
         Some(Pooling { method: *method, normalize: *normalize, output: output.clone(), mask: mask.clone() })
-    }
-}
-
-impl Default for ModelConfig {
-    fn default() -> Self {
-        Self {
-            version: (),
-            precision: None,
-            devices: Devices::One,
-            instances: 2,
-            batching: None,
-            padding: None,
-            pooling: None,
-        }
     }
 }
 
@@ -140,9 +128,32 @@ fn up_to<'de, D: Deserializer<'de>, const MOST: u64>(deserializer: D) -> Result<
 fn version<'de, D: Deserializer<'de>>(deserializer: D) -> Result<(), D::Error> {
     count_in(VERSION..=VERSION, &text(deserializer)?).map(drop).ok_or_else(|| {
         D::Error::custom(format!(
-            "this release reads the format's version {VERSION}; a model's version is its folder's name"
+            "this release reads the format's version {VERSION}; a model's version is its folder's name, and the key versions picks it"
         ))
     })
+}
+
+fn instances<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u64>, D::Error> {
+    up_to::<_, MAX_INSTANCES>(deserializer).map(Some)
+}
+
+fn versions<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<VersionPolicy>, D::Error> {
+    let text = text(deserializer)?;
+    let policy = match text.trim() {
+        "all" => Some(VersionPolicy::All),
+        "latest" => Some(VersionPolicy::default()),
+        other => match other.strip_prefix("latest ") {
+            Some(count) => {
+                count_in(1..=u32::MAX.into(), count).map(|count| VersionPolicy::Latest(count as usize))
+            }
+            None => {
+                let numbers = other.split(',').map(|number| count_in(0..=u64::MAX, number));
+                numbers.collect::<Option<_>>().map(VersionPolicy::These)
+            }
+        },
+    };
+    let advice = r#"write the versions as "latest", "latest 2", "all" or [1, 3]"#;
+    policy.map(Some).ok_or_else(|| D::Error::custom(advice))
 }
 
 fn precision<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<DType>, D::Error> {
@@ -154,11 +165,11 @@ fn precision<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<DType>
     }
 }
 
-fn devices<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Devices, D::Error> {
+fn devices<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Devices>, D::Error> {
     match text(deserializer)?.trim() {
-        "all" => Ok(Devices::All),
+        "all" => Ok(Some(Devices::All)),
         list => values::device_list(list)
-            .map(Devices::These)
+            .map(|indices| Some(Devices::These(indices)))
             .map_err(|_| D::Error::custom(r#"write the devices as "all", "0-3" or [0, 2]"#)),
     }
 }
