@@ -9,9 +9,9 @@ use anyhow::{Result, ensure};
 use clap::Args;
 use telegpu_front::auth::Users;
 use telegpu_front::{Monitor, Watched, tls::Tls};
-use telegpu_graph::printable;
+use telegpu_graph::{printable, say};
 use telegpu_runtime::settings::values;
-use telegpu_serving::check_folder;
+use telegpu_serving::{Checked, check_folder};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::config::{Access, Config, layers};
@@ -91,7 +91,9 @@ impl Serve {
         self.access.tls_files().map(Tls::load).transpose()?;
         writeln!(std::io::stdout(), "the settings, the users and the certificates load")?;
         let Some(folder) = self.required_models() else { return Ok(()) };
-        let problems = check_folder(folder.to_owned(), &self.settings.limits)?;
+        let Checked { problems, notes } =
+            check_folder(folder.to_owned(), &self.settings.limits, self.settings.devices.as_ref())?;
+        notes.into_iter().for_each(say);
         let lines = Vec::from_iter(
             problems.iter().map(|problem| format!("cannot load {}", printable(problem.message()))),
         );

@@ -15,6 +15,14 @@ from tritonclient.utils import InferenceServerException
 
 MODEL = """<ir_version: 8, opset_import: ["": 13]>
 scores (float[batch, classes] x) => (float[batch, classes] y, float[batch, classes] z) { y = Add(x, x) z = Neg(x) }"""
+# Its softmax mixes the rows, so its requests are never merged.
+MIXING = """<ir_version: 8, opset_import: ["": 13]>
+mixing (float[batch, 4] x, float[batch] scale) => (float[batch, 4] y) <int64[1] last = {1}> {
+    shares = Softmax<axis = 0>(x) column = Unsqueeze(scale, last) y = Mul(shares, column)
+}"""
+RESHAPED = """max_batch_size: 8
+input [{name: "x" dims: [2, 2] reshape {shape: 4}}, {name: "scale" dims: 1 reshape {shape: []}}]
+output {name: "y" dims: [4, 1] reshape {shape: 4}}"""
 LABELS = ["cat", "größer: als", "", "猫"]
 
 
@@ -31,6 +39,9 @@ def address(tmp_path_factory):
             onnx.save(onnx.parser.parse_model(MODEL), folder / name / version / "model.onnx")
         (folder / name / "config.pbtxt").write_text(text_format.MessageToString(config, as_utf8=False))
         (folder / name / "étiquettes.txt").write_text("\r\n".join(LABELS), encoding="utf-8-sig")
+    (folder / "reshaped/1").mkdir(parents=True)
+    onnx.save(onnx.parser.parse_model(MIXING), folder / "reshaped/1/model.onnx")
+    (folder / "reshaped/config.pbtxt").write_text(RESHAPED)
     flags = ["--backend", os.environ.get("TELEGPU_TEST_BACKEND", "cpu"), "--listen=127.0.0.1:0", "--max-message=4MiB"]
     with subprocess.Popen([BINARIES / "telegpud", *flags, "--models", folder], stdout=subprocess.PIPE) as process:
         yield process.stdout.readline().split()[-1].decode()
@@ -66,6 +77,19 @@ def test_the_best_classes_come_with_their_labels(client, count):
     assert client.infer("plain", inputs(x), outputs=outputs).as_numpy("y").tolist() == classes(2 * x.ravel(), count)
 
 
+def test_callers_see_the_declared_shapes_and_rows_even_if_requests_are_not_merged(client):
+    x = np.random.default_rng(0).normal(size=(3, 2, 2)).astype(np.float32)
+    scale = np.float32([[1], [2], [3]])
+    both = [*inputs(x), triton.InferInput("scale", [3, 1], "FP32").set_data_from_numpy(scale)]
+    expected = (np.exp(x) / np.exp(x).sum(axis=0)).reshape(3, 4) * scale
+    np.testing.assert_allclose(client.infer("reshaped", both).as_numpy("y"), expected[..., None], 1e-5, strict=True)
+    best = client.infer("reshaped", both, outputs=[triton.InferRequestedOutput("y", class_count=1)]).as_numpy("y")
+    assert [int(text.split(b":")[1]) for (text,) in best] == expected.argmax(axis=1).tolist()
+    config = client.get_model_config("reshaped").config
+    assert config.max_batch_size == 8 and not config.HasField("dynamic_batching")
+    assert [list(tensor.dims) for tensor in [*config.input, *config.output]] == [[2, 2], [1], [4, 1]]
+
+
 def test_classes_past_the_size_of_a_message_are_refused(client):
     outputs = [triton.InferRequestedOutput("y", class_count=2**40)]
     with pytest.raises(InferenceServerException, match="ask for fewer"):
@@ -75,7 +99,7 @@ def test_classes_past_the_size_of_a_message_are_refused(client):
 def test_every_version_is_listed_and_counted(client):
     assert client.is_server_ready() and list(client.get_model_metadata("plain").versions) == ["1", "2"]
     index = [(model.name, model.version, model.state) for model in client.get_model_repository_index().models]
-    assert index == [(name, version, "READY") for name in ["batched", "plain"] for version in "12"]
+    assert index[:4] == [(name, version, "READY") for name in ["batched", "plain"] for version in "12"]
     x = inputs(np.ones((1, 2), np.float32))
     for asked, served in [("", "2"), ("1", "1")]:
         reply = client.infer("plain", x, asked, priority=1, timeout=60_000_000).get_response()

@@ -19,15 +19,17 @@ pub fn encode_with_classes(
     let mut response = inference.encode(model.name.clone());
     for &(position, count) in class_counts {
         let (name, values) = &outputs[position];
-        let has_rows = model.layout.outputs.iter().any(|port| port.name == *name && port.has_rows());
-        let rows = if has_rows { values.shape()[0] } else { 1 };
-        let classes = values.spec().elements().checked_div(rows).unwrap_or(0);
+        let (rows, row_shape) = match values.shape() {
+            [rows, rest @ ..] if model.signature.max_batch_size > 0 => (Some(*rows), rest),
+            whole => (None, whole),
+        };
+        let classes = row_shape.iter().fold(1, |all: u64, &extent| all.saturating_mul(extent));
         let count = count.min(classes);
         let labels = model.config.labels.get(name).map_or(&[][..], |labels| labels);
         response.raw_output_contents[position].clear();
         let others: u64 = response.raw_output_contents.iter().map(|bytes| bytes.len() as u64).sum();
         let mut strings = Vec::new();
-        for row in 0..if count == 0 { 0 } else { rows } {
+        for row in 0..if count == 0 { 0 } else { rows.unwrap_or(1) } {
             for class in highest(values, row * classes, classes, count as usize) {
                 let text = describe(values.at(row * classes + class), class, labels);
                 strings.extend((text.len() as u32).to_le_bytes().into_iter().chain(text.bytes()));
@@ -41,7 +43,7 @@ pub fn encode_with_classes(
                 }
             }
         }
-        let shape = has_rows.then_some(rows).into_iter().chain([count]).map(|extent| extent as i64).collect();
+        let shape = rows.into_iter().chain([count]).map(|extent| extent as i64).collect();
         response.outputs[position] =
             TensorMetadata { name: name.clone(), datatype: "BYTES".to_owned(), shape };
         response.raw_output_contents[position] = strings.into();

@@ -73,7 +73,7 @@ impl Versions {
             let numbers =
                 Vec::from_iter(self.all.iter().rev().map(|found| found.version.to_string())).join(", ");
             Reason::ModelNotFound
-                .error(format!("the folder has no version {version} of {name}; it has {numbers}"))
+                .error(format!("{name}: the folder has no version {version}; it has {numbers}"))
         })
     }
 
@@ -87,7 +87,7 @@ impl Versions {
         if allowed.is_empty() {
             refuse!(
                 InvalidRequest,
-                "the version policy of {} lists no version; add one",
+                "{}: its version policy lists no version; add one",
                 Quoted(&self.all[0].name)
             );
         }
@@ -130,11 +130,10 @@ impl Folder {
             if let (Ok(one), Ok(other)) = (&pair[0].model, &pair[1].model) {
                 refuse!(
                     InvalidRequest,
-                    "both {} and {} are version {} of {}; remove one",
+                    "{}: both {} and {} are that version; remove one",
+                    pair[0].title(),
                     one.display(),
-                    other.display(),
-                    pair[0].version,
-                    Quoted(name)
+                    other.display()
                 );
             }
         }
@@ -203,9 +202,24 @@ fn versions_in(entry: &str, path: &Path) -> Vec<ModelVersion> {
         Some(new_version(entry, version, model, ConfigFiles { own, ..shared.clone() }))
     };
     let inside = entries(path).unwrap_or_default();
-    let numbered = inside.iter().filter(|(_, folder)| folder.is_dir());
-    let mut versions =
-        Vec::from_iter(numbered.filter_map(|(name, folder)| version_in(name.parse().ok()?, folder)));
+    let numbered = inside.iter().filter(|(_, folder)| !folder.is_file());
+    let numbered = Vec::from_iter(numbered.filter_map(|(name, folder)| Some((name.parse().ok()?, folder))));
+    let mut versions = Vec::new();
+    let mut hollow = Vec::new();
+    for (version, folder) in numbered {
+        match version_in(version, folder) {
+            Some(found) => versions.push(found),
+            None => hollow.push(version),
+        }
+    }
+    // Beside other versions, a folder without a model is a copy that failed, and must not pass for a rollout.
+    if !versions.is_empty() {
+        let lack = Reason::InvalidRequest
+            .error(format!("its folder has no {file_name}; copy it again, or remove the folder"));
+        versions.extend(
+            hollow.into_iter().map(|version| new_version(entry, version, Err(lack.clone()), shared.clone())),
+        );
+    }
     let unnumbered = version_in(1, path).filter(|found| found.model.is_ok() || versions.is_empty());
     versions.extend(unnumbered);
     if versions.is_empty() && (triton.is_some() || problem.is_some()) {

@@ -21,10 +21,11 @@ mod queue;
 mod replica;
 mod sequence;
 mod served;
+mod signature;
 mod statistics;
 mod trial;
 
-pub use check::check_folder;
+pub use check::{Checked, check_folder};
 pub use layout::Port;
 pub use models::Models;
 pub use served::Served;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use telegpu_graph::{
-    Concrete, DType, Error, Graph, HostTensor, Known, Quoted, Reason, Result, quoted_list, refuse,
+    Concrete, DType, Error, Graph, HostTensor, Known, Quoted, Reason, Result, printable, quoted_list, refuse,
 };
 use telegpu_onnx::PoolingMethod;
 use telegpu_proto::v1::{DataType, ModelInfo, ModelTrial, TrialKind, TrialVerdict};
@@ -14,6 +14,7 @@ use super::config::ModelConfig;
 use super::folder::ModelVersion;
 use super::layout::{Extent, Layout, Port};
 use super::sequence::Sequence;
+use super::signature::Signature;
 
 #[derive(Clone)]
 pub struct Model {
@@ -24,12 +25,11 @@ pub struct Model {
     /// The values of the weights, which are the graph's last inputs.
     pub weights: Vec<HostTensor>,
     pub layout: Layout,
+    pub signature: Signature,
     pub sequence: Sequence,
     trials: Vec<ModelTrial>,
     input_positions: HashMap<String, usize>,
     output_positions: HashMap<String, usize>,
-    /// The positions of the outputs that `config.pbtxt` names, or else of all.
-    usual_outputs: Vec<usize>,
 }
 
 impl Model {
@@ -98,15 +98,8 @@ impl Model {
         for (port, filler) in layout.inputs.iter().filter_map(|port| Some((port, port.filler.as_ref()?))) {
             check_indices(port, filler).map_err(|error| error.within("[padding]"))?;
         }
-        let all = 0..layout.outputs.len();
-        let is_declared = |output: &usize| config.declared_outputs.contains(&layout.outputs[*output].name);
-        let declared = Vec::from_iter(all.clone().filter(is_declared));
         Ok(Self {
-            usual_outputs: if declared.is_empty() || config.pooling.is_some() {
-                all.collect()
-            } else {
-                declared
-            },
+            signature: Signature::new(&layout, &config),
             input_positions: positions(&layout.inputs),
             output_positions: positions(&layout.outputs),
             trials: Vec::new(),
@@ -145,7 +138,8 @@ impl Model {
     }
 
     /// Checks a request's inputs, and puts them into the model's order.
-    pub fn check_inputs(&self, named: Vec<(String, HostTensor)>) -> Result<Vec<HostTensor>> {
+    pub fn check_inputs(&self, mut named: Vec<(String, HostTensor)>) -> Result<Vec<HostTensor>> {
+        self.signature.reshape_inputs(&mut named)?;
         let ports = &self.layout.inputs;
         let mut arranged = vec![None; ports.len()];
         for (name, values) in named {
@@ -177,7 +171,7 @@ impl Model {
     pub fn find_outputs(&self, names: &[String]) -> Result<Vec<usize>> {
         let ports = &self.layout.outputs;
         if names.is_empty() {
-            return Ok(self.usual_outputs.clone());
+            return Ok(self.signature.usual_outputs.clone());
         }
         let mut is_found = vec![false; ports.len()];
         let find = |name: &String| {
@@ -209,19 +203,24 @@ impl Model {
         [inputs, &known(&self.weights)].concat()
     }
 
-    pub fn ignored_settings(&self) -> Vec<String> {
-        let mut ignored = self.config.ignored.clone();
-        for (kind, declared, known) in [
-            ("input", &self.config.declared_inputs, &self.input_positions),
-            ("output", &self.config.declared_outputs, &self.output_positions),
-        ] {
-            let unknown =
-                Vec::from_iter(declared.iter().filter(|&name| !known.contains_key(name)).map(String::as_str));
-            if !unknown.is_empty() {
-                ignored.push(format!("{kind} {} (the model has no such {kind})", quoted_list(unknown)));
-            }
-        }
-        ignored
+    /// Gives each input with the shape that callers see.
+    pub fn public_inputs(&self) -> impl Iterator<Item = (&Port, Vec<i64>)> {
+        self.layout.inputs.iter().map(|port| (port, self.signature.inputs.shape_of(port)))
+    }
+
+    /// Gives each of the usual outputs in the same way.
+    pub fn public_outputs(&self) -> impl Iterator<Item = (&Port, Vec<i64>)> {
+        let ports = self.signature.usual_outputs.iter().map(|&output| &self.layout.outputs[output]);
+        ports.map(|port| (port, self.signature.outputs.shape_of(port)))
+    }
+
+    fn ignored_settings(&self) -> Vec<String> {
+        [&self.config.ignored[..], &self.signature.conflicts].concat()
+    }
+
+    pub fn note_on_ignored(&self, title: &str) -> Option<String> {
+        let ignored = Some(self.ignored_settings()).filter(|ignored| !ignored.is_empty())?;
+        Some(printable(&format!("{title}: of config.pbtxt, these are ignored: {}", ignored.join(", "))))
     }
 
     pub fn describe(&self) -> ModelInfo {

@@ -171,7 +171,9 @@ impl Models {
         let loading = async {
             let read = tokio::task::spawn_blocking(move || Model::read(found, &limits)).await;
             let (model, exported) = read.map_err(Error::internal)??;
-            log_ignored(&title, &model);
+            if let Some(note) = model.note_on_ignored(&title) {
+                tracing::warn!("{note}");
+            }
             let model = trial::try_out(model, exported, &self.host).await?;
             Served::start(model, &self.host).await
         };
@@ -299,13 +301,6 @@ impl Entry {
         let versions = self.served.keys().copied().collect();
         let problem = self.problem.as_ref().map(Error::to_string).unwrap_or_default();
         ModelInfo { name: name.to_owned(), state: state.into(), problem, versions, ..info }
-    }
-}
-
-fn log_ignored(title: &str, model: &Model) {
-    let ignored = model.ignored_settings();
-    if !ignored.is_empty() {
-        tracing::warn!("{title}: of config.pbtxt, these are ignored: {}", printable(&ignored.join(", ")));
     }
 }
 

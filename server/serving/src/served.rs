@@ -107,7 +107,7 @@ impl Served {
         let config = &self.model.config;
         let priority = priority.or(config.default_priority).unwrap_or(u64::MAX);
         let running = self.enqueue(user, self.admit(user, backlog, request, arrived, priority)?);
-        let (inference, charge) = match timeout.or(config.default_timeout) {
+        let (mut inference, charge) = match timeout.or(config.default_timeout) {
             Some(timeout) => Box::pin(tokio::time::timeout(timeout, running)).await.map_err(|_| {
                 Reason::DeadlineExceeded
                     .error(format!("the request's timeout of {timeout:?} has passed; allow more time"))
@@ -115,6 +115,7 @@ impl Served {
             None => running.await?,
         };
         failure.disarm();
+        self.model.signature.reshape_outputs(&mut inference.outputs)?;
         if class_counts.is_empty() {
             return Ok((inference.encode(self.model.name.clone()), charge));
         }

@@ -125,5 +125,11 @@ fn check_fails_on_the_models_that_a_start_would_want() {
         check(models, &["--allow-failed-models"]).expect(0, "");
     }
     write(folder.path(), &[("m/model.toml", b"versions = 1")]);
-    check("", &[]).expect(0, "");
+    write(folder.path(), &[("m/config.pbtxt", b"optimization {} instance_group { gpus: 5 }")]);
+    check("", &[]).expect(0, "these are ignored: optimization");
+    check("", &["--devices", "0-1"]).expect(1, "it wants device 5");
+    write(folder.path(), &[("m/model.toml", b""), ("m/3/README.md", b"")]);
+    check("", &[]).expect(1, "version 3 of \"m\": its folder has no model.onnx");
+    std::os::unix::fs::symlink("unmounted", folder.path().join("m/4")).unwrap();
+    check("", &[]).expect(1, "version 4 of");
 }

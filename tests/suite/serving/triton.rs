@@ -64,6 +64,8 @@ async fn a_config_is_honoured_and_what_is_not_is_named(backend: Backend) {
     shop.write(&[("m/model.toml", b"versions = 'latest'\n[batching]\nmax_batch_size = 2")]);
     let info = shop.connection.load_model("m", None).await.unwrap();
     assert_eq!((info.max_batch_size, info.versions), (2, vec![3]));
+    shop.write(&[("m/model.toml", b"[batching]")]);
+    assert_eq!(shop.connection.load_model("m", None).await.unwrap().max_batch_size, 4);
 }
 
 #[tokio::test]
@@ -76,7 +78,10 @@ async fn a_model_goes_on_every_device_unless_its_groups_name_some() {
         ("instance_group {kind: KIND_CPU}", 3, "instance_group.kind"),
         ("instance_group {count: 9}", 3, "instance_group.count (beyond 8)"),
         ("max_batch_size: 8", 3, "max_batch_size (the model's shapes"),
-        ("max_batchsize: 8", 3, "max_batchsize"),
+        ("input {name: 'x' data_type: TYPE_INT32}", 3, "input \"x\" (its type is TYPE_FP32)"),
+        ("input {name: 'x' dims: [1, 0x9]}", 3, "input \"x\" (its shape is [1, 8])"),
+        ("input {name: 'x' dims: 9 reshape {shape: [1, 8]}}", 3, "input \"x\" (its shape"),
+        ("input {name: 'x' dims: 8 reshape {shape: [1, 8]}}", 3, ""),
     ] {
         shop.write(&[("m/config.pbtxt", config.as_bytes())]);
         let info = shop.connection.load_model("m", None).await.unwrap();
@@ -106,6 +111,8 @@ async fn a_config_that_cannot_be_honoured_fails_its_model_with_the_cause() {
         ("input [ {} {} ]", "a comma"),
         ("}", "a field's name"),
         ("input: 3", "in braces"),
+        ("\nversion_polcy { all {} }", "line 2: Triton has no setting \"version_polcy\""),
+        ("version_policy { specific { version: 1 } }", "no setting \"version_policy.specific.version\""),
         (&"a {".repeat(100_000), "nested too deeply"),
         ("sequence_batching {}", "no state between requests"),
         ("version_policy { all {} latest {} }", "several version policies"),

@@ -1,7 +1,6 @@
 //! Implements the Open Inference Protocol, for served models.
 
 use std::sync::Arc;
-use std::time::{Duration, UNIX_EPOCH};
 
 use futures_util::stream::BoxStream;
 use futures_util::{StreamExt, TryStreamExt};
@@ -10,20 +9,19 @@ use telegpu_proto::TraceParent;
 use telegpu_proto::http2::MAX_STREAMS;
 use telegpu_proto::inference::grpc_inference_service_server::GrpcInferenceService;
 use telegpu_proto::inference::*;
-use telegpu_proto::v1::{ModelInfo, ModelState};
 use telegpu_runtime::leases::{Background, Backlog, Charge};
 use telegpu_runtime::logging::CallLog;
 use telegpu_runtime::users::User;
-use telegpu_serving::{Models, Port, Served};
+use telegpu_serving::Models;
 use tonic::{Request, Status, Streaming};
 
 use super::call::{Answer, answer};
+use super::descriptions::{config, index, metadata, statistics};
 use crate::Front;
 use crate::auth::user_of;
 use crate::middleware::Unsent;
 
 const MAX_ID_BYTES: usize = 1024;
-const PLATFORM: &str = "onnx_onnxv1";
 const EXTENSIONS: [&str; 5] =
     ["classification", "model_configuration", "model_repository", "schedule_policy", "statistics"];
 
@@ -130,9 +128,9 @@ impl GrpcInferenceService for Front {
         &self,
         request: Request<RepositoryIndexRequest>,
     ) -> Answer<RepositoryIndexResponse> {
-        let is_wanted = |info: &ModelInfo| !request.get_ref().ready || info.state() == ModelState::Ready;
+        let is_wanted = |entry: &ModelIndex| !request.get_ref().ready || entry.state == "READY";
         answer(Ok(RepositoryIndexResponse {
-            models: self.models.list().await.into_iter().filter(is_wanted).flat_map(index).collect(),
+            models: self.models.list().await.into_iter().flat_map(index).filter(is_wanted).collect(),
         }))
     }
 
@@ -220,93 +218,4 @@ impl Caller {
         response.parameters.insert("triton_final_response".to_owned(), mark);
         (ModelStreamInferResponse { error_message, infer_response: Some(response) }, charge)
     }
-}
-
-fn metadata(Served { model, .. }: &Served, models: &Models) -> ModelMetadataResponse {
-    let tensor = |port: &Port| TensorMetadata {
-        name: port.name.clone(),
-        datatype: datatype(port.dtype).0.to_owned(),
-        shape: port.shape(),
-    };
-    ModelMetadataResponse {
-        name: model.name.clone(),
-        versions: models
-            .versions_of(&model.name)
-            .iter()
-            .map(|served| served.model.version.to_string())
-            .collect(),
-        platform: PLATFORM.to_owned(),
-        inputs: model.layout.inputs.iter().map(tensor).collect(),
-        outputs: model.layout.outputs.iter().map(tensor).collect(),
-    }
-}
-
-fn config(Served { model, .. }: &Served) -> ModelConfig {
-    let layout = &model.layout;
-    let max_batch_size = model.layout.max_batch_size();
-    let parts = |port: &Port| {
-        (
-            port.name.clone(),
-            datatype(port.dtype).1.into(),
-            port.shape().split_off(max_batch_size.is_some().into()),
-        )
-    };
-    let preferred_batch_size = layout.batch_sizes.iter().map(|&size| size as i32).collect();
-    ModelConfig {
-        name: model.name.clone(),
-        platform: PLATFORM.to_owned(),
-        max_batch_size: max_batch_size.unwrap_or(0) as i32,
-        input: layout
-            .inputs
-            .iter()
-            .map(parts)
-            .map(|(name, data_type, dims)| ModelInput { name, data_type, dims })
-            .collect(),
-        output: layout
-            .outputs
-            .iter()
-            .map(parts)
-            .map(|(name, data_type, dims)| ModelOutput { name, data_type, dims })
-            .collect(),
-        dynamic_batching: max_batch_size.map(|_| ModelDynamicBatching { preferred_batch_size }),
-    }
-}
-
-fn statistics(Served { model, statistics, .. }: &Served) -> ModelStatistics {
-    let totals = statistics.totals();
-    let sum = |count, time: Duration| Some(StatisticDuration { count, ns: time.as_nanos() as u64 });
-    let rest = totals.time.saturating_sub(totals.queue_time + totals.input_time + totals.device_time);
-    let latest = totals.latest.and_then(|time| time.duration_since(UNIX_EPOCH).ok()).unwrap_or_default();
-    ModelStatistics {
-        name: model.name.clone(),
-        version: model.version.to_string(),
-        last_inference: latest.as_millis() as u64,
-        inference_count: totals.rows,
-        execution_count: totals.runs,
-        inference_stats: Some(InferStatistics {
-            success: sum(totals.requests, totals.time),
-            fail: sum(totals.failures, totals.failure_time),
-            queue: sum(totals.requests, totals.queue_time),
-            compute_input: sum(totals.requests, totals.input_time),
-            compute_infer: sum(totals.requests, totals.device_time),
-            compute_output: sum(totals.requests, rest),
-        }),
-    }
-}
-
-/// Gives an entry for each version that is served, or one without a version.
-fn index(info: ModelInfo) -> Vec<ModelIndex> {
-    let state = match info.state() {
-        ModelState::Ready => "READY",
-        ModelState::Loading => "LOADING",
-        _ => "UNAVAILABLE",
-    };
-    let entry = |version| ModelIndex {
-        name: info.name.clone(),
-        version,
-        state: state.to_owned(),
-        reason: info.problem.clone(),
-    };
-    let none = info.versions.is_empty().then(String::new);
-    info.versions.iter().map(u64::to_string).chain(none).map(entry).collect()
 }

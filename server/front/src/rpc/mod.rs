@@ -1,6 +1,7 @@
 //! The gRPC services. Each finds the caller's lease or model, and hands the call to it.
 
 mod call;
+mod descriptions;
 mod diagnostics;
 mod gemm;
 mod graph;

@@ -1,6 +1,8 @@
 //! A model's settings: those of its `model.toml`, over those of Triton's `config.pbtxt`.
 
+mod declared;
 mod model_toml;
+mod section;
 mod text_format;
 mod triton;
 mod version_policy;
@@ -15,7 +17,8 @@ use telegpu_graph::{DType, Error, Quoted, Reason, Result, file_inside};
 use telegpu_onnx::Pooling;
 use telegpu_runtime::settings::TextFile;
 
-pub use model_toml::{Batching, Devices, Padding};
+pub use declared::Declared;
+pub use model_toml::{Devices, Padding};
 pub use triton::TritonConfig;
 pub use version_policy::VersionPolicy;
 
@@ -23,6 +26,7 @@ use model_toml::ModelToml;
 
 /// With two, one batch is put together while another computes.
 const USUAL_INSTANCES: u64 = 2;
+const USUAL_BATCH_SIZE: u64 = 32;
 
 /// Where the settings of one version of a model are.
 #[derive(Clone, Default)]
@@ -47,13 +51,28 @@ pub struct ModelConfig {
     /// These two are for a request that gives none.
     pub default_priority: Option<u64>,
     pub default_timeout: Option<Duration>,
-    /// The tensors that `config.pbtxt` names.
-    pub declared_inputs: Vec<String>,
-    pub declared_outputs: Vec<String>,
+    /// What `config.pbtxt` says of the tensors. Its batch size is 0 if they have no batch axis.
+    pub declared_inputs: Vec<Declared>,
+    pub declared_outputs: Vec<Declared>,
+    pub declared_batch_size: u64,
     /// The names of each output's classes.
     pub labels: BTreeMap<String, Arc<[String]>>,
     /// The settings of `config.pbtxt` that have no effect.
     pub ignored: Vec<String>,
+}
+
+#[derive(Clone)]
+pub struct Batching {
+    pub max_batch_size: u64,
+}
+
+impl Batching {
+    /// Returns the batch sizes that requests are rounded up to: the powers of two below the largest size, and
+    /// that size.
+    pub fn sizes(&self) -> Vec<u64> {
+        let powers = (0..).map(|power| 1 << power).take_while(|&size| size < self.max_batch_size);
+        powers.chain([self.max_batch_size]).collect()
+    }
 }
 
 impl ConfigFiles {
@@ -73,12 +92,15 @@ impl ConfigFiles {
             "a version's own model.toml has the key versions; move that to the model.toml beside the versions"
         );
         let triton = self.triton.clone().unwrap_or_default();
-        let inherited =
-            Some(Batching { max_batch_size: triton.max_batch_size }).filter(|_| triton.max_batch_size > 0);
+        let inherited = Some(triton.max_batch_size).filter(|&size| size > 0);
+        let own = toml
+            .batching
+            .as_ref()
+            .map(|table| table.max_batch_size.or(inherited).unwrap_or(USUAL_BATCH_SIZE));
         let mut labels = BTreeMap::new();
         for (output, file) in &triton.outputs {
             if let Some(file) = file {
-                labels.insert(output.clone(), read_labels(&triton.folder, file)?);
+                labels.insert(output.name.clone(), read_labels(&triton.folder, file)?);
             }
         }
         Ok(ModelConfig {
@@ -87,12 +109,13 @@ impl ConfigFiles {
             devices: toml.devices.or(triton.devices.clone()).unwrap_or(Devices::One),
             instances: toml.instances.or(triton.instances).unwrap_or(USUAL_INSTANCES),
             is_batching_inherited: toml.batching.is_none() && inherited.is_some(),
-            batching: toml.batching.or(inherited),
+            batching: own.or(inherited).map(|max_batch_size| Batching { max_batch_size }),
             padding: toml.padding,
             default_priority: triton.default_priority,
             default_timeout: triton.default_timeout,
             declared_inputs: triton.inputs.clone(),
-            declared_outputs: triton.outputs.iter().map(|(name, _)| name.clone()).collect(),
+            declared_outputs: triton.outputs.iter().map(|(output, _)| output.clone()).collect(),
+            declared_batch_size: triton.max_batch_size,
             labels,
             ignored: triton.ignored.clone(),
         })
@@ -104,7 +127,8 @@ fn read_labels(folder: &Path, name: &str) -> anyhow::Result<Arc<[String]>> {
     let remedy =
         || format!("config.pbtxt names the labels {}; put that file in {}", Quoted(name), folder.display());
     let path = file_inside(folder, name).ok().flatten().with_context(remedy)?;
-    Ok(TextFile::read(&path)?.text.lines().map(str::to_owned).collect())
+    let text = TextFile::read(&path)?.text.replace("\r\n", "\n");
+    Ok(text.split(['\n', '\r']).map(str::to_owned).collect())
 }
 
 pub fn refusal(error: anyhow::Error) -> Error {

@@ -31,9 +31,9 @@ pub struct ModelToml {
     pub precision: Option<DType>,
     #[serde(deserialize_with = "devices")]
     pub devices: Option<Devices>,
-    #[serde(deserialize_with = "instances")]
+    #[serde(deserialize_with = "up_to::<_, MAX_INSTANCES>")]
     pub instances: Option<u64>,
-    pub batching: Option<Batching>,
+    pub batching: Option<BatchingTable>,
     pub padding: Option<Padding>,
     pooling: Option<PoolingTable>,
 }
@@ -46,11 +46,11 @@ pub enum Devices {
     These(BTreeSet<u32>),
 }
 
-#[derive(Clone, Deserialize)]
+#[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "a section, such as [batching]")]
-pub struct Batching {
+pub struct BatchingTable {
     #[serde(deserialize_with = "up_to::<_, MAX_BATCH_SIZE>")]
-    pub max_batch_size: u64,
+    pub max_batch_size: Option<u64>,
 }
 
 #[derive(Clone, Deserialize)]
@@ -88,21 +88,6 @@ impl ModelToml {
     }
 }
 
-impl Default for Batching {
-    fn default() -> Self {
-        Self { max_batch_size: 32 }
-    }
-}
-
-impl Batching {
-    /// Returns the batch sizes that requests are rounded up to: the powers of two below the largest size, and
-    /// that size.
-    pub fn sizes(&self) -> Vec<u64> {
-        let powers = (0..).map(|power| 1 << power).take_while(|&size| size < self.max_batch_size);
-        powers.chain([self.max_batch_size]).collect()
-    }
-}
-
 fn second_axis() -> usize {
     1
 }
@@ -120,8 +105,9 @@ fn count_in(range: RangeInclusive<u64>, text: &str) -> Option<u64> {
     text.trim().parse().ok().filter(|count| range.contains(count))
 }
 
-fn up_to<'de, D: Deserializer<'de>, const MOST: u64>(deserializer: D) -> Result<u64, D::Error> {
+fn up_to<'de, D: Deserializer<'de>, const MOST: u64>(deserializer: D) -> Result<Option<u64>, D::Error> {
     count_in(1..=MOST, &text(deserializer)?)
+        .map(Some)
         .ok_or_else(|| D::Error::custom(format!("write a count from 1 to {MOST}")))
 }
 
@@ -131,10 +117,6 @@ fn version<'de, D: Deserializer<'de>>(deserializer: D) -> Result<(), D::Error> {
             "this release reads the format's version {VERSION}; a model's version is its folder's name, and the key versions picks it"
         ))
     })
-}
-
-fn instances<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u64>, D::Error> {
-    up_to::<_, MAX_INSTANCES>(deserializer).map(Some)
 }
 
 fn versions<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<VersionPolicy>, D::Error> {

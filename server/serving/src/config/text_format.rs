@@ -1,7 +1,6 @@
 //! Parses protobuf's text format, without a schema.
 //!
-//! The libraries for it need a schema, and stop at a field that is not in it. Triton's keeps growing, and a field that
-//! telegpu does not know must only be named.
+//! The libraries for it need a whole schema. Most of Triton's describes settings that telegpu only names as ignored.
 
 use anyhow::Result;
 use telegpu_runtime::settings::TextFile;

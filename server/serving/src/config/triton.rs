@@ -1,15 +1,17 @@
 //! Reads what applies to telegpu from Triton's `config.pbtxt`, and names the rest.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Error, Result};
+use anyhow::Result;
 use telegpu_graph::Quoted;
 use telegpu_runtime::settings::TextFile;
 
+use super::declared::Declared;
 use super::model_toml::{Devices, MAX_BATCH_SIZE, MAX_INSTANCES};
-use super::text_format::{self, Field, Message, Value};
+use super::section::{Leftovers, Section};
+use super::text_format;
 use super::version_policy::VersionPolicy;
 
 /// A model with one of these would give other results without it, so it is not served at all.
@@ -20,8 +22,19 @@ const ESSENTIAL: [(&str, &str); 4] = [
     ("batch_output", "ragged batches"),
 ];
 const ONNX_NAMES: [&str; 2] = ["onnxruntime", "onnxruntime_onnx"];
-/// Further ignored settings are only counted, since they go into every listing.
-const MAX_NAMED: usize = 64;
+/// Triton's other fields, by the section that they stand in. Any further name is a mistake, and may be meant as a pin.
+const WITHOUT_EFFECT: [(&str, &str); 6] = [
+    (
+        "",
+        "runtime optimization cc_model_filenames metric_tags parameters model_warmup model_operations \
+         model_transaction_policy model_repository_agents response_cache model_metrics",
+    ),
+    ("input", "format is_shape_tensor allow_ragged_batch optional is_non_linear_format_io"),
+    ("output", "is_shape_tensor is_non_linear_format_io"),
+    ("dynamic_batching", "preferred_batch_size preserve_ordering priority_queue_policy"),
+    ("dynamic_batching.default_queue_policy", "allow_timeout_override max_queue_size"),
+    ("instance_group", "rate_limiter secondary_devices profile passive host_policy"),
+];
 
 #[derive(Default)]
 pub struct TritonConfig {
@@ -34,27 +47,37 @@ pub struct TritonConfig {
     pub instances: Option<u64>,
     pub default_priority: Option<u64>,
     pub default_timeout: Option<Duration>,
-    pub inputs: Vec<String>,
+    pub inputs: Vec<Declared>,
     /// Each output comes with the name of its file of labels, if it has one.
-    pub outputs: Vec<(String, Option<String>)>,
+    pub outputs: Vec<(Declared, Option<String>)>,
     pub ignored: Vec<String>,
 }
 
 impl TritonConfig {
     pub fn read(path: &Path) -> Result<Self> {
         let file = TextFile::read(path)?;
-        let mut ignored = BTreeSet::new();
-        let fields = text_format::parse(&file)?;
-        let mut top = Section { file: &file, place: String::new(), fields, ignored: &mut ignored };
+        let mut leftovers = Leftovers::default();
+        let mut top = Section::new(&file, text_format::parse(&file)?, &mut leftovers);
         let mut config = Self { folder: path.with_file_name(""), ..Self::default() };
         config.read_model(&mut top)?;
-        config.read_tensors(&mut top)?;
         config.read_batching(&mut top)?;
+        config.read_tensors(&mut top)?;
         config.read_instances(&mut top)?;
         config.read_versions(&mut top)?;
         drop(top);
-        let more = ignored.len().checked_sub(MAX_NAMED + 1).map(|count| format!("{} more", count + 1));
-        config.ignored = ignored.into_iter().take(MAX_NAMED).chain(more).collect();
+        let Leftovers { mut ignored, unread } = leftovers;
+        for field in unread {
+            let (section, name) = field.name.rsplit_once('.').unwrap_or(("", &field.name));
+            let has_it = |(place, names): &(&str, &str)| {
+                *place == section && names.split(' ').any(|known| known == name)
+            };
+            if !WITHOUT_EFFECT.iter().any(has_it) {
+                let problem = format!("Triton has no setting {}; check its spelling", Quoted(&field.name));
+                return Err(file.blame(field.offset..field.offset, problem));
+            }
+            ignored.insert(field.name);
+        }
+        config.ignored = ignored.into_iter().collect();
         Ok(config)
     }
 
@@ -80,14 +103,12 @@ impl TritonConfig {
         Ok(())
     }
 
-    /// The ONNX file itself says what types and shapes the tensors have.
     fn read_tensors(&mut self, top: &mut Section) -> Result<()> {
-        let name_of = |tensor: &mut Section| {
-            drop((tensor.all("data_type"), tensor.all("dims")));
-            tensor.text("name").map(Option::unwrap_or_default)
-        };
-        self.inputs = top.each("input", name_of)?;
-        self.outputs = top.each("output", |output| Ok((name_of(output)?, output.text("label_filename")?)))?;
+        let has_batch_axis = self.max_batch_size > 0;
+        let declared = |tensor: &mut Section| Declared::read(tensor, has_batch_axis);
+        self.inputs = top.each("input", declared)?;
+        self.outputs =
+            top.each("output", |output| Ok((declared(output)?, output.text("label_filename")?)))?;
         Ok(())
     }
 
@@ -99,8 +120,8 @@ impl TritonConfig {
             if batching.number("max_queue_delay_microseconds")?.is_some() {
                 batching.ignore("max_queue_delay_microseconds", "no request waits for a batch to fill");
             }
-            // Any number of levels is taken, and a stream's replies are always in order.
-            drop((batching.all("priority_levels"), batching.all("preserve_ordering")));
+            // Any number of levels is taken.
+            drop(batching.all("priority_levels"));
             self.default_priority = batching.number("default_priority_level")?;
             batching.each("default_queue_policy", |policy| {
                 let rejects = policy.text("timeout_action")?.is_none_or(|action| action == "REJECT");
@@ -163,83 +184,5 @@ impl TritonConfig {
             top.file.path.display()
         );
         Ok(())
-    }
-}
-
-/// The fields of a message that have not been read yet. Those that are left when it is dropped are named as ignored.
-struct Section<'a> {
-    file: &'a TextFile,
-    /// The names of the fields around it, each followed by a dot.
-    place: String,
-    fields: Message,
-    ignored: &'a mut BTreeSet<String>,
-}
-
-impl Section<'_> {
-    fn all(&mut self, name: &str) -> Vec<Field> {
-        self.fields.0.extract_if(.., |field| field.name == name).collect()
-    }
-
-    fn blame(&self, field: &Field, problem: String) -> Error {
-        self.file.blame(field.offset..field.offset, format!("{}{}: {problem}", self.place, field.name))
-    }
-
-    fn ignore(&mut self, name: &str, why: &str) {
-        self.ignored.insert(format!("{}{name} ({why})", self.place));
-    }
-
-    fn at_most(&mut self, name: &str, value: u64, most: u64) -> u64 {
-        if value > most {
-            self.ignore(name, &format!("beyond {most}"));
-        }
-        value.min(most)
-    }
-
-    fn parse<T>(&self, field: &Field, wanted: &str, parse: impl Fn(&str) -> Option<T>) -> Result<T> {
-        let value = if let Value::Scalar(text) = &field.value { parse(text) } else { None };
-        value.ok_or_else(|| self.blame(field, format!("write {wanted}")))
-    }
-
-    fn one<T>(&mut self, name: &str, wanted: &str, parse: impl Fn(&str) -> Option<T>) -> Result<Option<T>> {
-        match &self.all(name)[..] {
-            [] => Ok(None),
-            [field] => self.parse(field, wanted, parse).map(Some),
-            [_, second, ..] => Err(self.blame(second, "it is set twice; remove one".to_owned())),
-        }
-    }
-
-    fn text(&mut self, name: &str) -> Result<Option<String>> {
-        let text = self.one(name, "text in quotes", |text| Some(text.to_owned()))?;
-        Ok(text.filter(|text| !text.is_empty()))
-    }
-
-    /// Protobuf does not tell 0 from a field that is not set.
-    fn number(&mut self, name: &str) -> Result<Option<u64>> {
-        Ok(self.one(name, "a whole number", |text| text.parse().ok())?.filter(|&number| number > 0))
-    }
-
-    fn list<T: std::str::FromStr>(&mut self, name: &str) -> Result<Vec<T>> {
-        let fields = self.all(name);
-        fields.iter().map(|field| self.parse(field, "whole numbers", |text| text.parse().ok())).collect()
-    }
-
-    fn each<T>(&mut self, name: &str, mut read: impl FnMut(&mut Section) -> Result<T>) -> Result<Vec<T>> {
-        let mut results = Vec::new();
-        for field in self.all(name) {
-            let Value::Message(fields) = field.value else {
-                return Err(self.blame(&field, "write its fields in braces".to_owned()));
-            };
-            let place = format!("{}{name}.", self.place);
-            results.push(read(&mut Section { file: self.file, place, fields, ignored: self.ignored })?);
-        }
-        Ok(results)
-    }
-}
-
-impl Drop for Section<'_> {
-    fn drop(&mut self) {
-        let names = self.fields.0.iter().map(|field| format!("{}{}", self.place, field.name));
-        // Quoting shortens a name that is too long to be one.
-        self.ignored.extend(names.map(|name| Quoted(&name).to_string().trim_matches('"').to_owned()));
     }
 }

@@ -1,0 +1,94 @@
+//! Describes served models in the Open Inference Protocol's messages.
+
+use std::time::{Duration, UNIX_EPOCH};
+
+use telegpu_proto::inference::*;
+use telegpu_proto::v1::{ModelInfo, ModelState};
+use telegpu_serving::{Models, Port, Served};
+
+const PLATFORM: &str = "onnx_onnxv1";
+
+pub fn metadata(Served { model, .. }: &Served, models: &Models) -> ModelMetadataResponse {
+    let versions = models.versions_of(&model.name);
+    let tensor = |(port, shape): (&Port, _)| TensorMetadata {
+        name: port.name.clone(),
+        datatype: datatype(port.dtype).0.to_owned(),
+        shape,
+    };
+    ModelMetadataResponse {
+        name: model.name.clone(),
+        versions: versions.iter().map(|served| served.model.version.to_string()).collect(),
+        platform: PLATFORM.to_owned(),
+        inputs: model.public_inputs().map(tensor).collect(),
+        outputs: model.public_outputs().map(tensor).collect(),
+    }
+}
+
+pub fn config(Served { model, .. }: &Served) -> ModelConfig {
+    let max_batch_size = model.signature.max_batch_size;
+    let parts = |(port, shape): (&Port, Vec<i64>)| {
+        let dims = shape.into_iter().skip((max_batch_size > 0).into()).collect();
+        (port.name.clone(), datatype(port.dtype).1.into(), dims)
+    };
+    let inputs = model.public_inputs().map(parts);
+    let outputs = model.public_outputs().map(parts);
+    let preferred_batch_size = model.layout.batch_sizes.iter().map(|&size| size as i32).collect();
+    ModelConfig {
+        name: model.name.clone(),
+        platform: PLATFORM.to_owned(),
+        max_batch_size: max_batch_size as i32,
+        input: inputs.map(|(name, data_type, dims)| ModelInput { name, data_type, dims }).collect(),
+        output: outputs.map(|(name, data_type, dims)| ModelOutput { name, data_type, dims }).collect(),
+        dynamic_batching: model
+            .layout
+            .max_batch_size()
+            .map(|_| ModelDynamicBatching { preferred_batch_size }),
+    }
+}
+
+pub fn statistics(Served { model, statistics, .. }: &Served) -> ModelStatistics {
+    let totals = statistics.totals();
+    let sum = |count, time: Duration| Some(StatisticDuration { count, ns: time.as_nanos() as u64 });
+    let rest = totals.time.saturating_sub(totals.queue_time + totals.input_time + totals.device_time);
+    let latest = totals.latest.and_then(|time| time.duration_since(UNIX_EPOCH).ok()).unwrap_or_default();
+    ModelStatistics {
+        name: model.name.clone(),
+        version: model.version.to_string(),
+        last_inference: latest.as_millis() as u64,
+        inference_count: totals.rows,
+        execution_count: totals.runs,
+        inference_stats: Some(InferStatistics {
+            success: sum(totals.requests, totals.time),
+            fail: sum(totals.failures, totals.failure_time),
+            queue: sum(totals.requests, totals.queue_time),
+            compute_input: sum(totals.requests, totals.input_time),
+            compute_infer: sum(totals.requests, totals.device_time),
+            compute_output: sum(totals.requests, rest),
+        }),
+    }
+}
+
+/// Gives an entry for each version that is served, and one without a version if there is none, or a load has failed.
+pub fn index(info: ModelInfo) -> Vec<ModelIndex> {
+    let state = match info.state() {
+        ModelState::Ready => "READY",
+        ModelState::Loading => "LOADING",
+        _ => "UNAVAILABLE",
+    };
+    let entry = |version, state: &str, reason| ModelIndex {
+        name: info.name.clone(),
+        version,
+        state: state.to_owned(),
+        reason,
+    };
+    let mut entries =
+        Vec::from_iter(info.versions.iter().map(|version| entry(version.to_string(), state, String::new())));
+    if entries.is_empty() || !info.problem.is_empty() {
+        entries.push(entry(
+            String::new(),
+            if entries.is_empty() { state } else { "UNAVAILABLE" },
+            info.problem.clone(),
+        ));
+    }
+    entries
+}
