@@ -16,12 +16,15 @@ use tokio::sync::{Mutex, Notify};
 use crate::folder::{Folder, ModelVersion, Versions};
 use crate::host::Host;
 use crate::model::Model;
+use crate::statistics::Statistics;
 use crate::{Served, trial};
 
 pub struct Models {
     folder: Folder,
     host: Arc<Host>,
     entries: RwLock<BTreeMap<String, Entry>>,
+    /// These outlive a load, since a counter that falls would look like a restart.
+    statistics: RwLock<BTreeMap<(String, u64), Arc<Statistics>>>,
     /// Loads and unloads follow one another, which also bounds the memory that they take.
     changing: Mutex<()>,
     /// The runtime on which loads run, so that they hold up no connection's thread.
@@ -53,12 +56,12 @@ impl Models {
             server: server.clone(),
             limits,
             readiness_changed: Notify::new(),
-            statistics: Default::default(),
         };
         let models = Self {
             folder: Folder(folder),
             host: Arc::new(host),
             entries: RwLock::default(),
+            statistics: RwLock::default(),
             changing: Mutex::default(),
             runtime: Handle::current(),
         };
@@ -175,9 +178,15 @@ impl Models {
                 tracing::warn!("{note}");
             }
             let model = trial::try_out(model, exported, &self.host).await?;
-            Served::start(model, &self.host).await
+            let statistics = self.statistics_of(&model);
+            Served::start(model, statistics, &self.host).await
         };
         loading.await.map_err(|error| noted(error.within(&title)))
+    }
+
+    fn statistics_of(&self, Model { name, version, .. }: &Model) -> Arc<Statistics> {
+        let new = || Arc::new(Statistics::new(name, *version));
+        self.statistics.write().entry((name.clone(), *version)).or_insert_with(new).clone()
     }
 
     fn switch_over(&self, name: &str, loaded: Vec<Arc<Served>>, kept: &BTreeSet<u64>) -> ModelInfo {

@@ -62,7 +62,11 @@ impl Drop for DequeueOnDrop<'_> {
 
 impl Served {
     /// Starts to serve a model, and returns once it is warm on all of its devices.
-    pub(super) async fn start(model: Model, host: &Arc<Host>) -> Result<Arc<Self>> {
+    pub(super) async fn start(
+        model: Model,
+        statistics: Arc<Statistics>,
+        host: &Arc<Host>,
+    ) -> Result<Arc<Self>> {
         let model = Arc::new(model);
         let restorers = CancellationToken::new();
         let devices = host.devices_for(&model.config);
@@ -72,7 +76,7 @@ impl Served {
         let replicas = try_join_all(Vec::from_iter(loads)).await?;
         let links = Vec::from_iter(replicas.iter().map(|replica| replica.scheduler.link.clone()));
         let served = Arc::new(Self {
-            statistics: host.statistics_of(&model.name, model.version),
+            statistics,
             queue: Queue::new(
                 replicas,
                 model.config.instances as usize,
