@@ -98,7 +98,8 @@ impl Verdicts {
 
     fn report(mut self, what: &str, wrong: usize) {
         self.p50_percents.sort_by(f64::total_cmp);
-        let (least, most) = (self.p50_percents[0], self.p50_percents[COMPARISONS - 1]);
+        let least = self.p50_percents[0];
+        let most = self.p50_percents[COMPARISONS - 1];
         let measured =
             format!("{wrong} (p50 changed by {least:+.1}% to {most:+.1}%; {} runs in all)", self.runs);
         report(what, measured, "≤ 1", wrong <= 1);

@@ -111,7 +111,8 @@ async fn the_search_reports_the_highest_rate_that_passed() {
     let passed = report["search"]["passed"].as_array().unwrap();
     assert_eq!((number(&report, "load/rate"), passed.contains(&false.into())), (highest, true));
     let end = |end: usize| report["search"]["interval"][end].as_f64();
-    let (low, high) = (end(0).unwrap_or(0.0), end(1).unwrap_or(f64::INFINITY));
+    let low = end(0).unwrap_or(0.0);
+    let high = end(1).unwrap_or(f64::INFINITY);
     assert!(low <= highest && highest < high);
     for (run, passed) in report["runs"].as_array().unwrap().iter().zip(passed).skip(1) {
         let rate = number(run, "load/rate");

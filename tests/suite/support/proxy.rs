@@ -21,7 +21,8 @@ impl Proxy {
             server: Arc::new(Mutex::new(server.to_owned())),
             connections: Arc::new(Mutex::new(Some(JoinSet::new()))),
         };
-        let (connections, server) = (proxy.connections.clone(), proxy.server.clone());
+        let connections = proxy.connections.clone();
+        let server = proxy.server.clone();
         tokio::spawn(async move {
             while let Ok((near, _)) = listener.accept().await {
                 if let Some(connections) = &mut *connections.lock().unwrap() {
