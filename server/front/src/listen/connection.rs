@@ -6,15 +6,20 @@ use std::net::SocketAddr;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use telegpu_proto::socket::{PolledSocket, SocketWatcher};
 use telegpu_runtime::{logging, poller};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
+use tokio::time::Sleep;
 use tonic::transport::server::Connected;
 
 use super::table::{Permit, Slot};
 use crate::tls::Tls;
+
+/// How long a connection that has sent its last byte waits for the peer to close its side.
+const LINGER: Duration = Duration::from_secs(5);
 
 trait Socket: AsyncRead + AsyncWrite + Send {}
 
@@ -25,12 +30,14 @@ pub struct Connection {
     socket: Pin<Box<dyn Socket>>,
     watcher: SocketWatcher,
     permit: Permit,
+    /// This is set once the sending side is shut down, and ends the wait for the peer.
+    linger: Option<Pin<Box<Sleep>>>,
 }
 
 impl Connection {
     pub fn plain(socket: TcpStream, permit: Permit) -> Self {
         let socket = PolledSocket::new(socket);
-        Self { watcher: socket.watcher(), socket: Box::pin(socket), permit }
+        Self { watcher: socket.watcher(), socket: Box::pin(socket), permit, linger: None }
     }
 
     /// Takes over a socket that another thread has accepted.
@@ -45,7 +52,7 @@ impl Connection {
             () = std::future::poll_fn(|context| permit.slot.poll_closed(context)) => return None,
             secured = handshake => secured.inspect_err(|error| log_failed_handshake(peer, error)).ok()?,
         };
-        Some(Self { socket: Box::pin(secured), watcher, permit })
+        Some(Self { socket: Box::pin(secured), watcher, permit, linger: None })
     }
 
     fn unless_closed<T>(
@@ -108,7 +115,23 @@ impl AsyncWrite for Connection {
         self.unless_closed(context, |socket, context| socket.poll_flush(context))
     }
 
+    /// Also reads until the peer closes. A closed socket answers any byte with a reset, even a mere update of
+    /// HTTP/2's window, and that destroys the end of a reply which is still on its way.
     fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
-        self.unless_closed(context, |socket, context| socket.poll_shutdown(context))
+        if self.linger.is_none() {
+            ready!(self.unless_closed(context, |socket, context| socket.poll_shutdown(context)))?;
+        }
+        let linger = self.linger.get_or_insert_with(|| Box::pin(tokio::time::sleep(LINGER)));
+        if linger.as_mut().poll(context).is_ready() {
+            return Poll::Ready(Ok(()));
+        }
+        let mut discarded = [0; 16 << 10];
+        loop {
+            let mut buffer = ReadBuf::new(&mut discarded);
+            let read = self.unless_closed(context, |socket, context| socket.poll_read(context, &mut buffer));
+            if ready!(read).is_err() || buffer.filled().is_empty() {
+                return Poll::Ready(Ok(()));
+            }
+        }
     }
 }
