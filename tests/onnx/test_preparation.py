@@ -146,6 +146,14 @@ def test_the_first_token_is_the_first_that_is_no_padding(desk, mask, flags, prec
     assert_close(result["embedding"], x[[0, 1, 2], [3, 0, 1]], precision)
 
 
+@pytest.mark.parametrize("precision", TOLERANCES)
+def test_the_last_token_is_the_last_that_is_no_padding(desk, precision):
+    x = floats(3, 5, 4)
+    inputs = {"x": x, "attention_mask": np.array([[0, 0, 0, 1, 1], [1, 1, 1, 0, 0], [0, 1, 1, 1, 0]])}
+    result = desk.run(encoder(), inputs, "--pooling=last", f"--precision={precision}")
+    assert_close(result["embedding"], x[[0, 1, 2], [4, 2, 3]], precision)
+
+
 def test_a_model_without_a_mask_has_its_first_token_at_position_0(desk):
     inputs = {"x": floats(3, 5, 4), "types": MASK}
     assert_close(

@@ -11,6 +11,7 @@ use crate::transformer_parts::{attention, run, step_of, with_merged_heads};
 
 on_both_backends!(
     each_sequence_agrees_with_f64,
+    a_window_hides_the_keys_that_are_further_away,
     one_plan_serves_all_lengths,
     a_sequence_with_nan_spoils_no_other,
     wrong_lengths_fail_the_launch,
@@ -19,7 +20,10 @@ on_both_backends!(
 
 /// Computes each sequence by itself. The positions behind the last one are zero.
 fn one_by_one([q, k, v]: [&Array; 3], lengths: &[i32], is_causal: bool) -> Array {
-    let no_mask = Array::from_fn(&[1], |_| 0.0);
+    within_window([q, k, v], lengths, is_causal, u64::MAX)
+}
+
+fn within_window([q, k, v]: [&Array; 3], lengths: &[i32], is_causal: bool, window: u64) -> Array {
     let mut start = 0;
     let mut results = Vec::new();
     for length in lengths.iter().map(|&length| length as u64).filter(|&length| length > 0) {
@@ -27,7 +31,9 @@ fn one_by_one([q, k, v]: [&Array; 3], lengths: &[i32], is_causal: bool) -> Array
             let shape = [all.shape[0], all.shape[1], length, all.shape[3]];
             Array::from_fn(&shape, |at| all.at(&[at[0], at[1], start + at[2], at[3]]))
         });
-        results.push((start..start + length, attention(&q, &k, &v, &no_mask, is_causal)));
+        let addend = |at: &[u64]| if at[0].abs_diff(at[1]) <= window { 0.0 } else { f64::NEG_INFINITY };
+        let mask = Array::from_fn(&[length, length], addend);
+        results.push((start..start + length, attention(&q, &k, &v, &mask, is_causal)));
         start += length;
     }
     Array::from_fn(&q.shape, |at| {
@@ -81,6 +87,26 @@ async fn each_sequence_agrees_with_f64(backend: Backend) {
             let case = format!("{lengths:?} in {dtype}, causal: {is_causal}, on {kernels}");
             assert_eq!(kernels.contains("attention_"), backend == Backend::Cuda && dtype != F32, "{case}");
             let expected = layout(&one_by_one([&q, &k, &v], lengths, is_causal));
+            expected.assert_near(&result, &expected.map(|_| step_of(dtype).max(5e-6)), &case);
+        }
+    }
+}
+
+async fn a_window_hides_the_keys_that_are_further_away(backend: Backend) {
+    let server = Server::start(backend, "");
+    let gpu = &server.client().await;
+    let random = &mut SmallRng::seed_from_u64(5);
+    let lengths = [150, 0, 3, 41, 90];
+    for window in [0, 1, 40, 148, 149] {
+        for (dtype, is_causal) in [(F16, false), (F32, false), (F32, true)] {
+            let q = Array::uniform(random, dtype, &[1, 4, 300, 8]).map(|value| 8.0 * value);
+            let [k, v] = [(); 2].map(|()| Array::uniform(random, dtype, &[1, 2, 300, 8]));
+            let mut inputs = Vec::from([&q, &k, &v].map(|operand| operand.tensor(dtype)));
+            inputs.push(vector(&lengths));
+            let attributes = [("is_causal", is_causal.into()), ("window", window), ("max_length", 150)];
+            let (result, _) = run(gpu, "PackedAttention", &attributes, &inputs).await;
+            let expected = within_window([&q, &k, &v], &lengths, is_causal, window as u64);
+            let case = format!("a window of {window} in {dtype}, causal: {is_causal}");
             expected.assert_near(&result, &expected.map(|_| step_of(dtype).max(5e-6)), &case);
         }
     }

@@ -13,8 +13,8 @@ pub struct Preparation {
     /// Run an f32 model in f16 or bf16. Its inputs and outputs keep their types
     #[arg(long, value_name = "TYPE", value_parser = precision)]
     pub precision: Option<DType>,
-    /// Give one embedding for each text: the mean of its tokens, or the first that is no padding
-    #[arg(long, value_name = "mean|first")]
+    /// Give one embedding for each text: the mean of its tokens, or the first or last that is no padding
+    #[arg(long, value_name = "mean|first|last")]
     pub pooling: Option<PoolingMethod>,
     /// Scale each embedding to a length of 1
     #[arg(long, requires = "pooling")]

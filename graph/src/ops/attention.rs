@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::attributes::Attributes;
 use super::elementwise::check_broadcasts;
-use super::signature::{Resolved, Row, Signature};
+use super::signature::{Resolved, Role, Row, Signature};
 use super::type_rule::{Accepts, common_dtype};
 use super::{Cost, Inputs};
 use crate::{DType, Dims, Result, TensorSpec, refuse};
@@ -19,9 +19,17 @@ pub struct Attention {
     key_heads: Option<i64>,
     /// Whether the mask may repeat Q, K and V, as it does where attention is spelled out with `Add`.
     broadcasts: bool,
-    /// This is set if the sequences are packed, and is the most tokens that one may have.
-    max_length: Option<u64>,
+    packed: Option<PackedAttributes>,
 }
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+struct PackedAttributes {
+    /// The most tokens that a sequence may have. It may come as an input instead.
+    max_length: Option<i64>,
+    window: Option<u64>,
+}
+
+const MAX_LENGTH_POSITION: usize = 4;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct AttentionShape {
@@ -44,6 +52,8 @@ pub struct Packing {
     pub sequences: u64,
     /// This is never more than the number of positions.
     pub max_length: u64,
+    /// A query sees only the keys that are at most this far away. It is `None` if that hides no key.
+    pub window: Option<u64>,
 }
 
 impl Attention {
@@ -52,12 +62,12 @@ impl Attention {
     }
 
     fn parse_packed(given: &mut Attributes) -> Result<Self> {
-        let max_length = match given.int("max_length")? {
-            None => u64::MAX,
-            Some(length @ 1..) => length as u64,
-            Some(length) => refuse!(InvalidGraph, "max_length is {length}; make it 1 or more"),
+        let window = match given.int("window")? {
+            Some(window @ ..0) => refuse!(InvalidGraph, "window is {window}; make it 0 or more"),
+            window => window.map(|window| window as u64),
         };
-        Ok(Self { max_length: Some(max_length), ..Self::parse_common(given)? })
+        let packed = PackedAttributes { max_length: given.int("max_length")?, window };
+        Ok(Self { packed: Some(packed), ..Self::parse_common(given)? })
     }
 
     fn parse_common(given: &mut Attributes) -> Result<Self> {
@@ -68,13 +78,20 @@ impl Attention {
             heads: given.int("q_num_heads")?,
             key_heads: given.int("kv_num_heads")?,
             broadcasts: false,
-            max_length: None,
+            packed: None,
         })
     }
 }
 
 impl Packing {
-    fn of(lengths: &TensorSpec, max_length: u64, queries: u64, keys: u64) -> Result<Self> {
+    fn of(attributes: &PackedAttributes, inputs: &Inputs, queries: u64, keys: u64) -> Result<Self> {
+        let given = attributes.max_length.map(|length| vec![length]);
+        let max_length = match inputs.ints(&given, MAX_LENGTH_POSITION, "max_length")?.as_deref() {
+            None => queries,
+            Some(&[length @ (1..)]) => queries.min(length as u64),
+            Some(other) => refuse!(InvalidGraph, "max_length is {other:?}; make it one number, 1 or more"),
+        };
+        let lengths = inputs.spec(3);
         if !matches!(lengths.dtype(), DType::I32 | DType::I64) {
             refuse!(TypeMismatch, "the lengths are {}; make them i32 or i64", lengths.dtype());
         }
@@ -87,7 +104,8 @@ impl Packing {
                 "Q has {queries} positions and K has {keys}; packed sequences need the same in both"
             );
         }
-        Ok(Self { sequences, max_length: max_length.min(queries) })
+        let window = attributes.window.filter(|window| window + 1 < max_length);
+        Ok(Self { sequences, max_length, window })
     }
 }
 
@@ -95,7 +113,7 @@ impl Signature for Attention {
     type Work = Box<AttentionShape>;
 
     const ROWS: &[Row<Self>] =
-        &[("Attention", 3..=4, Attention::parse), ("PackedAttention", 4..=4, Attention::parse_packed)];
+        &[("Attention", 3..=4, Attention::parse), ("PackedAttention", 4..=5, Attention::parse_packed)];
 
     fn resolve(&self, inputs: &Inputs) -> Result<(TensorSpec, Resolved<Self::Work>)> {
         let dtype = common_dtype(&inputs.dtypes()[..3], Accepts::Floats)?;
@@ -133,7 +151,7 @@ impl Signature for Attention {
             );
         }
         let packing =
-            self.max_length.map(|most| Packing::of(inputs.spec(3), most, q[2], k[2])).transpose()?;
+            self.packed.as_ref().map(|packed| Packing::of(packed, inputs, q[2], k[2])).transpose()?;
         let mask = inputs.get(3).filter(|_| packing.is_none()).map(|mask| &mask.spec);
         if let Some(mask) = mask.filter(|_| self.broadcasts) {
             for (axis, &extent) in (0..4).rev().zip(mask.shape().iter().rev()).skip(1) {
@@ -177,15 +195,24 @@ impl Signature for Attention {
         Ok((result, Resolved::Computed(Box::new(shape))))
     }
 
+    fn role(&self, position: usize) -> Role {
+        if position == MAX_LENGTH_POSITION { Role::Value } else { Role::Data }
+    }
+
     fn can_fail(&self) -> bool {
-        self.max_length.is_some()
+        self.packed.is_some()
     }
 }
 
 impl AttentionShape {
     /// Returns the most keys that one query can see.
     pub fn keys_per_query(&self) -> u64 {
-        self.packing.map_or(self.k[2], |packing| packing.max_length)
+        let Some(Packing { max_length, window, .. }) = self.packing else { return self.k[2] };
+        window.map_or(max_length, |window| max_length.min(2 * window + 1))
+    }
+
+    pub fn window(&self) -> Option<u64> {
+        self.packing?.window
     }
 
     pub fn scores(&self) -> f64 {

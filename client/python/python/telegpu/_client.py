@@ -176,7 +176,7 @@ class Client:
         model: Any,
         *,
         precision: Any = None,
-        pooling: Literal["mean", "first"] | None = None,
+        pooling: Literal["mean", "first", "last"] | None = None,
         normalize: bool = False,
         pooling_output: str | None = None,
         pooling_mask: str | None = None,
@@ -187,7 +187,7 @@ class Client:
         Args:
             model: A path, an ``onnx.ModelProto`` or its bytes. A path that ends in ``.json`` is a graph file.
             precision: ``"f16"`` or ``"bf16"`` runs an f32 model in that type. Inputs and outputs keep theirs.
-            pooling: Gives one ``embedding`` for each text: the mean of its tokens, or the first.
+            pooling: Gives one ``embedding`` for each text: the mean of its tokens, or the first or the last.
             normalize: Scales each embedding to a length of 1.
             pooling_output: The output to pool, if several have three axes.
             pooling_mask: The input that is 0 for padding, if its name does not tell.

@@ -42,6 +42,8 @@ pub enum PoolingMethod {
     Mean,
     /// Takes the first token that is not padding.
     First,
+    /// Takes the last token that is not padding, which in a causal model is the only one that has seen the whole text.
+    Last,
 }
 
 impl FromStr for PoolingMethod {
@@ -51,7 +53,8 @@ impl FromStr for PoolingMethod {
         match name {
             "mean" => Ok(Self::Mean),
             "first" => Ok(Self::First),
-            _ => refuse!(InvalidRequest, "{} is no way to pool; write mean or first", Quoted(name)),
+            "last" => Ok(Self::Last),
+            _ => refuse!(InvalidRequest, "{} is no way to pool; write mean, first or last", Quoted(name)),
         }
     }
 }
@@ -74,7 +77,8 @@ impl Model {
         let mask = mask.map(|mask| builder.op("CheckMask", [builder.existing(&mask).cast(DType::F32)]));
         let pooled = match pooling.method {
             PoolingMethod::Mean => mean(&builder, tokens, mask),
-            PoolingMethod::First => first(&builder, tokens, mask),
+            PoolingMethod::First => one_token(&builder, tokens, mask, false),
+            PoolingMethod::Last => one_token(&builder, tokens, mask, true),
         };
         let embedding = if pooling.normalize { normalized(&builder, pooled) } else { pooled };
         embedding.output(EMBEDDING);
@@ -127,6 +131,7 @@ impl Model {
                 _ if inputs.clone().count() == 1 => return Ok(None),
                 PoolingMethod::First if !inputs.clone().any(may_be_a_mask) => return Ok(None),
                 PoolingMethod::First => "finding the first token",
+                PoolingMethod::Last => "finding the last token",
                 PoolingMethod::Mean => "a mean",
             };
             refuse!(
@@ -231,15 +236,23 @@ fn mean<'a>(builder: &'a GraphBuilder, tokens: Value<'a>, mask: Option<Value<'a>
     weighted.reduce_sum(&[1]).with("keepdims", false)
 }
 
-/// Picks one row for each text from the rows of all tokens. A text without tokens gives its position 0.
-fn first<'a>(builder: &'a GraphBuilder, tokens: Value<'a>, mask: Option<Value<'a>>) -> Value<'a> {
-    let Some(mask) = mask else { return tokens.slice(1, 0, 1).squeeze(&[1]).cast(DType::F32) };
+/// Picks the first or the last token of each text. A text without tokens gives the position at that end.
+fn one_token<'a>(
+    builder: &'a GraphBuilder,
+    tokens: Value<'a>,
+    mask: Option<Value<'a>>,
+    is_last: bool,
+) -> Value<'a> {
+    let Some(mask) = mask else {
+        let token = if is_last { tokens.slice(1, -1, i64::MAX) } else { tokens.slice(1, 0, 1) };
+        return token.squeeze(&[1]).cast(DType::F32);
+    };
     let zero = builder.scalar(DType::I64, 0.0);
     let one = builder.scalar(DType::I64, 1.0);
     let [texts, length, width] =
         [0, 1, 2].map(|axis| tokens.shape().with("start", axis).with("end", axis + 1));
 
-    let found = mask.arg_max(1).with("keepdims", false);
+    let found = mask.arg_max(1).with("keepdims", false).with("select_last_index", is_last);
     // Looking the position up checks it, so a mask that is too long cannot reach the next text's tokens.
     let position = builder.op("Range", [zero, length, one]).gather(found, 0);
     let starts = builder.op("Range", [zero, texts, one]) * length;

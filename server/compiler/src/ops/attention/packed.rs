@@ -1,11 +1,11 @@
 //! Attention within sequences that lie one behind the other, whose lengths are known only on the device.
 //!
 //! Without a kernel for that, the queries are cut into blocks. Each block attends to a window of the keys that reaches
-//! as far as the longest sequence can, so the work grows with the positions and not with their square.
+//! as far as a query can see, so the work grows with the positions and not with their square.
 
 use telegpu_graph::DType::{Bool, I64};
 use telegpu_graph::ops::Elementwise::{
-    Add, Clip, Equal, Greater, Less, LessOrEqual, Min, Mul, Or, Sub, Where,
+    Add, Clip, Equal, Greater, Less, LessOrEqual, Max, Min, Mul, Or, Sub, Where,
 };
 use telegpu_graph::ops::{AttentionShape, Packing};
 use telegpu_graph::{Result, Scalar};
@@ -23,7 +23,7 @@ const SHORTEST_BLOCK: u64 = 32;
 pub fn bounds(
     builder: &mut Builder,
     name: &str,
-    Packing { sequences, max_length }: Packing,
+    Packing { sequences, max_length, .. }: Packing,
     positions: u64,
     lengths: Tensor,
 ) -> Result<Tensor> {
@@ -68,7 +68,7 @@ pub fn attend(
     let [batch, heads, positions, _] = shape.q;
     let blocks = Blocks::of(shape);
     let [k, v] = with_finite_values(builder, k, v)?;
-    let mut spans = blocks.spans(builder, bounds, shape.is_causal)?;
+    let mut spans = blocks.spans(builder, bounds, shape)?;
     for span in &mut spans {
         let repeated = builder.expand(*span, &[batch, blocks.count, blocks.length])?;
         *span = builder.reshape(repeated, &[batch * blocks.count, 1, blocks.length, 1])?;
@@ -110,7 +110,7 @@ fn with_finite_values(builder: &mut Builder, k: Tensor, v: Tensor) -> Result<[Te
 impl Blocks {
     fn of(shape: &AttentionShape) -> Self {
         let positions = shape.q[2];
-        let reach = shape.keys_per_query();
+        let reach = shape.window().unwrap_or(shape.keys_per_query());
         let length = reach.max(SHORTEST_BLOCK);
         let after = if shape.is_causal { 0 } else { reach };
         if positions <= reach + length + after {
@@ -135,18 +135,26 @@ impl Blocks {
     }
 
     /// Returns, for each query of each block, the first key of its window that it may see, and the one past the last.
-    fn spans(self, builder: &mut Builder, bounds: Tensor, is_causal: bool) -> Result<[Tensor; 2]> {
+    fn spans(self, builder: &mut Builder, bounds: Tensor, shape: &AttentionShape) -> Result<[Tensor; 2]> {
         let sequences = builder.spec(bounds).elements() - 2;
         let query = builder.positions(&[self.count, self.length])?;
         let sequence = sequence_of(builder, bounds, query)?;
         let one = builder.int(1)?;
-        let start = look_up(builder, bounds, sequence);
-        let end = if is_causal {
+        let mut start = look_up(builder, bounds, sequence);
+        let mut end = if shape.is_causal {
             builder.map(Add, I64, &[query, one])?
         } else {
             let next = builder.map(Add, I64, &[sequence, one])?;
             look_up(builder, bounds, next)
         };
+        if let Some(distance) = shape.window() {
+            let back = builder.int(distance as i64)?;
+            let ahead = builder.int(distance as i64 + 1)?;
+            let earliest = builder.map(Sub, I64, &[query, back])?;
+            let past_latest = builder.map(Add, I64, &[query, ahead])?;
+            start = builder.map(Max, I64, &[start, earliest])?;
+            end = builder.map(Min, I64, &[end, past_latest])?;
+        }
         let count = builder.int(sequences as i64)?;
         let is_in_a_sequence = builder.map(Less, Bool, &[sequence, count])?;
         let end = builder.map(Where, I64, &[is_in_a_sequence, end, start])?;

@@ -32,6 +32,7 @@ pub fn supports(shape: &AttentionShape, dtype: DType, sm: i32) -> bool {
     let value_width = shape.v[3];
     sm >= OLDEST_SM
         && matches!(dtype, DType::F16 | DType::BF16)
+        && shape.window().is_none()
         && width == value_width
         && width.is_multiple_of(8)
         && width <= MOST_WIDTH
