@@ -7,7 +7,7 @@ use prost::Message;
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=telegpu");
     println!("cargo::rerun-if-changed=inference");
-    let files = "diagnostics gemm graph inspection lease machine model same_host tensor usage"
+    let files = "diagnostics gemm graph inspection lease machine model same_host tensor text usage"
         .split(' ')
         .map(|name| format!("telegpu/v1/{name}.proto"))
         .chain(["inference/inference.proto".to_owned()]);
@@ -37,6 +37,26 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         .codec_path("crate::codec::CheckedCodec");
     for name in reported.split_whitespace() {
         generator = generator.type_attribute(format!(".telegpu.v1.{name}"), "#[derive(serde::Serialize)]");
+    }
+    // These are also answered over HTTP, where their fields have the same names.
+    let over_http = "ServerMetadataResponse ModelMetadataResponse TensorMetadata ModelConfig ModelInput ModelOutput \
+                     ModelDynamicBatching ModelStatisticsResponse ModelStatistics InferStatistics StatisticDuration ModelIndex";
+    for name in over_http.split_whitespace() {
+        generator = generator.type_attribute(format!(".inference.{name}"), "#[derive(serde::Serialize)]");
+    }
+    for name in ["ModelInput", "ModelOutput"] {
+        let as_word = r#"#[serde(serialize_with = "crate::inference::data_type_name")]"#;
+        generator = generator.field_attribute(format!(".inference.{name}.data_type"), as_word);
+    }
+    for (field, test) in [
+        ("ModelConfig.dynamic_batching", "Option::is_none"),
+        ("ModelIndex.version", "String::is_empty"),
+        ("ModelIndex.reason", "String::is_empty"),
+    ] {
+        generator = generator.field_attribute(
+            format!(".inference.{field}"),
+            format!(r#"#[serde(skip_serializing_if = "{test}")]"#),
+        );
     }
     // The client's public API shows these enums, and a later version may add to them.
     for name in ["ModelState", "Severity", "TrialKind", "TrialVerdict", "Verdict"] {

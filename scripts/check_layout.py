@@ -15,6 +15,7 @@ ROOT = Path(__file__).parents[1]
 ARROWS = {
     "graph": [],
     "graph/onnx": ["graph"],
+    "graph/hub": ["graph/onnx"],
     "proto/shm": [],
     "proto": ["graph", "proto/shm"],
     "client": ["proto", "graph/onnx"],
@@ -30,7 +31,7 @@ ARROWS = {
     "server/worker": ["server/ipc", "server/cpu", "server/cuda"],
     "server/doctor": ["server/ipc", "server/cuda"],
     "server/runtime": ["server/ipc", "proto"],
-    "server/serving": ["server/runtime", "graph/onnx"],
+    "server/serving": ["server/runtime", "graph/hub"],
     "server/front": ["server/serving"],
     "server": ["server/front", "server/worker", "server/doctor", "client/reports"],
 }

@@ -1,5 +1,5 @@
 //! The speed and memory targets, each beside its baseline from the same run. It needs an NVIDIA GPU,
-//! except for `cpu`, and for the parts on sharing and on the load tester with `--cpu`.
+//! except for `cpu`, and for the parts on text, on sharing and on the load tester with `--cpu`.
 //!
 //! Arguments pick parts by name, and `--list` names them. `TELEGPUD_FLAGS` adds flags to the server.
 //! It exits 1 on a miss.
@@ -25,6 +25,7 @@ mod process;
 mod python;
 mod sharing;
 mod soak;
+mod text;
 mod throughput;
 mod transfers;
 
@@ -39,7 +40,7 @@ use telegpu_client::{Client, DType, GraphBuilder, GraphDef, HostTensor, Options,
 
 use process::{Daemon, command};
 
-const PARTS: &str = "latency far idle pipeline clients cached throughput transfers steady upload graphs arrays bert qwen3 shapes models files python fairness bystander beside scratch recovery soak gate search";
+const PARTS: &str = "latency far idle pipeline clients cached throughput transfers steady upload graphs arrays bert qwen3 shapes models text files python fairness bystander beside scratch recovery soak gate search";
 
 static HAS_MISSED: AtomicBool = AtomicBool::new(false);
 
@@ -127,6 +128,7 @@ async fn run(part: &str) -> Result<()> {
         "qwen3" => encoders::run(part, &[[1, 128], [8, 512], [8, 2048]]).await,
         "shapes" => graphs::shapes(&bench().await?).await,
         "models" => models::run().await,
+        "text" => text::run().await,
         "files" => files::run(&bench().await?),
         "python" => python::run(&bench().await?).await,
         "fairness" => sharing::fairness().await,

@@ -62,6 +62,8 @@ pub use bound_graph::BoundGraph;
 pub use buffer::HostBuffer;
 pub use call::Call;
 pub use client::Client;
+#[doc(hidden)]
+pub use connection::Http1Dialer;
 pub use connection::{Connection, Transport};
 pub use credentials::Credentials;
 pub use gemm::Gemm;

@@ -18,7 +18,7 @@ pub use trace::TraceParent;
 pub mod inference {
     tonic::include_proto!("inference");
 
-    pub use crate::convert::inference::{Inference, InferenceCall, datatype};
+    pub use crate::convert::inference::{Inference, InferenceCall, data_type_name, datatype, tensor_spec};
 }
 
 pub mod v1 {

@@ -1,9 +1,12 @@
 """Servers with the shipped config, a user, a certificate and a model; and their callers."""
 
 import base64
+import http.client
 import json
 import signal
+import ssl
 import subprocess
+from contextlib import closing
 
 import numpy as np
 import onnx
@@ -95,6 +98,19 @@ class Lab:
 
     def bench(self, address, *workload):
         return Bench(self, address, *workload)
+
+    def post(self, address, path, body):
+        """Sends JSON over HTTP/1.1, and gives the status with the reply."""
+        context = ssl.create_default_context(cafile=self.folder / "ca.pem")
+        with closing(http.client.HTTPSConnection(address, context=context, timeout=DEADLINE)) as connection:
+            connection.request("POST", path, json.dumps(body), {"Authorization": f"Bearer {self.token}"})
+            reply = connection.getresponse()
+            return reply.status, json.loads(reply.read() or "null")
+
+    def assert_infers_over_http(self, address):
+        x = {"name": "x", "datatype": "FP32", "shape": [1, 4], "data": [1, 2, 3, 4]}
+        status, reply = self.post(address, "/v2/models/twice/infer", {"inputs": [x]})
+        assert status == 200 and reply["outputs"][0]["data"] == [2, 4, 6, 8], reply
 
     def grpcurl(self, address, method, request, *headers):
         flags = [f"-H={header}" for header in (f"authorization: Bearer {self.token}", *headers)]

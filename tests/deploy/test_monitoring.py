@@ -53,6 +53,7 @@ def test_every_query_returns_data(lab, programs):
     eventually("Prometheus is ready", lambda: get(address, "/-/ready"))
 
     def values(query):
+        lab.assert_infers_over_http(server.address)
         for name, value in GRAFANAS_VARIABLES.items():
             query = query.replace(name, value)
         answer = get(address, "/api/v1/query?" + urlencode({"query": query}))

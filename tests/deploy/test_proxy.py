@@ -54,7 +54,9 @@ def test_draining_one_loses_no_call_and_its_lease_stays(lab, pool):
     with again_and_again(
         lambda: lab.assert_multiplies_without_a_lease(pool.address),
         lambda: assert_a_new_lease_computes(lab, pool),
+        lambda: lab.assert_infers_over_http(pool.address),
     ):
+        wait_for_calls("/v2/models/{model}/infer", pool.servers, 1)
         wait_for_calls("GetServerInfo", pool.servers)
         wait_for_calls("Gemm", pool.servers, 1)
         wait_for_calls("ModelInfer", pool.servers)
@@ -169,6 +171,8 @@ def test_a_client_on_a_servers_own_machine_still_gets_shared_memory(lab, pool):
 def test_a_call_for_one_server_is_not_left_to_chance(lab, pool):
     for _ in pool.servers:
         lab.grpcurl(pool.address, "telegpu.v1.LeaseService/OpenLease", {})
+    status, reply = lab.post(pool.address, "/v2/repository/models/twice/unload", {})
+    assert status == 400 and "for one server" in reply["error"]
     refused = lab.telegpu(pool.address, "lease", "end", "1")
     assert refused.returncode == 1 and "name it with --server" in refused.stderr, refused.stderr
     assert (

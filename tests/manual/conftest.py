@@ -1,5 +1,6 @@
 """A real server, and a folder with the files that the manual's examples speak of."""
 
+import json
 import os
 import subprocess
 
@@ -35,8 +36,11 @@ def home(tmp_path_factory):
 @pytest.fixture(scope="session")
 def server(tmp_path_factory, home):
     models = tmp_path_factory.mktemp("models")
-    onnx.save(encoder(TOKEN_INPUTS), models / "minilm.onnx")
-    (models / "minilm.toml").write_text('[pooling]\nmethod = "mean"\n')
+    (models / "minilm").mkdir()
+    onnx.save(encoder(TOKEN_INPUTS), models / "minilm/model.onnx")
+    words = {"type": "WordLevel", "vocab": {"?": 0}, "unk_token": "?"}
+    (models / "minilm/tokenizer.json").write_text(json.dumps({"version": "1.0", "model": words}))
+    (models / "minilm/model.toml").write_text('[pooling]\nmethod = "mean"\n')
     command = ["telegpud", "--listen=127.0.0.1:0", "--models", models]
     with subprocess.Popen(command, env=home, stdout=subprocess.PIPE, text=True) as process:
         yield process.stdout.readline().split()[-1]

@@ -21,7 +21,7 @@ use crate::sweep::{self, Step, Sweep};
 use crate::target::{Server, Target};
 use crate::thresholds::Thresholds;
 use crate::units::micros;
-use crate::workloads::{Download, Gemm, Launch, Model, Ping, Upload, Workload};
+use crate::workloads::{Download, Embed, Gemm, Launch, Model, Ping, Upload, Workload};
 use crate::{search, values};
 
 /// A comparison that comes out near its limit takes up to this many more runs.
@@ -37,6 +37,8 @@ pub enum Command {
     Launch(Call<Launch>),
     /// A request to a served model
     Model(Call<Model>),
+    /// Texts to embed, over HTTP, for any server with OpenAI's API
+    Embed(Call<Embed>),
     /// A tensor, copied to the device
     Upload(Call<Upload>),
     /// A tensor, copied from the device
@@ -91,6 +93,7 @@ pub async fn run(
         Command::Gemm(call) => bench(server, call, interrupt).await,
         Command::Launch(call) => bench(server, call, interrupt).await,
         Command::Model(call) => bench(server, call, interrupt).await,
+        Command::Embed(call) => bench(server, call, interrupt).await,
         Command::Upload(call) => bench(server, call, interrupt).await,
         Command::Download(call) => bench(server, call, interrupt).await,
     }

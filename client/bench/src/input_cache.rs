@@ -25,6 +25,11 @@ impl InputCache {
         Self { random: SmallRng::seed_from_u64(seed), tensors: HashMap::new() }
     }
 
+    /// Gives the generator that the run's seed has started, for inputs that are no tensors.
+    pub fn random(&mut self) -> &mut SmallRng {
+        &mut self.random
+    }
+
     /// Generates random values. Floats lie from -1 to 1, and i8 takes any value. Wider integers may be indices, so they
     /// are 0 or 1.
     pub fn generate(&mut self, role: &str, spec: &TensorSpec) -> Result<HostTensor> {

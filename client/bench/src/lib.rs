@@ -7,6 +7,7 @@ mod baseline;
 mod check;
 mod command;
 pub mod graph_file;
+mod http;
 mod input_cache;
 mod lines;
 mod load;

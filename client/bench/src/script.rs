@@ -9,7 +9,7 @@ use tokio::runtime::Handle;
 use crate::input_cache::InputCache;
 use crate::replay::Replay;
 use crate::target::Target;
-use crate::workloads::{Case, Workload};
+use crate::workloads::{Case, Route, Workload};
 
 pub struct Script {
     pub label: String,
@@ -96,6 +96,11 @@ impl Script {
     /// Gives the part under which a case is counted, if there are several.
     pub fn part_of(&self, case: usize) -> Option<usize> {
         (self.parts.len() > 1).then(|| self.parts_of_cases[case])
+    }
+
+    /// Gives the most that any request needs of its connection.
+    pub fn route(&self) -> Route {
+        self.cases.iter().map(|case| case.route).max().unwrap_or(Route::Lease)
     }
 
     /// Gives the position of the case that moves the most bytes.

@@ -5,9 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use telegpu_client::{Client, Connection, Credentials, Options};
+use telegpu_client::{Client, Connection, Credentials, Http1Dialer, Options};
 use telegpu_files::UsageError;
 
+use crate::http::HttpClient;
 use crate::lines;
 
 /// The server to test, as the command line and the saved login name it.
@@ -72,6 +73,10 @@ impl Target {
     /// Connects as the first connection's user, without a lease.
     pub fn connection(&self) -> Result<Connection> {
         Ok(Connection::with(&self.server.address, &self.credentials(0))?)
+    }
+
+    pub fn http(&self, connection: usize) -> Result<HttpClient> {
+        Ok(HttpClient::new(Http1Dialer::new(&self.server.address, &self.credentials(connection))?))
     }
 
     pub async fn connect(&self, connection: usize, own_kernels: bool) -> Result<Client> {

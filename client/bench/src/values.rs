@@ -1,5 +1,6 @@
 //! Values as people write them.
 
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 const MAX_COUNT: usize = 65_536;
@@ -40,4 +41,19 @@ pub fn positive_time(text: &str) -> Result<Duration, String> {
 
 pub fn switch(text: &str) -> Result<bool, String> {
     text.to_ascii_lowercase().parse().map_err(|_| "write true or false".to_owned())
+}
+
+pub fn lengths(text: &str) -> Result<RangeInclusive<u64>, String> {
+    let (first, last) = text.split_once('-').unwrap_or((text, text));
+    match [first, last].map(|length| count(length.trim())) {
+        [Ok(first), Ok(last)] if first <= last => Ok(first as u64..=last as u64),
+        _ => Err("write a length or a rising range of them, such as 128 or 8-128".to_owned()),
+    }
+}
+
+/// Picks up to `most` lengths, evenly over a range.
+pub fn spread(lengths: RangeInclusive<u64>, most: u64) -> Vec<u64> {
+    let (first, last) = lengths.into_inner();
+    let steps = (last - first).min(most - 1);
+    (0..=steps).map(|step| first + (last - first) * step / steps.max(1)).collect()
 }

@@ -10,6 +10,7 @@ mod model;
 mod progress;
 mod remote;
 mod signals;
+mod text;
 mod top;
 
 use std::io::ErrorKind;
@@ -44,6 +45,10 @@ enum Command {
     /// List, load and unload the models that the server serves
     #[command(subcommand)]
     Model(model::Command),
+    /// Get a vector for each text from a served model
+    Embed(text::Embed),
+    /// Order texts by how well they answer a query, and print the index, score and text of each
+    Rerank(text::Rerank),
     /// Check the server's machine and devices, and the link to it
     Doctor(doctor::Arguments),
     /// Put the server under load, and report latency and throughput
@@ -85,6 +90,8 @@ fn run(Cli { command, remote }: Cli) -> Result<()> {
             Command::Gemm(arguments) => gemm::run(&remote, arguments).await,
             Command::Graph(command) => graph::run(&remote, command).await,
             Command::Model(command) => model::run(&remote, command).await,
+            Command::Embed(arguments) => text::embed(&remote, arguments).await,
+            Command::Rerank(arguments) => text::rerank(&remote, arguments).await,
             Command::Doctor(arguments) => doctor::run(&remote, arguments).await,
             Command::Bench(command) => bench(&remote, *command).await,
             Command::Login(arguments) => login::login(&remote, arguments).await,

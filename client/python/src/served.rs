@@ -62,4 +62,33 @@ impl ServedModel {
         let outputs = reply.outputs.into_iter().map(|(name, values)| Ok((name, received(py, &values)?)));
         Ok((outputs.collect::<PyResult<_>>()?, reply.run.device_time.as_secs_f64()))
     }
+
+    fn embed(
+        &self,
+        py: Python,
+        texts: Vec<String>,
+        truncate: Option<bool>,
+        normalize: Option<bool>,
+        dimensions: Option<u32>,
+        prompt: Option<String>,
+    ) -> Result<Received> {
+        let (model, engine) = self.0.get()?;
+        let call = model.embed(texts).truncate(truncate).normalize(normalize).dimensions(dimensions);
+        let call = prompt.into_iter().fold(call, |call, name| call.prompt(name));
+        Ok(received(py, &engine.wait(py, call.into_future())?.vectors)?)
+    }
+
+    /// Gives each text's index and score, best first.
+    fn rerank(
+        &self,
+        py: Python,
+        query: String,
+        texts: Vec<String>,
+        truncate: Option<bool>,
+        raw_scores: bool,
+    ) -> Result<Vec<(u32, f32)>> {
+        let (model, engine) = self.0.get()?;
+        let call = model.rerank(query, texts).truncate(truncate).raw_scores(raw_scores);
+        Ok(engine.wait(py, call.into_future())?.into_iter().map(|rank| (rank.index, rank.score)).collect())
+    }
 }

@@ -38,6 +38,9 @@ pub fn model_json(model: &ModelInfo) -> Value {
         "max_batch_size": model.max_batch_size,
         "padded_lengths": model.padded_lengths,
         "max_length": model.max_length,
+        "max_batch_tokens": model.max_batch_tokens,
+        "text_task": Some(&model.text_task).filter(|task| !task.is_empty()),
+        "max_text_length": model.max_text_length,
         "trials": Value::from_iter(model.trials.iter().map(trial)),
         "ignored_settings": model.ignored_settings,
         "inputs": Value::from_iter(model.inputs.iter().map(tensor)),
@@ -53,19 +56,32 @@ pub fn models_table(models: &[ModelInfo]) -> String {
             model.devices.join(","),
             model.precision_type().map_or("as exported", |dtype| dtype.name()).to_owned(),
             Size(model.weight_bytes).to_string(),
-            if model.max_batch_size == 0 {
-                "no".to_owned()
-            } else {
-                format!("up to {}", model.max_batch_size)
+            match (model.max_batch_tokens, model.max_batch_size) {
+                (Some(tokens), _) => format!("{tokens} tokens"),
+                (None, 0) => "no".to_owned(),
+                (None, rows) => format!("up to {rows}"),
             },
             differences(model),
+            model
+                .max_text_length
+                .map_or("-".to_owned(), |length| format!("{}, {length} tokens", model.text_task)),
             format!("{} -> {}", tensors(&model.inputs), tensors(&model.outputs)),
         ];
         let served = served.map(|cell| if model.version.is_some() { cell } else { "-".to_owned() });
         [model.name.clone(), model_state(model)].into_iter().chain(served).collect()
     };
-    let heads =
-        ["model", "state", "version", "devices", "precision", "weights", "batches", "differences", "tensors"];
+    let heads = [
+        "model",
+        "state",
+        "version",
+        "devices",
+        "precision",
+        "weights",
+        "batches",
+        "differences",
+        "text",
+        "tensors",
+    ];
     let problems = models.iter().filter(|model| !model.problem.is_empty());
     let problems = problems.map(|model| format!("cannot load {}", printable(&model.problem)));
     let notes = models.iter().flat_map(model_notes);

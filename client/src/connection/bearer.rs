@@ -23,6 +23,10 @@ impl Bearer {
         Ok(Self { header: credentials.trimmed_token().map(header).transpose()?, owner_file: None })
     }
 
+    pub(super) fn header_value(&self) -> Option<&[u8]> {
+        self.header.as_ref().map(AsciiMetadataValue::as_bytes)
+    }
+
     pub(super) fn of_owner(token: &str, file: TokenFile) -> Result<Self> {
         Ok(Self { header: Some(header(token.trim())?), owner_file: Some(Arc::new(file)) })
     }

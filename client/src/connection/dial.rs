@@ -25,7 +25,7 @@ use crate::credentials::Credentials;
 /// for this long.
 const TIMEOUT_STANDS: Duration = Duration::from_millis(100);
 
-trait Socket: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
+pub trait Socket: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
 
 impl<T: AsyncRead + AsyncWrite + Send + Unpin + 'static> Socket for T {}
 
@@ -39,6 +39,10 @@ pub struct Dialer {
 impl Dialer {
     /// Connects to `target`, and expects the certificate of the host in `uri`.
     pub fn new(uri: &Uri, target: &Uri, credentials: &Credentials) -> Result<Self> {
+        Self::for_protocol(uri, target, credentials, "h2")
+    }
+
+    pub fn for_protocol(uri: &Uri, target: &Uri, credentials: &Credentials, protocol: &str) -> Result<Self> {
         let authority = target.authority().map_or("", |authority| authority.as_str());
         let endpoint = Endpoint::from(parse_address(&format!("http://{authority}"))?)
             .origin(target.clone())
@@ -47,7 +51,8 @@ impl Dialer {
             .max_frame_size(http2::MAX_FRAME)
             .http2_keep_alive_interval(http2::KEEP_ALIVE)
             .keep_alive_while_idle(true);
-        let tls = (uri.scheme_str() == Some("https")).then(|| Tls::new(uri, credentials)).transpose()?;
+        let tls =
+            (uri.scheme_str() == Some("https")).then(|| Tls::new(uri, credentials, protocol)).transpose()?;
         Ok(Self { endpoint, tls, latest_timeout: Mutex::default() })
     }
 
@@ -65,6 +70,12 @@ impl Dialer {
             tasks.watch(socket.watcher());
             socket
         })
+    }
+
+    /// Opens a socket on which nothing has been said yet.
+    pub async fn socket(self: Arc<Self>) -> Result<TokioIo<Box<dyn Socket>>, BoxError> {
+        let uri = self.endpoint.uri().clone();
+        self.dial(uri, |socket| socket).await
     }
 
     fn channel<S: Socket>(

@@ -4,6 +4,7 @@ mod bearer;
 mod dial;
 mod failure;
 mod headers;
+mod http1;
 mod resend;
 mod tasks;
 #[cfg_attr(not(feature = "tls"), path = "no_tls.rs")]
@@ -28,6 +29,7 @@ use tonic::{Request, Response, Status};
 
 pub(crate) use failure::{PATIENCE, runtime_is_gone};
 pub(crate) use headers::Headers;
+pub use http1::Http1Dialer;
 pub(crate) use tasks::Tasks;
 pub use transport::Transport;
 

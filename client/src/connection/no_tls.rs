@@ -11,7 +11,7 @@ use crate::credentials::Credentials;
 pub enum Tls {}
 
 impl Tls {
-    pub fn new(uri: &Uri, _: &Credentials) -> Result<Self> {
+    pub fn new(uri: &Uri, _: &Credentials, _: &str) -> Result<Self> {
         refuse!(
             Unsupported,
             "the connection to {} needs TLS, and this program was built without it; \
@@ -31,7 +31,7 @@ mod tests {
 
     #[test]
     fn an_address_that_needs_tls_names_the_missing_feature() {
-        let Err(error) = Tls::new(&Uri::from_static("https://127.0.0.1:1"), &Credentials::default());
+        let Err(error) = Tls::new(&Uri::from_static("https://127.0.0.1:1"), &Credentials::default(), "h2");
         assert!(error.message().contains("`tls` feature"), "{error}");
     }
 }

@@ -38,6 +38,11 @@ pub fn datatype(dtype: Option<DType>) -> (&'static str, DataType) {
     found.map_or(("INVALID", DataType::TypeInvalid), |&(_, name, number)| (name, number))
 }
 
+/// Writes a type in a configuration as a word, such as `TYPE_FP32`.
+pub fn data_type_name<S: serde::Serializer>(number: &i32, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_str(DataType::try_from(*number).unwrap_or_default().as_str_name())
+}
+
 impl ModelTrial {
     /// Formats a difference or a limit with about two digits, such as `0.083%`.
     pub fn percent(share: f64) -> String {
@@ -135,7 +140,7 @@ impl TryFrom<ModelInferResponse> for Inference {
             refuse!(InvalidTensor, "the reply's outputs are not raw; check that the server is telegpud");
         }
         let output = |(output, bytes): (TensorMetadata, Bytes)| {
-            Ok((output.name, HostTensor::from_bytes(spec(&output.datatype, &output.shape)?, bytes)?))
+            Ok((output.name, HostTensor::from_bytes(tensor_spec(&output.datatype, &output.shape)?, bytes)?))
         };
         Ok(Self {
             run: RunReport::new(printable(device), Duration::from_nanos(count("device_time_ns"))),
@@ -202,7 +207,8 @@ fn describe((name, values): (String, HostTensor)) -> (TensorMetadata, Bytes) {
     (TensorMetadata { name, datatype, shape }, values.bytes().clone())
 }
 
-fn spec(datatype: &str, shape: &[i64]) -> Result<TensorSpec> {
+/// Checks a tensor's type and shape, as the protocol writes them.
+pub fn tensor_spec(datatype: &str, shape: &[i64]) -> Result<TensorSpec> {
     let Some(&(dtype, ..)) = TYPES.iter().find(|(_, name, _)| *name == datatype) else {
         let known = TYPES.map(|(_, name, _)| name).join(", ");
         refuse!(InvalidTensor, "the datatype {} is not supported; use one of {known}", Quoted(datatype));
@@ -222,7 +228,7 @@ fn check_parameters(parameters: &HashMap<String, InferParameter>) -> Result<()> 
 
 fn values(input: &mut InferInputTensor, raw: Option<Bytes>) -> Result<HostTensor> {
     check_parameters(&input.parameters)?;
-    let spec = spec(&input.datatype, &input.shape)?;
+    let spec = tensor_spec(&input.datatype, &input.shape)?;
     let contents = input.contents.take().unwrap_or_default();
     let shape = spec.shape();
     match (raw, spec.dtype()) {

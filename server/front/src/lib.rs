@@ -1,13 +1,15 @@
 //! The server's sockets and services. It never touches CUDA.
 //!
-//! A call passes through `listen`, `middleware` and `rpc`, in that order, and from there to the runtime or to a
-//! served model.
+//! A call passes through `listen`, `middleware`, and `rpc` or `rest`, in that order, and from there to the runtime
+//! or to a served model.
 
 pub mod auth;
 mod doctor;
 mod listen;
 mod middleware;
 mod monitoring;
+mod open_inference;
+mod rest;
 mod rpc;
 mod state;
 pub mod tls;
@@ -27,6 +29,7 @@ pub use watched::{Reload, Watched};
 pub async fn serve(front: &Arc<Front>, listeners: Listeners) -> anyhow::Result<Port> {
     let health = HealthReporter::new();
     rpc::health::publish(front.clone(), health.clone()).await;
-    let routes = middleware::around(rpc::routes(front, health).await?, front);
-    Ok(listen::serve(listeners, routes, front)?)
+    let grpc = middleware::around(rpc::routes(front, health).await?, front);
+    let rest = rest::routes(front, listeners.tcp.local_addr()?);
+    Ok(listen::serve(listeners, listen::Services { grpc, rest }, front)?)
 }

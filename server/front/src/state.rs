@@ -6,7 +6,8 @@ use std::time::Duration;
 use telegpu_runtime::leases::Leases;
 use telegpu_runtime::settings::Limits;
 use telegpu_runtime::supervisor::Supervisor;
-use telegpu_serving::Models;
+use telegpu_runtime::users::User;
+use telegpu_serving::{Models, Requester};
 
 use crate::auth::Users;
 use crate::listen::LocalSocket;
@@ -44,6 +45,14 @@ impl Front {
         if let Some(time) = settles_at {
             tokio::time::sleep_until(time.into()).await;
             self.reload(Reload::WhenDue);
+        }
+    }
+
+    pub(crate) fn requester(&self, user: User) -> Requester {
+        Requester {
+            backlog: self.leases.backlog_without_lease(&user),
+            background: self.leases.background(&user),
+            user,
         }
     }
 

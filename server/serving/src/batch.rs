@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use telegpu_graph::{Error, Reason, Result, Size, refuse};
+use telegpu_graph::{Error, HostTensor, Reason, Result, Size, refuse};
 use telegpu_proto::command::RunReport;
 use telegpu_proto::inference::Inference;
 use telegpu_runtime::scheduler::{Caller, Finished, Turn};
@@ -66,8 +66,9 @@ impl Served {
                 continue;
             }
             // The fault may lie in the padding, which its caller did not send and would not get.
-            let is_padded = batch.iter().any(|call| self.model.layout.round_up(call.extent) != call.extent);
-            if is_padded && replica.is_alive() {
+            let layout = &self.model.layout;
+            let is_padded = batch.iter().any(|call| layout.round_up(call.extent) != call.extent);
+            if is_padded && !layout.is_packed && replica.is_alive() {
                 match Box::pin(self.run(replica, &mut batch, Attempt::Unpadded)).await {
                     Ok(()) => continue,
                     // The model may not accept the unpadded shape at all. The device's error about the values
@@ -95,12 +96,10 @@ impl Served {
         wanted.sort_unstable();
         wanted.dedup();
         self.check_growth(batch, &shape, &wanted)?;
-        let pack_input = |(input, port): (usize, _)| {
-            let parts = Vec::from_iter(batch.iter().map(|call| &call.inputs[input]));
-            pack(port, &parts, &shape.inputs[input].spec)
-        };
-        let inputs: Vec<_> = layout.inputs.iter().enumerate().map(pack_input).collect::<Result<_>>()?;
-        match replica.run(&shape, &caller, Some(turn), inputs, wanted.clone()).await {
+        let requests = Vec::from_iter(batch.iter().map(|call| &call.inputs[..]));
+        let inputs = pack(layout, &requests, &shape.inputs)?;
+        let finished = replica.run(&shape, &caller, Some(turn), inputs, wanted.clone()).await;
+        match finished.and_then(|finished| self.check_finite(batch, finished)) {
             Ok(finished) => {
                 self.answer(replica, std::mem::take(batch), bucket, started, &wanted, &finished);
                 Ok(())
@@ -112,6 +111,19 @@ impl Served {
                 Err(error)
             }
         }
+    }
+
+    /// Fails if a packed text's result is not finite. That can spoil the means of its whole batch, which must then be split.
+    fn check_finite(&self, batch: &[Call], finished: Finished) -> Result<Finished> {
+        let rows: u64 = batch.iter().map(|call| call.extent.rows).sum();
+        let is_finite = |output: &HostTensor| {
+            let values = &output.bytes().as_chunks().0[..(rows * output.shape()[1]) as usize];
+            values.iter().fold(true, |all, &value| all & f32::from_le_bytes(value).is_finite())
+        };
+        if self.model.layout.is_packed && !finished.outputs.iter().all(is_finite) {
+            return Err(self.model.not_finite());
+        }
+        Ok(finished)
     }
 
     /// Fails if padding makes the outputs too large. They come to the host whole, while the callers are
@@ -137,14 +149,11 @@ impl Served {
         loop {
             batch.retain(Call::is_awaited);
             let Some(first) = batch.first() else { return Ok(None) };
-            let extent = Extent {
-                rows: batch.iter().map(|call| call.extent.rows).sum(),
-                length: batch.iter().map(|call| call.extent.length).max().unwrap_or(1),
-            };
-            let bucket =
-                if attempt == Attempt::Unpadded { extent } else { self.model.layout.round_up(extent) };
+            let layout = &self.model.layout;
+            let extent = batch[1..].iter().fold(first.extent, |all, call| layout.joined(all, call.extent));
+            let bucket = if attempt == Attempt::Unpadded { extent } else { layout.round_up(extent) };
             let mut caller = Caller::of(&first.user);
-            caller.shares = shares(batch);
+            caller.shares = shares(batch, layout.is_packed);
             let shape = replica.shape(self.model.known_inputs(&first.inputs, bucket)?)?;
             let turn = tokio::select! {
                 biased;
@@ -190,8 +199,11 @@ impl Served {
 }
 
 /// Divides a batch's bill among its users, in proportion to the rows and lengths that they sent.
-fn shares(batch: &[Call]) -> Vec<(User, f64)> {
-    let size = |call: &Call| (call.extent.rows as f64 * call.extent.length as f64).max(1.0);
+fn shares(batch: &[Call], is_packed: bool) -> Vec<(User, f64)> {
+    let size = |call: &Call| {
+        let rows = if is_packed { 1 } else { call.extent.rows };
+        (rows as f64 * call.extent.length as f64).max(1.0)
+    };
     let total: f64 = batch.iter().map(size).sum();
     let by_user = batch.chunk_by(|one, other| one.user == other.user);
     by_user.map(|calls| (calls[0].user.clone(), calls.iter().map(size).sum::<f64>() / total)).collect()

@@ -9,6 +9,7 @@ use telegpu_runtime::settings::Limits;
 use crate::config::Devices;
 use crate::folder::{Folder, ModelVersion};
 use crate::model::Model;
+use crate::reading;
 
 #[derive(Default)]
 pub struct Checked {
@@ -35,7 +36,7 @@ pub fn check_folder(folder: PathBuf, limits: &Limits, devices: Option<&BTreeSet<
 }
 
 fn read(found: ModelVersion, limits: &Limits, devices: Option<&BTreeSet<u32>>) -> Result<Model> {
-    let (model, _) = Model::read(found, limits)?;
+    let (model, _) = reading::read(found, limits)?;
     if let (Devices::These(wanted), Some(devices)) = (&model.config.devices, devices)
         && let Some(missing) = wanted.difference(devices).next()
     {

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use telegpu_graph::{Error, Quoted, Reason, Result, quoted_list, refuse};
+use telegpu_hub::HubFolder;
 
 use crate::config::{ConfigFiles, TritonConfig, VersionPolicy, refusal};
 
@@ -47,14 +48,37 @@ pub struct Folder(pub Option<PathBuf>);
 pub struct ModelVersion {
     pub name: String,
     pub version: u64,
-    /// The ONNX file, or why what lies in its place cannot be served.
-    pub model: Result<PathBuf>,
+    /// The model, or why what lies in its place cannot be served.
+    pub model: Result<Source>,
     pub config: ConfigFiles,
+}
+
+#[derive(Clone)]
+pub enum Source {
+    Onnx(PathBuf),
+    /// A folder as the Hugging Face hub has it.
+    Hub(PathBuf),
+}
+
+impl Source {
+    fn path(&self) -> &Path {
+        let (Self::Onnx(path) | Self::Hub(path)) = self;
+        path
+    }
 }
 
 impl ModelVersion {
     pub fn title(&self) -> String {
         format!("version {} of {}", self.version, Quoted(&self.name))
+    }
+
+    /// Of several files for one version, the one with the highest rank is served.
+    fn rank(&self) -> u8 {
+        match self.model {
+            Ok(Source::Onnx(_)) => 2,
+            Ok(Source::Hub(_)) => 1,
+            Err(_) => 0,
+        }
     }
 }
 
@@ -115,25 +139,21 @@ impl Folder {
         if versions.is_empty() {
             refuse!(
                 ModelNotFound,
-                "the server's folder has no model {}, as NAME.onnx or NAME/VERSION/{MODEL_FILE}; it has {}",
+                "the server's folder has no model {}, as a folder from the hub, NAME.onnx or NAME/VERSION/{MODEL_FILE}; it has {}",
                 Quoted(name),
                 quoted_list(BTreeSet::from_iter(others.iter().map(|found| found.name.as_str())))
             );
         }
-        // A file in another format is ignored if the same version also has a file that can be served.
-        let servable = BTreeSet::from_iter(
-            versions.iter().filter(|found| found.model.is_ok()).map(|found| found.version),
-        );
-        versions.retain(|found| found.model.is_ok() || !servable.contains(&found.version));
-        versions.sort_by_key(|found| found.version);
+        versions.sort_by_key(|found| (found.version, std::cmp::Reverse(found.rank())));
+        versions.dedup_by(|later, best| later.version == best.version && later.rank() < best.rank());
         for pair in versions.windows(2).filter(|pair| pair[0].version == pair[1].version) {
             if let (Ok(one), Ok(other)) = (&pair[0].model, &pair[1].model) {
                 refuse!(
                     InvalidRequest,
                     "{}: both {} and {} are that version; remove one",
                     pair[0].title(),
-                    one.display(),
-                    other.display()
+                    one.path().display(),
+                    other.path().display()
                 );
             }
         }
@@ -180,7 +200,7 @@ fn versions_in(entry: &str, path: &Path) -> Vec<ModelVersion> {
     if !path.is_dir() {
         let Some((name, ending)) = entry.rsplit_once('.') else { return Vec::new() };
         let model = match ending.to_lowercase().as_str() {
-            "onnx" => Ok(path.to_owned()),
+            "onnx" => Ok(Source::Onnx(path.to_owned())),
             ending if MODEL_ENDINGS.contains(&ending) => Err(not_onnx(entry, &format!("{name}.onnx"))),
             _ => return Vec::new(),
         };
@@ -220,7 +240,8 @@ fn versions_in(entry: &str, path: &Path) -> Vec<ModelVersion> {
             hollow.into_iter().map(|version| new_version(entry, version, Err(lack.clone()), shared.clone())),
         );
     }
-    let unnumbered = version_in(1, path).filter(|found| found.model.is_ok() || versions.is_empty());
+    let unnumbered =
+        version_in(1, path).filter(|found| matches!(found.model, Ok(Source::Onnx(_))) || versions.is_empty());
     versions.extend(unnumbered);
     if versions.is_empty() && (triton.is_some() || problem.is_some()) {
         let lack =
@@ -231,13 +252,16 @@ fn versions_in(entry: &str, path: &Path) -> Vec<ModelVersion> {
     versions
 }
 
-/// Returns a folder's ONNX file or why it cannot be served, or `None` if the folder holds no model of any kind.
-fn model_in(folder: &Path, file_name: &str) -> Option<Result<PathBuf>> {
+/// Returns a folder's model or why it cannot be served, or `None` if the folder holds no model of any kind.
+fn model_in(folder: &Path, file_name: &str) -> Option<Result<Source>> {
     let usual = folder.join(file_name);
     // Triton's layout puts a model with external data in a folder that is itself called `model.onnx`.
     let file = if usual.is_dir() { usual.join(MODEL_FILE) } else { usual.clone() };
     if exists(&file) && !file.is_dir() {
-        return Some(Ok(file));
+        return Some(Ok(Source::Onnx(file)));
+    }
+    if HubFolder::is_at(folder) {
+        return Some(Ok(Source::Hub(folder.to_owned())));
     }
     let unusable = |problem: String| Some(Err(Reason::InvalidRequest.error(problem)));
     if usual.is_dir() {
@@ -278,7 +302,7 @@ fn is_model_file(path: &str) -> bool {
 
 fn not_onnx(file: &str, wanted: &str) -> Error {
     Reason::InvalidRequest.error(format!(
-        "{} is no ONNX file, and only those are served; export the model as {wanted}",
+        "{} is no ONNX file, nor in a folder from the hub with its config.json; download that whole folder, or export the model as {wanted}",
         Quoted(file)
     ))
 }

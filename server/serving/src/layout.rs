@@ -5,9 +5,11 @@ use std::collections::HashSet;
 use telegpu_graph::{
     DType, Dim, Graph, HostTensor, InputDef, Known, Quoted, Result, TensorSpec, quoted_list, refuse,
 };
+use telegpu_hub::TOKEN_FIELDS;
 use telegpu_proto::v1::{DataType, ModelTensor};
 
 use super::config::{Batching, ModelConfig, Padding};
+use super::token_buckets::{rows_for, token_counts};
 
 #[derive(Clone)]
 pub struct Layout {
@@ -18,6 +20,9 @@ pub struct Layout {
     pub batch_sizes: Vec<u64>,
     /// The lengths that requests are padded to, ascending. It is empty for a model that is not padded.
     pub lengths: Vec<u64>,
+    /// Whether texts lie one behind the other. A length then counts the tokens of all rows, and each of the `lengths`
+    /// goes only with the batch size at the same position.
+    pub is_packed: bool,
 }
 
 #[derive(Clone)]
@@ -59,6 +64,7 @@ impl Layout {
             outputs: Vec::new(),
             batch_sizes: config.batching.as_ref().map(Batching::sizes).unwrap_or_default(),
             lengths: config.padding.as_ref().map(|padding| padding.lengths.clone()).unwrap_or_default(),
+            is_packed: false,
         };
         if let Some(input) =
             (0..inputs.len()).find(|&input| graph.decides_shape(input) && layout.is_bucketed())
@@ -72,6 +78,23 @@ impl Layout {
         Ok(layout)
     }
 
+    /// Makes the layout of a graph that takes [packed texts](telegpu_hub::Vocabulary::pack).
+    pub fn packed(outputs: Vec<Port>, Extent { rows, length }: Extent) -> Self {
+        let lengths = Vec::from_iter(token_counts().take_while(|&count| count < length).chain([length]));
+        let inputs = vec![
+            Port::new("tokens", Some(DType::I32), vec![Axis::Length, Axis::Fixed(TOKEN_FIELDS)]),
+            Port::new("lengths", Some(DType::I32), vec![Axis::Rows]),
+            Port::new("spans", Some(DType::I64), Vec::new()),
+        ];
+        let batch_sizes = lengths.iter().map(|&tokens| rows_for(tokens, rows)).collect();
+        Self { inputs, outputs, batch_sizes, lengths, is_packed: true }
+    }
+
+    /// Returns the inputs that the device reads.
+    pub fn copied_inputs(&self) -> &[Port] {
+        &self.inputs[..self.inputs.len() - usize::from(self.is_packed)]
+    }
+
     pub fn is_bucketed(&self) -> bool {
         !self.batch_sizes.is_empty() || !self.lengths.is_empty()
     }
@@ -82,14 +105,28 @@ impl Layout {
 
     /// Returns the extents that requests are rounded up to, smallest first.
     pub fn buckets(&self) -> Vec<Extent> {
+        if self.is_packed {
+            return self.packed_buckets().collect();
+        }
         let [sizes, lengths] =
             [&self.batch_sizes, &self.lengths].map(|all| if all.is_empty() { &[1] } else { &all[..] });
         sizes.iter().flat_map(|&rows| lengths.iter().map(move |&length| Extent { rows, length })).collect()
     }
 
+    fn packed_buckets(&self) -> impl Iterator<Item = Extent> {
+        self.batch_sizes.iter().zip(&self.lengths).map(|(&rows, &length)| Extent { rows, length })
+    }
+
+    /// Returns the extent of two requests in one batch.
+    pub fn joined(&self, one: Extent, other: Extent) -> Extent {
+        let length = if self.is_packed { one.length + other.length } else { one.length.max(other.length) };
+        Extent { rows: one.rows + other.rows, length }
+    }
+
     /// Describes a bucket, for the message of an error that occurs only in that bucket.
     pub fn bucket_name(&self, Extent { rows, length }: Extent) -> String {
         match (self.batch_sizes.is_empty(), self.lengths.is_empty()) {
+            _ if self.is_packed => format!("with a batch of {length} tokens (batching.max_batch_tokens)"),
             (true, true) => "warming it up".to_owned(),
             (false, true) => format!("with a batch of {rows} ([batching])"),
             (true, false) => format!("with a length of {length} ([padding])"),
@@ -101,6 +138,13 @@ impl Layout {
 
     /// Rounds an extent up to the next bucket. An axis that is empty, or larger than any bucket, stays as it is.
     pub fn round_up(&self, Extent { rows, length }: Extent) -> Extent {
+        if self.is_packed {
+            // A text that is longer than any bucket is rounded too, so that such texts need few plans.
+            let larger = token_counts().map(|length| Extent { rows, length });
+            let mut candidates = self.packed_buckets().chain(larger);
+            let fitting = candidates.find(|bucket| bucket.rows >= rows && bucket.length >= length);
+            return fitting.unwrap_or(Extent { rows, length });
+        }
         let up = |all: &[u64], extent| {
             all.iter().copied().find(|&bucket| bucket >= extent && extent > 0).unwrap_or(extent)
         };
@@ -132,7 +176,11 @@ impl Layout {
     }
 
     /// Returns the extents of the inputs' free axes. Requests can share a batch only if these agree.
+    /// For packed texts, it is the number of spans that the longest may have.
     pub fn free_extents(&self, inputs: &[HostTensor]) -> Vec<u64> {
+        if let (true, [.., spans]) = (self.is_packed, inputs) {
+            return vec![spans.at(0).to::<i64>() as u64];
+        }
         self.extents(inputs, Axis::Free).map(|(_, extent)| extent).collect()
     }
 

@@ -1,4 +1,4 @@
-//! One version of a model in host memory. It stays there, so that a new worker gets what the old one had.
+//! One version of a model, as it was read. It is kept, so that a new worker gets what the old one had.
 
 use std::sync::Arc;
 
@@ -6,15 +6,15 @@ use foldhash::HashMap;
 use telegpu_graph::{
     Concrete, DType, Error, Graph, HostTensor, Known, Quoted, Reason, Result, printable, quoted_list, refuse,
 };
-use telegpu_onnx::PoolingMethod;
+use telegpu_hub::Vocabulary;
 use telegpu_proto::v1::{DataType, ModelInfo, ModelTrial, TrialKind, TrialVerdict};
-use telegpu_runtime::settings::Limits;
 
 use super::config::ModelConfig;
-use super::folder::ModelVersion;
-use super::layout::{Extent, Layout, Port};
+use super::layout::{Axis, Extent, Layout, Port};
 use super::sequence::Sequence;
 use super::signature::Signature;
+use super::text_model::{IDS, MASK, TYPES, TextModel};
+use super::weight::Weight;
 
 #[derive(Clone)]
 pub struct Model {
@@ -22,87 +22,75 @@ pub struct Model {
     pub version: u64,
     pub config: ModelConfig,
     pub graph: Arc<Graph>,
-    /// The values of the weights, which are the graph's last inputs.
-    pub weights: Vec<HostTensor>,
+    /// The weights are the graph's last inputs.
+    pub weights: Vec<Weight>,
     pub layout: Layout,
     pub signature: Signature,
     pub sequence: Sequence,
+    /// This is set if the graph takes packed texts.
+    pub vocabulary: Option<Vocabulary>,
+    /// How the model takes text, or why it takes none.
+    pub text: Result<Arc<TextModel>>,
+    /// The inputs that a request has. They are those of the layout, unless the server packs them first.
+    ports: Vec<Port>,
     trials: Vec<ModelTrial>,
     input_positions: HashMap<String, usize>,
     output_positions: HashMap<String, usize>,
 }
 
-impl Model {
-    /// Reads a model and applies its config. If that sets a 16-bit precision, the model is also returned as
-    /// it was exported, for comparison. This blocks while the files are read.
-    pub fn read(
-        ModelVersion { name, version, model, config }: ModelVersion,
-        limits: &Limits,
-    ) -> Result<(Self, Option<Self>)> {
-        let path = model?;
-        let config = config.read()?;
-        let mut exported = telegpu_onnx::Model::from_onnx(path, true)?;
-        if let Some(pooling) = &config.pooling {
-            let has_one_input = exported.definition.inputs.len() == exported.weights.len() + 1;
-            if pooling.method == PoolingMethod::Mean && has_one_input && config.padding.is_some() {
-                refuse!(
-                    InvalidRequest,
-                    "the model has no mask beside its input, so a mean would count the padding; remove [padding]"
-                );
-            }
-            exported = exported.with_pooling(pooling)?;
-        }
-        let prepare = |mut model: telegpu_onnx::Model| {
-            let nodes = model.definition.node_count();
-            let limit = limits.max_nodes.get();
-            if nodes > limit {
-                refuse!(
-                    LimitExceeded,
-                    "the model has {nodes} nodes, and the limit is {limit}; raise --max-nodes"
-                );
-            }
-            let graph = Arc::new(Graph::check(&model.definition)?);
-            let weights =
-                Vec::from_iter(graph.inputs().iter().filter_map(|input| model.weights.remove(&input.name)));
-            let with = |config| Self::new(name.clone(), version, config, graph.clone(), weights.clone());
-            match with(config.clone()) {
-                // Triton batches models whose shapes do not show that they may be, and those still work unbatched.
-                Err(_) if config.is_batching_inherited => {
-                    let mut config = ModelConfig { batching: None, ..config.clone() };
-                    config
-                        .ignored
-                        .push("max_batch_size (the model's shapes do not allow batches)".to_owned());
-                    with(config)
-                }
-                outcome => outcome,
-            }
-        };
-        match config.precision {
-            None => Ok((prepare(exported)?, None)),
-            Some(DType::F32) => Ok((prepare(exported.with_precision(DType::F32)?)?, None)),
-            Some(dtype) => Ok((prepare(exported.clone().with_precision(dtype)?)?, Some(prepare(exported)?))),
-        }
-    }
+/// What a model is made of.
+#[derive(Clone)]
+pub struct Parts {
+    pub name: String,
+    pub version: u64,
+    pub config: ModelConfig,
+    pub graph: Arc<Graph>,
+    pub weights: Vec<Weight>,
+}
 
-    fn new(
-        name: String,
-        version: u64,
-        config: ModelConfig,
-        graph: Arc<Graph>,
-        weights: Vec<HostTensor>,
-    ) -> Result<Self> {
-        let known_weights = known(&weights);
-        let mut layout = Layout::of_inputs(&graph, &known_weights, &config)?;
-        let sequence = Sequence::of(&graph, &known_weights, &layout);
-        layout.probe(&graph, &known_weights).map_err(|error| explain_padding(&sequence, &layout, error))?;
+impl Model {
+    pub fn new(parts: Parts) -> Result<Self> {
+        let Parts { graph, config, .. } = &parts;
+        let known_weights = known(&parts.weights);
+        let mut layout = Layout::of_inputs(graph, &known_weights, config)?;
+        let sequence = Sequence::of(graph, &known_weights, &layout);
+        layout.probe(graph, &known_weights).map_err(|error| explain_padding(&sequence, &layout, error))?;
         for (port, filler) in layout.inputs.iter().filter_map(|port| Some((port, port.filler.as_ref()?))) {
             check_indices(port, filler).map_err(|error| error.within("[padding]"))?;
         }
-        Ok(Self {
-            signature: Signature::new(&layout, &config),
-            input_positions: positions(&layout.inputs),
+        let ports = layout.inputs.clone();
+        Ok(Self::assemble(parts, layout, sequence, ports))
+    }
+
+    /// Makes a model whose graph takes packed texts, in batches of up to this extent.
+    pub fn packed(parts: Parts, vocabulary: Vocabulary, largest: Extent) -> Result<Self> {
+        let sequence = Sequence::packed(vocabulary.longest);
+        let concrete = sequence.concretize(&parts.graph, &known(&parts.weights), 1)?;
+        let outputs =
+            parts.graph.output_names().zip(concrete.output_specs(&parts.graph)).map(|(name, spec)| {
+                Port::new(name, Some(spec.dtype()), vec![Axis::Rows, Axis::Fixed(spec.shape()[1])])
+            });
+        let layout = Layout::packed(outputs.collect(), largest);
+        let limits = [(IDS, Some(vocabulary.ids)), (MASK, None), (TYPES, vocabulary.types)];
+        let ports = limits.map(|(name, index_limit)| Port {
+            index_limit,
+            ..Port::new(name, Some(DType::I64), vec![Axis::Rows, Axis::Length])
+        });
+        Ok(Self { vocabulary: Some(vocabulary), ..Self::assemble(parts, layout, sequence, ports.into()) })
+    }
+
+    fn assemble(parts: Parts, layout: Layout, sequence: Sequence, ports: Vec<Port>) -> Self {
+        let Parts { name, version, mut config, graph, weights } = parts;
+        if layout.is_packed {
+            config.batching = None;
+        }
+        Self {
+            signature: Signature::new(&ports, &layout, &config),
+            input_positions: positions(&ports),
             output_positions: positions(&layout.outputs),
             trials: Vec::new(),
+            vocabulary: None,
+            text: Err(Reason::Unsupported.error("it has no tokenizer.json; put one beside the model")),
             name,
             version,
             config,
@@ -110,7 +98,8 @@ impl Model {
             weights,
             layout,
             sequence,
-        })
+            ports,
+        }
     }
 
     /// Attaches the trials' reports to the model, and turns off any padding or batching that they found to
@@ -122,33 +111,48 @@ impl Model {
         if !differs(TrialKind::Padding) && !differs(TrialKind::Batching) {
             return Ok(Self { trials, ..self });
         }
-        let mut config = self.config;
+        let mut config = self.config.clone();
         if differs(TrialKind::Padding) {
             config.padding = None;
         }
         if differs(TrialKind::Batching) {
             config.batching = None;
         }
-        Ok(Self { trials, ..Self::new(self.name, self.version, config, self.graph, self.weights)? })
+        let Self { name, version, graph, weights, text, .. } = self;
+        Ok(Self { trials, text, ..Self::new(Parts { name, version, config, graph, weights })? })
     }
 
     /// Rewords a bucket's error, if its cause is a padded length beyond the longest that the model takes.
     pub fn explain_padding(&self, error: Error) -> Error {
-        explain_padding(&self.sequence, &self.layout, error)
+        if self.layout.is_packed { error } else { explain_padding(&self.sequence, &self.layout, error) }
     }
 
-    /// Checks a request's inputs, and puts them into the model's order.
-    pub fn check_inputs(&self, mut named: Vec<(String, HostTensor)>) -> Result<Vec<HostTensor>> {
+    pub fn not_finite(&self) -> Error {
+        let remedy = match self.config.precision {
+            Some(DType::F16) => r#"it overflows f16, so set precision = "bf16" or "f32" in model.toml"#,
+            _ => "check the model's weights",
+        };
+        Reason::Overflow.error(format!("the model gave a result that is not finite; {remedy}"))
+    }
+
+    /// Puts a request's inputs into the model's order.
+    pub fn arrange(&self, mut named: Vec<(String, HostTensor)>) -> Result<Vec<Option<HostTensor>>> {
         self.signature.reshape_inputs(&mut named)?;
-        let ports = &self.layout.inputs;
-        let mut arranged = vec![None; ports.len()];
+        let mut arranged = vec![None; self.ports.len()];
         for (name, values) in named {
-            let input = position("input", ports, &self.input_positions, &name)?;
+            let input = position("input", &self.ports, &self.input_positions, &name)?;
             let earlier = arranged[input].replace(values);
             if earlier.is_some() {
                 refuse!(InvalidRequest, "input {} is given twice; remove one", Quoted(&name));
             }
         }
+        Ok(arranged)
+    }
+
+    /// Checks a request's inputs, and puts them into the model's order.
+    pub fn check_inputs(&self, named: Vec<(String, HostTensor)>) -> Result<Vec<HostTensor>> {
+        let ports = &self.ports;
+        let arranged = self.arrange(named)?;
         if arranged.iter().any(Option::is_none) {
             let missing = ports.iter().zip(&arranged).filter(|(_, values)| values.is_none());
             let missing = quoted_list(missing.map(|(port, _)| port.name.as_str()));
@@ -205,7 +209,7 @@ impl Model {
 
     /// Gives each input with the shape that callers see.
     pub fn public_inputs(&self) -> impl Iterator<Item = (&Port, Vec<i64>)> {
-        self.layout.inputs.iter().map(|port| (port, self.signature.inputs.shape_of(port)))
+        self.ports.iter().map(|port| (port, self.signature.inputs.shape_of(port)))
     }
 
     /// Gives each of the usual outputs in the same way.
@@ -224,13 +228,18 @@ impl Model {
     }
 
     pub fn describe(&self) -> ModelInfo {
+        let Layout { is_packed, lengths, .. } = &self.layout;
+        let text = self.text.as_deref().ok();
         ModelInfo {
             version: Some(self.version),
             weight_bytes: self.weights.iter().map(|weight| weight.spec().bytes()).sum(),
             precision: self.config.precision.map_or(DataType::Unspecified, DataType::from).into(),
             max_batch_size: self.layout.max_batch_size().unwrap_or(0),
-            padded_lengths: self.layout.lengths.clone(),
-            inputs: self.layout.inputs.iter().map(Port::describe).collect(),
+            padded_lengths: if *is_packed { Vec::new() } else { lengths.clone() },
+            max_batch_tokens: lengths.last().copied().filter(|_| *is_packed),
+            text_task: text.map(TextModel::task_name).unwrap_or_default().to_owned(),
+            max_text_length: text.map(|text| text.tokenizer.max_length),
+            inputs: self.ports.iter().map(Port::describe).collect(),
             outputs: self.layout.outputs.iter().map(Port::describe).collect(),
             max_length: self.sequence.longest,
             trials: self.trials.clone(),
@@ -275,6 +284,6 @@ fn check_indices(port: &Port, values: &HostTensor) -> Result<()> {
     outside.map_or(Ok(()), |index| Err(Error::index_out_of_range(index, limit).within(place())))
 }
 
-fn known(weights: &[HostTensor]) -> Vec<Known> {
+fn known(weights: &[Weight]) -> Vec<Known> {
     weights.iter().map(|weight| weight.spec().clone().into()).collect()
 }

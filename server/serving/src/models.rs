@@ -17,7 +17,8 @@ use crate::folder::{Folder, ModelVersion, Versions};
 use crate::host::Host;
 use crate::model::Model;
 use crate::statistics::Statistics;
-use crate::{Served, trial};
+use crate::text_model::TextModel;
+use crate::{Served, batch_tokens, reading, trial};
 
 pub struct Models {
     folder: Folder,
@@ -67,7 +68,10 @@ impl Models {
         };
         let names = models.in_folder(Folder::names).await?;
         if let Some(path) = models.folder.0.as_ref().filter(|_| names.is_empty()) {
-            tracing::warn!("{} holds no NAME.onnx and no NAME/VERSION/model.onnx", path.display());
+            tracing::warn!(
+                "{} holds no folder from the hub, no NAME.onnx and no NAME/VERSION/model.onnx",
+                path.display()
+            );
         }
         for name in names {
             let problem = models.serve_what_loads(&name).await.err();
@@ -172,11 +176,12 @@ impl Models {
         let title = found.title();
         let limits = self.host.limits;
         let loading = async {
-            let read = tokio::task::spawn_blocking(move || Model::read(found, &limits)).await;
+            let read = tokio::task::spawn_blocking(move || reading::read(found, &limits)).await;
             let (model, exported) = read.map_err(Error::internal)??;
             if let Some(note) = model.note_on_ignored(&title) {
                 tracing::warn!("{note}");
             }
+            let model = batch_tokens::fit(model, &self.host).await?;
             let model = trial::try_out(model, exported, &self.host).await?;
             let statistics = self.statistics_of(&model);
             Served::start(model, statistics, &self.host).await
@@ -242,6 +247,42 @@ impl Models {
             );
         };
         Ok(found.clone())
+    }
+
+    /// Finds the model for a text. Without a name, that is the only one which passes the test.
+    pub fn find_for_text(
+        &self,
+        name: &str,
+        version: Option<u64>,
+        suits: fn(&TextModel) -> bool,
+    ) -> Result<Arc<Served>> {
+        let version = version.map(|version| version.to_string()).unwrap_or_default();
+        match name {
+            "" => self.find(&self.only_one(suits)?, &version),
+            name => self.find(name, &version),
+        }
+    }
+
+    fn only_one(&self, suits: fn(&TextModel) -> bool) -> Result<String> {
+        let entries = self.entries.read();
+        let latest = || entries.values().filter_map(|entry| entry.served.values().next_back());
+        let mut found =
+            Vec::from_iter(latest().filter(|served| served.model.text.as_deref().is_ok_and(suits)));
+        // The only model of all can say best why it does not suit.
+        if found.is_empty() && latest().count() == 1 {
+            found.extend(latest());
+        }
+        match found[..] {
+            [only] => Ok(only.model.name.clone()),
+            [] => {
+                refuse!(ModelNotFound, "no model that can do this is served; `telegpu model list` tells more")
+            }
+            _ => refuse!(
+                InvalidRequest,
+                "several models can do this; name one of {} as the model",
+                quoted_list(found.iter().map(|served| served.model.name.as_str()))
+            ),
+        }
     }
 
     /// Gives a model's served versions, lowest first.

@@ -1,12 +1,20 @@
 //! Puts requests' tensors together into a padded batch, and cuts its results apart again.
 
-use telegpu_graph::{HostTensor, Quoted, Result, TensorSpec, refuse};
+use telegpu_graph::{HostTensor, Known, Quoted, Result, TensorSpec, refuse};
 
-use super::layout::{Extent, Port};
+use super::layout::{Extent, Layout, Port};
 
-/// Packs the requests' parts of one input into a padded batch. Spare rows repeat the first row, so that they
-/// hold no value which a request did not.
-pub fn pack(port: &Port, parts: &[&HostTensor], whole: &TensorSpec) -> Result<HostTensor> {
+/// Packs the inputs of several requests into a batch of these shapes.
+pub fn pack(layout: &Layout, requests: &[&[HostTensor]], shapes: &[Known]) -> Result<Vec<HostTensor>> {
+    let pack_input = |(input, port): (usize, &Port)| {
+        let parts = Vec::from_iter(requests.iter().map(|request| &request[input]));
+        pack_input(port, &parts, &shapes[input].spec, port.has_rows() && !layout.is_packed)
+    };
+    layout.copied_inputs().iter().enumerate().map(pack_input).collect()
+}
+
+/// Spare rows of a padded batch repeat the first row, so that they hold no value which a request did not.
+fn pack_input(port: &Port, parts: &[&HostTensor], whole: &TensorSpec, repeats: bool) -> Result<HostTensor> {
     if let [alone] = parts
         && alone.spec() == whole
     {
@@ -25,7 +33,7 @@ pub fn pack(port: &Port, parts: &[&HostTensor], whole: &TensorSpec) -> Result<Ho
         row += part.shape()[0] as usize;
     }
     // An empty tensor may claim any number of rows, so looping over them could take very long.
-    if port.has_rows() && row_bytes > 0 {
+    if repeats && row_bytes > 0 {
         for spare in row..whole.shape()[0] as usize {
             bytes.copy_within(..row_bytes, spare * row_bytes);
         }

@@ -14,7 +14,7 @@ use telegpu_runtime::leases::Charge;
 use telegpu_runtime::users::User;
 use tokio::sync::{Notify, oneshot};
 
-use super::layout::Extent;
+use super::layout::{Extent, Layout};
 use super::replica::Replica;
 
 /// A request that has passed its checks.
@@ -45,7 +45,7 @@ pub type Reply = (Result<Inference>, Arc<Charge>);
 pub struct Queue {
     state: Mutex<State>,
     instances: usize,
-    max_rows: u64,
+    layout: Layout,
     new_user: Notify,
 }
 
@@ -90,10 +90,10 @@ impl Call {
 }
 
 impl Queue {
-    pub fn new(replicas: Vec<Arc<Replica>>, instances: usize, max_rows: u64) -> Self {
+    pub fn new(replicas: Vec<Arc<Replica>>, instances: usize, layout: Layout) -> Self {
         let slots = replicas.into_iter().map(|replica| ReplicaSlot { replica, running: 0 }).collect();
         let state = Mutex::new(State { users: HashMap::default(), slots, drivers: 0 });
-        Self { state, instances, max_rows, new_user: Notify::new() }
+        Self { state, instances, layout, new_user: Notify::new() }
     }
 
     /// Returns the replicas whose workers are alive.
@@ -105,6 +105,11 @@ impl Queue {
     /// Replaces a replica, and returns the old one so that it is dropped outside the lock.
     pub fn replace(&self, slot: usize, replica: Arc<Replica>) -> Arc<Replica> {
         std::mem::replace(&mut self.state.lock().slots[slot].replica, replica)
+    }
+
+    /// Returns how many batches may run at once.
+    pub fn capacity(&self) -> usize {
+        self.instances * self.state.lock().slots.len()
     }
 
     pub fn len(&self) -> usize {
@@ -173,17 +178,19 @@ impl Queue {
             one.total_cmp(other).then(first[0].arrived.cmp(&second[0].arrived))
         });
         let mut batch = Vec::<Call>::new();
-        let mut rows = 0;
+        let mut filled = Extent { rows: 0, length: 0 };
+        let max_rows = self.layout.max_batch_size().unwrap_or(1);
         for (_, calls) in queues {
             let mut position = 0;
             while let Some(call) = calls.get(position)
-                && batch.first().is_none_or(|first| first.batch_key.is_some() && rows < self.max_rows)
+                && batch.first().is_none_or(|first| first.batch_key.is_some() && filled.rows < max_rows)
             {
+                let joined = self.layout.joined(filled, call.extent);
                 if batch
                     .first()
-                    .is_none_or(|first| call.may_follow(first) && rows + call.extent.rows <= self.max_rows)
+                    .is_none_or(|first| call.may_follow(first) && self.layout.is_batchable(joined))
                 {
-                    rows += call.extent.rows;
+                    filled = joined;
                     batch.extend(calls.remove(position));
                 } else {
                     position += 1;

@@ -52,10 +52,8 @@ impl Replica {
     /// Puts the weights on the device, and makes no buckets.
     pub async fn upload(model: &Arc<Model>, scheduler: Arc<Scheduler>, host: &Arc<Host>) -> Result<Self> {
         let mut weights = Vec::new();
-        for values in &model.weights {
-            let weight = scheduler.tensor(&host.server, values.spec().clone())?;
-            wait_for_all(weight.fill(&host.server, values.bytes()).await?).await?;
-            weights.push(weight);
+        for weight in &model.weights {
+            weights.push(weight.upload(&scheduler, &host.server).await?);
         }
         let graph = scheduler.graph(model.graph.clone()).await?;
         Ok(Self {

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 
 use telegpu_graph::{Concrete, Dim, Error, Graph, HostTensor, Known, Result, TensorSpec};
+use telegpu_hub::TOKEN_FIELDS;
 
 use super::layout::{Axis, Layout, stand_in};
 
@@ -34,6 +35,12 @@ impl Sequence {
             }
         }
         Self { shapes: shapes(graph, layout, 1), short: 1, longest: None }
+    }
+
+    /// Describes one text as a graph for packed texts takes it.
+    pub fn packed(longest: u64) -> Self {
+        let shapes = vec![vec![None, Some(TOKEN_FIELDS)], vec![Some(1)], Vec::new()];
+        Self { shapes, short: 1, longest: Some(longest) }
     }
 
     /// Returns whether any input has a sequence axis.

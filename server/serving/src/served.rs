@@ -5,23 +5,22 @@ use std::time::{Duration, Instant};
 
 use futures_util::future::try_join_all;
 use rand::seq::IteratorRandom;
-use telegpu_graph::{Error, Quoted, Reason, Result, printable};
+use telegpu_graph::{Error, HostTensor, Quoted, Reason, Result, printable};
 use telegpu_proto::TENSOR_ENVELOPE_BYTES;
-use telegpu_proto::inference::{Inference, InferenceCall, ModelInferRequest, ModelInferResponse};
+use telegpu_proto::inference::Inference;
 use telegpu_proto::v1::ModelInfo;
 use telegpu_runtime::commands::check_reply_size;
-use telegpu_runtime::leases::{Background, Backlog, Charge};
+use telegpu_runtime::leases::Charge;
 use telegpu_runtime::poller;
 use telegpu_runtime::supervisor::Link;
 use telegpu_runtime::users::User;
 use tokio::sync::oneshot;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use super::classes::encode_with_classes;
 use super::model::Model;
-use super::parameters::Parameters;
 use super::queue::{Call, Queue, Reply};
 use super::replica::Replica;
+use super::requester::Requester;
 use super::statistics::Statistics;
 use crate::host::Host;
 
@@ -36,6 +35,13 @@ pub struct Served {
     pub(super) queue: Queue,
     pub(super) host: Arc<Host>,
     _restorers: DropGuard,
+}
+
+/// What orders one user's calls.
+#[derive(Clone, Copy)]
+pub(super) struct Urgency {
+    pub arrived: Instant,
+    pub priority: u64,
 }
 
 struct Admitted {
@@ -77,11 +83,7 @@ impl Served {
         let links = Vec::from_iter(replicas.iter().map(|replica| replica.scheduler.link.clone()));
         let served = Arc::new(Self {
             statistics,
-            queue: Queue::new(
-                replicas,
-                model.config.instances as usize,
-                model.layout.max_batch_size().unwrap_or(1),
-            ),
+            queue: Queue::new(replicas, model.config.instances as usize, model.layout.clone()),
             model,
             host: host.clone(),
             _restorers: restorers.clone().drop_guard(),
@@ -97,42 +99,17 @@ impl Served {
         Ok(served)
     }
 
-    /// Runs one request. The returned charge keeps the reply in its user's backlog until it is dropped.
-    pub async fn infer(
+    /// Runs checked inputs, and returns the outputs at these positions. The charge keeps the reply in its user's backlog
+    /// until it is dropped.
+    pub(super) async fn call(
         self: &Arc<Self>,
-        user: &User,
-        backlog: &Arc<Backlog>,
-        background: &Background,
-        request: ModelInferRequest,
-    ) -> Result<(ModelInferResponse, Arc<Charge>)> {
-        let arrived = Instant::now();
-        let failure = self.statistics.failure_unless_disarmed(arrived);
-        let Parameters { priority, timeout, class_counts } = Parameters::of(&request)?;
-        let config = &self.model.config;
-        let priority = priority.or(config.default_priority).unwrap_or(u64::MAX);
-        let running = self.enqueue(user, self.admit(user, backlog, request, arrived, priority)?);
-        let (mut inference, charge) = match timeout.or(config.default_timeout) {
-            Some(timeout) => Box::pin(tokio::time::timeout(timeout, running)).await.map_err(|_| {
-                Reason::DeadlineExceeded
-                    .error(format!("the request's timeout of {timeout:?} has passed; allow more time"))
-            })??,
-            None => running.await?,
-        };
-        failure.disarm();
-        self.model.signature.reshape_outputs(&mut inference.outputs)?;
-        if class_counts.is_empty() {
-            return Ok((inference.encode(self.model.name.clone()), charge));
-        }
-        let model = self.model.clone();
-        let max_bytes = self.host.limits.max_message;
-        let encode = async move { encode_with_classes(&model, inference, &class_counts, max_bytes) };
-        let response = background.clone().run(encode).await??;
-        let bytes = response.raw_output_contents.iter().map(|bytes| bytes.len() as u64).sum();
-        Ok((response, backlog.charge(bytes)))
-    }
-
-    async fn enqueue(self: &Arc<Self>, user: &User, admitted: Admitted) -> Result<(Inference, Arc<Charge>)> {
-        let Admitted { call, reply, apart } = admitted;
+        requester: &Requester,
+        inputs: Vec<HostTensor>,
+        outputs: Vec<usize>,
+        urgency: Urgency,
+    ) -> Result<(Inference, Arc<Charge>)> {
+        let user = &requester.user;
+        let Admitted { call, reply, apart } = self.admit(requester, inputs, outputs, urgency)?;
         let mut waiting = DequeueOnDrop { reply, waits_in: Some((&self.queue, user)) };
         if let Some(replica) = apart {
             // A separate task runs the call, since this future is not polled while its caller does not
@@ -152,22 +129,12 @@ impl Served {
 
     fn admit(
         &self,
-        user: &User,
-        backlog: &Arc<Backlog>,
-        mut request: ModelInferRequest,
-        arrived: Instant,
-        priority: u64,
+        Requester { user, backlog, .. }: &Requester,
+        inputs: Vec<HostTensor>,
+        outputs: Vec<usize>,
+        Urgency { arrived, priority }: Urgency,
     ) -> Result<Admitted> {
-        backlog.refuse_if_full()?;
         let layout = &self.model.layout;
-        // The raw inputs are copied, since as slices they would keep the whole message alive, and only the
-        // tensors count against the backlog.
-        for raw in &mut request.raw_input_contents {
-            *raw = raw.to_vec().into();
-        }
-        let InferenceCall { inputs, outputs, .. } = request.try_into()?;
-        let inputs = self.model.check_inputs(inputs)?;
-        let outputs = self.model.find_outputs(&outputs)?;
         let extent = layout.extent_of(&inputs)?;
         let replica = self.queue.replicas().into_iter().choose(&mut rand::rng());
         let replica = replica.ok_or_else(|| self.unavailable())?;

@@ -24,17 +24,18 @@ pub struct Signature {
 pub struct Declarations(HashMap<String, Declared>);
 
 impl Signature {
-    pub fn new(layout: &Layout, config: &ModelConfig) -> Self {
+    pub fn new(ports: &[Port], layout: &Layout, config: &ModelConfig) -> Self {
         let mut conflicts = Vec::new();
-        let inputs = Declarations::new("input", &config.declared_inputs, &layout.inputs, &mut conflicts);
+        let inputs = Declarations::new("input", &config.declared_inputs, ports, &mut conflicts);
         let outputs = Declarations::new("output", &config.declared_outputs, &layout.outputs, &mut conflicts);
         let all = 0..layout.outputs.len();
         let is_listed = |output: &usize| {
             config.declared_outputs.iter().any(|declared| declared.name == layout.outputs[*output].name)
         };
         let listed = Vec::from_iter(all.clone().filter(is_listed));
-        let usual_outputs =
+        let mut usual_outputs =
             if listed.is_empty() || config.pooling.is_some() { all.collect() } else { listed };
+        usual_outputs.retain(|&output| Some(&*layout.outputs[output].name) != config.hidden_output);
         let max_batch_size = layout.max_batch_size().unwrap_or(config.declared_batch_size);
         Self { usual_outputs, max_batch_size, conflicts, inputs, outputs }
     }

@@ -20,6 +20,8 @@ pub struct Totals {
     /// How many requests succeeded.
     pub requests: u64,
     pub rows: u64,
+    /// The tokens of the texts that were answered.
+    pub tokens: u64,
     pub runs: u64,
     pub cache_misses: u64,
     pub failures: u64,
@@ -62,6 +64,10 @@ impl Statistics {
             totals.input_time += finished.launched - started;
             totals.device_time += finished.device_time;
         }
+    }
+
+    pub(super) fn note_tokens(&self, tokens: u64) {
+        self.totals.lock().tokens += tokens;
     }
 
     pub(super) fn failure_unless_disarmed(&self, arrived: Instant) -> PendingFailure<'_> {

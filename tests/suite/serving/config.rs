@@ -105,7 +105,7 @@ async fn a_wrong_config_is_refused_with_its_cause() {
         (&embedder, "[padding]\nlengths = [4]\nvalues.ids = 1", r#"no input "ids""#),
         (&embedder, "[padding]\nlengths = [4]\nvalues.input_ids = 0.5", "i64 cannot hold"),
         (&embedder, "[padding]\nlengths = [4]\nvalues.input_ids = 50", "index 50"),
-        (&embedder, "[pooling]\nmethod = 'max'", r#""mean" or "first""#),
+        (&embedder, "[pooling]\nmethod = 'max'", r#""mean", "first" or "last""#),
         (&linear, "[padding]\nlengths = [4]", "varies on axis 1"),
         (&fixed, "[batching]", r#"input "x" does not have the batch"#),
         (&total, "[batching]", r#"output "y" does not have the batch"#),

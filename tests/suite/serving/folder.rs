@@ -41,7 +41,7 @@ async fn a_folder_with_any_kind_of_model_is_served_or_listed_as_failed() {
         ("encoder", None, r#"has "encoder.onnx", but no model.onnx"#),
         ("flat", None, "export the model as flat.onnx"),
         ("hollow", None, "model.onnx is a folder"),
-        ("hub", None, r#"has "onnx/model.onnx""#),
+        ("hub", Some(1), ""),
         ("newer", Some(1), r#"version 2 of "newer": "model.plan""#),
         ("script", None, r#""model.py" is no ONNX file"#),
         ("triton", Some(1), ""),

@@ -12,6 +12,7 @@ pub mod onnx;
 mod protocol;
 mod repository;
 mod rollouts;
+mod text;
 mod trials;
 mod triton;
 mod users;

@@ -27,7 +27,7 @@ pub enum ResultPlace {
 pub type Check = BoxFuture<'static, Result<Verdict>>;
 
 /// Queues the commands that a check needs. Gives `None` if there is nothing to look at.
-pub fn start(results: ResultPlace, oracle: &Oracle, sampler: &Sampler) -> Result<Option<Check>> {
+pub fn start(results: ResultPlace, oracle: &Oracle, sampler: Result<&Sampler>) -> Result<Option<Check>> {
     let Some(known) = oracle.known().cloned() else { return Ok(None) };
     let samples = match results {
         ResultPlace::None => return Ok(None),
@@ -36,8 +36,8 @@ pub fn start(results: ResultPlace, oracle: &Oracle, sampler: &Sampler) -> Result
             let verdict = tokio::task::spawn_blocking(move || known.judge_whole(&results));
             return Ok(Some(Box::pin(async { verdict.await.map_err(telegpu_graph::Error::internal) })));
         }
-        ResultPlace::NewTensor(tensor) => sampler.sample(&[tensor], known.positions())?,
-        ResultPlace::Overwritten(outputs) => match sampler.sample_and_blank(&outputs, known.positions())? {
+        ResultPlace::NewTensor(tensor) => sampler?.sample(&[tensor], known.positions())?,
+        ResultPlace::Overwritten(outputs) => match sampler?.sample_and_blank(&outputs, known.positions())? {
             Some(samples) => samples,
             None => return Ok(None),
         },

@@ -82,7 +82,7 @@ impl Caller {
 
     fn check(&self, case: usize, results: ResultPlace) -> Option<Check> {
         self.context.load.check_every?;
-        let started = check::start(results, &self.context.script.cases[case].oracle, &self.session.sampler);
+        let started = check::start(results, &self.context.script.cases[case].oracle, self.session.sampler());
         started.unwrap_or_else(|error| Some(failed(error)))
     }
 
@@ -232,8 +232,7 @@ impl<'a> InFlight<'a> {
         let mut recorder = self.recorder.lock();
         match answer {
             Ok(answer) => {
-                let now =
-                    recorder.succeeded(&request, &context.script.cases[request.case], answer.device_time);
+                let now = recorder.succeeded(&request, &context.script.cases[request.case], &answer);
                 if let Some(period) = context.load.check_every
                     && now >= recorder.next_check
                     && self.check.as_ref().is_none_or(JoinHandle::is_finished)

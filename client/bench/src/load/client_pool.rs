@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use futures_util::future::{join_all, try_join_all};
 use parking_lot::Mutex;
+use telegpu_client::Client;
 use tokio::runtime::{Builder, Handle};
 use tokio::sync::oneshot;
 
@@ -16,7 +17,7 @@ use super::idle::Idle;
 use super::recorder::Recorder;
 use super::thread_usage::{self, ThreadUsage};
 use crate::target::Target;
-use crate::workloads::Session;
+use crate::workloads::{Route, Session};
 
 /// Closing the leases may take this long. If the server has not answered by then, they are left to expire.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -63,21 +64,15 @@ impl ClientPool {
     pub async fn set_up(&mut self, target: &Target) -> Result<Idle> {
         let topology = self.context.load.topology;
         let script = &self.context.script;
-        let own_kernels = script.cases.iter().any(|case| case.own_kernels);
         // The leases are opened one by one, so that each is known and gets closed if a later one fails.
         for connection in 0..topology.connections {
-            let thread_target = target.clone();
-            let connect = async move { thread_target.connect(connection, own_kernels).await };
-            let gpu =
-                self.runtime_of(connection).spawn(connect).await?.map_err(|error| match connection {
-                    0 => error,
-                    _ => error.context(format!(
-                        "connection {} of {} (--connections)",
-                        connection + 1,
-                        topology.connections
-                    )),
-                })?;
-            self.sessions.push(Arc::new(Session::new(gpu, target.spin)));
+            let gpu = match script.route() {
+                Route::Http => None,
+                route => {
+                    Some(self.open_lease(target, connection, route == Route::LeaseWithOwnKernels).await?)
+                }
+            };
+            self.sessions.push(Arc::new(Session::new(gpu, target.http(connection)?, target.spin)));
         }
         let prepared = (0..topology.clients).map(async |client| -> Result<_> {
             let connection = client % topology.connections;
@@ -95,20 +90,26 @@ impl ClientPool {
         Ok(self.runtime_of(0).spawn(Idle::measure(self.callers[0].clone())).await??)
     }
 
+    async fn open_lease(&self, target: &Target, connection: usize, own_kernels: bool) -> Result<Client> {
+        let target = target.clone();
+        let connect = async move { target.connect(connection, own_kernels).await };
+        let connections = self.context.load.topology.connections;
+        self.runtime_of(connection).spawn(connect).await?.map_err(|error| match connection {
+            0 => error,
+            _ => error.context(format!("connection {} of {connections} (--connections)", connection + 1)),
+        })
+    }
+
+    fn leases(&self) -> impl Iterator<Item = &Client> {
+        self.sessions.iter().filter_map(|session| session.gpu().ok())
+    }
+
     pub fn devices(&self) -> BTreeSet<String> {
         if let Some(devices) = &self.context.script.devices {
             return devices.clone();
         }
-        self.sessions
-            .iter()
-            .map(|session| {
-                format!(
-                    "{} ({}) by {}",
-                    session.gpu.device(),
-                    session.gpu.device_name(),
-                    session.gpu.transport()
-                )
-            })
+        self.leases()
+            .map(|gpu| format!("{} ({}) by {}", gpu.device(), gpu.device_name(), gpu.transport()))
             .collect()
     }
 
@@ -141,10 +142,9 @@ impl ClientPool {
 
     pub async fn close(self) {
         let closed = self
-            .sessions
-            .iter()
+            .leases()
             .enumerate()
-            .map(|(connection, session)| self.runtime_of(connection).spawn(session.gpu.clone().close()));
+            .map(|(connection, gpu)| self.runtime_of(connection).spawn(gpu.clone().close()));
         drop(tokio::time::timeout(CLOSE_TIMEOUT, join_all(closed)).await);
     }
 }

@@ -8,6 +8,7 @@ use telegpu_client::Result;
 
 use super::caller::Caller;
 use crate::units::micros;
+use crate::workloads::Route;
 
 const TRIES: usize = 31;
 const LONG_ENOUGH: Duration = Duration::from_millis(200);
@@ -15,8 +16,8 @@ const LONG_ENOUGH: Duration = Duration::from_millis(200);
 /// The median times of calls that are sent one at a time.
 #[derive(Clone, Copy, Serialize)]
 pub struct Idle {
-    /// This is the time of a call that does no work.
-    pub round_trip_us: f64,
+    /// This is the time of a call that does no work. Only gRPC has such a call.
+    pub round_trip_us: Option<f64>,
     /// This is the time of the request that moves the most bytes.
     pub request_us: f64,
     /// This is what that request takes beyond its time on the device.
@@ -29,10 +30,14 @@ pub struct Idle {
 impl Idle {
     pub async fn measure(caller: Arc<Caller>) -> Result<Self> {
         let script = &caller.context.script;
-        let connection = caller.session.gpu.connection();
         let heaviest = script.heaviest();
-        let [round_trip_us, _] =
-            medians(|| async { connection.server_info().await.map(|_| Duration::ZERO) }).await?;
+        let mut round_trip_us = None;
+        if script.cases.iter().all(|case| case.route != Route::Http) {
+            let connection = caller.session.gpu()?.connection();
+            let [total, _] =
+                medians(|| async { connection.server_info().await.map(|_| Duration::ZERO) }).await?;
+            round_trip_us = Some(total);
+        }
         let [request_us, overhead_us] =
             medians(|| async { Ok(caller.send(heaviest, 0).await?.device_time) }).await?;
         Ok(Self { round_trip_us, request_us, overhead_us, bytes: script.cases[heaviest].bytes })

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use telegpu_client::{Error, Reason};
 
 use super::tally::{Cause, Tally};
-use crate::workloads::Case;
+use crate::workloads::{Answer, Case};
 
 /// A request that was still in flight when the tester stopped waiting is counted under this reason.
 const UNANSWERED: &str = "UNANSWERED";
@@ -41,6 +41,8 @@ pub struct Totals {
     pub parts: BTreeMap<usize, Tally>,
     pub errors: BTreeMap<&'static str, Cause>,
     pub shed: BTreeMap<&'static str, Cause>,
+    /// How many requests ran in a batch of each size.
+    pub batch_sizes: BTreeMap<u64, u64>,
     pub unsent: u64,
     pub longest_outage: Duration,
     /// This and the following times are sums over the requests that have a latency.
@@ -58,6 +60,7 @@ impl Totals {
             parts: BTreeMap::new(),
             errors: BTreeMap::new(),
             shed: BTreeMap::new(),
+            batch_sizes: BTreeMap::new(),
             unsent: 0,
             longest_outage: Duration::ZERO,
             latency: Duration::ZERO,
@@ -86,6 +89,9 @@ impl Totals {
             for (reason, cause) in others {
                 count_cause(causes, reason, cause.count, || cause.first_message.clone());
             }
+        }
+        for (&size, count) in &other.batch_sizes {
+            *self.batch_sizes.entry(size).or_default() += count;
         }
         self.unsent += other.unsent;
         self.longest_outage = self.longest_outage.max(other.longest_outage);
@@ -143,14 +149,18 @@ impl Recorder {
     }
 
     /// Counts a request that succeeded, and gives the time at which it was counted.
-    pub fn succeeded(&mut self, request: &Request, case: &Case, device_time: Duration) -> Instant {
+    pub fn succeeded(&mut self, request: &Request, case: &Case, answer: &Answer) -> Instant {
         let now = self.count_timed(request, |tally| {
             tally.succeeded += 1;
             tally.flops += case.flops;
             tally.bytes += case.bytes as f64;
+            tally.tokens += case.tokens as f64;
         });
+        if let Some(size) = answer.batch_size {
+            *self.totals.batch_sizes.entry(size).or_default() += 1;
+        }
         self.totals.tester_delay += request.tester_delay;
-        self.totals.device_time += device_time.min(now - request.sent);
+        self.totals.device_time += answer.device_time.min(now - request.sent);
         if let Some(since) = self.failing_since.take() {
             self.totals.longest_outage = self.totals.longest_outage.max(now - since);
         }

@@ -16,6 +16,7 @@ pub struct Tally {
     pub shed: u64,
     pub flops: f64,
     pub bytes: f64,
+    pub tokens: f64,
     nanoseconds: Histogram<u64>,
     longest: Duration,
 }
@@ -28,10 +29,11 @@ pub struct Figures {
     pub succeeded: u64,
     pub errors: u64,
     pub shed: u64,
-    /// This rate and the next two count only the requests that succeeded.
+    /// This rate and the next three count only the requests that succeeded.
     pub requests_per_second: f64,
     pub tflop_per_second: Option<f64>,
     pub gb_per_second: Option<f64>,
+    pub tokens_per_second: Option<f64>,
     pub latency_us: Option<Latency>,
 }
 
@@ -73,6 +75,7 @@ impl Tally {
             shed: 0,
             flops: 0.0,
             bytes: 0.0,
+            tokens: 0.0,
             nanoseconds,
             longest: Duration::ZERO,
         }
@@ -89,6 +92,7 @@ impl Tally {
         self.shed += other.shed;
         self.flops += other.flops;
         self.bytes += other.bytes;
+        self.tokens += other.tokens;
         self.nanoseconds.add(&other.nanoseconds).expect("all tallies have the same bounds");
         self.longest = self.longest.max(other.longest);
     }
@@ -147,6 +151,7 @@ impl Tally {
             requests_per_second: per_second(self.succeeded as f64),
             tflop_per_second: (self.flops > 0.0).then(|| per_second(self.flops) / 1e12),
             gb_per_second: (self.bytes > 0.0).then(|| per_second(self.bytes) / 1e9),
+            tokens_per_second: (self.tokens > 0.0).then(|| per_second(self.tokens)),
             latency_us: (self.latencies() > 0).then(latency),
         }
     }

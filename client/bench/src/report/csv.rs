@@ -40,6 +40,8 @@ struct Row<'a> {
     checked: Option<u64>,
     wrong: Option<u64>,
     tester_bottleneck: Option<bool>,
+    tokens_per_second: Option<f64>,
+    mean_batch_size: Option<f64>,
 }
 
 pub fn render(report: &Report) -> Result<String> {
@@ -99,5 +101,7 @@ fn row<'a>(scope: &'static str, run: &Run, [name, label]: &'a [String; 2], figur
         checked: whole.map(|run| run.check.checked),
         wrong: whole.map(|run| run.check.wrong),
         tester_bottleneck: whole.map(|run| run.tester.bottleneck),
+        tokens_per_second: figures.tokens_per_second,
+        mean_batch_size: whole.and_then(|run| Some(run.batch_size?.mean)),
     }
 }

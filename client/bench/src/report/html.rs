@@ -210,12 +210,12 @@ fn figure(page: &mut String, plot: &Plot) -> Result<()> {
 
 fn split(page: &mut String, split: &Split) -> fmt::Result {
     page.push_str("<figure><figcaption><b>Where the mean latency goes</b></figcaption><div class=bar>");
-    for ((name, part), colour) in split.parts().into_iter().zip(COLOURS) {
+    for ((name, part), colour) in split.present_parts().into_iter().zip(COLOURS) {
         let percent = 100.0 * part / split.total().max(f64::MIN_POSITIVE);
         write!(page, r#"<div title="{name}" style="width: {percent:.2}%; {}"></div>"#, background(colour))?;
     }
     page.push_str("</div>");
-    key(page, split.parts().into_iter().map(|(name, part)| format!("{name} {}", time(part))))?;
+    key(page, split.present_parts().into_iter().map(|(name, part)| format!("{name} {}", time(part))))?;
     writeln!(
         page,
         "<p class=small>Held, the time from due to sent, and device are measured. Network and transfer are \

@@ -3,7 +3,7 @@
 use super::contents::Report;
 use crate::baseline::Change;
 use crate::load::{Figures, Latency};
-use crate::run::Run;
+use crate::run::{BatchSizes, Run};
 use crate::units::{counted, number, percent, time};
 
 pub struct Table {
@@ -13,11 +13,12 @@ pub struct Table {
 
 type Column = (&'static str, fn(&Figures) -> Option<String>);
 
-const COLUMNS: [Column; 9] = [
+const COLUMNS: [Column; 10] = [
     ("requests", |figures| Some(figures.requests.to_string())),
     ("per second", |figures| Some(number(figures.requests_per_second))),
     ("TFLOP/s", |figures| figures.tflop_per_second.map(number)),
     ("GB/s", |figures| figures.gb_per_second.map(number)),
+    ("tokens/s", |figures| figures.tokens_per_second.map(number)),
     ("p50", |figures| figures.latency_us.map(|latency| time(latency.p50))),
     ("p99", |figures| figures.latency_us.map(|latency| time(latency.p99))),
     ("max", |figures| figures.latency_us.map(|latency| time(latency.max))),
@@ -130,17 +131,19 @@ impl Run {
             ),
             ("throughput", self.throughput_line()),
         ];
+        lines.retain(|(_, line)| !line.is_empty());
+        lines.extend(self.batch_size.map(|BatchSizes { mean, p50, max }| {
+            ("batch size", format!("mean {}, p50 {p50}, max {max}", number(mean)))
+        }));
         lines.extend(self.figures.latency_us.map(|Latency { min, p50, p90, p99, p999, max, .. }| {
             let named =
                 [("min", min), ("p50", p50), ("p90", p90), ("p99", p99), ("p99.9", p999), ("max", max)];
             ("latency", times(&named))
         }));
         let mean = self.figures.latency_us.zip(self.split_us);
-        lines.extend(
-            mean.map(|(latency, split)| {
-                ("mean", format!("{}: {}", time(latency.mean), times(&split.parts())))
-            }),
-        );
+        lines.extend(mean.map(|(latency, split)| {
+            ("mean", format!("{}: {}", time(latency.mean), times(&split.present_parts())))
+        }));
         if self.longest_outage_s > 0.0 {
             lines.push((
                 "outage",
@@ -187,11 +190,13 @@ impl Run {
     }
 
     fn throughput_line(&self) -> String {
-        let Figures { requests_per_second, tflop_per_second, gb_per_second, .. } = self.figures;
+        let Figures { requests_per_second, tflop_per_second, gb_per_second, tokens_per_second, .. } =
+            self.figures;
         let rates = [
             (Some(requests_per_second), "requests/s"),
             (tflop_per_second, "TFLOP/s"),
             (gb_per_second, "GB/s"),
+            (tokens_per_second, "tokens/s"),
         ];
         Vec::from_iter(rates.iter().filter_map(|&(rate, unit)| Some(format!("{} {unit}", number(rate?)))))
             .join(", ")

@@ -51,6 +51,7 @@ pub struct Run {
     pub errors_by_reason: BTreeMap<&'static str, Cause>,
     pub shed_by_reason: BTreeMap<&'static str, Cause>,
     pub split_us: Option<Split>,
+    pub batch_size: Option<BatchSizes>,
     pub idle: Idle,
     pub check: Checks,
     pub tester: Tester,
@@ -86,6 +87,14 @@ pub struct Split {
     pub queue: f64,
     pub transfer: f64,
     pub device: f64,
+}
+
+/// The rows of the batches that the requests ran in. Each request counts once.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub struct BatchSizes {
+    pub mean: f64,
+    pub p50: u64,
+    pub max: u64,
 }
 
 #[derive(Clone, Serialize)]
@@ -150,6 +159,7 @@ impl Run {
             p999_with_stalls_us: with_stalls(99.9),
             samples,
             split_us: Split::of(&totals, &idle),
+            batch_size: BatchSizes::of(&totals.batch_sizes),
             idle,
             check: checks,
             tester: Tester::of(&totals, &thread_usages),
@@ -228,8 +238,22 @@ impl Settings {
     }
 }
 
+impl BatchSizes {
+    fn of(counts: &BTreeMap<u64, u64>) -> Option<Self> {
+        let requests: u64 = counts.values().sum();
+        let rows: f64 = counts.iter().map(|(&size, &count)| size as f64 * count as f64).sum();
+        let mut passed = 0;
+        let (&p50, _) = counts.iter().find(|&(_, count)| {
+            passed += count;
+            2 * passed >= requests
+        })?;
+        Some(Self { mean: rows / requests as f64, p50, max: *counts.keys().last()? })
+    }
+}
+
 impl Split {
     fn of(totals: &Totals, idle: &Idle) -> Option<Self> {
+        idle.round_trip_us?;
         let count = Some(totals.all.latencies() as f64).filter(|&count| count > 0.0)?;
         let mean = |sum: Duration| micros(sum) / count;
         let weight = totals.all.bytes / count / idle.bytes.max(1) as f64;
@@ -246,14 +270,20 @@ impl Split {
     /// idle request, which moved `1 / weight` times the bytes. The rest is waiting.
     fn estimate(latency: f64, held: f64, device: f64, weight: f64, idle: &Idle) -> Self {
         let rest = (latency - held - device).max(0.0);
-        let network = idle.round_trip_us.min(idle.overhead_us).min(rest);
-        let transfer = (weight * (idle.overhead_us - idle.round_trip_us).max(0.0)).min(rest - network);
+        let round_trip = idle.round_trip_us.unwrap_or(0.0);
+        let network = round_trip.min(idle.overhead_us).min(rest);
+        let transfer = (weight * (idle.overhead_us - round_trip).max(0.0)).min(rest - network);
         Self { held, network, queue: rest - network - transfer, transfer, device }
     }
 
     pub fn parts(&self) -> [(&'static str, f64); 5] {
         let Self { held, network, queue, transfer, device } = *self;
         [("held", held), ("network", network), ("queue", queue), ("transfer", transfer), ("device", device)]
+    }
+
+    /// Leaves out the parts that the workload does not have, such as the device's time in a ping.
+    pub fn present_parts(&self) -> Vec<(&'static str, f64)> {
+        self.parts().into_iter().filter(|&(_, part)| part > 0.0).collect()
     }
 
     pub fn total(&self) -> f64 {
@@ -266,8 +296,15 @@ mod tests {
     use super::*;
 
     #[test]
+    fn each_request_counts_once_among_the_batch_sizes() {
+        let sizes = BatchSizes::of(&BTreeMap::from([(1, 3), (4, 4), (31, 3)]));
+        assert_eq!(sizes, Some(BatchSizes { mean: 11.2, p50: 4, max: 31 }));
+        assert_eq!(BatchSizes::of(&BTreeMap::new()), None);
+    }
+
+    #[test]
     fn what_an_idle_request_does_not_explain_is_queue() {
-        let idle = Idle { round_trip_us: 50.0, request_us: 470.0, overhead_us: 450.0, bytes: 1 << 20 };
+        let idle = Idle { round_trip_us: Some(50.0), request_us: 470.0, overhead_us: 450.0, bytes: 1 << 20 };
         let parts = |latency, weight| {
             Split::estimate(latency, 5.0, 20.0, weight, &idle).parts().map(|(_, part)| part)
         };

@@ -9,7 +9,7 @@ use telegpu_files::UsageError;
 use telegpu_graph::Quoted;
 use tokio::runtime::Handle;
 
-use super::{Case, Download, Gemm, Launch, Model, Ping, Upload, Workload};
+use super::{Case, Download, Embed, Gemm, Launch, Model, Ping, Upload, Workload};
 use crate::input_cache::InputCache;
 use crate::target::Target;
 
@@ -50,9 +50,14 @@ pub fn vary<W: Workload>(
         Some(Model::NAME) if settings.contains_key("model") => {
             with(defaults::<Model>(&[""])?, settings, folder)
         }
-        Some(Model::NAME) => bail!(UsageError("it names no served model; give one as \"model\"".to_owned())),
+        Some(Embed::NAME) if settings.contains_key("model") => {
+            with(defaults::<Embed>(&[""])?, settings, folder)
+        }
+        Some(Model::NAME | Embed::NAME) => {
+            bail!(UsageError("it names no served model; give one as \"model\"".to_owned()))
+        }
         Some(other) => bail!(UsageError(format!(
-            "there is no workload {}; write ping, gemm, launch, model, upload or download",
+            "there is no workload {}; write ping, gemm, launch, model, embed, upload or download",
             Quoted(other)
         ))),
     }

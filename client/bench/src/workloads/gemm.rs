@@ -10,7 +10,7 @@ use clap::Args;
 use telegpu_files::{Hints, UsageError};
 use telegpu_graph::{DType, HostTensor, TensorSpec, ops};
 
-use super::case::{Answer, Case, Prepare};
+use super::case::{Answer, Case, Prepare, Route};
 use super::workload::{Workload, file_in};
 use crate::check::{Oracle, ResultPlace};
 use crate::input_cache::InputCache;
@@ -102,7 +102,8 @@ impl Workload for Gemm {
             } else {
                 0
             },
-            own_kernels: false,
+            tokens: 0,
+            route: Route::Lease,
             oracle: Oracle::product(&a, &b, &result, self.tf32),
             prepare: self.prepare([a, b], result),
         })
@@ -142,23 +143,28 @@ impl Gemm {
     fn prepare(&self, [a, b]: [HostTensor; 2], result: TensorSpec) -> Prepare {
         let Self { inline, tf32, .. } = *self;
         Box::new(move |session| {
-            let gpu = session.gpu.clone();
+            let gpu = session.gpu()?.clone();
             let a = session.operand(&a, inline)?;
             let b = session.operand(&b, inline)?;
-            let outputs = (!inline).then(|| session.sampler.outputs([&result])).transpose()?;
+            let outputs = (!inline).then(|| session.sampler()?.outputs([&result])).transpose()?;
             Ok(Arc::new(move || {
                 let gemm = gpu.gemm(&a, &b).tf32(tf32);
                 let Some(outputs) = outputs.clone() else {
                     let pending = gemm.submit()?;
                     return Ok(Box::pin(async move {
                         let (product, run) = pending.await?;
-                        Ok(Answer { device_time: run.device_time, results: ResultPlace::Host(vec![product]) })
+                        Ok(Answer {
+                            device_time: run.device_time,
+                            batch_size: None,
+                            results: ResultPlace::Host(vec![product]),
+                        })
                     }));
                 };
                 let pending = gemm.write_to(&outputs.for_writing()[0])?;
                 Ok(Box::pin(async move {
                     Ok(Answer {
                         device_time: pending.await?.device_time,
+                        batch_size: None,
                         results: ResultPlace::Overwritten(outputs),
                     })
                 }))

@@ -10,7 +10,7 @@ use telegpu_files::{Hints, UsageError, misnamed_input, named_extent, named_file,
 use telegpu_graph::ops::Primitive;
 use telegpu_graph::{Concrete, Graph, Quoted};
 
-use super::case::{Answer, Case, Sender};
+use super::case::{Answer, Case, Route, Sender};
 use super::session::Session;
 use super::workload::{Workload, file_in, replace};
 use crate::check::{Oracle, ResultPlace};
@@ -111,7 +111,12 @@ impl Workload for Launch {
             label: format!("launch {name}, {}", if self.inline { "inline" } else { "resident" }),
             flops,
             bytes: prepared.bytes(),
-            own_kernels: prepared.model.definition.has_own_kernels(),
+            tokens: 0,
+            route: if prepared.model.definition.has_own_kernels() {
+                Route::LeaseWithOwnKernels
+            } else {
+                Route::Lease
+            },
             oracle,
             prepare: Box::new(move |session| prepared.sender(session)),
         })
@@ -196,7 +201,7 @@ impl Prepared {
 
     fn operand(&self, input: usize, session: &Session) -> telegpu_client::Result<Operand> {
         if self.graph.is_state(input) {
-            return Ok(session.gpu.upload(&self.inputs[input])?.into());
+            return Ok(session.gpu()?.upload(&self.inputs[input])?.into());
         }
         session.operand(
             &self.inputs[input],
@@ -209,8 +214,8 @@ impl Prepared {
             .map(|input| Ok((self.graph.name(input).to_owned(), self.operand(input, session)?)));
         let inputs = inputs.collect::<telegpu_client::Result<Vec<_>>>()?;
         let names: Arc<[String]> = self.graph.output_names().map(str::to_owned).collect();
-        let outputs = (!self.is_inline).then(|| session.sampler.outputs(&self.outputs)).transpose()?;
-        let graph = session.gpu.build_graph(&self.model.definition)?;
+        let outputs = (!self.is_inline).then(|| session.sampler()?.outputs(&self.outputs)).transpose()?;
+        let graph = session.gpu()?.build_graph(&self.model.definition)?;
         Ok(Arc::new(move || {
             let launch =
                 inputs.iter().fold(graph.launch(), |launch, (name, input)| launch.input(name, input));
@@ -227,7 +232,7 @@ impl Prepared {
                         names.iter().map(|name| done.get(name).cloned()).collect::<Result<_, _>>()?,
                     ),
                 };
-                Ok(Answer { device_time: done.run.device_time, results })
+                Ok(Answer { device_time: done.run.device_time, batch_size: None, results })
             }))
         }))
     }

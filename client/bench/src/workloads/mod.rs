@@ -2,6 +2,7 @@
 
 mod any;
 mod case;
+mod embed;
 mod gemm;
 mod launch;
 mod model;
@@ -11,7 +12,8 @@ mod transfer;
 mod workload;
 
 pub use any::{AnyWorkload, vary};
-pub use case::{Answer, Case, Reply, Sender};
+pub use case::{Answer, Case, Reply, Route, Sender};
+pub use embed::Embed;
 pub use gemm::Gemm;
 pub use launch::Launch;
 pub use model::Model;

@@ -13,7 +13,7 @@ use telegpu_files::{Hints, UsageError, named_file, unique};
 use telegpu_graph::{Quoted, quoted_list};
 use tokio::runtime::Handle;
 
-use super::case::{Answer, Case};
+use super::case::{Answer, Case, Route};
 use super::workload::{Workload, file_in, replace};
 use crate::check::{Oracle, ResultPlace};
 use crate::input_cache::InputCache;
@@ -32,7 +32,7 @@ pub struct Model {
     #[arg(long, value_name = "N", default_value = "1", value_parser = values::count)]
     batch: usize,
     /// The extent of every other axis that varies: a number, or a range to spread over [default: 8-128]
-    #[arg(long, value_name = "N|A-B", value_parser = lengths)]
+    #[arg(long, value_name = "N|A-B", value_parser = values::lengths)]
     lengths: Option<RangeInclusive<u64>>,
     /// An input, in place of a generated one: a tensor file, or FILE:TENSOR
     #[arg(long = "in", value_name = "NAME=FILE", value_parser = named_file)]
@@ -43,14 +43,6 @@ pub struct Model {
     devices: BTreeSet<String>,
     #[command(flatten)]
     hints: Hints,
-}
-
-fn lengths(text: &str) -> Result<RangeInclusive<u64>, String> {
-    let (first, last) = text.split_once('-').unwrap_or((text, text));
-    match [first, last].map(|length| values::count(length.trim())) {
-        [Ok(first), Ok(last)] if first <= last => Ok(first as u64..=last as u64),
-        _ => Err("write a length or a rising range of them, such as 128 or 8-128".to_owned()),
-    }
 }
 
 impl Workload for Model {
@@ -88,7 +80,7 @@ impl Workload for Model {
         match (name, name.strip_prefix("in.")) {
             ("model", _) => self.name = value.to_owned(),
             ("batch", _) => self.batch = values::count(value)?,
-            ("lengths", _) => self.lengths = Some(lengths(value)?),
+            ("lengths", _) => self.lengths = Some(values::lengths(value)?),
             (_, Some(input)) => replace(&mut self.inputs, input, file_in(folder, value)),
             _ => return Ok(false),
         }
@@ -129,12 +121,10 @@ impl Model {
         let (_, info) = self.found()?;
         let longest =
             info.padded_lengths.last().map_or(*USUAL_LENGTHS.end(), |&last| last.min(*USUAL_LENGTHS.end()));
-        let (first, last) =
-            self.lengths.clone().unwrap_or(longest.min(*USUAL_LENGTHS.start())..=longest).into_inner();
+        let lengths = self.lengths.clone().unwrap_or(longest.min(*USUAL_LENGTHS.start())..=longest);
         let varies = self.inputs.is_empty()
             && info.inputs.iter().any(|input| input.shape.iter().skip(1).any(|&extent| extent < 0));
-        let steps = if varies { (last - first).min(MAX_LENGTHS - 1) } else { 0 };
-        Ok((0..=steps).map(|step| first + (last - first) * step / steps.max(1)).collect())
+        Ok(values::spread(lengths, if varies { MAX_LENGTHS } else { 1 }))
     }
 
     fn inputs(&self, length: u64, cache: &mut InputCache) -> Result<Vec<(String, HostTensor)>> {
@@ -190,6 +180,7 @@ impl Model {
                 format!("the first request failed, with {shapes} (see --lengths and --in)")
             })?);
         let name = self.name.clone();
+        let is_batched = info.max_batch_size > 0;
         Ok(Case {
             label: format!("model {name}, {shapes}"),
             flops: 0.0,
@@ -199,16 +190,18 @@ impl Model {
                 .chain(&alone)
                 .map(|values| values.spec().bytes())
                 .sum(),
-            own_kernels: false,
+            tokens: 0,
+            route: Route::Lease,
             oracle: Oracle::as_alone(&alone, info.precision_type()),
             prepare: Box::new(move |session| {
-                let request = request(&session.model(&name), &inputs);
+                let request = request(&session.model(&name)?, &inputs);
                 Ok(Arc::new(move || {
                     let request = request.clone();
-                    Ok(Box::pin(async {
+                    Ok(Box::pin(async move {
                         let reply = request.await?;
                         Ok(Answer {
                             device_time: reply.run.device_time,
+                            batch_size: is_batched.then_some(reply.batch_size),
                             results: ResultPlace::Host(results(reply)),
                         })
                     }))

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use clap::Args;
 
-use super::case::{Answer, Case};
+use super::case::{Answer, Case, Route};
 use super::workload::Workload;
 use crate::check::{Oracle, ResultPlace};
 use crate::input_cache::InputCache;
@@ -27,10 +27,11 @@ impl Workload for Ping {
             label: Self::NAME.to_owned(),
             flops: 0.0,
             bytes: 0,
-            own_kernels: false,
+            tokens: 0,
+            route: Route::Lease,
             oracle: Oracle::None("a ping has no result"),
             prepare: Box::new(|session| {
-                let connection = Arc::new(session.gpu.connection().for_any_server());
+                let connection = Arc::new(session.gpu()?.connection().for_any_server());
                 Ok(Arc::new(move || {
                     let connection = connection.clone();
                     Ok(Box::pin(async move {

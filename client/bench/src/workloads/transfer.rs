@@ -8,7 +8,7 @@ use clap::Args;
 use telegpu_files::{Hints, UsageError, parse_size};
 use telegpu_graph::{DType, HostTensor, Size, TensorSpec};
 
-use super::case::{Answer, Case, Prepare};
+use super::case::{Answer, Case, Prepare, Route};
 use super::workload::{Workload, file_in};
 use crate::check::{Oracle, ResultPlace};
 use crate::input_cache::InputCache;
@@ -62,7 +62,8 @@ impl<const IS_UPLOAD: bool> Workload for Transfer<IS_UPLOAD> {
             label: format!("{} {}", Self::NAME, Size(bytes)),
             flops: 0.0,
             bytes,
-            own_kernels: false,
+            tokens: 0,
+            route: Route::Lease,
             oracle: Oracle::copy_of(&values),
             prepare: if IS_UPLOAD { upload(values) } else { download(values) },
         })
@@ -71,7 +72,7 @@ impl<const IS_UPLOAD: bool> Workload for Transfer<IS_UPLOAD> {
 
 fn upload(values: HostTensor) -> Prepare {
     Box::new(move |session| {
-        let gpu = session.gpu.clone();
+        let gpu = session.gpu()?.clone();
         let values = values.clone();
         Ok(Arc::new(move || {
             let tensor = gpu.upload(&values)?;

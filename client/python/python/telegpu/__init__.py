@@ -71,7 +71,7 @@ from ._ops import (
     where,
 )
 from ._pytorch import Module
-from ._served import ModelInfo, Models, ModelTrial, ServedModel
+from ._served import ModelInfo, Models, ModelTrial, Rank, ServedModel
 from ._server import Server
 from ._tensor import Tensor, matmul
 
@@ -107,6 +107,7 @@ __all__ = [
     "OutOfRangeError",
     "Outputs",
     "PrecisionError",
+    "Rank",
     "Report",
     "RequestError",
     "ServedModel",

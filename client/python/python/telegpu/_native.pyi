@@ -73,6 +73,17 @@ class Lease:
 @final
 class ServedModel:
     def infer(self, inputs: dict[str, Host], outputs: Sequence[str]) -> tuple[list[tuple[str, _Received]], float]: ...
+    def embed(
+        self,
+        texts: Sequence[str],
+        truncate: bool | None,
+        normalize: bool | None,
+        dimensions: int | None,
+        prompt: str | None,
+    ) -> _Received: ...
+    def rerank(
+        self, query: str, texts: Sequence[str], truncate: bool | None, raw_scores: bool
+    ) -> list[tuple[int, float]]: ...
 
 @final
 class Models:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from . import _dtypes, _native
-from ._arrays import lend
+from ._arrays import Array, lend, receive
 from ._errors import NotFoundError
 from ._graphs import Outputs, Spec, by_name, input_array, outputs_of
 from ._session import refuse_while_tracing
@@ -51,6 +51,16 @@ class ModelInfo:
     trials: list[ModelTrial] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
     ignored_settings: list[str] = field(default_factory=list)
+    max_batch_tokens: int | None = None
+    text_task: Literal["embedding", "reranking", "classification"] | None = None
+    max_text_length: int | None = None
+
+
+class Rank(NamedTuple):
+    """How well the text at a position of a request answers its query."""
+
+    position: int
+    score: float
 
 
 def _info(description: str) -> ModelInfo:
@@ -62,6 +72,10 @@ def _info(description: str) -> ModelInfo:
         }
     facts["trials"] = [ModelTrial(**trial) for trial in facts["trials"]]
     return ModelInfo(**{name: facts[name] for name in ModelInfo.__dataclass_fields__})
+
+
+def _listed(texts: str | Iterable[str]) -> list[str]:
+    return [texts] if isinstance(texts, str) else list(texts)
 
 
 class ServedModel:
@@ -85,6 +99,35 @@ class ServedModel:
         refuse_while_tracing("call a served model")
         lent = {name: lend(input_array(name, value, self._dtypes)) for name, value in inputs.items()}
         return outputs_of(self._native.infer(lent, [outputs] if isinstance(outputs, str) else outputs), inputs)
+
+    def embed(
+        self,
+        texts: str | Iterable[str],
+        *,
+        truncate: bool | None = None,
+        normalize: bool | None = None,
+        dimensions: int | None = None,
+        prompt: str | None = None,
+    ) -> Array:
+        """Gives a row of float32 for each text, or one vector for a single string.
+
+        Args:
+            texts: Any number of them, which the server tokenizes.
+            truncate: Whether a text that is too long is cut, or else refused. By default, the model's settings say.
+            normalize: Whether each vector is scaled to a length of 1. By default, the model's folder says.
+            dimensions: How many leading elements of each vector are kept, before it is scaled.
+            prompt: The name of the model's prompt that goes before each text, such as ``"query"``.
+        """
+        refuse_while_tracing("call a served model")
+        vectors = receive(self._native.embed(_listed(texts), truncate, normalize, dimensions, prompt))
+        return vectors.reshape(-1) if isinstance(texts, str) else vectors
+
+    def rerank(
+        self, query: str, texts: Iterable[str], *, truncate: bool | None = None, raw_scores: bool = False
+    ) -> list[Rank]:
+        """Ranks the texts, best first. A score lies between 0 and 1, or with `raw_scores` is the model's logit."""
+        refuse_while_tracing("call a served model")
+        return [Rank(*rank) for rank in self._native.rerank(query, _listed(texts), truncate, raw_scores)]
 
     def __repr__(self) -> str:
         return f"<telegpu.ServedModel {self.info.name!r} ({', '.join(self.info.inputs)})>"

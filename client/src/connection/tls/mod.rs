@@ -27,16 +27,21 @@ pub struct Tls {
 }
 
 impl Tls {
-    /// It will expect the certificate of the host in `uri`.
-    pub fn new(uri: &Uri, credentials: &Credentials) -> Result<Self> {
-        Self::set_up(uri, credentials, provider::find()?).map_err(|cause| {
+    /// It will expect the certificate of the host in `uri`, and ask for that version of HTTP.
+    pub fn new(uri: &Uri, credentials: &Credentials, protocol: &str) -> Result<Self> {
+        Self::set_up(uri, credentials, protocol, provider::find()?).map_err(|cause| {
             Reason::InvalidRequest.error(format!(
                 "TLS cannot be set up: {cause}; name a certificate in PEM with --ca or TELEGPU_CA"
             ))
         })
     }
 
-    fn set_up(uri: &Uri, credentials: &Credentials, provider: Arc<CryptoProvider>) -> Result<Self, BoxError> {
+    fn set_up(
+        uri: &Uri,
+        credentials: &Credentials,
+        protocol: &str,
+        provider: Arc<CryptoProvider>,
+    ) -> Result<Self, BoxError> {
         let certificates =
             |pem: &str| CertificateDer::pem_slice_iter(pem.as_bytes()).collect::<Result<Vec<_>, _>>();
         let trusted = match &credentials.authority {
@@ -51,7 +56,7 @@ impl Tls {
                 .with_client_auth_cert(certificates(pem)?, PrivateKeyDer::from_pem_slice(pem.as_bytes())?)?,
             None => config.with_no_client_auth(),
         };
-        config.alpn_protocols = vec![b"h2".to_vec()];
+        config.alpn_protocols = vec![protocol.into()];
         Ok(Self { connector: Arc::new(config).into(), host: bare_host(uri).to_owned().try_into()? })
     }
 

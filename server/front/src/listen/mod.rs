@@ -7,6 +7,7 @@ mod accept;
 mod connection;
 mod http;
 mod same_host;
+mod services;
 mod table;
 
 use std::io;
@@ -23,11 +24,11 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
-use tonic::service::Routes;
 
 pub use accept::bind;
 pub use http::serve_http;
 pub use same_host::LocalSocket;
+pub use services::Services;
 pub use table::{ConnectionLimits, ConnectionTable, Slot};
 
 use crate::{Front, tls::Tls};
@@ -67,10 +68,10 @@ impl Port {
     }
 }
 
-pub fn serve(listeners: Listeners, routes: Routes, front: &Front) -> io::Result<Port> {
+pub fn serve(listeners: Listeners, services: Services, front: &Front) -> io::Result<Port> {
     let port = Port::default();
     let Listeners { tcp: listener, local, threads, spin } = listeners;
-    let threads = (0..threads).map(|_| start_thread(routes.clone(), front.tls.clone(), spin, &port));
+    let threads = (0..threads).map(|_| start_thread(services.clone(), front.tls.clone(), spin, &port));
     let (handovers, runtimes): (Vec<_>, Vec<_>) = threads.collect::<io::Result<_>>()?;
     let table = ConnectionTable::new(connection_limits(&front.limits, front.users.has_file()));
     if let Some(listener) = local {
@@ -112,7 +113,7 @@ fn connection_limits(limits: &Limits, has_users: bool) -> ConnectionLimits {
 }
 
 fn start_thread(
-    routes: Routes,
+    services: Services,
     tls: Option<Arc<Tls>>,
     spin: Duration,
     port: &Port,
@@ -134,8 +135,9 @@ fn start_thread(
                 .http2_max_pending_accept_reset_streams(Some(4 * http2::MAX_STREAMS as usize))
                 .http2_max_local_error_reset_streams(Some(MAX_LOCAL_ERROR_RESETS))
                 .http2_keepalive_interval(Some(http2::KEEP_ALIVE))
-                .add_routes(routes)
+                .accept_http1(true)
                 .serve_with_incoming_shutdown(
+                    services,
                     sockets.map(io::Result::Ok),
                     port.closing.clone().cancelled_owned(),
                 ),

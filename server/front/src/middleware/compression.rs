@@ -23,18 +23,17 @@ use crate::Front;
 const ENCODING: &str = "grpc-encoding";
 
 #[derive(Clone, Copy)]
-enum Encoding {
+pub enum Encoding {
     Gzip,
-    /// gRPC's "deflate" has zlib's framing.
+    /// In gRPC as in HTTP, "deflate" has zlib's framing.
     Deflate,
 }
 
 /// The gRPC library refuses any other encoding, in the words that its clients expect.
 pub async fn expand(State(front): State<Arc<Front>>, mut request: Request, next: Next) -> Response {
-    let encoding = match request.headers().get(ENCODING).map(|name| name.as_bytes()) {
-        Some(b"gzip") => Encoding::Gzip,
-        Some(b"deflate") => Encoding::Deflate,
-        _ => return next.run(request).await,
+    let Some(encoding) = request.headers().get(ENCODING).and_then(|name| Encoding::named(name.as_bytes()))
+    else {
+        return next.run(request).await;
     };
     let Some(user) = request.extensions().get::<User>().cloned() else { return next.run(request).await };
     request.headers_mut().remove(ENCODING);
@@ -96,14 +95,22 @@ impl Expander {
         let max_bytes = self.front.limits.max_message;
         let work = async move {
             drop(waiting);
-            encoding.expand(&message[HEADER_BYTES..], max_bytes, &user)
+            encoding.expand(&message[HEADER_BYTES..], prefix, max_bytes, &user)
         };
         let expanded = self.front.leases.background(&self.user).run(work).await;
-        expanded.flatten().map(|expanded| Some(Bytes::from_owner(expanded))).map_err(status_from_error)
+        expanded.flatten().map(Some).map_err(status_from_error)
     }
 }
 
 impl Encoding {
+    pub fn named(name: &[u8]) -> Option<Self> {
+        match name {
+            b"gzip" => Some(Self::Gzip),
+            b"deflate" => Some(Self::Deflate),
+            _ => None,
+        }
+    }
+
     fn reader(self, compressed: &[u8]) -> Box<dyn Read + '_> {
         match self {
             Self::Gzip => Box::new(MultiGzDecoder::new(compressed)),
@@ -111,8 +118,15 @@ impl Encoding {
         }
     }
 
-    /// A first pass only measures the message, so that one which is too large takes no memory.
-    fn expand(self, compressed: &[u8], max_bytes: u64, user: &User) -> Result<Expanded> {
+    /// A first pass only measures the message, so that one which is too large takes no memory. `header` gives
+    /// the bytes that go before a message of that length.
+    pub fn expand(
+        self,
+        compressed: &[u8],
+        header: fn(usize) -> Vec<u8>,
+        max_bytes: u64,
+        user: &User,
+    ) -> Result<Bytes> {
         let length = std::io::copy(&mut self.reader(compressed).take(max_bytes + 1), &mut std::io::sink());
         let length = length.map_err(|error| {
             Reason::InvalidRequest.error(format!("a compressed message is damaged ({error}); send it again"))
@@ -125,9 +139,10 @@ impl Encoding {
             );
         }
         let room = (length > SMALL_BYTES).then(|| try_take_room(user, length)).transpose()?;
-        let mut bytes = prefix(length as usize);
-        bytes.resize(HEADER_BYTES + length as usize, 0);
-        self.reader(compressed).read_exact(&mut bytes[HEADER_BYTES..]).map_err(Error::internal)?;
-        Ok(Expanded { bytes, _room: room })
+        let mut bytes = header(length as usize);
+        let start = bytes.len();
+        bytes.resize(start + length as usize, 0);
+        self.reader(compressed).read_exact(&mut bytes[start..]).map_err(Error::internal)?;
+        Ok(Bytes::from_owner(Expanded { bytes, _room: room }))
     }
 }

@@ -14,7 +14,7 @@ use telegpu_proto::status_from_error;
 use telegpu_runtime::users::{Share, User};
 
 use super::incoming;
-use super::observe::METHODS;
+use super::observe::{METHODS, RestRoute};
 use crate::Front;
 use crate::listen::Slot;
 
@@ -37,7 +37,8 @@ pub async fn identify(State(front): State<Arc<Front>>, request: Request, next: N
     if let Some(connection) = request.extensions().get::<Arc<Slot>>() {
         connection.note_request();
     }
-    if request.uri().path().starts_with(OPEN_TO_ALL) {
+    let route = request.extensions().get::<RestRoute>();
+    if route.map_or(request.uri().path().starts_with(OPEN_TO_ALL), |route| !route.needs_token) {
         return next.run(request).await;
     }
     let refusal = |error| status_from_error(error).into_http();
@@ -57,10 +58,13 @@ async fn serve(front: &Front, user: &User, mut request: Request, next: Next) -> 
         connection.claim(user)?;
     }
     let place = user.open_call()?;
-    let is_stream = METHODS.get(request.uri().path()).is_some_and(|method| method.takes_a_stream);
+    let is_grpc = request.extensions().get::<RestRoute>().is_none();
+    let is_stream = is_grpc && METHODS.get(request.uri().path()).is_some_and(|method| method.takes_a_stream);
     let places = Arc::new([place, user.quotas.single_calls.count((!is_stream).into())]);
     request.extensions_mut().insert(user.clone());
-    let request = request.map(|body| incoming::metered(body, user.clone(), is_stream, front.limits));
+    if is_grpc {
+        request = request.map(|body| incoming::metered(body, user.clone(), is_stream, front.limits));
+    }
     let response = user.revoked.run_until_cancelled(next.run(request)).await.ok_or_else(|| user.removal())?;
     let sent = metrics::counter!("telegpu_sent_bytes_total");
     Ok(response.map(|body| {

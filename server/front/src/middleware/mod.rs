@@ -12,6 +12,7 @@ mod unsent;
 
 use std::sync::Arc;
 
+use axum::Router;
 use axum::middleware::{from_fn, from_fn_with_state};
 use tonic::service::Routes;
 use tower::ServiceBuilder;
@@ -19,11 +20,12 @@ use tower::ServiceBuilder;
 use crate::Front;
 
 pub use bulk::RawBody;
-pub use incoming::{SMALL_BYTES, suggest_chunks};
-pub use observe::register_call_counters;
+pub use compression::Encoding;
+pub use incoming::{SMALL_BYTES, suggest_chunks, try_take_room};
+pub use observe::{RestRoute, register_call_counters};
 pub use unsent::Unsent;
 
-pub fn around(routes: Routes, front: &Arc<Front>) -> Routes {
+pub fn around(routes: Routes, front: &Arc<Front>) -> Router {
     let stack = ServiceBuilder::new()
         // This layer is outermost, so that it counts and logs what the caller hears.
         .layer(from_fn(observe::observe))
@@ -40,5 +42,16 @@ pub fn around(routes: Routes, front: &Arc<Front>) -> Routes {
         .layer(from_fn_with_state(front.clone(), decoding::place))
         // This layer is innermost, so that every limit above also holds for the bodies that bypass the codec.
         .layer(from_fn(bulk::bypass_codec));
-    routes.into_axum_router().layer(stack).into()
+    routes.into_axum_router().layer(stack)
+}
+
+/// Adds the layers of [`around`] that do not look into gRPC's messages. Each request must have its [`RestRoute`], and
+/// a failure comes out as a gRPC status.
+pub fn around_rest(routes: Router, front: &Arc<Front>) -> Router {
+    let stack = ServiceBuilder::new()
+        .layer(from_fn(observe::observe))
+        .layer(from_fn_with_state(front.clone(), identity::identify))
+        .layer(from_fn(deadline::enforce))
+        .layer(from_fn_with_state(front.limits.transfer_timeout, unsent::keep_charged));
+    routes.layer(stack)
 }

@@ -21,12 +21,27 @@ pub static METHODS: LazyLock<HashMap<String, Method>> = LazyLock::new(|| {
     sets.into_iter().flat_map(telegpu_proto::methods).map(|method| (method.path.clone(), method)).collect()
 });
 
+/// Marks a request that is no gRPC call.
+#[derive(Clone, Copy)]
+pub struct RestRoute {
+    /// It takes the place of a method's name in the metrics and the log.
+    pub name: &'static str,
+    pub needs_token: bool,
+}
+
+pub fn name_of(request: &Request) -> &'static str {
+    match request.extensions().get::<RestRoute>() {
+        Some(route) => route.name,
+        None => METHODS.get(request.uri().path()).map_or("other", |method| method.name.as_str()),
+    }
+}
+
 /// Starts each series at 0. Prometheus sees no increase in one that first appears with its first failure.
-pub fn register_call_counters() {
+pub fn register_call_counters(rest_routes: impl Iterator<Item = &'static str>) {
     let codes =
         HashSet::<_>::from_iter(Reason::ALL.iter().map(|&reason| grpc_code(reason)).chain([Code::Ok]));
-    for method in METHODS.values() {
-        codes.iter().for_each(|&code| calls(&method.name, code).increment(0));
+    for name in METHODS.values().map(|method| method.name.as_str()).chain(rest_routes) {
+        codes.iter().for_each(|&code| calls(name, code).increment(0));
     }
 }
 
@@ -63,7 +78,7 @@ impl Drop for Observation {
 
 /// Logs and counts a call by the status in its response's headers. A stream that fails later must log that itself.
 pub async fn observe(mut request: Request, next: Next) -> Response {
-    let method = METHODS.get(request.uri().path()).map_or("other", |method| method.name.as_str());
+    let method = name_of(&request);
     let trace =
         request.headers().get(TraceParent::HEADER).and_then(|header| TraceParent::parse(header.as_bytes()));
     if let Some(trace) = trace {
@@ -79,7 +94,9 @@ pub async fn observe(mut request: Request, next: Next) -> Response {
     if let Some(error) = status.and_then(|status| refusal_in(&status)) {
         let status = status_from_error(call.log.note(error, call.user.as_ref()));
         call.code = status.code();
+        let extensions = std::mem::take(response.extensions_mut());
         response = status.into_http();
+        *response.extensions_mut() = extensions;
     }
     if let Ok(id) = call.log.request_id.parse() {
         response.headers_mut().insert(REQUEST_ID_HEADER, id);

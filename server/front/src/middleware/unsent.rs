@@ -24,7 +24,7 @@ use telegpu_runtime::logging::CallLog;
 use telegpu_runtime::users::User;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::observe::METHODS;
+use super::observe::{METHODS, name_of};
 
 const PIECE_BYTES: usize = 256 << 10;
 /// A reply is looked at this often within its time limit.
@@ -69,17 +69,16 @@ struct Watch {
 }
 
 pub async fn keep_charged(State(patience): State<Duration>, request: Request, next: Next) -> Response {
-    let method = METHODS.get(request.uri().path());
+    let method = name_of(&request);
+    let is_stream = METHODS.get(request.uri().path()).is_some_and(|method| method.takes_a_stream);
     let user = request.extensions().get::<User>().cloned();
     let mut response = next.run(request).await;
-    let Some((unsent, method)) = response.extensions_mut().remove::<Unsent>().zip(method) else {
-        return response;
-    };
+    let Some(unsent) = response.extensions_mut().remove::<Unsent>() else { return response };
     response.map(|replies| {
         Body::new(PacedBody {
             rest: Arc::new(Mutex::new(Rest { replies, unsent, ..Rest::default() })),
-            is_stream: method.takes_a_stream,
-            watch: Some(Watch { patience, method: &method.name, user }),
+            is_stream,
+            watch: Some(Watch { patience, method, user }),
             _watching: None,
         })
     })

@@ -43,7 +43,7 @@ impl Monitor {
         let recorder = PrometheusBuilder::new().set_buckets(&BUCKET_SECONDS)?.install_recorder()?;
         metrics::gauge!("telegpu_start_time_seconds").set(UNIX_EPOCH.elapsed().unwrap_or_default());
         logging::register_counters();
-        register_call_counters();
+        register_call_counters(crate::rest::route_names());
         let listener = bind(address, "--http")?;
         let address = listener.local_addr()?;
         tokio::spawn(keep_up(recorder.clone()));

@@ -102,6 +102,7 @@ fn record_version(served: &Served) {
         ("telegpu_model_failures_total", totals.failures),
         ("telegpu_model_runs_total", totals.runs),
         ("telegpu_model_rows_total", totals.rows),
+        ("telegpu_model_tokens_total", totals.tokens),
         ("telegpu_model_cache_misses_total", totals.cache_misses),
     ] {
         counter!(name, &labels).absolute(value);

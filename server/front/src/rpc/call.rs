@@ -7,17 +7,33 @@ use telegpu_proto::chunks::Reader;
 use telegpu_proto::status_from_error;
 use telegpu_proto::v1::command::Kind;
 use telegpu_proto::v1::execute_response::Outcome;
-use telegpu_runtime::leases::Lease;
+use telegpu_runtime::leases::{Charge, Lease};
 use tonic::{Request, Response, Status};
 
 use crate::Front;
 use crate::auth::user_of;
-use crate::middleware::RawBody;
+use crate::middleware::{RawBody, Unsent};
 
 pub(super) type Answer<T> = Result<Response<T>, Status>;
 
 pub(super) fn answer<T>(outcome: Result<T>) -> Answer<T> {
     outcome.map(Response::new).map_err(status_from_error)
+}
+
+/// Answers with a reply that stays in its user's backlog until it has been sent.
+pub(super) fn answer_charged<T>(outcome: Result<(T, Arc<Charge>)>) -> Answer<T> {
+    let unsent = Unsent::default();
+    let reply = outcome.map(|(reply, charge)| {
+        unsent.add(charge);
+        reply
+    });
+    answer_unsent(reply, unsent)
+}
+
+pub(super) fn answer_unsent<T>(outcome: Result<T>, unsent: Unsent) -> Answer<T> {
+    let mut response = answer(outcome)?;
+    response.extensions_mut().insert(unsent);
+    Ok(response)
 }
 
 pub(super) fn unexpected_reply() -> Error {

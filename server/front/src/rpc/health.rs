@@ -7,6 +7,7 @@ use futures_util::{StreamExt, stream};
 use telegpu_proto::inference::grpc_inference_service_server;
 use telegpu_proto::v1::{
     gemm_service_server, graph_service_server, lease_service_server, tensor_service_server,
+    text_service_server,
 };
 use tonic::codegen::BoxStream;
 use tonic::{Code, Request, Response};
@@ -28,7 +29,8 @@ const COMPUTE_SERVICES: [&str; 4] = [
 ];
 
 /// The services that also need every model to be on a device. The empty name stands for the server as a whole.
-const MODEL_SERVICES: [&str; 2] = ["", grpc_inference_service_server::SERVICE_NAME];
+const MODEL_SERVICES: [&str; 3] =
+    ["", grpc_inference_service_server::SERVICE_NAME, text_service_server::SERVICE_NAME];
 
 /// The library's service, except that watching an unknown name is no error, as gRPC's health protocol requires.
 pub struct Service(HealthService);

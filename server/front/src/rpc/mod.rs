@@ -1,7 +1,6 @@
 //! The gRPC services. Each finds the caller's lease or model, and hands the call to it.
 
 mod call;
-mod descriptions;
 mod diagnostics;
 mod gemm;
 mod graph;
@@ -10,6 +9,7 @@ mod inference;
 mod lease;
 mod model;
 mod tensor;
+mod text;
 mod transfer;
 mod usage;
 
@@ -23,6 +23,7 @@ use telegpu_proto::v1::graph_service_server::GraphServiceServer;
 use telegpu_proto::v1::lease_service_server::LeaseServiceServer;
 use telegpu_proto::v1::model_service_server::ModelServiceServer;
 use telegpu_proto::v1::tensor_service_server::TensorServiceServer;
+use telegpu_proto::v1::text_service_server::TextServiceServer;
 use telegpu_proto::v1::usage_service_server::UsageServiceServer;
 use telegpu_proto::v1::{diagnostics_service_server, model_service_server, usage_service_server};
 use tonic::service::Routes;
@@ -56,6 +57,7 @@ pub async fn routes(front: &Arc<Front>, health: HealthReporter) -> anyhow::Resul
         .add_service(GemmServiceServer::from_arc(front.clone()).max_decoding_message_size(limit))
         .add_service(GraphServiceServer::from_arc(front.clone()).max_decoding_message_size(limit))
         .add_service(GrpcInferenceServiceServer::from_arc(front.clone()).max_decoding_message_size(limit))
+        .add_service(TextServiceServer::from_arc(front.clone()).max_decoding_message_size(limit))
         .add_service(ModelServiceServer::from_arc(front.clone()))
         .add_service(DiagnosticsServiceServer::from_arc(front.clone()))
         .add_service(UsageServiceServer::from_arc(front.clone()))

@@ -129,6 +129,6 @@ fn load(paths: &[PathBuf]) -> Result<Loaded> {
         .with_single_cert(chain, key);
     let mut config =
         config.with_context(|| format!("{key_path} is not the key of {}", paths[0].display()))?;
-    config.alpn_protocols = vec![b"h2".to_vec()];
+    config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
     Ok(Loaded { acceptor: Arc::new(config).into(), expiry })
 }

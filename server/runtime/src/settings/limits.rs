@@ -10,7 +10,7 @@ use super::values::{chunked_size, size, time, time_limit};
 #[derive(Args, Clone, Copy, Debug)]
 #[command(next_help_heading = "Limits")]
 pub struct Limits {
-    /// One gRPC message, inline results too
+    /// One gRPC message or HTTP body, inline results too
     #[arg(long, value_name = "SIZE", default_value = "64MiB", value_parser = chunked_size)]
     pub max_message: u64,
     /// Memory to use on each device [default: all of a GPU's; half of the machine's on the CPU]

@@ -18,7 +18,7 @@ use telegpu_onnx::Pooling;
 use telegpu_runtime::settings::TextFile;
 
 pub use declared::Declared;
-pub use model_toml::{Devices, Padding};
+pub use model_toml::{Devices, Padding, TextTable};
 pub use triton::TritonConfig;
 pub use version_policy::VersionPolicy;
 
@@ -26,7 +26,7 @@ use model_toml::ModelToml;
 
 /// With two, one batch is put together while another computes.
 const USUAL_INSTANCES: u64 = 2;
-const USUAL_BATCH_SIZE: u64 = 32;
+pub const USUAL_BATCH_SIZE: u64 = 32;
 
 /// Where the settings of one version of a model are.
 #[derive(Clone, Default)]
@@ -46,8 +46,14 @@ pub struct ModelConfig {
     pub batching: Option<Batching>,
     /// Whether only `config.pbtxt` asks for batches.
     pub is_batching_inherited: bool,
+    /// These two bound a batch of packed texts, and are `None` unless a file sets them.
+    pub max_batch_texts: Option<u64>,
+    pub max_batch_tokens: Option<u64>,
+    pub text: TextTable,
     pub padding: Option<Padding>,
     pub pooling: Option<Pooling>,
+    /// An output that the server has added for its own use, and that a request gets only by naming it.
+    pub hidden_output: Option<&'static str>,
     /// These two are for a request that gives none.
     pub default_priority: Option<u64>,
     pub default_timeout: Option<Duration>,
@@ -105,11 +111,15 @@ impl ConfigFiles {
         }
         Ok(ModelConfig {
             pooling: toml.pooling(),
+            hidden_output: None,
             precision: toml.precision,
             devices: toml.devices.or(triton.devices.clone()).unwrap_or(Devices::One),
             instances: toml.instances.or(triton.instances).unwrap_or(USUAL_INSTANCES),
             is_batching_inherited: toml.batching.is_none() && inherited.is_some(),
             batching: own.or(inherited).map(|max_batch_size| Batching { max_batch_size }),
+            max_batch_texts: toml.batching.as_ref().and_then(|table| table.max_batch_size).or(inherited),
+            max_batch_tokens: toml.batching.and_then(|table| table.max_batch_tokens),
+            text: toml.text,
             padding: toml.padding,
             default_priority: triton.default_priority,
             default_timeout: triton.default_timeout,

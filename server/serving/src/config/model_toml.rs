@@ -36,6 +36,7 @@ pub struct ModelToml {
     pub batching: Option<BatchingTable>,
     pub padding: Option<Padding>,
     pooling: Option<PoolingTable>,
+    pub text: TextTable,
 }
 
 #[derive(Clone)]
@@ -51,6 +52,19 @@ pub enum Devices {
 pub struct BatchingTable {
     #[serde(deserialize_with = "up_to::<_, MAX_BATCH_SIZE>")]
     pub max_batch_size: Option<u64>,
+    #[serde(deserialize_with = "up_to::<_, MAX_LENGTH>")]
+    pub max_batch_tokens: Option<u64>,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a section, such as [text]")]
+pub struct TextTable {
+    #[serde(deserialize_with = "up_to::<_, MAX_LENGTH>")]
+    pub max_length: Option<u64>,
+    /// Whether a text that is too long is cut, if its request does not say.
+    pub truncate: bool,
+    /// Whether a request may have token ids in place of a text.
+    pub token_ids: bool,
 }
 
 #[derive(Clone, Deserialize)]
@@ -170,6 +184,7 @@ fn pooling_method<'de, D: Deserializer<'de>>(deserializer: D) -> Result<PoolingM
     match text(deserializer)?.trim() {
         "mean" => Ok(PoolingMethod::Mean),
         "first" | "cls" => Ok(PoolingMethod::First),
-        _ => Err(D::Error::custom(r#"write the method as "mean" or "first""#)),
+        "last" | "lasttoken" => Ok(PoolingMethod::Last),
+        _ => Err(D::Error::custom(r#"write the method as "mean", "first" or "last""#)),
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use telegpu_graph::{HostTensor, Known, Reason, Result};
+use telegpu_graph::{HostTensor, Reason, Result};
 use telegpu_runtime::scheduler::{Caller, Scheduler};
 
 use super::samples;
@@ -49,7 +49,8 @@ impl Runner {
     /// affordable.
     pub fn long_length(&self) -> u64 {
         let sequence = &self.model.sequence;
-        let wanted = self.model.layout.lengths.last().copied().unwrap_or(LONG_LENGTH);
+        let padding = self.model.config.padding.as_ref();
+        let wanted = padding.and_then(|padding| padding.lengths.last().copied()).unwrap_or(LONG_LENGTH);
         let longest = wanted.min(sequence.longest.unwrap_or(wanted));
         let mut lengths = std::iter::successors(Some(longest), |&length| (length > 1).then_some(length / 2));
         lengths.find(|&length| self.can_afford(1, length, LONGEST_RUN)).unwrap_or(sequence.short)
@@ -102,11 +103,7 @@ impl Runner {
     ) -> Result<Vec<Vec<HostTensor>>> {
         let layout = &self.model.layout;
         let shape = self.replica.shape(self.model.known_inputs(requests[0], bucket)?)?;
-        let pack_input = |(input, known): (usize, &Known)| {
-            let parts = Vec::from_iter(requests.iter().map(|request| &request[input]));
-            pack(&layout.inputs[input], &parts, &known.spec)
-        };
-        let inputs: Vec<_> = shape.inputs.iter().enumerate().map(pack_input).collect::<Result<_>>()?;
+        let inputs = pack(layout, requests, &shape.inputs)?;
         let outputs = self.run(&shape, &inputs).await?;
         let outputs_of = |(row, request): (u64, &&[HostTensor])| {
             let own = layout.extent_of(request)?;

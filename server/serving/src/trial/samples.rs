@@ -5,6 +5,7 @@ use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use telegpu_graph::ops::{Move, Primitive};
 use telegpu_graph::{Concrete, Graph, HostTensor, InputKind, Result, Scalar, TensorSpec, dense_strides};
+use telegpu_hub::Sequence;
 
 use crate::layout::Port;
 use crate::model::Model;
@@ -37,9 +38,13 @@ impl FloatRange {
 
 /// Makes up the inputs of a request of one row, in the model's order.
 pub fn request(model: &Model, length: u64, range: FloatRange, seed: u64) -> Result<Vec<HostTensor>> {
+    let mut random = StdRng::seed_from_u64(seed);
+    if let Some(vocabulary) = &model.vocabulary {
+        let ids = (0..length).map(|_| random.random_range(0..vocabulary.ids) as u32).collect();
+        return vocabulary.pack(&[&Sequence { ids, ..Sequence::default() }]);
+    }
     let concrete = model.concretize(length)?;
     let tables = smallest_tables(&model.graph, &concrete);
-    let mut random = StdRng::seed_from_u64(seed);
     let mut inputs = Vec::new();
     for (input, port) in model.layout.inputs.iter().enumerate() {
         let known = &concrete.values[input];

@@ -1,12 +1,57 @@
-//! Describes served models in the Open Inference Protocol's messages.
+//! The calls of the Open Inference Protocol, as far as they are the same over gRPC and over HTTP.
 
+use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
+use telegpu_graph::{Result, refuse};
 use telegpu_proto::inference::*;
 use telegpu_proto::v1::{ModelInfo, ModelState};
-use telegpu_serving::{Models, Port, Served};
+use telegpu_runtime::leases::Charge;
+use telegpu_serving::{Models, Port, Requester, Served};
 
 const PLATFORM: &str = "onnx_onnxv1";
+pub const MAX_ID_BYTES: usize = 1024;
+const EXTENSIONS: [&str; 6] = [
+    "binary_tensor_data",
+    "classification",
+    "model_configuration",
+    "model_repository",
+    "schedule_policy",
+    "statistics",
+];
+
+pub async fn infer(
+    models: &Models,
+    requester: &Requester,
+    mut request: ModelInferRequest,
+) -> Result<(ModelInferResponse, Arc<Charge>)> {
+    if request.id.len() > MAX_ID_BYTES {
+        refuse!(
+            LimitExceeded,
+            "the request's id has {} bytes, and the limit is {MAX_ID_BYTES}; shorten it",
+            request.id.len()
+        );
+    }
+    let served = models.find(&request.model_name, &request.model_version)?;
+    let id = std::mem::take(&mut request.id);
+    let (response, charge) = served.infer(requester, request).await?;
+    Ok((ModelInferResponse { id, ..response }, charge))
+}
+
+pub fn check_load(has_parameters: bool) -> Result<()> {
+    if has_parameters {
+        refuse!(Unsupported, "a load takes no configuration and no files; put them in the server's folder");
+    }
+    Ok(())
+}
+
+pub fn server_metadata() -> ServerMetadataResponse {
+    ServerMetadataResponse {
+        name: "telegpu".to_owned(),
+        version: env!("CARGO_PKG_VERSION").to_owned(),
+        extensions: EXTENSIONS.map(str::to_owned).into(),
+    }
+}
 
 pub fn metadata(Served { model, .. }: &Served, models: &Models) -> ModelMetadataResponse {
     let versions = models.versions_of(&model.name);
@@ -32,7 +77,8 @@ pub fn config(Served { model, .. }: &Served) -> ModelConfig {
     };
     let inputs = model.public_inputs().map(parts);
     let outputs = model.public_outputs().map(parts);
-    let preferred_batch_size = model.layout.batch_sizes.iter().map(|&size| size as i32).collect();
+    let mut preferred_batch_size = Vec::from_iter(model.layout.batch_sizes.iter().map(|&size| size as i32));
+    preferred_batch_size.dedup();
     ModelConfig {
         name: model.name.clone(),
         platform: PLATFORM.to_owned(),
@@ -46,7 +92,17 @@ pub fn config(Served { model, .. }: &Served) -> ModelConfig {
     }
 }
 
-pub fn statistics(Served { model, statistics, .. }: &Served) -> ModelStatistics {
+/// An empty name asks for all models, and an empty version for all of a model's.
+pub fn statistics(models: &Models, name: &str, version: &str) -> Result<ModelStatisticsResponse> {
+    let chosen = match (name, version) {
+        ("", _) => models.known().into_iter().flat_map(|(_, served)| served).collect(),
+        (_, "") => models.find(name, version).map(|_| models.versions_of(name))?,
+        _ => vec![models.find(name, version)?],
+    };
+    Ok(ModelStatisticsResponse { model_stats: chosen.iter().map(|served| statistics_of(served)).collect() })
+}
+
+fn statistics_of(Served { model, statistics, .. }: &Served) -> ModelStatistics {
     let totals = statistics.totals();
     let sum = |count, time: Duration| Some(StatisticDuration { count, ns: time.as_nanos() as u64 });
     let rest = totals.time.saturating_sub(totals.queue_time + totals.input_time + totals.device_time);
@@ -64,12 +120,19 @@ pub fn statistics(Served { model, statistics, .. }: &Served) -> ModelStatistics 
             compute_input: sum(totals.requests, totals.input_time),
             compute_infer: sum(totals.requests, totals.device_time),
             compute_output: sum(totals.requests, rest),
+            cache_hit: sum(0, Duration::ZERO),
+            cache_miss: sum(0, Duration::ZERO),
         }),
     }
 }
 
+pub async fn index(models: &Models, only_ready: bool) -> Vec<ModelIndex> {
+    let entries = models.list().await.into_iter().flat_map(index_entries);
+    entries.filter(|entry| !only_ready || entry.state == "READY").collect()
+}
+
 /// Gives an entry for each version that is served, and one without a version if there is none, or a load has failed.
-pub fn index(info: ModelInfo) -> Vec<ModelIndex> {
+fn index_entries(info: ModelInfo) -> Vec<ModelIndex> {
     let state = match info.state() {
         ModelState::Ready => "READY",
         ModelState::Loading => "LOADING",

@@ -1,0 +1,113 @@
+//! Texts over HTTP, against sentence-transformers in process. With `--cpu`, both compute in f32 and do less.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+use telegpu_client::HostTensor;
+
+use crate::child::Child;
+use crate::process::command;
+use crate::{Bench, backend, median, report};
+
+const SENTENCE_TOKENS: u64 = 16;
+const LONGEST: u64 = 512;
+
+pub async fn run() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let models = folder.path().join("models");
+    let mut peers = Child::python("text_peers.py")?;
+    for name in ["minilm", "bert"] {
+        peers.ask(&format!("save {name} {}", models.join(name).display()))?;
+        if backend() == "cuda" {
+            std::fs::write(models.join(name).join("model.toml"), "precision = 'f16'")?;
+        }
+    }
+    let bench =
+        Bench::with_flags(backend(), &["--models", models.to_str().context("the path is not UTF-8")?])
+            .await?;
+    let texts = folder.path().join("texts.txt");
+    one_sentence(&bench, &mut peers, &models, &texts)?;
+    many_clients(&bench, &mut peers, &models, &texts).await
+}
+
+fn load(bench: &Bench, model: &str, texts: &Path, flags: &str) -> Result<Value> {
+    let mut telegpu = command("telegpu");
+    telegpu
+        .args(["--server", &bench.daemon.address, "bench", "embed", model, "--json", "--texts"])
+        .arg(texts);
+    let output = telegpu.args(flags.split_whitespace()).output()?;
+    ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    Ok(serde_json::from_slice(&output.stdout)?)
+}
+
+fn figure(value: &Value) -> Result<f64> {
+    value.as_f64().context("the report lacks a figure")
+}
+
+fn one_sentence(bench: &Bench, peers: &mut Child, models: &Path, texts: &Path) -> Result<()> {
+    let file = texts.display();
+    peers.ask(&format!("write_texts {file} 1 {SENTENCE_TOKENS} {SENTENCE_TOKENS}"))?;
+    let own = figure(&load(bench, "minilm", texts, "--duration 2s")?["latency_us"]["p50"])?;
+    let theirs = peers.ask(&format!("encode {} {file} 1 300", models.join("minilm").display()))? * 1e6;
+    let measured = format!("{:.2}× ({own:.0} against {theirs:.0} µs)", theirs / own);
+    report(
+        "one sentence through `/v1/embeddings`, against sentence-transformers",
+        measured,
+        "≥ 5×",
+        theirs >= 5.0 * own,
+    );
+    Ok(())
+}
+
+async fn many_clients(bench: &Bench, peers: &mut Child, models: &Path, texts: &Path) -> Result<()> {
+    let (count, clients, batch_sizes, rounds) = if backend() == "cuda" {
+        (4096, 64, &[32, 64, 128, 256, 512][..], 3)
+    } else {
+        (16, 2, &[1, 4][..], 1)
+    };
+    let file = texts.display();
+    let tokens = peers.ask(&format!("write_texts {file} {count} 8 {LONGEST}"))?;
+    let report_of_load =
+        load(bench, "bert", texts, &format!("--clients {clients} --warmup 3s --duration 5s"))?;
+    let own = figure(&report_of_load["tokens_per_second"])?;
+    let batch = figure(&report_of_load["batch_size"]["mean"])?;
+
+    let mut theirs = 0.0_f64;
+    for size in batch_sizes {
+        let seconds =
+            peers.ask(&format!("encode {} {file} {size} {rounds}", models.join("bert").display()))?;
+        theirs = theirs.max(tokens / seconds);
+    }
+    let measured = format!(
+        "{:.2}× ({own:.0} against {theirs:.0} tokens a second; batches of {batch:.1} texts)",
+        own / theirs
+    );
+    let what =
+        format!("BERT-base for {clients} clients, against sentence-transformers at its best batch size");
+    report(&what, measured, "≥ 2×", own >= 2.0 * theirs);
+
+    let resident = resident_rate(bench, rounds).await?;
+    let measured = format!("{:.0}% (of {resident:.0} tokens a second)", 100.0 * own / resident);
+    report("the same, against the device's rate on full batches", measured, "≥ 75%", own >= 0.75 * resident);
+    Ok(())
+}
+
+/// Gives the tokens for each second on the device, in the largest batch, with texts of the load's mean length.
+async fn resident_rate(bench: &Bench, rounds: usize) -> Result<f64> {
+    let connection = bench.gpu.connection();
+    let info = connection.models().await?.into_iter().find(|model| model.name == "bert");
+    let tokens = info.and_then(|info| info.max_batch_tokens).context("the model is not packed")?;
+    let shape = [tokens / (LONGEST / 2), LONGEST / 2];
+    let ids = HostTensor::new(
+        shape,
+        Vec::from_iter((0..(shape[0] * shape[1]) as i64).map(|at| 5 + at * 7919 % 30_000)),
+    )?;
+    let mut times = Vec::new();
+    for _ in 0..rounds * rounds * rounds {
+        times.push(
+            connection.model("bert").infer().input("input_ids", &ids).await?.run.device_time.as_secs_f64(),
+        );
+    }
+    Ok(ids.spec().elements() as f64 / median(times))
+}

@@ -1,0 +1,24 @@
+//! Builds graphs from model folders as the Hugging Face hub has them. It reads only data, and runs no code of theirs.
+//!
+//! A `folder` has Transformers' `config`, a `checkpoint` of weights, and perhaps the files of `sentence`-transformers.
+//! One of the `architectures` writes the layers into a `network`, and `pooling` and the `modules` end it.
+
+mod architectures;
+mod checkpoint;
+mod config;
+mod files;
+mod folder;
+mod modules;
+mod network;
+mod pooling;
+mod rotary;
+mod sentence;
+mod tokens;
+mod weight;
+
+pub use files::read_text;
+pub use folder::{Built, HubFolder, ONNX_FILE, SENTENCE_OUTPUT, Task};
+pub use modules::{EMBEDDING, UNNORMALIZED};
+pub use sentence::TextSettings;
+pub use tokens::{SPAN, Sequence, TOKEN_FIELDS, Vocabulary};
+pub use weight::Weight;
