@@ -5,7 +5,6 @@ import json
 import numpy as np
 import onnx
 import pytest
-
 import telegpu
 
 TABLE = np.float32([[1, 0, 0], [0, 3, 4], [2, 2, 1]])
