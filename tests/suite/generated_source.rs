@@ -9,6 +9,7 @@ mod nvrtc {
     use telegpu_cuda::CudaCompiler;
     use telegpu_cuda::libraries::{Inventory, Surroundings};
     use telegpu_graph::{Graph, Known};
+    use telegpu_hub::{HubFolder, Sequence};
 
     fn compile_all(definitions: &[GraphDef]) {
         compile_also_for(&[], definitions);
@@ -52,6 +53,32 @@ mod nvrtc {
             builder.definition()
         };
         compile_all(&Vec::from_iter((0..6).map(graph)));
+    }
+
+    #[test]
+    #[ignore = "needs NVRTC"]
+    fn a_hub_model_compiles_and_has_attention_as_one_kernel() {
+        let folder = tempfile::tempdir().unwrap();
+        for (name, bytes) in crate::serving::text::hub::files(".", false) {
+            std::fs::write(folder.path().join(name), bytes).unwrap();
+        }
+        let libraries = Inventory::search(&Surroundings::here(None)).choose(None);
+        let compiler = CudaCompiler::for_card(&libraries, 90, 132).unwrap();
+        for dtype in [F16, F32] {
+            let built = HubFolder::open(folder.path(), None).unwrap().build(Some(dtype)).unwrap();
+            let graph = Graph::check(&built.definition).unwrap();
+            let text = Sequence { ids: vec![0; 32], ..Sequence::default() };
+            let packed = built.vocabulary.pack(&[&text; 64]).unwrap();
+            let known = packed
+                .iter()
+                .zip(0..)
+                .map(|(values, input)| graph.known_input(input, values.spec(), Some(values)).unwrap());
+            let inputs =
+                Vec::from_iter(known.chain(built.weights.iter().map(|weight| weight.spec().clone().into())));
+            let plan = compiler.plan(&graph, &inputs, &[false]).unwrap();
+            assert_eq!(plan.to_string().contains(": attention"), dtype == F16, "{plan}");
+            compiler.compile(&plan).map(drop).unwrap();
+        }
     }
 
     #[test]

@@ -450,3 +450,17 @@ fn a_loop_scatters_its_result_for_a_reader_that_permutes_it() {
     "#]],
     );
 }
+
+#[test]
+fn layers_of_packed_attention_check_their_lengths_once() {
+    let builder = GraphBuilder::<()>::default();
+    let lengths = builder.input("lengths", I64, [4]);
+    let x = builder.input("x", F16, [1, 2, 64, 8]);
+    (0..3).fold(x, |x, _| x.packed_attention(x, x, lengths, 32)).output("y");
+    let graph = Graph::check(&builder.definition()).unwrap();
+    let specs = graph.complete_specs(&[None, None], &HashMap::new()).unwrap();
+    let inputs = Vec::from_iter(specs.into_iter().map(Known::from));
+    let plan = Plan::new(&graph, &inputs, &[false], &|_, _| true).unwrap().to_string();
+    // One step sums the lengths, one checks the total, and one writes the bounds.
+    assert_eq!([": loop", ": attention"].map(|step| plan.matches(step).count()), [3, 3], "{plan}");
+}

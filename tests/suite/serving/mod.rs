@@ -12,7 +12,7 @@ pub mod onnx;
 mod protocol;
 mod repository;
 mod rollouts;
-mod text;
+pub mod text;
 mod trials;
 mod triton;
 mod users;

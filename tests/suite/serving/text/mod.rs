@@ -5,7 +5,7 @@ mod command;
 mod folders;
 mod guards;
 mod http;
-mod hub;
+pub mod hub;
 mod routes;
 
 use super::Shop;

@@ -5,7 +5,8 @@ mod pieces;
 mod repeated_heads;
 mod spelled_out;
 
-use telegpu_graph::ops::AttentionShape;
+use foldhash::HashMap;
+use telegpu_graph::ops::{AttentionShape, Packing};
 use telegpu_graph::{DType, Result, Scalar, TensorSpec};
 
 use super::builder::Builder;
@@ -25,12 +26,42 @@ pub type HasAttention<'a> = &'a dyn Fn(&AttentionShape, DType) -> bool;
 pub struct AttentionOptions<'a> {
     has_attention: HasAttention<'a>,
     spare_pieces: u64,
+    /// The checked bounds of each tensor of lengths, by the longest length and the positions that they were checked for.
+    bounds: HashMap<(Tensor, u64, u64), Bounds>,
+}
+
+/// Where packed sequences start and end, in i64 for loops and in i32 for a library.
+#[derive(Clone, Copy)]
+struct Bounds {
+    wide: Tensor,
+    narrow: Tensor,
 }
 
 impl<'a> AttentionOptions<'a> {
     pub fn new(has_attention: HasAttention<'a>, no_fuse: bool) -> Self {
         let has_attention: HasAttention = if no_fuse { &|_, _| false } else { has_attention };
-        Self { has_attention, spare_pieces: MOST_PIECES_IN_A_PLAN }
+        Self { has_attention, spare_pieces: MOST_PIECES_IN_A_PLAN, bounds: HashMap::default() }
+    }
+
+    /// All layers of a model take the same lengths, which are then checked and summed only once. A node that must stay
+    /// by itself does that again.
+    fn bounds(
+        &mut self,
+        builder: &mut Builder,
+        name: &str,
+        packing: Packing,
+        positions: u64,
+        lengths: Tensor,
+    ) -> Result<Bounds> {
+        let key = (lengths, packing.max_length, positions);
+        let may_share = builder.finds_constants;
+        if let Some(&known) = self.bounds.get(&key).filter(|_| may_share) {
+            return Ok(known);
+        }
+        let wide = packed::bounds(builder, name, packing, positions, lengths)?;
+        let bounds = Bounds { wide, narrow: builder.convert(wide, DType::I32)? };
+        self.bounds.extend(may_share.then_some((key, bounds)));
+        Ok(bounds)
     }
 
     /// Whether this is better than the same work as separate operations. Pieces only save memory, and for 16-bit
@@ -63,11 +94,10 @@ pub fn decompose(
     }
     let shape = &without_repeated_heads(builder, shape, &mut by_head)?;
     let [q, k, v] = [0, 1, 2].map(|position| by_head[position]);
-    let bounds = shape.packing.map(|packing| packed::bounds(builder, name, packing, queries, operands[3]));
+    let bounds = shape.packing.map(|packing| options.bounds(builder, name, packing, queries, operands[3]));
     let bounds = bounds.transpose()?;
     if (options.has_attention)(shape, dtype) {
-        let narrow_bounds = bounds.map(|bounds| builder.convert(bounds, DType::I32)).transpose()?;
-        if let Some(last) = narrow_bounds.or(operands.get(3).copied()) {
+        if let Some(last) = bounds.map(|bounds| bounds.narrow).or(operands.get(3).copied()) {
             by_head.push(with_four_axes(builder, last)?);
         }
         by_head.extend(factor);
@@ -86,7 +116,7 @@ pub fn decompose(
     }
 
     let mixed = match bounds {
-        Some(bounds) => packed::attend(builder, shape, [q, k, v], bounds, &mut options.spare_pieces)?,
+        Some(bounds) => packed::attend(builder, shape, [q, k, v], bounds.wide, &mut options.spare_pieces)?,
         None => {
             let mask = operands.get(3).map(|&mask| with_four_axes(builder, mask)).transpose()?;
             pieces::attend(
