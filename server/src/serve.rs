@@ -24,7 +24,7 @@ pub struct Serve {
     /// A TOML file whose keys are these flags' names. Variables such as TELEGPU_LISTEN go over it, and flags over both
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
-    /// Where to serve gRPC. Port 0 picks a free port
+    /// Where to serve gRPC, and the models over HTTP. Port 0 picks a free port
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:7171", value_parser = values::socket_address)]
     listen: SocketAddr,
     /// Where to serve /metrics, /healthz and /readyz, to anyone who can connect. Off unless given

@@ -41,6 +41,8 @@ PIPELINES = {
     "dense": ("mean", True, [lambda: Dense(32, 20), Normalize, lambda: Dense(20, 8, False, None), Normalize]),
 }
 
+EDITED = ["matryoshka", "old-name", "arguments"]
+
 
 def text(seed, length):
     return " ".join(np.random.default_rng(seed).choice(WORDS[5:], length))
@@ -102,6 +104,18 @@ def saved(tmp_path_factory):
     for name in ["bert", "modernbert", "qwen3"]:
         for precision in ["f16", "bf16"]:
             variant(f"{name}-{precision}", name, f'precision = "{precision}"')
+    variant("regression", "bert-head", problem_type="regression")
+    variant("multi-label", "bert-head", problem_type="multi_label_classification")
+    for name in ["matryoshka", "old-name", "arguments", "processing", "for-tokens"]:
+        variant(name, "dense")
+    edit(folder / "matryoshka/config_sentence_transformers.json", truncate_dim=5)
+    (folder / "old-name/sentence_bert_config.json").unlink()
+    (folder / "old-name/sentence_distilbert_config.json").write_text('{"max_seq_length": 16}')
+    edit(folder / "arguments/sentence_bert_config.json", tokenizer_args={"model_max_length": 16})
+    edit(folder / "processing/sentence_bert_config.json", processing_kwargs={"text": {"add_special_tokens": False}})
+    edit(folder / "for-tokens/2_Dense/config.json", module_input_name="token_embeddings")
+    for name in EDITED:
+        made[name] = SentenceTransformer(str(folder / name), device="cpu")
     variant("own-code", "bert", auto_map={"AutoModel": "modeling.Model"})
     variant("alibi", "bert", position_embedding_type="alibi")
     variant("yarn", "qwen3", rope_parameters={"rope_type": "yarn", "factor": 4.0})
@@ -141,6 +155,14 @@ def test_classifier_heads(saved, name):
     assert best == {"label": LABELS[label], "score": pytest.approx(float(score), 1e-4)}
 
 
+@pytest.mark.parametrize(("name", "function"), [("regression", torch.clone), ("multi-label", torch.sigmoid)])
+def test_scores_follow_the_kind_of_problem(saved, name, function):
+    server, made = saved
+    model, tokenizer = made["bert-head"]
+    expected = function(model(**tokenizer(TEXTS[2], return_tensors="pt")).logits).detach()
+    assert_close(server.logits(name, [[TEXTS[2]]], LABELS, raw_scores=False), expected, 1e-4)
+
+
 @pytest.mark.parametrize(("name", "of"), [("sharded", "sharded"), ("last", "bert")])
 def test_the_last_token(saved, name, of):
     server, made = saved
@@ -166,7 +188,7 @@ def test_16_bits_are_no_worse_than_twice_pytorchs(saved, tmp_path, name, precisi
     assert_close(server.embed(f"{name}-{precision}", TEXTS, normalize=False), exact, limit)
 
 
-@pytest.mark.parametrize("name", PIPELINES)
+@pytest.mark.parametrize("name", [*PIPELINES, *EDITED])
 @pytest.mark.parametrize("prompt", [None, "plain"])
 def test_the_modules_of_sentence_transformers(saved, name, prompt):
     server, made = saved
@@ -189,6 +211,8 @@ def test_a_text_can_be_cut_on_the_left(saved):
         ("yarn", "rope_type"),
         ("unknown", "mpnet.* is not among those that are built in.*onnx/model.onnx"),
         ("deeper", "the weights lack .*encoder.layer.2"),
+        ("processing", "has processing_kwargs"),
+        ("for-tokens", "only modules for the pooled embedding"),
         ("tagger", "only heads that classify a whole text"),
     ],
 )
@@ -209,5 +233,11 @@ def test_an_export_takes_the_place_of_an_unknown_architecture(tmp_path):
     shapes = {name: {0: "batch", 1: "tokens"} for name in inputs}
     names = ["last_hidden_state", "pooler_output"]
     torch.onnx.export(model, (), folder / "onnx/model.onnx", kwargs=inputs, dynamic_shapes=shapes, output_names=names)
+    at_the_root = shutil.copytree(folder, folder.with_name("at-the-root"))
+    for file in (folder / "onnx").iterdir():
+        shutil.copy(file, at_the_root)
+    (at_the_root / "model.toml").write_text('[pooling]\nmethod = "first"')
     with serving(folder.parent) as server:
+        with pytest.raises(Refused, match=r"lacks steps that modules\.json lists"):
+            server.embed("at-the-root", TEXTS)
         assert_close(server.embed("exported", TEXTS), reference.encode(TEXTS), 2e-5)

@@ -1,5 +1,6 @@
 """Models from the hub, as they are downloaded, against sentence-transformers."""
 
+import json
 import random
 import unicodedata
 
@@ -25,6 +26,10 @@ def server(models):
     for name, repository in {**EMBEDDERS, "marco": RERANKER, "half": MINILM}.items():
         link_from_hub(repository, models / name)
     (models / "half/model.toml").write_text('precision = "f16"\n[text]\ntruncate = true')
+    cased = link_from_hub(MINILM, models / "cased") / "tokenizer_config.json"
+    settings = json.loads(cased.read_text()) | {"do_lower_case": False, "tokenize_chinese_chars": False}
+    cased.unlink()
+    cased.write_text(json.dumps(settings))
     link_from_hub("Xenova/all-MiniLM-L6-v2", models / "xenova", ["*.json", "onnx/model.onnx"])
     with serving(models) as server:
         yield server
@@ -84,7 +89,7 @@ def is_recent_punctuation(letter):
     return unicodedata.category(letter)[0] == "P" and unicodedata.ucd_3_2_0.category(letter) == "Cn"
 
 
-@pytest.mark.parametrize("name", ["minilm", "multilingual"])
+@pytest.mark.parametrize("name", ["minilm", "cased", "multilingual"])
 def test_tokens_are_those_of_transformers(server, models, name):
     seeded = random.Random(18)
     scripts = [(32, 127), (0, 0x250), (0x370, 0x700), (0x900, 0xE80), (0x2000, 0x2070), (0x3000, 0x5000)]
@@ -103,4 +108,4 @@ def test_tokens_are_those_of_transformers(server, models, name):
     ]
     assert not wrong
     assert [each["text"] for each in listed[0]] == tokenizer.convert_ids_to_tokens(tokenizer.encode(texts[0]))
-    assert [each["special"] for each in listed[0]] == [True, *[False] * (len(listed[0]) - 2), True]
+    assert [each["special"] for each in listed[0]] == [each["id"] in tokenizer.all_special_ids for each in listed[0]]

@@ -3,10 +3,11 @@
 use std::io::{Read, Write};
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use clap::Args;
 use serde_json::{Value, json};
 use telegpu_client::models::Rank;
+use telegpu_client::{Error, Reason};
 use telegpu_files::{Output, UsageError};
 use telegpu_graph::{Size, printable, say};
 
@@ -87,6 +88,25 @@ impl Texts {
         }
         Ok(text.replace("\r\n", "\n").split_terminator(['\n', '\r']).map(str::to_owned).collect())
     }
+
+    /// Adds to an error about one text what only the command knows.
+    fn explain(&self, error: Error) -> anyhow::Error {
+        let index = error
+            .message()
+            .strip_prefix("text ")
+            .and_then(|rest| rest.split_once(':')?.0.parse::<u64>().ok());
+        let place = self
+            .file
+            .as_ref()
+            .zip(index)
+            .map(|(file, index)| format!("{}, line {}: ", file.display(), index + 1));
+        let is_too_long = index.is_some() && error.reason() == Reason::LimitExceeded && !self.truncate;
+        anyhow!(
+            "{}{error}{}",
+            place.unwrap_or_default(),
+            if is_too_long { ". The flag for that is --truncate" } else { "" }
+        )
+    }
 }
 
 pub async fn embed(remote: &Remote, arguments: Embed) -> Result<()> {
@@ -98,7 +118,11 @@ pub async fn embed(remote: &Remote, arguments: Embed) -> Result<()> {
         .truncate(texts.truncate.then_some(true))
         .normalize(normalize.then_some(true))
         .dimensions(dimensions);
-    let embeddings = prompt.into_iter().fold(request, |request, name| request.prompt(name)).await?;
+    let embeddings = prompt
+        .into_iter()
+        .fold(request, |request, name| request.prompt(name))
+        .await
+        .map_err(|error| texts.explain(error))?;
     say(format_args!("embedded {} tokens", embeddings.tokens));
     destination.write(&[("embedding", &embeddings.vectors)])
 }
@@ -106,8 +130,11 @@ pub async fn embed(remote: &Remote, arguments: Embed) -> Result<()> {
 pub async fn rerank(remote: &Remote, arguments: Rerank) -> Result<()> {
     let texts = arguments.texts.read()?;
     let request = remote.connection()?.model(arguments.model).rerank(arguments.query, &texts);
-    let ranks =
-        request.truncate(arguments.texts.truncate.then_some(true)).raw_scores(arguments.raw_scores).await?;
+    let ranks = request
+        .truncate(arguments.texts.truncate.then_some(true))
+        .raw_scores(arguments.raw_scores)
+        .await
+        .map_err(|error| arguments.texts.explain(error))?;
     let text_of = |rank: &Rank| texts.get(rank.index as usize).map_or("", String::as_str);
     let mut out = std::io::stdout().lock();
     if arguments.json {

@@ -183,6 +183,12 @@ fn in_requests(texts: Vec<String>, extra_bytes: usize) -> Vec<(usize, Vec<String
     parts
 }
 
+/// The server names a text by its index in one request, and the caller knows it by its index among all.
 fn counted_from(first: usize, error: Error) -> Error {
-    if first == 0 { error } else { error.within(format_args!("counting from text {first}")) }
+    let named = error.message().strip_prefix("text ").and_then(|rest| rest.split_once(": "));
+    let Some((Ok(index), problem)) = named.map(|(index, problem)| (index.parse::<usize>(), problem)) else {
+        return error;
+    };
+    let renamed = error.reason().error(format!("text {}: {problem}", first.saturating_add(index)));
+    renamed.with_request_id(error.request_id().map(str::to_owned))
 }

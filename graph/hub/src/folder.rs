@@ -13,7 +13,8 @@ use crate::files::{exists, read_json, read_json_or_default};
 use crate::modules::{self, Module};
 use crate::network::Network;
 use crate::pooling::{Mode, pool};
-use crate::sentence::{Pipeline, TextSettings};
+use crate::sentence::Pipeline;
+use crate::text_settings::TextSettings;
 use crate::tokens::{Tokens, Vocabulary};
 use crate::weight::Weight;
 
@@ -44,12 +45,21 @@ pub struct HubFolder {
 #[derive(Clone, PartialEq)]
 pub enum Task {
     Embedding,
-    /// The labels are those that the folder names. With several labels at once, each class has a probability of its own.
+    /// The labels are those that the folder names.
     Classification {
         labels: Vec<String>,
-        is_multi_label: bool,
+        scores: Scores,
     },
     Other,
+}
+
+/// What a classifier's logits stand for.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Scores {
+    OneOfTheClasses,
+    EachClassByItself,
+    /// They are the results of a regression, and no probabilities.
+    Quantities,
 }
 
 /// A graph for [packed texts](crate::Vocabulary::pack), whose further inputs are the weights, in this order.
@@ -88,9 +98,22 @@ impl HubFolder {
         Ok(Self { path: path.to_owned(), config, pipeline, chosen_pooling: pooling })
     }
 
-    /// Returns what the model in a folder is for, as far as a `config.json` beside it says.
-    pub fn task_at(path: &Path) -> Result<Task> {
-        Ok(task_of(&read_json_or_default(&path.join(CONFIG_FILE))?))
+    /// Reads what the files beside a plain `model.onnx` say of its texts. That model is served as it is, so it must
+    /// itself do all that `modules.json` lists. `is_whole` says that it has the output [`SENTENCE_OUTPUT`].
+    pub fn beside_export(path: &Path, is_whole: bool, is_pooled: bool) -> Result<(TextSettings, Task)> {
+        let pipeline = if is_whole { Pipeline::plain(path) } else { Pipeline::read(path)? };
+        let only_pools = pipeline.pools_prompt
+            && pipeline.steps_after_pooling().iter().all(|step| *step == Module::Normalize);
+        let is_covered = pipeline.pooling.is_empty() || (is_pooled && only_pools);
+        if !is_covered {
+            refuse!(
+                Unsupported,
+                "its model.onnx lacks steps that modules.json lists; move it to {ONNX_FILE}, where they are added"
+            );
+        }
+        let config = read_json_or_default(&path.join(CONFIG_FILE))?;
+        let task = if is_whole || is_pooled { Task::Embedding } else { task_of(&config) };
+        Ok((TextSettings::read(path, path, true)?, task))
     }
 
     pub fn task(&self) -> Task {
@@ -98,7 +121,7 @@ impl HubFolder {
     }
 
     pub fn text_settings(&self) -> Result<TextSettings> {
-        TextSettings::read_with(&self.path, &self.pipeline.transformer, self.pipeline.pools_prompt)
+        TextSettings::read(&self.path, &self.pipeline.transformer, self.pipeline.pools_prompt)
     }
 
     pub fn padding_id(&self) -> i64 {
@@ -152,7 +175,7 @@ impl HubFolder {
             vocabulary.unpooled_id = None;
             let pooled = self.pooling().into_iter().map(|mode| pool(&top, &tokens, hidden, mode));
             let joined = builder.op("Concat", Vec::from_iter(pooled)).with("axis", 1);
-            modules::finish(&builder, &self.pipeline.modules, joined, &weights)?;
+            modules::finish(&builder, &self.pipeline.steps_after_pooling(), joined, &weights)?;
         } else {
             architecture.classify(&top, config, &tokens, hidden)?.output("logits");
         }
@@ -184,7 +207,7 @@ impl HubFolder {
         let Pooling { output, mask, .. } = self.chosen_pooling.clone().unwrap_or_default();
         let output = output.or(token_output.map(str::to_owned));
         let pooling = Pooling { method, normalize: false, output, mask };
-        modules::append_to(model.with_pooling(&pooling)?, &self.pipeline.modules)
+        modules::append_to(model.with_pooling(&pooling)?, &self.pipeline.steps_after_pooling())
     }
 }
 
@@ -198,7 +221,11 @@ fn task_of(config: &Config) -> Task {
             .take_while(|&((&class, _), position)| class == position);
         return Task::Classification {
             labels: labels.map(|((_, label), _)| plain(label)).collect(),
-            is_multi_label: config.problem_type.as_deref() == Some("multi_label_classification"),
+            scores: match config.problem_type.as_deref() {
+                Some("multi_label_classification") => Scores::EachClassByItself,
+                Some("regression") => Scores::Quantities,
+                _ => Scores::OneOfTheClasses,
+            },
         };
     }
     if OTHER_HEADS.iter().any(|head| config.has_class(head)) { Task::Other } else { Task::Embedding }

@@ -13,12 +13,12 @@ mod network;
 mod pooling;
 mod rotary;
 mod sentence;
+mod text_settings;
 mod tokens;
 mod weight;
 
-pub use files::read_text;
-pub use folder::{Built, HubFolder, ONNX_FILE, SENTENCE_OUTPUT, Task};
+pub use folder::{Built, HubFolder, ONNX_FILE, SENTENCE_OUTPUT, Scores, Task};
 pub use modules::{EMBEDDING, UNNORMALIZED};
-pub use sentence::TextSettings;
+pub use text_settings::TextSettings;
 pub use tokens::{SPAN, Sequence, TOKEN_FIELDS, Vocabulary};
 pub use weight::Weight;

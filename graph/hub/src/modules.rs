@@ -22,6 +22,8 @@ pub enum Module {
     /// A linear layer, whose files are in this folder.
     Dense(PathBuf),
     Normalize,
+    /// Keeps this many leading elements.
+    Truncate(u32),
 }
 
 #[derive(Deserialize)]
@@ -44,6 +46,7 @@ pub fn finish<'a>(
         before = x;
         x = match module {
             Module::Normalize => normalized(builder, x),
+            Module::Truncate(count) => x.slice(1, 0, i64::from(*count)),
             Module::Dense(folder) => {
                 let dense: Dense = read_json(&folder.join("config.json"))?;
                 let checkpoint = Checkpoint::open(folder)?;

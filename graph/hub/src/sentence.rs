@@ -1,4 +1,4 @@
-//! The files in which sentence-transformers and the tokenizer say how a text is prepared and pooled.
+//! The files in which sentence-transformers says how the vectors of a text's tokens become its embedding.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde_json::Value;
 use telegpu_graph::{Quoted, Result, refuse};
 
-use crate::files::{below, exists, read_json, read_json_or_default};
+use crate::files::{below, read_json, read_json_or_default};
 use crate::modules::Module;
 use crate::pooling::Mode;
 
@@ -29,21 +29,8 @@ pub struct Pipeline {
     pub pooling: Vec<Mode>,
     pub pools_prompt: bool,
     pub modules: Vec<Module>,
-}
-
-/// How a text is prepared for the model.
-#[derive(Clone, Default)]
-pub struct TextSettings {
-    /// The path of `tokenizer.json`, if the folder has one.
-    pub tokenizer: Option<PathBuf>,
-    /// The most tokens that the model was made for.
-    pub max_length: Option<u64>,
-    pub truncates_left: bool,
-    pub lowercases: bool,
-    /// Texts that go before a caller's own, by their names.
-    pub prompts: BTreeMap<String, String>,
-    pub default_prompt: Option<String>,
-    pub pools_prompt: bool,
+    /// Only this many leading elements of the embedding are kept.
+    pub dimensions: Option<u32>,
 }
 
 #[derive(Deserialize)]
@@ -69,38 +56,38 @@ enum Modes {
 }
 
 #[derive(Default, Deserialize)]
-struct TransformerFile {
-    max_seq_length: Option<u64>,
-    do_lower_case: Option<bool>,
-    /// This says for each kind of input how the model is called.
-    modality_config: Option<BTreeMap<String, Value>>,
+struct ModuleFile {
+    module_input_name: Option<String>,
+    module_output_name: Option<String>,
 }
 
 #[derive(Default, Deserialize)]
-struct PromptsFile {
-    prompts: Option<BTreeMap<String, Option<String>>>,
-    default_prompt_name: Option<String>,
-}
-
-#[derive(Default, Deserialize)]
-struct TokenizerFile {
-    /// A tokenizer without a limit has 10³⁰ here.
-    model_max_length: Option<f64>,
-    truncation_side: Option<String>,
+struct ModelFile {
+    truncate_dim: Option<u32>,
 }
 
 impl Pipeline {
-    pub fn read(folder: &Path) -> Result<Self> {
-        let listed: Vec<Listed> = read_json_or_default(&folder.join("modules.json"))?;
-        let mut pipeline = Self {
+    /// Makes that of a folder which has only the model itself.
+    pub fn plain(folder: &Path) -> Self {
+        Self {
             transformer: folder.to_owned(),
             pooling: Vec::new(),
             pools_prompt: true,
             modules: Vec::new(),
-        };
+            dimensions: None,
+        }
+    }
+
+    pub fn read(folder: &Path) -> Result<Self> {
+        let listed: Vec<Listed> = read_json_or_default(&folder.join("modules.json"))?;
+        let model: ModelFile = read_json_or_default(&folder.join("config_sentence_transformers.json"))?;
+        let mut pipeline = Self { dimensions: model.truncate_dim, ..Self::plain(folder) };
         for (position, Listed { path, class }) in listed.iter().enumerate() {
             let path = below(folder, path)?;
             let name = class.strip_prefix("sentence_transformers.").and_then(|name| name.rsplit('.').next());
+            if position >= 2 {
+                check_reads_embedding(&path)?;
+            }
             match (position, name) {
                 (0, Some("Transformer")) => pipeline.transformer = path,
                 (1, Some("Pooling")) => pipeline.read_pooling(&path)?,
@@ -115,6 +102,10 @@ impl Pipeline {
             }
         }
         Ok(pipeline)
+    }
+
+    pub fn steps_after_pooling(&self) -> Vec<Module> {
+        self.modules.iter().cloned().chain(self.dimensions.map(Module::Truncate)).collect()
     }
 
     fn read_pooling(&mut self, folder: &Path) -> Result<()> {
@@ -135,42 +126,17 @@ impl Pipeline {
     }
 }
 
-impl TextSettings {
-    /// Reads the settings of a folder that has no `modules.json`, or whose model is whole without it.
-    pub fn read(folder: &Path) -> Result<Self> {
-        Self::read_with(folder, folder, true)
+/// A module can be told to work on something else, such as the vectors of the tokens.
+fn check_reads_embedding(folder: &Path) -> Result<()> {
+    let file: ModuleFile = read_json_or_default(&folder.join("config.json"))?;
+    let mut names = file.module_input_name.into_iter().chain(file.module_output_name);
+    if let Some(name) = names.find(|name| name != "sentence_embedding") {
+        refuse!(
+            Unsupported,
+            "{} works on {}, and only modules for the pooled embedding are built in",
+            folder.display(),
+            Quoted(&name)
+        );
     }
-
-    pub(crate) fn read_with(folder: &Path, transformer: &Path, pools_prompt: bool) -> Result<Self> {
-        let own: TransformerFile = read_json_or_default(&transformer.join("sentence_bert_config.json"))?;
-        if own.modality_config.is_some_and(|kinds| kinds.contains_key("message")) {
-            refuse!(
-                Unsupported,
-                "sentence_bert_config.json puts each text into a chat template, which is code and is never run; remove its modality \"message\", and send texts in that form"
-            );
-        }
-        let PromptsFile { prompts, default_prompt_name } =
-            read_json_or_default(&folder.join("config_sentence_transformers.json"))?;
-        let prompts = prompts.into_iter().flatten().map(|(name, prompt)| (name, prompt.unwrap_or_default()));
-        let prompts = BTreeMap::from_iter(prompts);
-        if let Some(name) = default_prompt_name.as_ref().filter(|&name| !prompts.contains_key(name)) {
-            refuse!(
-                InvalidRequest,
-                "config_sentence_transformers.json has the default prompt {}, which is not among its prompts; add it",
-                Quoted(name)
-            );
-        }
-        let tokenizer: TokenizerFile = read_json_or_default(&transformer.join("tokenizer_config.json"))?;
-        let of_tokenizer = tokenizer.model_max_length.filter(|length| (1.0..1e9).contains(length));
-        let places = ["tokenizer.json", "onnx/tokenizer.json"].map(|name| transformer.join(name));
-        Ok(Self {
-            tokenizer: places.into_iter().find(|path| exists(path)),
-            max_length: own.max_seq_length.or(of_tokenizer.map(|length| length as u64)),
-            truncates_left: tokenizer.truncation_side.is_some_and(|side| side == "left"),
-            lowercases: own.do_lower_case.unwrap_or(false),
-            prompts,
-            default_prompt: default_prompt_name,
-            pools_prompt,
-        })
-    }
+    Ok(())
 }

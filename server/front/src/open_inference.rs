@@ -9,7 +9,6 @@ use telegpu_proto::v1::{ModelInfo, ModelState};
 use telegpu_runtime::leases::Charge;
 use telegpu_serving::{Models, Port, Requester, Served};
 
-const PLATFORM: &str = "onnx_onnxv1";
 pub const MAX_ID_BYTES: usize = 1024;
 const EXTENSIONS: [&str; 6] = [
     "binary_tensor_data",
@@ -53,7 +52,12 @@ pub fn server_metadata() -> ServerMetadataResponse {
     }
 }
 
-pub fn metadata(Served { model, .. }: &Served, models: &Models) -> ModelMetadataResponse {
+fn platform(served: &Served) -> String {
+    if served.model.layout.is_packed { "huggingface_safetensors" } else { "onnx_onnxv1" }.to_owned()
+}
+
+pub fn metadata(served: &Served, models: &Models) -> ModelMetadataResponse {
+    let model = &served.model;
     let versions = models.versions_of(&model.name);
     let tensor = |(port, shape): (&Port, _)| TensorMetadata {
         name: port.name.clone(),
@@ -63,13 +67,14 @@ pub fn metadata(Served { model, .. }: &Served, models: &Models) -> ModelMetadata
     ModelMetadataResponse {
         name: model.name.clone(),
         versions: versions.iter().map(|served| served.model.version.to_string()).collect(),
-        platform: PLATFORM.to_owned(),
+        platform: platform(served),
         inputs: model.public_inputs().map(tensor).collect(),
         outputs: model.public_outputs().map(tensor).collect(),
     }
 }
 
-pub fn config(Served { model, .. }: &Served) -> ModelConfig {
+pub fn config(served: &Served) -> ModelConfig {
+    let model = &served.model;
     let max_batch_size = model.signature.max_batch_size;
     let parts = |(port, shape): (&Port, Vec<i64>)| {
         let dims = shape.into_iter().skip((max_batch_size > 0).into()).collect();
@@ -81,7 +86,7 @@ pub fn config(Served { model, .. }: &Served) -> ModelConfig {
     preferred_batch_size.dedup();
     ModelConfig {
         name: model.name.clone(),
-        platform: PLATFORM.to_owned(),
+        platform: platform(served),
         max_batch_size: max_batch_size as i32,
         input: inputs.map(|(name, data_type, dims)| ModelInput { name, data_type, dims }).collect(),
         output: outputs.map(|(name, data_type, dims)| ModelOutput { name, data_type, dims }).collect(),

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use telegpu_graph::{DType, Graph, GraphDef, Quoted, Reason, Result, printable, refuse};
-use telegpu_hub::{Built, HubFolder, ONNX_FILE, SPAN, Task, TextSettings, UNNORMALIZED};
+use telegpu_hub::{Built, HubFolder, ONNX_FILE, SENTENCE_OUTPUT, SPAN, Task, UNNORMALIZED};
 use telegpu_onnx::PoolingMethod;
 use telegpu_runtime::settings::Limits;
 
@@ -63,11 +63,9 @@ impl Reader<'_> {
         let (mut model, baseline) = self.imported(exported, &configs)?;
         // A model of this kind is served for its tensors, whatever is wrong with the files beside it.
         if let Some(folder) = file.parent().filter(|_| file.ends_with("model.onnx")) {
-            let source = TextSettings::read(folder).and_then(|settings| {
-                let task =
-                    if self.config.pooling.is_some() { Task::Embedding } else { HubFolder::task_at(folder)? };
-                Ok(TextSource { settings, task, positions: None })
-            });
+            let is_whole = model.graph.output_names().any(|name| name == SENTENCE_OUTPUT);
+            let beside = HubFolder::beside_export(folder, is_whole, self.config.pooling.is_some());
+            let source = beside.map(|(settings, task)| TextSource { settings, task, positions: None });
             model.text = source.and_then(|source| text_of(&model, source));
         }
         Ok((model, baseline))
@@ -80,6 +78,9 @@ impl Reader<'_> {
             task: folder.task(),
             positions: folder.positions(),
         };
+        if source.settings.may_expect_chat {
+            tracing::warn!("{} has a chat template, into which its texts are not put", Quoted(&self.name));
+        }
         self.config.hidden_output = Some(UNNORMALIZED);
         if let Task::Classification { labels, .. } = &source.task {
             self.config.labels.entry("logits".to_owned()).or_insert_with(|| labels[..].into());

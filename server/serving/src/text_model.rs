@@ -69,7 +69,8 @@ impl TextModel {
             (Some(wanted), _) => wanted,
             (None, _) => settings.max_length.into_iter().chain(positions).min().unwrap_or(SPAN),
         };
-        let normalizes = layout.outputs[output].name == UNNORMALIZED;
+        let normalizes = layout.outputs[output].name == UNNORMALIZED
+            || config.pooling.as_ref().is_some_and(|pooling| pooling.normalize);
         let tokenizer = Tokenizer::read(&file, settings, max_length, &config.text)?;
         Ok(Self { tokenizer, task, output, width, normalizes })
     }

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use telegpu_graph::{Error, Quoted, Reason, Result, Size, quoted_list, refuse};
-use telegpu_hub::{Sequence, TextSettings, read_text};
+use telegpu_hub::{Sequence, TextSettings};
 use tokenizers::{EncodeOptions, Inputs, TruncationDirection, TruncationParams};
 
 use crate::config::TextTable;
@@ -59,7 +59,7 @@ impl Tokenizer {
         max_length: u64,
         table: &TextTable,
     ) -> Result<Self> {
-        let library = tokenizers::from_str(&read_text(file)?).map_err(|error| {
+        let library = tokenizers::from_str(&settings.tokenizer_json(file)?).map_err(|error| {
             Reason::InvalidRequest
                 .error(format!("cannot read {}: {error}; download it again", file.display()))
         })?;

@@ -28,7 +28,7 @@ pub struct Config {
     /// The devices to serve, such as 0-5 or 0,2 [default: all]. With `--backend cpu`, each number is a simulated device
     #[arg(long, value_name = "LIST", value_parser = device_list)]
     pub devices: Option<BTreeSet<u32>>,
-    /// Serve the ONNX models in this folder, which holds NAME.onnx or NAME/VERSION/model.onnx
+    /// Serve the models in this folder, which holds folders from the Hugging Face hub, NAME.onnx or NAME/VERSION/model.onnx
     #[arg(long, value_name = "DIR")]
     pub models: Option<PathBuf>,
     /// Be ready even if a model fails to load at the start. `check` then leaves the models out

@@ -85,7 +85,7 @@ impl Users {
         let Some(digest) = digest else {
             refuse!(
                 Unauthenticated,
-                "this server wants a token, as the header `authorization: Bearer TOKEN`. Run the `telegpu login` line from its admin, or set TELEGPU_SERVER and TELEGPU_TOKEN"
+                "this server wants a token, as the header `authorization: Bearer TOKEN`. Give it to an SDK as its API key. For telegpu's own clients, run the `telegpu login` line from its admin, or set TELEGPU_SERVER and TELEGPU_TOKEN"
             );
         };
         loop {

@@ -105,7 +105,7 @@ impl Expander {
 impl Encoding {
     pub fn named(name: &[u8]) -> Option<Self> {
         match name {
-            b"gzip" => Some(Self::Gzip),
+            b"gzip" | b"x-gzip" => Some(Self::Gzip),
             b"deflate" => Some(Self::Deflate),
             _ => None,
         }

@@ -91,8 +91,6 @@ pub fn parse_json<'a, T: Deserialize<'a>>(text: &'a str) -> Result<T, Failure> {
             "the body is no JSON object; send one, as /openapi.json describes it".to_owned(),
         ));
     }
-    let not_json =
-        |error: &serde_json::Error| bad_request(format!("the body is not valid JSON: {error}; correct it"));
     let mut deserializer = serde_json::Deserializer::from_str(text);
     let value = serde_path_to_error::deserialize(&mut deserializer).map_err(|error| {
         if !error.inner().is_data() {
@@ -104,6 +102,17 @@ pub fn parse_json<'a, T: Deserialize<'a>>(text: &'a str) -> Result<T, Failure> {
         Reason::InvalidRequest.error(problem).into()
     })?;
     deserializer.end().map(|()| value).map_err(|error| not_json(&error))
+}
+
+fn not_json(error: &serde_json::Error) -> Failure {
+    let cause = error.to_string();
+    let is_half_a_pair = ["surrogate", "hex escape"].iter().any(|words| cause.contains(words));
+    let remedy = if is_half_a_pair {
+        "a string has half of a surrogate pair, so cut texts only between characters"
+    } else {
+        "correct it"
+    };
+    bad_request(format!("the body is not valid JSON: {cause}; {remedy}"))
 }
 
 /// The parser quotes a string that stands where none belongs. That may be a user's document, and errors are logged.
@@ -142,7 +151,8 @@ fn check_headers(headers: &HeaderMap) -> Result<Option<Encoding>, Failure> {
     }
     let name = headers.get(CONTENT_ENCODING).filter(|&name| name != "identity");
     let unknown = || unsupported("the body's Content-Encoding is not supported; use gzip, deflate or none");
-    name.map(|name| Encoding::named(name.as_bytes()).ok_or_else(unknown)).transpose()
+    name.map(|name| Encoding::named(name.as_bytes().to_ascii_lowercase().as_slice()).ok_or_else(unknown))
+        .transpose()
 }
 
 /// A body takes memory and room only as it arrives, so a slow sender keeps nothing from others.

@@ -52,7 +52,7 @@ impl IntoResponse for Failure {
 impl Dialect {
     pub fn of(path: &str) -> Self {
         match path.split('/').nth(1) {
-            Some("v1") => Self::OpenAi,
+            Some("v1" | "embeddings") => Self::OpenAi,
             Some("v2") => Self::OpenInference,
             _ => Self::TextEmbeddingsInference,
         }
@@ -112,6 +112,7 @@ impl Dialect {
                 let kind = match status.as_u16() {
                     401 => "authentication_error",
                     403 => "permission_error",
+                    429 if error.reason() == Reason::QuotaExceeded => "insufficient_quota",
                     429 => "rate_limit_error",
                     500.. => "server_error",
                     _ => "invalid_request_error",

@@ -2,10 +2,10 @@
 
 use std::fmt;
 
-use serde::de::{Error, SeqAccess, Visitor};
+use serde::de::{Error, IgnoredAny, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use telegpu_graph::{Reason, Result};
-use telegpu_serving::text::{MAX_TEXTS, Text, TextOptions};
+use telegpu_serving::text::{MAX_TEXTS, Text, TextOptions, too_many_texts};
 
 /// A string, a list of token ids, or a list of such items.
 pub enum Inputs {
@@ -13,6 +13,8 @@ pub enum Inputs {
     Id(u32),
     Ids(Vec<u32>),
     List(Vec<Inputs>),
+    /// A list of so many items, which is past the limit. They were not kept.
+    TooMany(usize),
 }
 
 /// The side on which a text that is too long is cut.
@@ -88,9 +90,11 @@ impl<'de> Visitor<'de> for Nested {
                 return Err(Error::custom("an inner list has more than a pair of strings"));
             }
             if items.len() > MAX_TEXTS {
-                return Err(Error::custom(format!(
-                    "there are more than {MAX_TEXTS} texts, which is the limit for one request"
-                )));
+                let mut count = items.len();
+                while list.next_element::<IgnoredAny>()?.is_some() {
+                    count += 1;
+                }
+                return Ok(Inputs::TooMany(count));
             }
         }
         Ok(if ids.is_empty() { Inputs::List(items) } else { Inputs::Ids(ids) })
@@ -108,13 +112,18 @@ impl Inputs {
         };
         match self {
             Self::List(items) => items.into_iter().map(one).collect(),
+            Self::TooMany(count) => Err(too_many_texts(count)),
             item => one(item).map(|text| vec![text]),
         }
     }
 
     pub fn into_strings(self) -> Result<Vec<String>> {
         let wrong = || Reason::InvalidRequest.error("the texts are not a list of strings; send one");
-        let Self::List(items) = self else { return Err(wrong()) };
+        let items = match self {
+            Self::List(items) => items,
+            Self::TooMany(count) => return Err(too_many_texts(count)),
+            _ => return Err(wrong()),
+        };
         items
             .into_iter()
             .map(|item| if let Self::Text(text) = item { Ok(text) } else { Err(wrong()) })

@@ -39,7 +39,8 @@ fn table() -> Vec<(&'static str, MethodRouter<Arc<Front>>)> {
         ("/v1/embeddings", post(openai::embeddings)),
         ("/v1/models", get(openai::models)),
         ("/v1/models/{model}", get(openai::model)),
-        ("/", post(tei::embed)),
+        ("/", post(tei::any)),
+        ("/embeddings", post(openai::embeddings)),
         ("/embed", post(tei::embed)),
         ("/rerank", post(tei::rerank)),
         ("/predict", post(tei::predict)),
@@ -100,10 +101,8 @@ async fn readiness(State(front): State<Arc<Front>>) -> Answer {
 }
 
 async fn not_found(uri: Uri) -> Failure {
-    let problem = format!(
-        "there is no route {}; /openapi.json lists them. OpenAI's clients need a base URL that ends in /v1, and gRPC needs HTTP/2",
-        Quoted(uri.path())
-    );
+    let problem =
+        format!("there is no route {}; /openapi.json lists them, and gRPC needs HTTP/2", Quoted(uri.path()));
     Failure::with_status(StatusCode::NOT_FOUND, Reason::InvalidRequest.error(problem))
 }
 

@@ -3,13 +3,16 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use axum::extract::State;
+use axum::extract::{Query, State};
+use bytes::Bytes;
+use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use telegpu_graph::{Size, refuse};
+use telegpu_serving::Requester;
 use telegpu_serving::text::{MAX_TEXTS, Rows, TextModel, Token, ranked};
 
-use super::body::Received;
+use super::body::{Received, decode, parse_json};
 use super::failure::Answer;
 use super::inputs::{Direction, Inputs, options};
 use super::reply;
@@ -57,6 +60,19 @@ struct TokenizeRequest {
     prompt_name: Option<String>,
 }
 
+/// The fields that tell what a request is for.
+#[derive(Deserialize)]
+pub struct Purpose {
+    model: Option<String>,
+    query: Option<IgnoredAny>,
+}
+
+enum AnyRequest {
+    Embed(EmbedRequest),
+    Rerank(RerankRequest),
+    Predict(PredictRequest),
+}
+
 #[derive(Serialize)]
 struct Rank<'a> {
     index: usize,
@@ -81,8 +97,35 @@ struct ListedToken {
     stop: (),
 }
 
+/// Does what the model is for, as the hub's own client expects of a server's root.
+pub async fn any(State(front): State<Arc<Front>>, body: Received) -> Answer {
+    let models = front.models.clone();
+    let parse = move |bytes: Bytes| {
+        let text = decode(&bytes)?;
+        let Purpose { model, query } = parse_json(&text)?;
+        let classifies = || {
+            let served = models.find_for_text(&model.unwrap_or_default(), None, |_| true)?;
+            served.text_model().map(|model| model.classifies())
+        };
+        Ok(match query {
+            Some(_) => AnyRequest::Rerank(parse_json(&text)?),
+            None if classifies() == Ok(true) => AnyRequest::Predict(parse_json(&text)?),
+            None => AnyRequest::Embed(parse_json(&text)?),
+        })
+    };
+    match body.parse_with(parse).await? {
+        (requester, AnyRequest::Embed(request)) => answer_embed(&front, requester, request).await,
+        (requester, AnyRequest::Rerank(request)) => answer_rerank(&front, requester, request).await,
+        (requester, AnyRequest::Predict(request)) => answer_predict(&front, requester, request).await,
+    }
+}
+
 pub async fn embed(State(front): State<Arc<Front>>, body: Received) -> Answer {
-    let (requester, request) = body.json::<EmbedRequest>().await?;
+    let (requester, request) = body.json().await?;
+    answer_embed(&front, requester, request).await
+}
+
+async fn answer_embed(front: &Front, requester: Requester, request: EmbedRequest) -> Answer {
     let served = front.models.find_for_text(&request.model.unwrap_or_default(), None, TextModel::embeds)?;
     let options = options(request.truncate, request.truncation_direction, request.prompt_name);
     let normalize = request.normalize.or(Some(true));
@@ -93,7 +136,11 @@ pub async fn embed(State(front): State<Arc<Front>>, body: Received) -> Answer {
 }
 
 pub async fn rerank(State(front): State<Arc<Front>>, body: Received) -> Answer {
-    let (requester, request) = body.json::<RerankRequest>().await?;
+    let (requester, request) = body.json().await?;
+    answer_rerank(&front, requester, request).await
+}
+
+async fn answer_rerank(front: &Front, requester: Requester, request: RerankRequest) -> Answer {
     let served = front.models.find_for_text(&request.model.unwrap_or_default(), None, TextModel::reranks)?;
     let options = options(request.truncate, request.truncation_direction, None);
     let texts = request.texts.into_strings()?;
@@ -111,7 +158,11 @@ pub async fn rerank(State(front): State<Arc<Front>>, body: Received) -> Answer {
 }
 
 pub async fn predict(State(front): State<Arc<Front>>, body: Received) -> Answer {
-    let (requester, request) = body.json::<PredictRequest>().await?;
+    let (requester, request) = body.json().await?;
+    answer_predict(&front, requester, request).await
+}
+
+async fn answer_predict(front: &Front, requester: Requester, request: PredictRequest) -> Answer {
     let served =
         front.models.find_for_text(&request.model.unwrap_or_default(), None, TextModel::classifies)?;
     let options = options(request.truncate, request.truncation_direction, None);
@@ -154,8 +205,8 @@ pub async fn tokenize(State(front): State<Arc<Front>>, body: Received) -> Answer
     Ok(reply::charged(&requester, reply::JSON, requester.compute(true, write).await?))
 }
 
-pub async fn info(State(front): State<Arc<Front>>) -> Answer {
-    let served = front.models.find_for_text("", None, |_| true)?;
+pub async fn info(State(front): State<Arc<Front>>, Query(purpose): Query<Purpose>) -> Answer {
+    let served = front.models.find_for_text(&purpose.model.unwrap_or_default(), None, |_| true)?;
     let text = served.text_model()?;
     let info = served.model.describe();
     let labels = || (0..text.width).map(|class| (class, text.label(class)));

@@ -6,8 +6,8 @@ mod rows;
 use std::sync::Arc;
 use std::time::Instant;
 
-use telegpu_graph::{Quoted, Result, Size, refuse};
-use telegpu_hub::Task;
+use telegpu_graph::{Error, Quoted, Reason, Result, Size, refuse};
+use telegpu_hub::{Scores, Task};
 use telegpu_runtime::leases::Charge;
 
 use crate::requester::Requester;
@@ -112,15 +112,19 @@ impl Served {
         is_raw: bool,
     ) -> Result<Rows> {
         let model = self.text_model_for("classification", TextModel::classifies)?;
-        let are_independent =
-            model.width == 1 || matches!(model.task, Task::Classification { is_multi_label: true, .. });
+        let scores = match model.task {
+            // A reranker's score lies between 0 and 1, however it was trained.
+            _ if model.reranks() => Scores::EachClassByItself,
+            Task::Classification { scores, .. } => scores,
+            _ => Scores::OneOfTheClasses,
+        };
         let mut rows = self.run_texts(requester, model, texts, options).await?;
-        if is_raw {
+        if is_raw || scores == Scores::Quantities {
             return Ok(rows);
         }
         let is_large = rows.is_large();
         let to_probabilities = move || {
-            rows.values.chunks_exact_mut(rows.width).for_each(if are_independent {
+            rows.values.chunks_exact_mut(rows.width).for_each(if scores == Scores::EachClassByItself {
                 sigmoid
             } else {
                 softmax
@@ -220,11 +224,13 @@ pub fn check_count(texts: usize) -> Result<()> {
     match texts {
         0 => refuse!(InvalidRequest, "the request has no text; send at least one"),
         1..=MAX_TEXTS => Ok(()),
-        _ => refuse!(
-            LimitExceeded,
-            "the request has {texts} texts, and the limit is {MAX_TEXTS}; send fewer at once"
-        ),
+        _ => Err(too_many_texts(texts)),
     }
+}
+
+pub fn too_many_texts(texts: usize) -> Error {
+    Reason::LimitExceeded
+        .error(format!("the request has {texts} texts, and the limit is {MAX_TEXTS}; send fewer at once"))
 }
 
 /// The floor lets a vector of zeros stay that.

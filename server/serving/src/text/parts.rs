@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::sync::Arc;
 
 use futures_util::stream::{FuturesUnordered, StreamExt};
-use telegpu_graph::{DType, Error, HostTensor, Result, Size, refuse};
+use telegpu_graph::{DType, Error, HostTensor, Reason, Result, Size, refuse};
 use telegpu_hub::{SPAN, Sequence};
 use telegpu_proto::inference::Inference;
 
@@ -57,7 +57,8 @@ impl Served {
                 running.push(async move { (part, self.call(requester, inputs, wanted, urgency).await) });
             }
             let Some((part, outcome)) = running.next().await else { break };
-            let (mut inference, _charge) = outcome?;
+            let (mut inference, _charge) =
+                outcome.map_err(|error| explain_quota(error, &sequences[part[0]]))?;
             for ((_, rows), (all, &(_, width))) in
                 inference.outputs.drain(..).zip(gathered.iter_mut().zip(outputs))
             {
@@ -78,6 +79,17 @@ impl Served {
         self.statistics.note_tokens(sequences.iter().map(|sequence| sequence.ids.len() as u64).sum());
         Ok((gathered, largest.ok_or_else(|| Error::internal("there was no text to run"))?))
     }
+}
+
+/// The worker names some tensor inside the model, which means nothing to a caller who sent a text.
+fn explain_quota(error: Error, longest: &Sequence) -> Error {
+    if error.reason() != Reason::QuotaExceeded {
+        return error;
+    }
+    Reason::QuotaExceeded.error(format!(
+        "a text of {} tokens is past the lengths that the server keeps warm, and its plan does not fit in your memory quota; shorten it, or ask the admin for more",
+        longest.ids.len()
+    ))
 }
 
 fn inputs_of(model: &Model, sequences: &[&Sequence]) -> Result<Vec<HostTensor>> {

@@ -31,7 +31,7 @@ async fn each_line_of_a_file_is_a_text_however_it_was_saved() {
     desk.write("texts.txt", b"caf\xe9");
     desk.run("embed e --texts texts.txt").expect(1, "not text in UTF-8");
     desk.write("texts.txt", format!("{}{}", "a\n".repeat(1030), text(0, 50)));
-    desk.run("embed e --texts texts.txt").expect(1, "counting from text 1024: text 6: it has 52 tokens");
+    desk.run("embed e --texts texts.txt").expect(1, "texts.txt, line 1031: text 1030: it has 52 tokens");
     desk.run("embed e --texts texts.txt -o texts.txt").expect(2, "texts.txt");
 
     let ranks = desk.run("rerank r a --texts texts.txt --truncate --raw-scores --json").expect(0, "").stdout;

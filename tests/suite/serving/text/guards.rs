@@ -85,7 +85,7 @@ async fn a_body_past_the_limit_is_refused_however_it_comes() {
         .refused(413, "--max-message");
     let mut packed = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
     std::io::Write::write_all(&mut packed, &large[..3 << 20]).unwrap();
-    let gzip = "Content-Encoding: gzip\r\n";
+    let gzip = "Content-Encoding: GZIP\r\n";
     send(address, "POST /embed", gzip, &packed.finish().unwrap())
         .await
         .refused(413, "expands past the limit");

@@ -27,6 +27,13 @@ async fn each_route_finds_the_only_model_that_suits_it() {
     let classes = post(address, "/predict", json!({"inputs": ["a", "b"]})).await.ok();
     assert_near(&[classes[0]["score"].as_f64().unwrap()], &[1.0 / (1.0 + (-hub::logit()).exp())], 1e-5);
 
+    assert_eq!(post(address, "/", json!({"inputs": ["a", "b"], "model": "r"})).await.ok(), classes);
+    assert_eq!(
+        post(address, "/", json!({"query": "a", "texts": ["b", "c"], "raw_scores": true})).await.ok(),
+        ranks
+    );
+    assert_eq!(send(address, "GET /info?model=r", "", b"").await.ok()["max_input_length"], 40);
+
     post(address, "/tokenize", json!({"inputs": "a"})).await.refused(422, r#"name one of "e", "r""#);
     post(address, "/embed", json!({"inputs": "a", "model": "r"})).await.refused(424, "is for reranking");
     let metrics = http_get(&shop.server.daemon.announcement("monitoring on "), "/metrics");
@@ -68,7 +75,7 @@ async fn a_wrong_request_gets_its_routes_own_error_and_is_not_quoted() {
         (json!({"input": ["a", 1]}), "numbers among other things"),
         (json!({"input": [["a"]]}), "send one list of strings"),
         (json!({"input": []}), "has no text"),
-        (json!({"input": vec![""; 2049]}), "more than 2048 texts"),
+        (json!({"input": vec![""; 2049]}), "has 2049 texts, and the limit is 2048"),
         (json!({"input": [[1, 2]]}), "check_embedding_ctx_length=False"),
         (json!({"input": "a", "dimensions": 9}), "from 1 to 8"),
         (json!({"input": "a", "dimensions": "secret"}), "dimensions: invalid type: a string, expected"),
@@ -99,7 +106,10 @@ async fn a_wrong_request_gets_its_routes_own_error_and_is_not_quoted() {
     send(address, "POST /embed", "", "\u{feff}{\"inputs\": \"a\"}\r\n".as_bytes()).await.ok();
     post(address, "/rerank", json!({"query": "a", "texts": "b"})).await.refused(422, "not a list of strings");
     post(address, "/predict", json!({"inputs": ["a", "b", "c"]})).await.refused(422, "send a batch as");
-    post(address, "/embeddings", json!({})).await.refused(404, "a base URL that ends in /v1");
+    post(address, "/embed_sparse", json!({})).await.refused(404, "/openapi.json lists them");
+    send(address, "POST /embed", "", br#"{"inputs": "a\ud83d"}"#)
+        .await
+        .refused(400, "half of a surrogate pair");
     assert!(send(address, "GET /embed", "", b"").await.refused(405, "GET").head.contains("allow: POST"));
 }
 
