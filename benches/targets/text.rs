@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
-use telegpu_client::HostTensor;
+use telegpu_client::{Connection, HostTensor};
 
 use crate::child::Child;
 use crate::process::command;
@@ -95,7 +95,8 @@ async fn many_clients(bench: &Bench, peers: &mut Child, models: &Path, texts: &P
 
 /// Gives the tokens for each second on the device, in the largest batch, with texts of the load's mean length.
 async fn resident_rate(bench: &Bench, rounds: usize) -> Result<f64> {
-    let connection = bench.gpu.connection();
+    // The bench's own connection has not answered its pings while this thread waited for the peers.
+    let connection = Connection::new(&bench.daemon.address)?;
     let info = connection.models().await?.into_iter().find(|model| model.name == "bert");
     let tokens = info.and_then(|info| info.max_batch_tokens).context("the model is not packed")?;
     let shape = [tokens / (LONGEST / 2), LONGEST / 2];

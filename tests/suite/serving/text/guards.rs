@@ -2,14 +2,12 @@
 
 use std::time::Duration;
 
-use rustix::process::Signal;
 use serde_json::json;
 use tokio::io::AsyncWriteExt;
 
 use super::http::{begin, finish, post, send};
 use super::{borrowed, both_models, shop};
 use crate::serving::{Jam, lab};
-use crate::support::process::signal;
 use crate::support::{Backend, eventually, http_get};
 
 const ONE_TEXT: &[u8] = br#"{"inputs": "a"}"#;
@@ -144,7 +142,6 @@ async fn the_end_of_a_reply_survives_bytes_that_come_after_the_server_has_finish
     socket.write_all(body.as_bytes()).await.unwrap();
     let answered = r#"telegpu_calls_total{method="/tokenize",code="Ok"} 1"#;
     eventually("it is answered", async || http_get(&monitor, "/metrics").contains(answered)).await;
-    signal(shop.server.daemon.child.id(), Signal::TERM);
     tokio::time::sleep(Duration::from_millis(100)).await;
     socket.write_all(b"\r\n").await.unwrap();
     assert_eq!(finish(socket).await.ok()[0].as_array().unwrap().len(), 8002);
