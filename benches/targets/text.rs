@@ -12,6 +12,16 @@ use crate::{Bench, backend, median, report};
 
 const SENTENCE_TOKENS: u64 = 16;
 const LONGEST: u64 = 512;
+const ON_GPU: Effort = Effort { count: 4096, clients: 64, batch_sizes: &[32, 64, 128, 256, 512], rounds: 5 };
+const ON_CPU: Effort = Effort { count: 16, clients: 2, batch_sizes: &[1, 4], rounds: 1 };
+
+struct Effort {
+    /// How many texts sentence-transformers gets at once.
+    count: usize,
+    clients: usize,
+    batch_sizes: &'static [usize],
+    rounds: usize,
+}
 
 pub async fn run() -> Result<()> {
     let folder = tempfile::tempdir()?;
@@ -61,11 +71,7 @@ fn one_sentence(bench: &Bench, peers: &mut Child, models: &Path, texts: &Path) -
 }
 
 async fn many_clients(bench: &Bench, peers: &mut Child, models: &Path, texts: &Path) -> Result<()> {
-    let (count, clients, batch_sizes, rounds) = if backend() == "cuda" {
-        (4096, 64, &[32, 64, 128, 256, 512][..], 3)
-    } else {
-        (16, 2, &[1, 4][..], 1)
-    };
+    let Effort { count, clients, batch_sizes, rounds } = if backend() == "cuda" { ON_GPU } else { ON_CPU };
     let file = texts.display();
     let tokens = peers.ask(&format!("write_texts {file} {count} 8 {LONGEST}"))?;
     let report_of_load =
@@ -105,7 +111,7 @@ async fn resident_rate(bench: &Bench, rounds: usize) -> Result<f64> {
         Vec::from_iter((0..(shape[0] * shape[1]) as i64).map(|at| 5 + at * 7919 % 30_000)),
     )?;
     let mut times = Vec::new();
-    for _ in 0..rounds * rounds * rounds {
+    for _ in 0..5 * rounds {
         times.push(
             connection.model("bert").infer().input("input_ids", &ids).await?.run.device_time.as_secs_f64(),
         );

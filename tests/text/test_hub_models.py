@@ -9,7 +9,7 @@ import pytest
 import torch
 from conftest import TEXTS, VERY_LONG, Refused, assert_close, link_from_hub, serving
 from sentence_transformers import CrossEncoder, SentenceTransformer
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, pipeline
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 EMBEDDERS = {
@@ -18,6 +18,8 @@ EMBEDDERS = {
     "multilingual": "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
 }
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+# Its folder has a vocab.txt, and no tokenizer.json.
+CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 QUERY = "How can a graphics card be shared?"
 
 
@@ -30,6 +32,9 @@ def server(models):
     settings = json.loads(cased.read_text()) | {"do_lower_case": False, "tokenize_chinese_chars": False}
     cased.unlink()
     cased.write_text(json.dumps(settings))
+    link_from_hub(
+        CLASSIFIER, models / "sentiment", ["config.json", "tokenizer_config.json", "vocab.txt", "model.safetensors"]
+    )
     link_from_hub("Xenova/all-MiniLM-L6-v2", models / "xenova", ["*.json", "onnx/model.onnx"])
     with serving(models) as server:
         yield server
@@ -84,12 +89,22 @@ def test_scores(server, models):
         np.testing.assert_allclose(scores, expected, rtol=2e-4)
 
 
+def test_classes(server, models):
+    classify = pipeline("text-classification", str(models / "sentiment"), top_k=None, device="cpu")
+    for classes, expected in zip(
+        server.call("/predict", {"model": "sentiment", "inputs": [[text] for text in TEXTS]}),
+        classify(TEXTS),
+        strict=True,
+    ):
+        assert classes == [each | {"score": pytest.approx(each["score"], rel=1e-3)} for each in expected]
+
+
 def is_recent_punctuation(letter):
     """The release of tokenizers that Transformers installs has an old table, and does not split words at these."""
     return unicodedata.category(letter)[0] == "P" and unicodedata.ucd_3_2_0.category(letter) == "Cn"
 
 
-@pytest.mark.parametrize("name", ["minilm", "cased", "multilingual"])
+@pytest.mark.parametrize("name", ["minilm", "cased", "sentiment", "multilingual"])
 def test_tokens_are_those_of_transformers(server, models, name):
     seeded = random.Random(18)
     scripts = [(32, 127), (0, 0x250), (0x370, 0x700), (0x900, 0xE80), (0x2000, 0x2070), (0x3000, 0x5000)]

@@ -123,7 +123,7 @@ pub async fn embed(remote: &Remote, arguments: Embed) -> Result<()> {
         .fold(request, |request, name| request.prompt(name))
         .await
         .map_err(|error| texts.explain(error))?;
-    say(format_args!("embedded {} tokens", embeddings.tokens));
+    say(format_args!("embedded {} tokens as {}", embeddings.tokens, embeddings.vectors.spec()));
     destination.write(&[("embedding", &embeddings.vectors)])
 }
 

@@ -17,6 +17,7 @@ pub struct Config {
     dtype: Option<Value>,
     torch_dtype: Option<Value>,
     pub id2label: Option<BTreeMap<u64, Value>>,
+    pub tokenizer_class: Option<String>,
     pub problem_type: Option<String>,
     pub pad_token_id: Option<i64>,
     pub max_position_embeddings: Option<i64>,

@@ -113,7 +113,7 @@ impl HubFolder {
         }
         let config = read_json_or_default(&path.join(CONFIG_FILE))?;
         let task = if is_whole || is_pooled { Task::Embedding } else { task_of(&config) };
-        Ok((TextSettings::read(path, path, true)?, task))
+        Ok((TextSettings::read(path, path, &config, true)?, task))
     }
 
     pub fn task(&self) -> Task {
@@ -121,7 +121,7 @@ impl HubFolder {
     }
 
     pub fn text_settings(&self) -> Result<TextSettings> {
-        TextSettings::read(&self.path, &self.pipeline.transformer, self.pipeline.pools_prompt)
+        TextSettings::read(&self.path, &self.pipeline.transformer, &self.config, self.pipeline.pools_prompt)
     }
 
     pub fn padding_id(&self) -> i64 {

@@ -16,6 +16,7 @@ mod sentence;
 mod text_settings;
 mod tokens;
 mod weight;
+mod word_pieces;
 
 pub use folder::{Built, HubFolder, ONNX_FILE, SENTENCE_OUTPUT, Scores, Task};
 pub use modules::{EMBEDDING, UNNORMALIZED};

@@ -36,7 +36,8 @@ impl<'a> Rotary<'a> {
     pub fn new(
         network: &Network<'a, '_>,
         config: &Config,
-        (layer_type, theta): (&str, f64),
+        layer_type: &str,
+        theta: f64,
         head_width: i64,
         positions: Value<'a>,
     ) -> Result<Self> {

@@ -8,7 +8,9 @@ use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Map, Value};
 use telegpu_graph::{Error, Quoted, Result, refuse};
 
+use crate::config::Config;
 use crate::files::{exists, read_json, read_json_or_default};
+use crate::word_pieces::{self, VOCABULARY_FILE};
 
 /// Older releases named the file `sentence_bert_config.json` after each of these.
 const FAMILIES: [&str; 7] = ["bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet"];
@@ -25,7 +27,7 @@ const OVERRIDES: [(&str, &str, &str, &str); 4] = [
 /// How a text is prepared for the model.
 #[derive(Clone, Default)]
 pub struct TextSettings {
-    /// The path of `tokenizer.json`, if the folder has one.
+    /// The path of `tokenizer.json`, or else of BERT's `vocab.txt`, if the folder has one.
     pub tokenizer: Option<PathBuf>,
     tokenizer_config: Map<String, Value>,
     /// The most tokens that the model was made for.
@@ -86,7 +88,12 @@ impl TransformerFile {
 
 impl TextSettings {
     /// `transformer` is the folder of the model itself, which `modules.json` names.
-    pub(crate) fn read(folder: &Path, transformer: &Path, pools_prompt: bool) -> Result<Self> {
+    pub(crate) fn read(
+        folder: &Path,
+        transformer: &Path,
+        model: &Config,
+        pools_prompt: bool,
+    ) -> Result<Self> {
         let own = FAMILIES.map(|family| transformer.join(format!("sentence_{family}_config.json")));
         let own = own.iter().find(|path| exists(path)).map(|path| TransformerFile::read(path)).transpose()?;
         let is_of_sentence_transformers = own.is_some();
@@ -113,9 +120,12 @@ impl TextSettings {
             .filter(|length| (1.0..1e9).contains(length));
         let has_template = config.get("chat_template").is_some_and(|template| !template.is_null())
             || exists(&transformer.join("chat_template.jinja"));
-        let places = ["tokenizer.json", "onnx/tokenizer.json"].map(|name| transformer.join(name));
+        let class =
+            config.get("tokenizer_class").and_then(Value::as_str).or(model.tokenizer_class.as_deref());
+        let vocabulary = word_pieces::is_of_bert(&model.model_type, class).then_some(VOCABULARY_FILE);
+        let places = ["tokenizer.json", "onnx/tokenizer.json"].into_iter().chain(vocabulary);
         Ok(Self {
-            tokenizer: places.into_iter().find(|path| exists(path)),
+            tokenizer: places.map(|name| transformer.join(name)).find(|path| exists(path)),
             max_length: max_length.map(|length| length as u64),
             truncates_left: config.get("truncation_side").is_some_and(|side| side == "left"),
             lowercases: own.do_lower_case.unwrap_or(false),
@@ -127,9 +137,14 @@ impl TextSettings {
         })
     }
 
-    /// Reads a `tokenizer.json`, and makes the changes to it that Transformers would.
+    /// Reads the tokenizer, and makes the changes to it that Transformers would.
     pub fn tokenizer_json(&self, path: &Path) -> Result<String> {
-        let mut parts: BTreeMap<String, Box<RawValue>> = read_json(path)?;
+        let mut parts: BTreeMap<String, Box<RawValue>> = if path.ends_with(VOCABULARY_FILE) {
+            serde_json::from_str(&word_pieces::tokenizer_json(path, &self.tokenizer_config)?)
+                .map_err(Error::internal)?
+        } else {
+            read_json(path)?
+        };
         let class = self.tokenizer_config.get("tokenizer_class").and_then(Value::as_str);
         let is_plain = class.is_some_and(|class| PLAIN_CLASSES.contains(&class));
         for (setting, part, kind, key) in OVERRIDES.into_iter().filter(|_| !is_plain) {

@@ -143,7 +143,8 @@ impl Tokenizer {
         truncation: Option<TruncationParams>,
     ) -> Result<Sequence> {
         if text.bytes() > MAX_TEXT_BYTES {
-            let [size, limit] = [text.bytes(), MAX_TEXT_BYTES].map(|bytes| Size(bytes as u64));
+            let size = Size(text.bytes() as u64);
+            let limit = Size(MAX_TEXT_BYTES as u64);
             refuse!(LimitExceeded, "it has {size}, and the limit for one text is {limit}; split it");
         }
         let cased = |text: String| if self.settings.lowercases { text.to_lowercase() } else { text };

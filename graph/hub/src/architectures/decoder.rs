@@ -45,7 +45,7 @@ impl Architecture for Decoder {
         let head_width = (first_layer.rows(QKV[0])? / heads).max(1);
         let key_heads = first_layer.rows(QKV[1])? / head_width;
         let theta = config.rope_theta.unwrap_or(10_000.0);
-        let rotary = Rotary::new(base, config, ("full_attention", theta), head_width, tokens.positions)?;
+        let rotary = Rotary::new(base, config, "full_attention", theta, head_width, tokens.positions)?;
         let max_length = tokens.max_length(base.builder, vocabulary.longest);
 
         let mut x = base.embedding(WORDS, tokens.ids)?;

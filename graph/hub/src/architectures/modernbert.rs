@@ -36,10 +36,9 @@ impl Architecture for ModernBert {
         let head_width = base.rows("final_norm")? / heads;
         let global_theta = config.global_rope_theta.unwrap_or(160_000.0);
         let local_theta = config.local_rope_theta.unwrap_or(10_000.0);
-        let global =
-            Rotary::new(base, config, ("full_attention", global_theta), head_width, tokens.positions)?;
+        let global = Rotary::new(base, config, "full_attention", global_theta, head_width, tokens.positions)?;
         let local =
-            Rotary::new(base, config, ("sliding_attention", local_theta), head_width, tokens.positions)?;
+            Rotary::new(base, config, "sliding_attention", local_theta, head_width, tokens.positions)?;
         let max_length = tokens.max_length(base.builder, vocabulary.longest);
 
         let mut x = base.layer_norm("embeddings.norm", base.embedding(WORDS, tokens.ids)?, epsilon)?;

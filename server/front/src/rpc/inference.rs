@@ -73,10 +73,12 @@ impl GrpcInferenceService for Front {
         let unsent = Unsent::default();
         let trace = request.extensions().get::<TraceParent>().copied();
         let replies = user_of(&request).map(|user| {
-            let caller = Arc::new((self.models.clone(), self.requester(user)));
+            let models = self.models.clone();
+            let requester = self.requester(user);
             let replies = request.into_inner().map_ok(move |request| {
-                let caller = caller.clone();
-                async move { Ok(infer_on_stream(&caller.0, &caller.1, request, trace).await) }
+                let models = models.clone();
+                let requester = requester.clone();
+                async move { Ok(infer_on_stream(&models, &requester, request, trace).await) }
             });
             // A reply that waits behind a slower one still counts against its user's backlog.
             let replies = replies.try_buffered(MAX_STREAMS as usize);

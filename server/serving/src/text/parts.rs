@@ -24,7 +24,8 @@ impl Served {
         let bytes = rows.saturating_mul(widths.iter().sum::<usize>() * size_of::<f32>()) as u64;
         let limit = self.host.limits.max_message;
         if bytes > limit {
-            let [bytes, limit] = [bytes, limit].map(Size);
+            let bytes = Size(bytes);
+            let limit = Size(limit);
             refuse!(
                 LimitExceeded,
                 "the results take {bytes}, and the limit is {limit} (--max-message); send fewer at once"
