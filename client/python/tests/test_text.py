@@ -3,9 +3,11 @@
 import json
 
 import numpy as np
-import onnx
 import pytest
 import telegpu
+
+onnx = pytest.importorskip("onnx")
+pytest.importorskip("onnx.parser")
 
 TABLE = np.float32([[1, 0, 0], [0, 3, 4], [2, 2, 1]])
 EMBEDDER = """<ir_version: 8, opset_import: ["": 17]>
