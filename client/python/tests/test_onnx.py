@@ -46,7 +46,7 @@ def test_precision_and_pooling(gpu, encoder):
     graph = gpu.load(model, precision="f16", pooling="mean", normalize=True)
     assert_allclose(graph(IDS, MASK)["embedding"], mean / np.linalg.norm(mean, axis=1, keepdims=True), atol=5e-3)
     assert "f16" in {node.dtype for node in graph.inspect().written}
-    with pytest.raises(telegpu.RequestError, match="mean or first"):
+    with pytest.raises(telegpu.RequestError, match="mean, first or last"):
         gpu.load(model, pooling="max")
     with pytest.raises(telegpu.RequestError, match="go with pooling"):
         gpu.load(model, normalize=True)
