@@ -12,7 +12,7 @@ use crate::{Bench, backend, median, report};
 
 const SENTENCE_TOKENS: u64 = 16;
 const LONGEST: u64 = 512;
-const ON_GPU: Effort = Effort { count: 4096, clients: 64, batch_sizes: &[32, 64, 128, 256, 512], rounds: 5 };
+const ON_GPU: Effort = Effort { count: 2048, clients: 64, batch_sizes: &[32, 64, 128, 256], rounds: 2 };
 const ON_CPU: Effort = Effort { count: 16, clients: 2, batch_sizes: &[1, 4], rounds: 1 };
 
 struct Effort {
@@ -111,7 +111,7 @@ async fn resident_rate(bench: &Bench, rounds: usize) -> Result<f64> {
         Vec::from_iter((0..(shape[0] * shape[1]) as i64).map(|at| 5 + at * 7919 % 30_000)),
     )?;
     let mut times = Vec::new();
-    for _ in 0..5 * rounds {
+    for _ in 0..10 * rounds {
         times.push(
             connection.model("bert").infer().input("input_ids", &ids).await?.run.device_time.as_secs_f64(),
         );

@@ -38,6 +38,8 @@ struct Arguments {
     float scale;
     // If sequences are packed, this counts them, and `mask` holds their bounds.
     int sequences;
+    // With HAS_WINDOW, a query sees only the keys that are at most this far away.
+    int window;
     // If the keys are split, each query has a `Partial` for each part. Otherwise the mask's tiles may have been surveyed.
     int parts, keys_per_part;
     union {

@@ -50,6 +50,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) KERNEL(cons
     int begin = IS_SPLIT ? blockIdx.y * arguments.keys_per_part : 0;
     int end = IS_CAUSAL ? min(own.keys, own.first_query + QUERIES_PER_BLOCK) : own.keys;
     if (IS_SPLIT) end = min(end, begin + arguments.keys_per_part);
+    if (HAS_WINDOW) {
+        begin = max(own.first_query - arguments.window, 0);
+        end = min(end, own.first_query + QUERIES_PER_BLOCK + arguments.window);
+    }
 
     unsigned cover_row = (arguments.mask.batch_stride ? batch * rows_of_covers(arguments) : 0) + (arguments.mask.row_stride ? block : 0);
     const Cover *covers = arguments.covers + i64(cover_row) * covers_in_a_row(arguments);
@@ -99,13 +103,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) KERNEL(cons
         Scores scores;
         find_scores(scores, q, k_tiles[turn], [&] { fetch(turn ^ 1, following); });
 
-        bool is_cut = first + KEYS > (IS_CAUSAL ? min(end, own.first_query + 1) : end);
+        bool is_cut = HAS_WINDOW || first + KEYS > (IS_CAUSAL ? min(end, own.first_query + 1) : end);
         softmax.take(scores, scale, is_cut || has_mask, [&] {
             FOR(half, 2) {
                 int seen = (IS_CAUSAL ? min(own_query + 8 * half + 1, end) : end) - first - own_column();
+                int query_column = own_query + 8 * half - first - own_column();
                 FOR(tile, KEYS / 8) FOR(i, 2) {
                     float &score = scores[tile][2 * half + i];
-                    score = masked(score, scale, has_mask ? added[tile][2 * half + i] : 0, 8 * tile + i >= seen);
+                    bool is_hidden = 8 * tile + i >= seen || (HAS_WINDOW && abs(8 * tile + i - query_column) > arguments.window);
+                    score = masked(score, scale, has_mask ? added[tile][2 * half + i] : 0, is_hidden);
                 }
             }
         });

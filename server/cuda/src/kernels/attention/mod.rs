@@ -32,7 +32,6 @@ pub fn supports(shape: &AttentionShape, dtype: DType, sm: i32) -> bool {
     let value_width = shape.v[3];
     sm >= OLDEST_SM
         && matches!(dtype, DType::F16 | DType::BF16)
-        && shape.window().is_none()
         && width == value_width
         && width.is_multiple_of(8)
         && width <= MOST_WIDTH
@@ -102,7 +101,7 @@ fn arguments(step: &AttentionStep, parts: u64, keys_per_part: u64) -> Arguments 
     }
     arguments.push(&(shape.scale as f32).to_le_bytes());
     let sequences = shape.packing.map_or(0, |packing| packing.sequences);
-    for number in [sequences, parts, keys_per_part] {
+    for number in [sequences, shape.window().unwrap_or(0), parts, keys_per_part] {
         arguments.push(&(number as i32).to_le_bytes());
     }
     arguments.push_bound(Binding::Address(Place::Workspace, 0));
@@ -123,11 +122,12 @@ fn constants(step: &AttentionStep, variant: Variant, is_split: bool, is_surveyed
     let has_mask = step.mask().is_some();
     let has_factor = step.factor.is_some();
     let is_packed = packing.is_some();
+    let has_window = step.shape.window().is_some();
     format!(
         "#define Element {element}\n#define ELEMENT \"{dtype}\"\n#define Mask {mask_type}\n\
          constexpr int WIDTH = {width}, KEYS = {keys}, THREADS = {threads}, BLOCKS_PER_SM = {blocks_per_sm};\n\
          constexpr bool HAS_MASK = {has_mask}, HAS_FACTOR = {has_factor}, IS_CAUSAL = {is_causal}, IS_PACKED = {is_packed};\n\
-         constexpr bool HAS_PLAIN_SOFTMAX = {has_plain_softmax}, IS_SPLIT = {is_split}, IS_SURVEYED = {is_surveyed};\n"
+         constexpr bool HAS_PLAIN_SOFTMAX = {has_plain_softmax}, IS_SPLIT = {is_split}, IS_SURVEYED = {is_surveyed}, HAS_WINDOW = {has_window};\n"
     )
 }
 
