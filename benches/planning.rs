@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use telegpu_client::{DType, GraphBuilder, GraphDef};
+use telegpu_compiler::Library;
 use telegpu_compiler::ir::Plan;
 use telegpu_graph::{Graph, Known, TensorSpec};
 
@@ -23,7 +24,7 @@ fn chain(nodes: usize) -> GraphDef {
 
 fn plan(definition: &GraphDef) -> Result<Duration> {
     let (input, start) = (Known::from(TensorSpec::new(DType::F32, [8, 8])?), Instant::now());
-    Plan::new(&Graph::check(definition)?, &[input.clone(), input], &[false], &|_, _| false)?;
+    Plan::new(&Graph::check(definition)?, &[input.clone(), input], &[false], Library::EMPTY)?;
     Ok(start.elapsed())
 }
 

@@ -98,6 +98,17 @@ stage_minilm() { python3 scripts/minilm.py check gpu-kit; }
 # Which nodes an export has depends on the release of PyTorch, so only the accuracy is checked here.
 stage_decoders() { pytest tests/onnx/test_decoders.py -k "not only_the_angles"; }
 
+# The standard's cases take a process each, so they are a stage of their own.
+stage_standard() { pytest tests/onnx/test_standard.py; }
+
+stage_networks() {
+    local -x TELEGPU_TEST_SEEDED=1
+    [[ $1 == no_cudnn ]] && local -x TELEGPU_NO_CUDNN=1
+    pytest tests/onnx/test_layers.py tests/onnx/test_networks.py
+}
+
+stage_text() { pytest tests/text/test_architectures.py -k "not an_export"; }
+
 stage_python() { pytest client/python; }
 
 stage_service() { pytest -s tests/deploy/test_service.py; }
@@ -118,6 +129,7 @@ fi
 stages=("$@")
 if ((${#stages[@]} == 0)); then
     stages=(demo doctor suite boundaries:cublaslt boundaries:cublas cublas examples masked no_pools minilm decoders python service)
+    stages+=(standard networks:cudnn networks:no_cudnn text)
     stages+=($(seq --format 'sanitizer:%g' $SANITIZER_SHARDS))
     stages+=($(printf 'bench:%s\n' hop planning $(gpu-kit/targets --list)))
 fi

@@ -28,6 +28,7 @@ mod soak;
 mod text;
 mod throughput;
 mod transfers;
+mod vision;
 
 use std::process::ExitCode;
 use std::sync::atomic::AtomicBool;
@@ -40,7 +41,7 @@ use telegpu_client::{Client, DType, GraphBuilder, GraphDef, HostTensor, Options,
 
 use process::{Daemon, command};
 
-const PARTS: &str = "latency far idle pipeline clients cached throughput transfers steady upload graphs arrays bert qwen3 shapes models text files python fairness bystander beside scratch recovery soak gate search";
+const PARTS: &str = "latency far idle pipeline clients cached throughput transfers steady upload graphs arrays bert qwen3 shapes models text vision images files python fairness bystander beside scratch recovery soak gate search";
 
 static HAS_MISSED: AtomicBool = AtomicBool::new(false);
 
@@ -129,6 +130,8 @@ async fn run(part: &str) -> Result<()> {
         "shapes" => graphs::shapes(&bench().await?).await,
         "models" => models::run().await,
         "text" => text::run().await,
+        "vision" => vision::on_device().await,
+        "images" => vision::served().await,
         "files" => files::run(&bench().await?),
         "python" => python::run(&bench().await?).await,
         "fairness" => sharing::fairness().await,

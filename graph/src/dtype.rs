@@ -32,6 +32,16 @@ pub enum DType {
     I64,
     /// One byte, of which any but 0 is true.
     Bool,
+    /// A signed integer of 16 bits.
+    I16,
+    /// An unsigned integer of 8 bits.
+    U8,
+    /// An unsigned integer of 16 bits.
+    U16,
+    /// An unsigned integer of 32 bits.
+    U32,
+    /// An unsigned integer of 64 bits.
+    U64,
 }
 
 /// The type in which elementwise work on a [`DType`] is done.
@@ -41,8 +51,10 @@ pub enum Domain {
     F32,
     /// f64 is computed as it is.
     F64,
-    /// Integers and booleans are computed as integers.
+    /// Integers that an i64 holds are computed in that.
     Int,
+    /// u64 is computed as it is.
+    U64,
 }
 
 impl DType {
@@ -50,14 +62,14 @@ impl DType {
     pub const FLOATS: [DType; 4] = [DType::F64, DType::F32, DType::F16, DType::BF16];
 
     /// Every type that this version knows.
-    pub const ALL: [DType; 10] = {
+    pub const ALL: [DType; 15] = {
         use DType::*;
-        [F64, F32, F16, BF16, F8E4M3, F8E5M2, I8, I32, I64, Bool]
+        [F64, F32, F16, BF16, F8E4M3, F8E5M2, I8, I16, I32, I64, U8, U16, U32, U64, Bool]
     };
 
     /// Finds a type by its number in ONNX's `TensorProto.DataType`.
     pub fn from_onnx(number: i64) -> Option<Self> {
-        const NUMBERS: [i64; DType::ALL.len()] = [11, 1, 10, 16, 17, 19, 3, 6, 7, 9];
+        const NUMBERS: [i64; DType::ALL.len()] = [11, 1, 10, 16, 17, 19, 3, 5, 6, 7, 2, 4, 12, 13, 9];
         NUMBERS.iter().position(|&known| known == number).map(|index| Self::ALL[index])
     }
 
@@ -70,7 +82,19 @@ impl DType {
     /// Says whether it is an integer type. `Bool` is not one.
     #[inline]
     pub fn is_integer(self) -> bool {
-        matches!(self, DType::I8 | DType::I32 | DType::I64)
+        matches!(self, DType::I8 | DType::I16 | DType::I32 | DType::I64) || self.is_unsigned()
+    }
+
+    /// Says whether it is an integer type without negative numbers.
+    #[inline]
+    pub fn is_unsigned(self) -> bool {
+        matches!(self, DType::U8 | DType::U16 | DType::U32 | DType::U64)
+    }
+
+    /// Says whether it is f16 or bf16.
+    #[inline]
+    pub fn is_half(self) -> bool {
+        matches!(self, DType::F16 | DType::BF16)
     }
 
     /// Says whether it is a floating-point type of 8 bits.
@@ -84,6 +108,7 @@ impl DType {
     pub fn domain(self) -> Domain {
         match self {
             DType::F64 => Domain::F64,
+            DType::U64 => Domain::U64,
             _ if self.is_integer() => Domain::Int,
             _ => Domain::F32,
         }
@@ -93,10 +118,10 @@ impl DType {
     #[inline]
     pub fn size(self) -> usize {
         match self {
-            DType::F64 | DType::I64 => 8,
-            DType::F32 | DType::I32 => 4,
-            DType::F16 | DType::BF16 => 2,
-            DType::F8E4M3 | DType::F8E5M2 | DType::I8 | DType::Bool => 1,
+            DType::F64 | DType::I64 | DType::U64 => 8,
+            DType::F32 | DType::I32 | DType::U32 => 4,
+            DType::F16 | DType::BF16 | DType::I16 | DType::U16 => 2,
+            DType::F8E4M3 | DType::F8E5M2 | DType::I8 | DType::U8 | DType::Bool => 1,
         }
     }
 
@@ -112,6 +137,11 @@ impl DType {
             DType::I8 => "i8",
             DType::I32 => "i32",
             DType::I64 => "i64",
+            DType::I16 => "i16",
+            DType::U8 => "u8",
+            DType::U16 => "u16",
+            DType::U32 => "u32",
+            DType::U64 => "u64",
             DType::Bool => "bool",
         }
     }
@@ -130,7 +160,7 @@ impl DType {
             DType::BF16 => bf16::MANTISSA_DIGITS,
             DType::F8E4M3 => 4,
             DType::F8E5M2 => 3,
-            DType::I8 | DType::I32 | DType::I64 | DType::Bool => return 0.0,
+            _ => return 0.0,
         };
         0.5_f64.powi(significand_bits as i32)
     }
@@ -163,6 +193,11 @@ impl FromStr for DType {
             "i8" | "int8" => DType::I8,
             "i32" | "int32" => DType::I32,
             "i64" | "int64" => DType::I64,
+            "i16" | "int16" => DType::I16,
+            "u8" | "uint8" => DType::U8,
+            "u16" | "uint16" => DType::U16,
+            "u32" | "uint32" => DType::U32,
+            "u64" | "uint64" => DType::U64,
             "bool" => DType::Bool,
             _ => refuse!(
                 InvalidTensor,

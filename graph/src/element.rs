@@ -12,7 +12,7 @@ pub trait Element: Pod + Send + Sync {
     /// The type of a tensor with such elements.
     const DTYPE: DType;
 
-    /// Converts exactly, except for an i64 past 2⁵³.
+    /// Converts exactly, except for an integer past 2⁵³.
     fn to_f64(self) -> f64;
 
     /// Floats round to nearest even, and fp8 saturates. Integers truncate and saturate, and NaN gives 0.
@@ -25,6 +25,11 @@ pub trait Element: Pod + Send + Sync {
 
     /// Narrower integers wrap around.
     fn from_i64(value: i64) -> Self {
+        Self::from_f64(value as f64)
+    }
+
+    /// Other integers wrap around.
+    fn from_u64(value: u64) -> Self {
         Self::from_f64(value as f64)
     }
 }
@@ -68,6 +73,26 @@ macro_rules! with_element {
             }
             $crate::DType::I64 => {
                 type $T = i64;
+                $body
+            }
+            $crate::DType::I16 => {
+                type $T = i16;
+                $body
+            }
+            $crate::DType::U8 => {
+                type $T = u8;
+                $body
+            }
+            $crate::DType::U16 => {
+                type $T = u16;
+                $body
+            }
+            $crate::DType::U32 => {
+                type $T = u32;
+                $body
+            }
+            $crate::DType::U64 => {
+                type $T = u64;
                 $body
             }
             $crate::DType::Bool => {
@@ -114,8 +139,9 @@ macro_rules! element {
 macro_rules! integer {
     ($($type:ty, $dtype:ident;)*) => {$(
         element!($type, $dtype, |value| value as f64, |value| value as $type,
-            fn to_i64(self) -> i64 { self.into() },
-            fn from_i64(value: i64) -> Self { value as $type });
+            fn to_i64(self) -> i64 { self as i64 },
+            fn from_i64(value: i64) -> Self { value as $type },
+            fn from_u64(value: u64) -> Self { value as $type });
     )*};
 }
 
@@ -132,21 +158,50 @@ element!(
     F8E5M2::from_f64
 );
 element!(Bool, Bool, |value: Bool| f64::from(value.0 != 0), |value| Bool::from(value != 0.0));
-integer!(i8, I8; i32, I32; i64, I64;);
+integer!(i8, I8; i16, I16; i32, I32; i64, I64; u8, U8; u16, U16; u32, U32; u64, U64;);
 
 /// One value of any type, held exactly.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Scalar {
     /// The value of a floating-point element.
     Float(f64),
-    /// The value of an integer or boolean element.
+    /// The value of a boolean, or of an integer that is no u64.
     Int(i64),
+    /// The value of a u64.
+    Unsigned(u64),
 }
 
 impl Scalar {
     /// Takes an element's value without loss.
+    #[inline]
     pub fn of<T: Element>(value: T) -> Self {
-        if T::DTYPE.is_float() { Scalar::Float(value.to_f64()) } else { Scalar::Int(value.to_i64()) }
+        match T::DTYPE {
+            DType::U64 => Scalar::Unsigned(value.to_i64() as u64),
+            dtype if dtype.is_float() => Scalar::Float(value.to_f64()),
+            _ => Scalar::Int(value.to_i64()),
+        }
+    }
+
+    /// Returns the number, if it is a whole one.
+    pub fn whole(self) -> Option<i128> {
+        match self {
+            Scalar::Float(value) => (value.fract() == 0.0).then_some(value as i128),
+            Scalar::Int(value) => Some(value.into()),
+            Scalar::Unsigned(value) => Some(value.into()),
+        }
+    }
+
+    /// Returns the lowest value of a type that has an order, which for floats is minus infinity.
+    pub fn lowest(dtype: DType) -> Self {
+        match dtype {
+            DType::Bool => Scalar::Int(0),
+            _ => with_element!(dtype, T => Self::of(T::from_f64(f64::NEG_INFINITY))),
+        }
+    }
+
+    /// Returns the highest value in the same way.
+    pub fn highest(dtype: DType) -> Self {
+        with_element!(dtype, T => Self::of(T::from_f64(f64::INFINITY)))
     }
 
     /// Converts the value, as ONNX's `Cast` does.
@@ -154,6 +209,7 @@ impl Scalar {
         match self {
             Scalar::Float(value) => T::from_f64(value),
             Scalar::Int(value) => T::from_i64(value),
+            Scalar::Unsigned(value) => T::from_u64(value),
         }
     }
 }

@@ -87,7 +87,7 @@ impl HostTensor {
         Ok(bytemuck::pod_collect_to_vec(&self.bytes))
     }
 
-    /// Converts every value to f64. That is exact, except for an i64 past 2⁵³.
+    /// Converts every value to f64. That is exact, except for an integer past 2⁵³.
     pub fn to_f64_vec(&self) -> Vec<f64> {
         with_element!(self.dtype(), T => self.values::<T>().map(Element::to_f64).collect())
     }
@@ -127,10 +127,7 @@ impl HostTensor {
     pub fn convert(&self, dtype: DType) -> Result<Self> {
         let converted = self.cast(dtype)?;
         let survives = |(before, after): &(Scalar, Scalar)| match (*before, *after) {
-            (Scalar::Int(before), Scalar::Int(after)) => before == after,
-            (Scalar::Float(before), Scalar::Int(after)) => {
-                before.fract() == 0.0 && before as i128 == after.into()
-            }
+            (before, after @ (Scalar::Int(_) | Scalar::Unsigned(_))) => before.whole() == after.whole(),
             // Rounding shrinks a value by less than an eighth. A larger loss means that fp8 has saturated, where
             // other types overflow.
             (before, Scalar::Float(after)) => {

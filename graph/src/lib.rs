@@ -40,7 +40,7 @@ pub use element::{Bool, Element, Scalar};
 pub use error::{Error, Result};
 pub use float8::{F8E4M3, F8E5M2};
 pub use folder::file_inside;
-pub use graph::{Concrete, FUSED_MARK, Graph, InputKind, Node};
+pub use graph::{Concrete, FUSED_MARK, Graph, InputKind, Node, Stage};
 pub use half::{bf16, f16};
 pub use host_tensor::HostTensor;
 pub use reason::{GrpcCode, Reason};

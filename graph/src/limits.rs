@@ -16,3 +16,5 @@ pub const MAX_KERNEL_BYTES: usize = 1 << 20;
 pub const MAX_COMPOSED_NAME_BYTES: usize = 256 << 20;
 /// An error's message is cut to this many bytes.
 pub const MAX_ERROR_BYTES: usize = 16 << 10;
+/// A launch may take this many stages, each of which waits for a shape that depends on data.
+pub const MAX_STAGES: usize = 64;

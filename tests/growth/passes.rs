@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::rc::Rc;
 
 use prost::Message;
+use telegpu_compiler::Library;
 use telegpu_compiler::ir::Plan;
 use telegpu_compiler::{Backend, Bindings, Ledger, Work};
 use telegpu_cpu::Cpu;
@@ -41,7 +42,7 @@ fn run_passes(builder: &Builder, mut measure: impl FnMut(&mut dyn FnMut())) -> u
     let mut plan = Plan::default();
     measure(&mut || {
         inputs = inputs_of(&graph);
-        plan = Plan::new(&graph, &inputs, &vec![false; graph.outputs().len()], &|_, _| false)
+        plan = Plan::new(&graph, &inputs, &vec![false; graph.outputs().len()], Library::EMPTY)
             .unwrap()
             .cut(&rates);
     });
@@ -189,8 +190,9 @@ fn a_plan_knows_how_much_memory_it_holds() {
         let graph = Graph::check(&builder.graph.edited(&builder.edits).unwrap()).unwrap();
         let inputs = inputs_of(&graph);
         let before = live_bytes();
-        let plan =
-            Box::new(Plan::new(&graph, &inputs, &vec![false; graph.outputs().len()], &|_, _| false).unwrap());
+        let plan = Box::new(
+            Plan::new(&graph, &inputs, &vec![false; graph.outputs().len()], Library::EMPTY).unwrap(),
+        );
         let held = (live_bytes() - before) as u64;
         assert!((held..2 * held).contains(&plan.host_bytes()), "{name}: {held}, not {}", plan.host_bytes());
     }

@@ -12,11 +12,9 @@ from conftest import Refused
 from onnx.backend.test.case.node import collect_testcases
 from onnx.reference import ReferenceEvaluator
 
-PINNED = {"passed": 897, "rounded apart": 8, "as its steps give": 12, "refused": 1311}
+PINNED = {"passed": 1769, "rounded apart": 12, "as its steps give": 12, "drawn at random": 6, "refused": 429}
 # Each names what it is that telegpu lacks.
-REFUSALS = (
-    "not supported|only its first output|has no attribute|always saturates|takes 3 to 4 inputs|known rank|cast the base"
-)
+REFUSALS = "not supported|only its first output|always saturates|known rank"
 
 
 def as_array(value):
@@ -28,18 +26,18 @@ def as_array(value):
 def agrees(result, expected, rtol, atol):
     if (result.dtype, result.shape) != (expected.dtype, expected.shape):
         return False
-    if expected.dtype.kind in "bi":
+    if expected.dtype.kind in "biu":
         return np.array_equal(result, expected)
     wide = result.astype(np.float64), expected.astype(np.float64)
     return np.allclose(*wide, rtol=rtol, atol=atol, equal_nan=True)
 
 
-def in_opset_11_if_it_means_the_same(model):
+def in_opset_7_if_it_means_the_same(model):
     """A case has the opset in which its operator last changed, which for some is older."""
     for opset in model.opset_import:
-        if opset.domain == "" and opset.version < 11:
-            changes = [onnx.defs.get_schema(node.op_type, 11).since_version for node in model.graph.node]
-            opset.version = 11 if max(changes) <= opset.version else opset.version
+        if opset.domain == "" and opset.version < 7:
+            changes = [onnx.defs.get_schema(node.op_type, 7).since_version for node in model.graph.node]
+            opset.version = 7 if max(changes) <= opset.version else opset.version
     return model
 
 
@@ -47,7 +45,7 @@ def verdict(desk, case):
     graph, (inputs, outputs) = case.model.graph, case.data_sets[0]
     inputs = {put.name: as_array(x) for put, x in zip(graph.input, inputs, strict=True)}
     try:
-        results = desk.run(in_opset_11_if_it_means_the_same(case.model), inputs)
+        results = desk.run(in_opset_7_if_it_means_the_same(case.model), inputs)
     except Refused as refusal:
         return "refused" if re.search(REFUSALS, str(refusal)) else f"{case.name}: {refusal}"
 
@@ -57,6 +55,9 @@ def verdict(desk, case):
 
     if matches(outputs, case.rtol):
         return "passed"
+    # These expect NumPy's own draws, which the standard does not ask for. test_layers.py checks the distribution.
+    if case.name.startswith("test_bernoulli") and np.isin(results["y"], [0, 1]).all():
+        return "drawn at random"
     # In 16 bits, the case's tolerance is a step of the type or less, and so allows only one order of rounding.
     dtype = as_array(outputs[0]).dtype
     if re.match("test_attention.*(fp|bf)16", case.name) and matches(outputs, 2 * float(ml_dtypes.finfo(dtype).eps)):

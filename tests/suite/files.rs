@@ -65,7 +65,7 @@ async fn every_form_of_a_matrix_gives_the_same_result() {
         ("sheet.csv", "", r#"left out row 2, "x;y;z""#),
         ("fortran.npy", "", ""),
         ("big-endian.npy", "", "A is f64, B is f32; computing in f64"),
-        ("integers.npy", "", "A is i32, B is f32; computing in f32"),
+        ("integers.npy", "", "A is i16, B is f32; computing in f32"),
         ("void.npy", "--dtype bf16", ""),
         ("at 12:30.bin", "", ""),
         ("one.safetensors", "", "A is bf16, B is f32; computing in f32"),

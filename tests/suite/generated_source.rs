@@ -83,6 +83,15 @@ mod nvrtc {
 
     #[test]
     #[ignore = "needs NVRTC"]
+    fn layers_compile() {
+        use crate::layers::{CONVOLUTIONS, SCATTERS, convolution, scatter, suppression};
+        let convolutions = CONVOLUTIONS.into_iter().map(|case| convolution(F16, case));
+        let scatters = SCATTERS.into_iter().map(|(dtype, reduction)| scatter(dtype, reduction));
+        compile_all(&Vec::from_iter(convolutions.chain(scatters).chain([suppression()])));
+    }
+
+    #[test]
+    #[ignore = "needs NVRTC"]
     fn sorts_compile() {
         let sort = |(number, (shape, axis, k)): (usize, (&[u64], usize, u64))| {
             crate::sorting::definition([F16, I8, F64][number % 3], shape, axis, k, number % 2 == 0)

@@ -75,11 +75,8 @@ async fn int8_sums_in_i32(backend: Backend) {
         Reason::TypeMismatch,
         "make one operand f8e4m3",
     );
-    assert_refused(
-        gpu.gemm(filled(I64, &[1], 1.0), filled(I64, &[1], 1.0)).await,
-        Reason::TypeMismatch,
-        "cast it",
-    );
+    let wide = gpu.gemm(filled(I64, &[2], 3e9), filled(I64, &[2], 1.0)).await;
+    assert_eq!(wide, Ok(filled(I64, &[], 6e9)));
 }
 
 async fn tf32_is_only_on_request(backend: Backend) {

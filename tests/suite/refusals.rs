@@ -179,7 +179,7 @@ async fn bad_graphs_are_refused_with_their_cause(backend: Backend) {
     let cases = [
         (adder().node(relu("a", "b")).node(relu("b", "a")), Reason::GraphCycle, r#""a", "b""#),
         (adder().node(relu("a", "\x1b[2J")), Reason::InvalidGraph, r#""\u{1b}[2J" is neither"#),
-        (adder().node(NodeDef::new("a", "Conv", ["x"])), Reason::InvalidGraph, "use one of Gemm, MatMul"),
+        (adder().node(NodeDef::new("a", "Scan", ["x"])), Reason::InvalidGraph, "use one of Gemm, MatMul"),
         (GraphDef::default(), Reason::InvalidGraph, "no outputs"),
         (
             adder().node(relu("a", "x")).node(relu("b", "x")).node(relu("c", "x")),

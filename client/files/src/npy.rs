@@ -12,7 +12,7 @@ use zip::write::SimpleFileOptions;
 use crate::content::{check_length, start_of};
 use crate::messages::note;
 use crate::request::Request;
-use crate::stored::{Element, Encoding, StoredTensor};
+use crate::stored::{Encoding, StoredTensor};
 
 pub const MAGIC: &[u8] = b"\x93NUMPY";
 /// This is NumPy's own limit. A plain array's header has about a hundred bytes.
@@ -32,11 +32,11 @@ pub fn read(mut file: File, request: &Request) -> Result<StoredTensor> {
     let mut header = vec![0; offset as usize];
     file.read_exact(&mut header)?;
     let Header { descr, is_column_major, shape } = Header::parse(&header[preamble as usize..])?;
-    let element = element(&descr, request.wanted)?;
-    let encoding = Encoding { element, is_big_endian: descr.starts_with('>'), is_column_major };
+    let dtype = dtype_of(&descr, request.wanted)?;
+    let encoding = Encoding { dtype, is_big_endian: descr.starts_with('>'), is_column_major };
     let (tensor, rest) = StoredTensor::in_file(file, offset, encoding, shape)?;
     ensure!(
-        rest < tensor.element_size() as u64,
+        rest < tensor.spec.dtype().size() as u64,
         "{rest} more bytes follow its first array; save one array to a file, or several with numpy.savez"
     );
     Ok(tensor)
@@ -76,29 +76,29 @@ impl Header {
 }
 
 /// NumPy reads a type without `<` or `>` in the machine's byte order, which is little-endian wherever this runs.
-fn element(descr: &str, wanted: Option<DType>) -> Result<Element> {
+fn dtype_of(descr: &str, wanted: Option<DType>) -> Result<DType> {
     Ok(match descr.strip_prefix(['<', '>', '=', '|']).unwrap_or(descr) {
-        "b1" | "?" | "bool" => Element::Native(DType::Bool),
-        "i1" | "int8" => Element::Native(DType::I8),
-        "i2" | "int16" => Element::I16,
-        "i4" | "int32" => Element::Native(DType::I32),
-        "i8" | "int64" => Element::Native(DType::I64),
-        "u1" | "uint8" => Element::Unsigned(1),
-        "u2" | "uint16" => Element::Unsigned(2),
-        "u4" | "uint32" => Element::Unsigned(4),
-        "u8" | "uint64" => Element::Unsigned(8),
-        "f8" | "d" | "float64" => Element::Native(DType::F64),
-        "f4" | "f" | "float32" => Element::Native(DType::F32),
-        "f2" | "e" | "float16" => Element::Native(DType::F16),
+        "b1" | "?" | "bool" => DType::Bool,
+        "i1" | "int8" => DType::I8,
+        "i2" | "int16" => DType::I16,
+        "i4" | "int32" => DType::I32,
+        "i8" | "int64" => DType::I64,
+        "u1" | "uint8" => DType::U8,
+        "u2" | "uint16" => DType::U16,
+        "u4" | "uint32" => DType::U32,
+        "u8" | "uint64" => DType::U64,
+        "f8" | "d" | "float64" => DType::F64,
+        "f4" | "f" | "float32" => DType::F32,
+        "f2" | "e" | "float16" => DType::F16,
         // ml_dtypes saves e5m2, and nothing else, as a float of one byte.
-        "f1" => Element::Native(DType::F8E5M2),
+        "f1" => DType::F8E5M2,
         raw @ ("V1" | "V2") => {
             let dtype = if raw == "V1" { DType::F8E4M3 } else { DType::BF16 };
             ensure!(
                 wanted == Some(dtype),
                 "its values have no type, which is how NumPy saves {dtype}; if they are that, pass --dtype {dtype} to gemm, declare a graph's input so, or save them as f32"
             );
-            Element::Native(dtype)
+            dtype
         }
         "O" | "O4" | "O8" => bail!("it holds Python objects; {REMEDY}"),
         _ => bail!("its type is {}; {REMEDY}", Quoted(descr)),
@@ -114,6 +114,11 @@ pub fn header(spec: &TensorSpec) -> Option<Vec<u8>> {
         DType::I8 => typed_header::<i8>,
         DType::I32 => typed_header::<i32>,
         DType::I64 => typed_header::<i64>,
+        DType::I16 => typed_header::<i16>,
+        DType::U8 => typed_header::<u8>,
+        DType::U16 => typed_header::<u16>,
+        DType::U32 => typed_header::<u32>,
+        DType::U64 => typed_header::<u64>,
         DType::Bool => typed_header::<bool>,
         _ => return None,
     };

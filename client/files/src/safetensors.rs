@@ -14,7 +14,6 @@ use telegpu_graph::{DType, HostTensor, Quoted, TensorSpec};
 
 use crate::content::check_length;
 use crate::names::pick;
-use crate::stored::Element::{self, Native};
 use crate::stored::{Encoding, StoredTensor};
 
 /// This is the format's own limit.
@@ -22,22 +21,22 @@ const MAX_HEADER_BYTES: u64 = 100_000_000;
 const LENGTH_BYTES: usize = size_of::<u64>();
 const METADATA: &str = "__metadata__";
 const DAMAGED: &str = "its header is damaged; copy or save it again";
-const TYPES: [(Dtype, Element); 15] = [
-    (Dtype::F64, Native(DType::F64)),
-    (Dtype::F32, Native(DType::F32)),
-    (Dtype::F16, Native(DType::F16)),
-    (Dtype::BF16, Native(DType::BF16)),
-    (Dtype::F8_E4M3, Native(DType::F8E4M3)),
-    (Dtype::F8_E5M2, Native(DType::F8E5M2)),
-    (Dtype::I8, Native(DType::I8)),
-    (Dtype::I16, Element::I16),
-    (Dtype::I32, Native(DType::I32)),
-    (Dtype::I64, Native(DType::I64)),
-    (Dtype::U8, Element::Unsigned(1)),
-    (Dtype::U16, Element::Unsigned(2)),
-    (Dtype::U32, Element::Unsigned(4)),
-    (Dtype::U64, Element::Unsigned(8)),
-    (Dtype::BOOL, Native(DType::Bool)),
+const TYPES: [(Dtype, DType); 15] = [
+    (Dtype::F64, DType::F64),
+    (Dtype::F32, DType::F32),
+    (Dtype::F16, DType::F16),
+    (Dtype::BF16, DType::BF16),
+    (Dtype::F8_E4M3, DType::F8E4M3),
+    (Dtype::F8_E5M2, DType::F8E5M2),
+    (Dtype::I8, DType::I8),
+    (Dtype::I16, DType::I16),
+    (Dtype::I32, DType::I32),
+    (Dtype::I64, DType::I64),
+    (Dtype::U8, DType::U8),
+    (Dtype::U16, DType::U16),
+    (Dtype::U32, DType::U32),
+    (Dtype::U64, DType::U64),
+    (Dtype::BOOL, DType::Bool),
 ];
 
 /// A tensor in the header. Its type stays text, since the format gains new ones, and a file that holds one must not
@@ -99,16 +98,16 @@ pub fn read(mut file: File, name: Option<&str>) -> Result<StoredTensor> {
 
     let name = pick(entries.keys().map(String::as_str).collect(), name)?;
     let Entry { dtype, shape, data_offsets: [start, end] } = &entries[name];
-    let Some(&(_, element)) = TYPES.iter().find(|(stored, _)| stored.to_string() == *dtype) else {
+    let Some(&(_, dtype)) = TYPES.iter().find(|(stored, _)| stored.to_string() == *dtype) else {
         bail!(
             "{} is {}; save it as a float of 8 bits or more, an integer or BOOL",
             Quoted(name),
             Quoted(dtype)
         );
     };
-    let bytes = shape.iter().try_fold(element.size() as u64, |bytes, &extent| bytes.checked_mul(extent));
+    let bytes = shape.iter().try_fold(dtype.size() as u64, |bytes, &extent| bytes.checked_mul(extent));
     ensure!(bytes == Some(end - start), DAMAGED);
-    let encoding = Encoding { element, is_big_endian: false, is_column_major: false };
+    let encoding = Encoding { dtype, is_big_endian: false, is_column_major: false };
     Ok(StoredTensor::in_file(file, data_start + start, encoding, shape.clone())?.0)
 }
 
@@ -120,7 +119,7 @@ pub fn header(tensors: &[(&str, &TensorSpec)]) -> Result<Vec<u8>> {
         ensure!(name != METADATA, "the format keeps the name __metadata__ for itself; rename that output");
         let (dtype, _) = TYPES
             .into_iter()
-            .find(|&(_, element)| element == Native(spec.dtype()))
+            .find(|&(_, dtype)| dtype == spec.dtype())
             .context("the format lacks this type")?;
         let shape = spec.shape().iter().map(|&extent| extent as usize).collect();
         let start = end;

@@ -16,7 +16,6 @@ use crate::content::check_length;
 pub const HELD_WHOLE_BYTES: u64 = 16 << 20;
 
 pub struct StoredTensor {
-    /// The type is the nearest to the file's that a device has.
     pub spec: TensorSpec,
     /// A table states no type and no rank: one column of it may be a vector, and its integers may be floats.
     pub is_table: bool,
@@ -45,35 +44,9 @@ struct Raw {
 
 #[derive(Clone, Copy)]
 pub struct Encoding {
-    pub element: Element,
+    pub dtype: DType,
     pub is_big_endian: bool,
     pub is_column_major: bool,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Element {
-    Native(DType),
-    I16,
-    /// An unsigned integer has this many bytes.
-    Unsigned(usize),
-}
-
-impl Element {
-    pub fn size(self) -> usize {
-        match self {
-            Self::Native(dtype) => dtype.size(),
-            Self::I16 => 2,
-            Self::Unsigned(size) => size,
-        }
-    }
-
-    fn dtype(self) -> DType {
-        match self {
-            Self::Native(dtype) => dtype,
-            _ if self.size() <= 2 => DType::I32,
-            _ => DType::I64,
-        }
-    }
 }
 
 impl StoredTensor {
@@ -92,9 +65,9 @@ impl StoredTensor {
         encoding: Encoding,
         shape: Vec<u64>,
     ) -> Result<(Self, u64)> {
-        let spec = TensorSpec::new(encoding.element.dtype(), shape)?;
+        let spec = TensorSpec::new(encoding.dtype, shape)?;
         let found = file.metadata()?.len().saturating_sub(offset);
-        let length = spec.elements() * encoding.element.size() as u64;
+        let length = spec.bytes();
         check_length(found, length)?;
         Ok((
             Self {
@@ -113,14 +86,6 @@ impl StoredTensor {
     /// Gives the type that the tensor has unless another is asked for.
     pub fn own_dtype(&self) -> DType {
         if self.is_table { DType::F64 } else { self.spec.dtype() }
-    }
-
-    /// Gives the bytes of one element as the file has it.
-    pub fn element_size(&self) -> usize {
-        match &self.values {
-            Values::Parsed(values) => values.dtype().size(),
-            Values::Raw(raw) => raw.encoding.element.size(),
-        }
     }
 
     /// Makes a large column-major matrix its own transpose, which needs no reordering. Says whether it did.
@@ -173,7 +138,11 @@ impl StoredTensor {
                 Values::Raw(raw) => raw.read(position..elements.min(position + PIECE))?,
             };
             for value in piece.scalars() {
-                let value = value.to::<i64>().unsigned_abs();
+                let value = if let Scalar::Unsigned(value) = value {
+                    value
+                } else {
+                    value.to::<i64>().unsigned_abs()
+                };
                 let sum = &mut sums[(position % stride) as usize];
                 let is_first_term = (position / stride).is_multiple_of(terms);
                 *sum = if is_first_term { value } else { sum.saturating_add(value) };
@@ -200,9 +169,9 @@ impl StoredTensor {
 impl Raw {
     /// Reads a range of the elements as a vector, in the file's order.
     fn read(&self, elements: Range<u64>) -> Result<HostTensor> {
-        let Encoding { element, is_big_endian, .. } = self.encoding;
+        let Encoding { dtype, is_big_endian, .. } = self.encoding;
         let count = elements.end - elements.start;
-        let size = element.size();
+        let size = dtype.size();
         let mut bytes = Vec::new();
         let length = count * size as u64;
         bytes
@@ -216,24 +185,8 @@ impl Raw {
         if is_big_endian {
             bytes.chunks_exact_mut(size).for_each(<[u8]>::reverse);
         }
-        let spec = TensorSpec::new(element.dtype(), [count])?;
-        if let Element::Native(_) = element {
-            return Ok(HostTensor::from_bytes(spec, bytes)?);
-        }
-        let integers = || bytes.chunks_exact(size).map(|integer| widen(integer, element == Element::I16));
-        anyhow::ensure!(
-            integers().all(|integer| integer.is_some()),
-            "it holds a number past i64's range; save it as floats"
-        );
-        Ok(HostTensor::from_scalars(&spec, integers().flatten().map(Scalar::Int))?)
+        Ok(HostTensor::from_bytes(TensorSpec::new(dtype, [count])?, bytes)?)
     }
-}
-
-fn widen(little_endian: &[u8], is_signed: bool) -> Option<i64> {
-    let is_negative = is_signed && little_endian.last().is_some_and(|&top| top >= 0x80);
-    let mut wide = [if is_negative { 0xFF } else { 0 }; 16];
-    wide[..little_endian.len()].copy_from_slice(little_endian);
-    i128::from_le_bytes(wide).try_into().ok()
 }
 
 fn to_row_major<T: telegpu_graph::Element>(column_major: Vec<T>, shape: &[u64]) -> Result<HostTensor> {

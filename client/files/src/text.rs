@@ -18,6 +18,7 @@ impl fmt::Display for Exact {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.0 {
             Scalar::Int(value) => write!(f, "{value}"),
+            Scalar::Unsigned(value) => write!(f, "{value}"),
             Scalar::Float(value) => write!(f, "{value:?}"),
         }
     }

@@ -56,10 +56,18 @@ def test_every_type_keeps_its_bits(gpu, dtype, shape):
     assert back.tobytes() == a.tobytes()
 
 
-@pytest.mark.parametrize(("given", "held"), [("u1", "i4"), ("i2", "i4"), (">u2", "i4"), ("u4", "i8")])
-def test_other_integers_are_widened(gpu, given, held):
-    a = np.array([np.iinfo(given).min, np.iinfo(given).max], given)
-    assert_array_equal(gpu.tensor(a).numpy(), a.astype(held), strict=True)
+@pytest.mark.parametrize("dtype", ["uint8", "int16", "uint16", "uint32", "uint64"])
+def test_every_integer_keeps_its_type_and_computes_in_it(gpu, dtype):
+    a = np.array([np.iinfo(dtype).min, 7, np.iinfo(dtype).max], dtype)
+    for compute in [
+        lambda x: x + x,
+        lambda x: ~x,
+        lambda x: x > 7,
+        lambda x: x.sum(),
+        lambda x: x.max(),
+        lambda x: x / 2,
+    ]:
+        assert_array_equal(compute(gpu.tensor(a)).numpy(), compute(a), strict=True)
 
 
 def test_a_mapped_file_and_a_list(gpu, random, tmp_path):

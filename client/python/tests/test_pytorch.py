@@ -356,11 +356,10 @@ def test_a_dynamic_axis_may_count_from_the_end(gpu, exports):
     assert len(exports) == 1
 
 
-def test_an_unsigned_input_is_widened_where_that_changes_nothing(gpu, exports):
-    model, x = Calling(lambda module, x: x.T[1:].float() / 255), torch.tensor([[1, 200]], dtype=torch.uint8)
-    assert_close(gpu.module(model)(x), model(x))
-    with pytest.raises(telegpu.DTypeError, match="computes in uint8"):
-        gpu.module(Calling(lambda module, x: (x * 2).float()))(x.numpy())
+def test_an_unsigned_input_computes_in_its_own_type(gpu, exports):
+    x = torch.tensor([[1, 200]], dtype=torch.uint8)
+    for model in [Calling(lambda module, x: x.T[1:].float() / 255), Calling(lambda module, x: (x * 2).float())]:
+        assert_close(gpu.module(model)(x), model(x))
 
 
 def test_a_failed_export_gives_more_than_its_first_line(gpu, exports):

@@ -98,8 +98,14 @@ impl Launch {
     /// Queues the launch, and makes a tensor on the device for each output that was given none.
     pub fn resident(self) -> Result<HashMap<String, Tensor>> {
         self.graph.0.lease.commands.check_room(self.host_bytes())?;
+        self.check_can_stay()?;
         let purpose = self.purpose(false);
         Ok(self.send(purpose, |_| true)?.1)
+    }
+
+    fn check_can_stay(&self) -> Result<()> {
+        let checked = &self.graph.0.version.lock().checked;
+        (0..checked.outputs().len()).try_for_each(|output| checked.check_can_stay(output))
     }
 
     fn purpose(&self, all_comes_back: bool) -> Purpose {
@@ -180,11 +186,15 @@ fn prepare(
     let mut request =
         LaunchGraphRequest { handle: *handle, repeat_count: arguments.times, ..Default::default() };
     let mut new_outputs = Vec::new();
-    for ((name, spec), target) in checked.output_names().zip(&*specs).zip(targets) {
+    for (output, ((name, spec), target)) in checked.output_names().zip(&*specs).zip(targets).enumerate() {
         let handle = match target {
-            Some(tensor) => tensor
-                .handle_for(lease, spec)
-                .map_err(|error| error.within(format_args!("output {}", Quoted(name))))?,
+            None if checked.is_shaped_by_data(checked.outputs()[output]) => continue,
+            Some(tensor) => {
+                checked.check_can_stay(output)?;
+                tensor
+                    .handle_for(lease, spec)
+                    .map_err(|error| error.within(format_args!("output {}", Quoted(name))))?
+            }
             None if stays(spec) => lease.new_handle(),
             None => continue,
         };

@@ -42,6 +42,7 @@ impl Graph {
                 "the graph has no outputs and writes no state; name at least one node as an output"
             );
         }
+        graph.find_stages()?;
         graph.find_shape_values()?;
         graph.try_shapes()?;
         Ok(graph)
@@ -111,7 +112,8 @@ impl Graph {
         self.inputs.len() + self.nodes.len() - 1
     }
 
-    fn find_shape_values(&mut self) -> Result<()> {
+    /// Marks the values that the host must know, and computes itself.
+    pub(super) fn shape_values(&self) -> Vec<bool> {
         let mut decides = vec![false; self.inputs.len() + self.nodes.len()];
         for (value, node) in self.results().rev() {
             for (position, input) in node.inputs.iter().enumerate() {
@@ -119,10 +121,15 @@ impl Graph {
                 if let Some(input) =
                     input.filter(|_| role == Role::Value || (role == Role::Data && decides[value]))
                 {
-                    decides[input] = true;
+                    decides[input] = !self.is_read_back(input);
                 }
             }
         }
+        decides
+    }
+
+    fn find_shape_values(&mut self) -> Result<()> {
+        let decides = self.shape_values();
         if let Some(&state) = self.states.iter().find(|&&state| decides[state]) {
             refuse!(
                 InvalidGraph,

@@ -25,7 +25,9 @@ pub(super) fn evaluate(
             Some(values) => values,
             None => return Ok(None),
         },
-        Primitive::Alias => return pick(result, positions.map(|position| Ok((operands[0], position)))),
+        Primitive::Alias | Primitive::Choice(_) => {
+            return pick(result, positions.map(|position| Ok((operands[0], position))));
+        }
         Primitive::Move(Move::View { offset, strides }) => {
             return pick(
                 result,
@@ -88,6 +90,7 @@ fn apply(function: Elementwise, operands: &[&HostTensor], result: &TensorSpec) -
         });
         match domain {
             Domain::Int => Scalar::Int(function.of_ints(x.to(), y.to(), z.to())),
+            Domain::U64 => Scalar::Unsigned(function.of_u64s(x.to(), y.to(), z.to())),
             Domain::F32 | Domain::F64 => Scalar::Float(function.of_floats(x.to(), y.to(), z.to())),
         }
     };
@@ -118,16 +121,22 @@ fn gathered(operands: &[&HostTensor], axis: usize, position: u64) -> Result<u64>
     Ok((position / inner / count * extent + row) * inner + position % inner)
 }
 
-/// Folds only the reductions that shapes need: sums, maxima and minima of a short vector of integers.
+/// Folds only the reductions that shapes need: sums, products, maxima and minima of a short vector of integers.
 fn reduce_integers(reduction: &Reduction, operand: &HostTensor) -> Option<Vec<Scalar>> {
     let length: u64 = reduction.axes.iter().map(|&axis| operand.shape()[axis]).product();
-    if !operand.dtype().is_integer() || length != operand.spec().elements() || length > MAX_FOLDED_ELEMENTS {
+    if operand.dtype().domain() != Domain::Int
+        || length != operand.spec().elements()
+        || length > MAX_FOLDED_ELEMENTS
+    {
         return None;
     }
     let values: Vec<i64> = operand.scalars().map(Scalar::to).collect();
     let sum = |values: &[i64]| Scalar::Int(values.iter().fold(0, |sum, &value| sum.wrapping_add(value)));
     Some(match reduction.kind {
         ReductionKind::Sum => vec![sum(&values)],
+        ReductionKind::Product => {
+            vec![Scalar::Int(values.iter().fold(1, |product, &value| product.wrapping_mul(value)))]
+        }
         ReductionKind::Max => vec![Scalar::Int(*values.iter().max()?)],
         ReductionKind::Min => vec![Scalar::Int(*values.iter().min()?)],
         ReductionKind::CumSum { exclusive, reverse: false } => {

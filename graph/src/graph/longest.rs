@@ -9,17 +9,22 @@ use crate::{DType, Dim, Error, InputDef, Known, Reason, Result, TensorSpec};
 /// A model that takes this many times a short length has no limit that a request could meet.
 const ENDLESS: u64 = 1 << 19;
 
-/// What an input holds, as far as its name tells.
+/// What an input holds, as far as its name and its type tell.
 #[derive(Clone, Copy, PartialEq)]
 pub enum InputKind {
     Mask,
     Positions,
     /// The count of each row's tokens.
     Lengths,
+    Pixels,
     Data,
 }
 
 impl InputKind {
+    pub fn are_pixels(dtype: DType, rank: usize) -> bool {
+        dtype == DType::U8 && rank >= 3
+    }
+
     pub fn of(input: &InputDef) -> Self {
         let name = input.name.to_lowercase();
         let has_word = |words: &[&str]| {
@@ -27,6 +32,8 @@ impl InputKind {
         };
         if has_word(&["mask", "masks"]) || name.ends_with("mask") {
             InputKind::Mask
+        } else if Self::are_pixels(input.dtype, input.shape.len()) {
+            InputKind::Pixels
         } else if !input.dtype.is_integer() {
             InputKind::Data
         } else if has_word(&["pos", "position", "positions"]) {

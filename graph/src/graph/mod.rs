@@ -8,11 +8,13 @@ mod fold;
 mod longest;
 mod races;
 mod sort;
+mod stages;
 
 use serde::{Deserialize, Serialize};
 
 pub use concrete::{Concrete, FUSED_MARK};
 pub use longest::InputKind;
+pub use stages::Stage;
 
 use crate::ops::{Gemm, Kernel, Movement, Op, Role};
 use crate::{Dim, InputDef, Part, TensorSpec, ValueId};
@@ -31,6 +33,12 @@ pub struct Graph {
     donated: Vec<ValueId>,
     /// For each value, whether its elements decide a shape.
     decides_shape: Vec<bool>,
+    /// The values that decide a shape and are computed on the device, in order.
+    read_back: Vec<ValueId>,
+    /// The stage of each value. It is empty if nothing is read back.
+    stages: Vec<u8>,
+    /// This is set for a stage, whose inputs come from the earlier ones.
+    takes_any_shapes: bool,
     pub no_fuse: bool,
 }
 
@@ -48,10 +56,14 @@ pub struct Node {
 impl Node {
     /// Returns the inputs whose elements the node reads or writes when it runs.
     pub fn operands(&self) -> impl Iterator<Item = ValueId> + Clone {
+        self.inputs_in_role(Role::Data)
+    }
+
+    fn inputs_in_role(&self, role: Role) -> impl Iterator<Item = ValueId> + Clone {
         self.inputs
             .iter()
             .enumerate()
-            .filter(|&(position, _)| self.op.role(position) == Role::Data)
+            .filter(move |&(position, _)| self.op.role(position) == role)
             .filter_map(|(_, input)| *input)
     }
 

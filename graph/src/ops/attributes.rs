@@ -58,6 +58,28 @@ impl<'a> Attributes<'a> {
         }
     }
 
+    /// Reads text that must be one of these words, and returns what that stands for.
+    pub fn choice<T: Copy>(&mut self, name: &'static str, words: &[(&str, T)]) -> Result<Option<T>> {
+        self.text(name)?.map(|given| meaning(name, given, words)).transpose()
+    }
+
+    pub fn numbers(&mut self, name: &'static str) -> Result<Option<Vec<f64>>> {
+        match self.take(name)? {
+            None => Ok(None),
+            Some(Attribute::Floats(values)) => Ok(Some(values.clone())),
+            Some(Attribute::Ints(values)) => Ok(Some(values.iter().map(|&value| value as f64).collect())),
+            Some(_) => refuse!(InvalidGraph, "{name} must be a list of numbers"),
+        }
+    }
+
+    /// Reads a whole number of 1 or more.
+    pub fn count(&mut self, name: &'static str) -> Result<Option<u64>> {
+        match self.int(name)? {
+            Some(count @ ..1) => refuse!(InvalidGraph, "{name} is {count}; make it 1 or more"),
+            count => Ok(count.map(|count| count as u64)),
+        }
+    }
+
     /// Reads a list whose items may be numbers or text.
     pub fn texts(&mut self, name: &'static str) -> Result<Option<Vec<String>>> {
         Ok(Some(match self.take(name)? {
@@ -126,4 +148,14 @@ impl<'a> Attributes<'a> {
 
 pub(super) fn required<T>(attribute: Option<T>, name: &str) -> Result<T> {
     attribute.ok_or_else(|| Reason::InvalidGraph.error(format!("the attribute {name} is missing; add it")))
+}
+
+pub(super) fn meaning<T: Copy>(name: &str, given: &str, words: &[(&str, T)]) -> Result<T> {
+    match words.iter().find(|(word, _)| *word == given) {
+        Some(&(_, meaning)) => Ok(meaning),
+        None => {
+            let known = Vec::from_iter(words.iter().map(|(word, _)| format!("{word:?}"))).join(" or ");
+            refuse!(InvalidGraph, "{name} is {}; write {known}", Quoted(given))
+        }
+    }
 }

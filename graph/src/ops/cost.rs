@@ -18,3 +18,15 @@ impl Default for Cost {
         Self { dtype: DType::F32, flops: 0.0, bytes_moved: 0.0, products: 0.0 }
     }
 }
+
+impl Cost {
+    /// The cost of work that only moves this many bytes.
+    pub fn moving(bytes_moved: f64) -> Self {
+        Self { bytes_moved, ..Self::default() }
+    }
+}
+
+/// Counts the points of a space that may be too large for an integer.
+pub(super) fn volume(extents: &[u64]) -> f64 {
+    extents.iter().map(|&extent| extent as f64).product()
+}

@@ -5,10 +5,10 @@ use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 use serde::{Deserialize, Serialize};
 
 use super::Inputs;
-use super::attributes::Attributes;
+use super::attributes::{Attributes, required};
 use super::signature::{MANY, Resolved, Row, Signature};
 use super::type_rule::{Accepts, common_dtype};
-use crate::{DType, Dims, Domain, Quoted, Result, TensorSpec, broadcast, refuse};
+use crate::{DType, Dims, Domain, Result, TensorSpec, broadcast, refuse};
 
 macro_rules! functions {
     (plain: $($plain:ident)*; others: $($other:ident)*;) => {
@@ -37,25 +37,27 @@ macro_rules! functions {
 
 functions! {
     plain: Add Sub Mul Div Pow Equal Less LessOrEqual Greater GreaterOrEqual And Or Where
-        Not Neg Abs Relu Reciprocal Floor Ceil Sqrt Exp Log Sigmoid Tanh Erf Sin Cos;
-    others: Min Max Clip Gelu GeluTanh Cast;
+        Not Neg Abs Relu Reciprocal Floor Ceil Sqrt Exp Log Sigmoid Tanh Erf Sin Cos
+        Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh Log1p Expm1 Round Sign BitwiseAnd BitwiseOr BitwiseXor BitwiseNot;
+    others: Min Max Clip Gelu GeluTanh Cast ShiftLeft ShiftRight Modulo Remainder;
 }
 
 use Elementwise::*;
 
 fn gelu(given: &mut Attributes) -> Result<Elementwise> {
-    match given.text("approximate")? {
-        None | Some("none") => Ok(Gelu),
-        Some("tanh") => Ok(GeluTanh),
-        Some(other) => refuse!(InvalidGraph, "approximate is {}; write \"none\" or \"tanh\"", Quoted(other)),
-    }
+    Ok(given.choice("approximate", &[("none", Gelu), ("tanh", GeluTanh)])?.unwrap_or(Gelu))
+}
+
+fn shift(given: &mut Attributes) -> Result<Elementwise> {
+    required(given.choice("direction", &[("LEFT", ShiftLeft), ("RIGHT", ShiftRight)])?, "direction")
 }
 
 impl Elementwise {
     pub fn arity(self) -> usize {
         match self {
             Where | Clip => 3,
-            Add | Sub | Mul | Div | Pow | Min | Max | And | Or => 2,
+            Add | Sub | Mul | Div | Pow | Min | Max | And | Or | Modulo | Remainder => 2,
+            BitwiseAnd | BitwiseOr | BitwiseXor | ShiftLeft | ShiftRight => 2,
             _ if self.compares() => 2,
             _ => 1,
         }
@@ -67,6 +69,12 @@ impl Elementwise {
 
     pub fn is_transcendental(self) -> bool {
         matches!(self, Pow | Exp | Log | Sigmoid | Tanh | Erf | Sin | Cos | Gelu | GeluTanh)
+            || matches!(self, Tan | Asin | Acos | Atan | Sinh | Cosh | Asinh | Acosh | Atanh | Log1p | Expm1)
+    }
+
+    /// Whether the smallest difference in an operand can make a large one in the result.
+    pub fn jumps(self) -> bool {
+        self.compares() || matches!(self, Floor | Ceil | Round | Sign | Modulo | Remainder)
     }
 
     /// Returns the type in which the function is computed. A boolean operand fits any, so then the result decides.
@@ -105,6 +113,24 @@ impl Elementwise {
             Erf => libm::erf(x),
             Sin => x.sin(),
             Cos => x.cos(),
+            Tan => x.tan(),
+            Asin => x.asin(),
+            Acos => x.acos(),
+            Atan => x.atan(),
+            Sinh => x.sinh(),
+            Cosh => x.cosh(),
+            Asinh => libm::asinh(x),
+            Acosh => libm::acosh(x),
+            Atanh => libm::atanh(x),
+            Log1p => x.ln_1p(),
+            Expm1 => x.exp_m1(),
+            Round => x.round_ties_even(),
+            Sign => choose(x == 0.0, 0.0, x.signum()),
+            Remainder => x % y,
+            Modulo => match x % y {
+                0.0 => 0_f64.copysign(y),
+                rest => choose((rest < 0.0) == (y < 0.0), rest, rest + y),
+            },
             Gelu => 0.5 * x * (1.0 + libm::erf(x * FRAC_1_SQRT_2)),
             GeluTanh => {
                 0.5 * x * (1.0 + (FRAC_2_SQRT_PI * FRAC_1_SQRT_2 * (x + 0.044715 * x * x * x)).tanh())
@@ -114,7 +140,7 @@ impl Elementwise {
         }
     }
 
-    /// Integers wrap around. Division truncates, and by zero it gives 0.
+    /// Integers wrap around. Division truncates, and by zero it gives 0 and leaves all as the remainder.
     #[inline(always)]
     pub fn of_ints(self, x: i64, y: i64, z: i64) -> i64 {
         match self {
@@ -135,8 +161,38 @@ impl Elementwise {
             Neg => x.wrapping_neg(),
             Abs => x.wrapping_abs(),
             Relu => x.max(0),
+            Sign => x.signum(),
+            Remainder | Modulo if y == 0 => x,
+            Remainder => x.wrapping_rem(y),
+            Modulo => match x.wrapping_rem(y) {
+                rest if rest != 0 && (rest < 0) != (y < 0) => rest + y,
+                rest => rest,
+            },
+            BitwiseAnd => x & y,
+            BitwiseOr => x | y,
+            BitwiseXor => x ^ y,
+            BitwiseNot => !x,
+            ShiftLeft => x.unbounded_shl(y.try_into().unwrap_or(u32::MAX)),
+            ShiftRight => x.unbounded_shr(y.try_into().unwrap_or(u32::MAX)),
             Cast => x,
             _ => self.decide(x, y, 0).into(),
+        }
+    }
+
+    /// The functions that are not named here give the same bits as for an i64.
+    #[inline(always)]
+    pub fn of_u64s(self, x: u64, y: u64, z: u64) -> u64 {
+        match self {
+            Div => x.checked_div(y).unwrap_or(0),
+            Remainder | Modulo => x.checked_rem(y).unwrap_or(x),
+            Min => x.min(y),
+            Max => x.max(y),
+            Clip => x.max(y).min(z),
+            Abs | Relu => x,
+            Sign => x.min(1),
+            ShiftRight => x.unbounded_shr(y.try_into().unwrap_or(u32::MAX)),
+            _ if self.compares() => self.decide(x, y, 0).into(),
+            _ => self.of_ints(x as i64, y as i64, z as i64) as u64,
         }
     }
 
@@ -170,7 +226,10 @@ impl Elementwise {
             }
             Equal => common_dtype(inputs, Accepts::NumbersOrBooleans),
             Not | And | Or => common_dtype(inputs, Accepts::Booleans),
-            Neg | Abs | Relu => common_dtype(inputs, Accepts::Numbers),
+            BitwiseAnd | BitwiseOr | BitwiseXor | BitwiseNot | ShiftLeft | ShiftRight => {
+                common_dtype(inputs, Accepts::Integers)
+            }
+            Neg | Abs | Relu | Sign => common_dtype(inputs, Accepts::Numbers),
             _ if self.arity() > 1 => common_dtype(inputs, Accepts::Numbers),
             _ => common_dtype(inputs, Accepts::Floats),
         }?;
@@ -187,6 +246,8 @@ impl Signature for Elementwise {
         ("Max", 1..=MANY, |_| Ok(Max)),
         ("Clip", 1..=3, |_| Ok(Clip)),
         ("Gelu", 1..=1, gelu),
+        ("BitShift", 2..=2, shift),
+        ("Mod", 2..=2, |given| Ok(if given.flag("fmod")? { Remainder } else { Modulo })),
     ];
 
     fn dtype(&self, inputs: &[DType], _: usize) -> DType {

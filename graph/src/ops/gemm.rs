@@ -88,6 +88,11 @@ impl Gemm {
         })
     }
 
+    /// Whether a product of these operands has to be a loop.
+    pub fn has_no_library(operands: DType) -> bool {
+        operands.is_integer() && operands != DType::I8
+    }
+
     /// Returns the whole factor on the product: `alpha` times both scales.
     pub fn factor(&self) -> f64 {
         self.alpha * self.scale_a * self.scale_b
@@ -103,13 +108,13 @@ impl Gemm {
                 wanted.unwrap_or(F32)
             }
             (I8, I8, None | Some(I32)) => I32,
-            (a, _, Some(wanted)) if wanted != a || a.size() == 1 => {
+            (a, _, Some(wanted)) if wanted != a || a.is_fp8() || a == I8 => {
                 refuse!(
                     TypeMismatch,
                     "a product of {a} cannot be {wanted}; fp8 gives f32, f16 or bf16, i8 gives i32, and the others their own type"
                 )
             }
-            _ => common_dtype(&inputs[..2], Accepts::Floats)?,
+            _ => common_dtype(&inputs[..2], Accepts::Numbers)?,
         };
         if let Some(c) = inputs.get(2).filter(|&&c| c != dtype) {
             refuse!(TypeMismatch, "C is {c} and the product is {dtype}; convert C");
@@ -119,7 +124,9 @@ impl Gemm {
         }
         let (holder, held): (_, fn(f64) -> f64) = match dtype {
             F64 => (F64, |scalar| scalar),
-            I32 => (I32, |scalar| if f64::from(scalar as i32) == scalar { scalar } else { f64::NAN }),
+            _ if dtype.is_integer() => {
+                (I32, |scalar| if f64::from(scalar as i32) == scalar { scalar } else { f64::NAN })
+            }
             _ => (F32, |scalar| f64::from(scalar as f32)),
         };
         for (name, scalar) in
@@ -139,6 +146,9 @@ impl Gemm {
     /// Estimates the work for operands that have passed the shape rule.
     pub fn cost(&self, operands: &[&TensorSpec]) -> Cost {
         let Ok(GemmShape { m, n, k, batch, result }) = self.shape(operands) else { return Cost::default() };
+        if Self::has_no_library(operands[0].dtype()) {
+            return Cost::moving(result.bytes() as f64 * k as f64);
+        }
         let count = batch.iter().product::<u64>() as f64;
         let bytes = |operand: &TensorSpec, rows: u64, columns: u64| {
             let matrices = (operand.elements() / (rows * columns).max(1)) as f64;

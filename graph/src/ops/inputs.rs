@@ -36,7 +36,7 @@ impl<'a> Inputs<'a> {
             None => refuse!(
                 InvalidGraph,
                 "{name} must be known before the graph runs. Compute it from constants, shapes and inline inputs, \
-                 in tensors of up to {MAX_FOLDED_ELEMENTS} elements, with no GEMM, kernel, sort, ArgMax, ArgMin or reduction of floats"
+                 in tensors of up to {MAX_FOLDED_ELEMENTS} elements"
             ),
         }
     }
@@ -105,4 +105,11 @@ pub(super) fn extents(numbers: &[i64]) -> Result<Vec<u64>> {
         Some(number) => refuse!(ShapeMismatch, "an extent is {number}; none may be negative"),
         None => Ok(numbers.iter().map(|&number| number as u64).collect()),
     }
+}
+
+pub(super) fn check_one_number(name: &str, spec: &TensorSpec) -> Result<()> {
+    if spec.elements() != 1 {
+        refuse!(ShapeMismatch, "{name} is {spec}; make it one number");
+    }
+    Ok(())
 }

@@ -9,11 +9,11 @@ use super::bounds::Bounds;
 use super::elementwise::broadcast_or_refuse;
 use super::inputs::{axis, distinct_axes, extents};
 use super::signature::{MANY, Resolved, Row, Signature};
-use super::type_rule::{Accepts, common_dtype};
+use super::type_rule::{Accepts, check_indices, common_dtype};
 use super::{Inputs, Role};
 use crate::limits::MAX_FOLDED_ELEMENTS;
 use crate::spec::check_rank;
-use crate::{DType, Dims, Part, Result, TensorSpec, broadcast_strides, dense_strides, refuse};
+use crate::{Dims, Part, Result, TensorSpec, broadcast_strides, dense_strides, refuse};
 
 /// A list that is `None` here may come as an input instead.
 type Ints = Option<Vec<i64>>;
@@ -257,9 +257,7 @@ fn concat(inputs: &Inputs, axis: usize) -> Result<(Vec<u64>, Resolved<Move>)> {
 }
 
 fn gather(shape: &[u64], indices: &TensorSpec, axis: usize) -> Result<(Vec<u64>, Resolved<Move>)> {
-    if ![DType::I32, DType::I64].contains(&indices.dtype()) {
-        refuse!(TypeMismatch, "the indices are {}; make them i32 or i64", indices.dtype());
-    }
+    check_indices(indices.dtype())?;
     Ok((
         [&shape[..axis], indices.shape(), &shape[axis + 1..]].concat(),
         Resolved::Computed(Move::Gather { axis }),

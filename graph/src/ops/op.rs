@@ -7,10 +7,12 @@ use serde::{Deserialize, Serialize};
 use super::attributes::Attributes;
 use super::signature::{Resolved, Signature};
 use super::{
-    Attention, Cast, CheckMask, CheckOverflow, Elementwise, Gemm, Generator, Inputs, Kernel, Movement,
-    Primitive, ReductionOp, Role, SortingOp, StateOp,
+    Activation, ArrangementOp, Attention, Cast, CheckMask, CheckOverflow, Choice, ConvolutionOp, Einsum,
+    Elementwise, Gemm, Generator, GridSample, Inputs, Kernel, Movement, Normalization, PoolOp, Primitive,
+    QuantizationOp, RandomOp, RecurrentOp, ReductionOp, ResizeOp, Role, Rotary, ScatterOp, SelectionOp,
+    SortingOp, StateOp,
 };
-use crate::{DType, Result, TensorSpec};
+use crate::{DType, Known, Part, Result, TensorSpec};
 
 /// An operation's own spelling of its name, the number of its inputs, and what its attributes make of it.
 pub(super) type Parsed = (&'static str, RangeInclusive<usize>, Result<Op>);
@@ -73,11 +75,45 @@ families! {
     Sorting(SortingOp) => Primitive::Sorting,
     Attention(Attention) => Primitive::Attention,
     Movement(Movement) => Primitive::Move,
+    Activation(Activation) => Primitive::Activation,
+    Convolution(Box<ConvolutionOp>) => Primitive::Convolution,
+    Pool(PoolOp) => Primitive::Pool,
+    Normalization(Normalization) => Primitive::Normalization,
+    Resize(Box<ResizeOp>) => Primitive::Resize,
+    GridSample(GridSample) => Primitive::GridSample,
+    Arrangement(ArrangementOp) => Primitive::Arrangement,
+    Scatter(ScatterOp) => Primitive::Scatter,
+    Einsum(Einsum) => Primitive::Contraction,
+    Quantization(QuantizationOp) => Primitive::Quantization,
+    Recurrent(Box<RecurrentOp>) => Primitive::Recurrent,
+    Random(RandomOp) => Primitive::Random,
+    Rotary(Rotary) => Primitive::Rotary,
+    Selection(SelectionOp) => Primitive::Selection,
+    Choice(Choice) => Primitive::Choice,
     Generator(Generator) => Primitive::Sequence,
     CheckOverflow(CheckOverflow) => |rows| Primitive::CheckOverflow { rows },
     CheckMask(CheckMask) => |()| Primitive::CheckMask,
     State(StateOp) => Primitive::State,
     Kernel(Box<Kernel>) => Primitive::Kernel,
+}
+
+impl Op {
+    /// Applies the shape rule to inputs that belong to no graph.
+    pub fn result_spec(&self, inputs: &[Option<Known>], part: Part) -> Result<TensorSpec> {
+        let values = Vec::from_iter(inputs.iter().flatten().cloned());
+        let mut numbers = 0..;
+        let ids = Vec::from_iter(inputs.iter().map(|input| input.as_ref().and_then(|_| numbers.next())));
+        self.resolve(&Inputs { values: &values, ids: &ids, part }).map(|(spec, _)| spec)
+    }
+
+    /// Whether the host computes a result of this type from small operands that it knows.
+    pub(crate) fn can_be_folded(&self, dtype: DType) -> bool {
+        match self {
+            Op::Reduction(op) => op.kind().can_be_folded() && dtype.is_integer(),
+            Op::Generator(_) | Op::Movement(_) | Op::Elementwise(_) | Op::Cast(_) | Op::Choice(_) => true,
+            _ => false,
+        }
+    }
 }
 
 fn parse<F: Signature>(name: &str, given: &mut Attributes, wrap: fn(F) -> Op) -> Option<Parsed> {

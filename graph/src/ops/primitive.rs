@@ -1,7 +1,9 @@
 //! What an operation comes to once its shapes are known. Most variants belong to one family.
 
 use super::{
-    AttentionShape, Cost, Elementwise, Gemm, KernelLaunch, Move, Reduction, Sequence, Sorting, StateChange,
+    Activation, Arrangement, AttentionShape, Contraction, Convolution, Cost, Elementwise, Gemm, GridSample,
+    KernelLaunch, Move, Normalization, Pool, Quantization, Random, Recurrent, Reduction, Resize, Rotary,
+    Scatter, Selection, Sequence, Sorting, StateChange,
 };
 use crate::{HostTensor, Scalar, TensorSpec};
 
@@ -20,6 +22,22 @@ pub enum Primitive {
     Sorting(Sorting),
     Gemm(Gemm),
     Attention(Box<AttentionShape>),
+    Activation(Activation),
+    Convolution(Box<Convolution>),
+    Pool(Pool),
+    Normalization(Normalization),
+    Resize(Resize),
+    GridSample(GridSample),
+    Arrangement(Arrangement),
+    Scatter(Scatter),
+    Contraction(Box<Contraction>),
+    Quantization(Quantization),
+    Recurrent(Box<Recurrent>),
+    Random(Random),
+    Rotary(Rotary),
+    Selection(Selection),
+    /// The result is the operand at this position, and the other is not computed.
+    Choice(usize),
     /// The result is the first operand, and the launch fails unless all of its elements are finite.
     CheckOverflow {
         /// The number of rows that the second operand can exempt from the check, if it applies.
@@ -35,12 +53,23 @@ impl Primitive {
     /// Estimates the work of one run. A caller's kernel may take any time, so it gives `None`.
     pub fn cost(&self, operands: &[&TensorSpec], result: &TensorSpec) -> Option<Cost> {
         let weight = |spec: &TensorSpec| spec.bytes() as f64;
-        let moving = |bytes_moved| Cost { bytes_moved, ..Cost::default() };
+        let moving = Cost::moving;
         Some(match self {
-            Primitive::Alias => Cost::default(),
+            Primitive::Alias | Primitive::Choice(_) => Cost::default(),
             Primitive::Gemm(gemm) => gemm.cost(operands),
             Primitive::Attention(attention) => attention.cost(result.dtype()),
-            Primitive::Reduction(_) => moving(2.0 * weight(operands[0]) + weight(result)),
+            Primitive::Convolution(convolution) => convolution.cost(),
+            Primitive::Pool(pool) => pool.cost(operands[0], result),
+            Primitive::Resize(resize) => resize.cost(operands[0], result),
+            Primitive::GridSample(sample) => sample.cost(result),
+            Primitive::Contraction(contraction) => contraction.cost(result.dtype()),
+            Primitive::Quantization(quantization) => quantization.cost(operands, result),
+            Primitive::Recurrent(recurrent) => recurrent.cost(result),
+            Primitive::Selection(selection) => selection.cost(operands),
+            Primitive::Scatter(_) => moving(2.0 * weight(result) + 8.0 * weight(operands[2])),
+            Primitive::Reduction(_) | Primitive::Normalization(_) => {
+                moving(2.0 * weight(operands[0]) + weight(result))
+            }
             Primitive::Sorting(sorting) => sorting.cost(operands[0]),
             Primitive::Map(function) => {
                 let passes = if function.is_transcendental() { 2.0 } else { 1.0 };

@@ -16,6 +16,7 @@ use crate::{DType, Result, Scalar, TensorSpec, refuse};
 pub enum ReductionKind {
     Sum,
     Mean,
+    Product,
     Max,
     Min,
     ArgMax {
@@ -28,6 +29,11 @@ pub enum ReductionKind {
         exclusive: bool,
         reverse: bool,
     },
+    CumProd {
+        exclusive: bool,
+        reverse: bool,
+    },
+    LogCumSumExp,
     Softmax,
     /// This is layer normalisation if it `centers`, and RMS normalisation otherwise.
     Normalize {
@@ -39,7 +45,7 @@ pub enum ReductionKind {
 impl ReductionKind {
     /// Whether each line becomes one element. The other kinds keep the shape of their input.
     pub fn collapses_axes(self) -> bool {
-        matches!(self, ReductionKind::Sum | ReductionKind::Mean)
+        matches!(self, ReductionKind::Sum | ReductionKind::Mean | ReductionKind::Product)
             || self.picks_an_element()
             || self.gives_a_position()
     }
@@ -47,6 +53,14 @@ impl ReductionKind {
     /// Whether the result is one of the line's elements, as it is.
     pub fn picks_an_element(self) -> bool {
         matches!(self, ReductionKind::Max | ReductionKind::Min)
+    }
+
+    pub(super) fn can_be_folded(self) -> bool {
+        self.picks_an_element()
+            || matches!(
+                self,
+                ReductionKind::Sum | ReductionKind::Product | ReductionKind::CumSum { reverse: false, .. }
+            )
     }
 
     pub fn gives_a_position(self) -> bool {
@@ -91,12 +105,8 @@ impl ReductionOp {
         Self::along(kind, given.int("axis")?.or(Some(0)), given.flag_or("keepdims", true)?)
     }
 
-    fn cumulative_sum(given: &mut Attributes) -> Result<Self> {
-        Self::along(
-            ReductionKind::CumSum { exclusive: given.flag("exclusive")?, reverse: given.flag("reverse")? },
-            given.int("axis")?,
-            true,
-        )
+    fn cumulative(kind: fn(bool, bool) -> ReductionKind, given: &mut Attributes) -> Result<Self> {
+        Self::along(kind(given.flag("exclusive")?, given.flag("reverse")?), given.int("axis")?, true)
     }
 
     fn softmax(given: &mut Attributes) -> Result<Self> {
@@ -116,10 +126,12 @@ impl ReductionOp {
             ReductionKind::Normalize { .. } => {
                 (axis(self.axes.as_ref().map_or(-1, |axes| axes[0]), rank)?..rank).collect()
             }
-            ReductionKind::CumSum { .. } => match inputs.required_ints(&self.axes, 1, "axis")?[..] {
-                [number] => vec![axis(number, rank)?],
-                _ => refuse!(ShapeMismatch, "axis must be one number"),
-            },
+            ReductionKind::CumSum { .. } | ReductionKind::CumProd { .. } => {
+                match inputs.required_ints(&self.axes, 1, "axis")?[..] {
+                    [number] => vec![axis(number, rank)?],
+                    _ => refuse!(ShapeMismatch, "axis must be one number"),
+                }
+            }
             _ => distinct_axes(&inputs.ints(&self.axes, 1, "axes")?.unwrap_or_default(), rank)?,
         };
         if axes.is_empty() && !self.no_axes_means_none {
@@ -136,6 +148,7 @@ impl Signature for ReductionOp {
     const ROWS: &[Row<Self>] = &[
         ("ReduceSum", 1..=2, |given| ReductionOp::reduction(ReductionKind::Sum, given)),
         ("ReduceMean", 1..=2, |given| ReductionOp::reduction(ReductionKind::Mean, given)),
+        ("ReduceProd", 1..=2, |given| ReductionOp::reduction(ReductionKind::Product, given)),
         ("ReduceMax", 1..=2, |given| ReductionOp::reduction(ReductionKind::Max, given)),
         ("ReduceMin", 1..=2, |given| ReductionOp::reduction(ReductionKind::Min, given)),
         ("ArgMax", 1..=1, |given| {
@@ -144,7 +157,15 @@ impl Signature for ReductionOp {
         ("ArgMin", 1..=1, |given| {
             ReductionOp::position(|takes_last| ReductionKind::ArgMin { takes_last }, given)
         }),
-        ("CumSum", 1..=2, ReductionOp::cumulative_sum),
+        ("CumSum", 1..=2, |given| {
+            ReductionOp::cumulative(|exclusive, reverse| ReductionKind::CumSum { exclusive, reverse }, given)
+        }),
+        ("CumProd", 1..=2, |given| {
+            ReductionOp::cumulative(|exclusive, reverse| ReductionKind::CumProd { exclusive, reverse }, given)
+        }),
+        ("LogCumSumExp", 1..=1, |given| {
+            ReductionOp::along(ReductionKind::LogCumSumExp, given.int("axis")?.or(Some(0)), true)
+        }),
         ("Softmax", 1..=1, ReductionOp::softmax),
         ("LayerNormalization", 2..=3, |given| ReductionOp::normalization(true, given)),
         ("RMSNormalization", 2..=2, |given| ReductionOp::normalization(false, given)),
@@ -167,7 +188,9 @@ impl Signature for ReductionOp {
         let kind = self.kind;
         let dtype = match kind {
             ReductionKind::Normalize { .. } => common_dtype(&inputs.dtypes(), Accepts::Floats)?,
-            ReductionKind::Softmax => common_dtype(&[input.dtype()], Accepts::Floats)?,
+            ReductionKind::Softmax | ReductionKind::LogCumSumExp => {
+                common_dtype(&[input.dtype()], Accepts::Floats)?
+            }
             _ if kind.picks_an_element() => common_dtype(&[input.dtype()], Accepts::NumbersOrBooleans)?,
             _ => common_dtype(&[input.dtype()], Accepts::Numbers)?,
         };
@@ -203,14 +226,12 @@ fn result_of_empty_axes(kind: ReductionKind, dtype: DType) -> Result<Scalar> {
         ReductionKind::ArgMax { .. } => {
             refuse!(ShapeMismatch, "the axis is empty, so it has no largest element")
         }
-        ReductionKind::Max if dtype.is_integer() => Scalar::Int(-1 << (8 * dtype.size() - 1)),
-        ReductionKind::Max if dtype.is_float() => Scalar::Float(f64::NEG_INFINITY),
+        ReductionKind::Max => Scalar::lowest(dtype),
         ReductionKind::ArgMin { .. } => {
             refuse!(ShapeMismatch, "the axis is empty, so it has no smallest element")
         }
-        ReductionKind::Min if dtype.is_integer() => Scalar::Int(!(-1 << (8 * dtype.size() - 1))),
-        ReductionKind::Min if dtype.is_float() => Scalar::Float(f64::INFINITY),
-        ReductionKind::Min => Scalar::Int(1),
+        ReductionKind::Min => Scalar::highest(dtype),
+        ReductionKind::Product => Scalar::Int(1),
         ReductionKind::Mean if dtype.is_float() => Scalar::Float(f64::NAN),
         _ => Scalar::Int(0),
     })

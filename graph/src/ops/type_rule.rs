@@ -6,6 +6,7 @@ use crate::{DType, Result, refuse};
 #[derive(Clone, Copy)]
 pub(super) enum Accepts {
     Floats,
+    Integers,
     Numbers,
     Booleans,
     NumbersOrBooleans,
@@ -21,6 +22,7 @@ pub(super) fn common_dtype(inputs: &[DType], accepts: Accepts) -> Result<DType> 
     let is_float = DType::FLOATS.contains(&dtype);
     let (fits, wanted) = match accepts {
         Accepts::Floats => (is_float, "f64, f32, f16 or bf16"),
+        Accepts::Integers => (dtype.is_integer(), "an integer"),
         Accepts::Numbers => (is_float || dtype.is_integer(), "an integer, f64, f32, f16 or bf16"),
         Accepts::Booleans => (dtype == DType::Bool, "bool"),
         Accepts::NumbersOrBooleans => (!dtype.is_fp8(), "any type but fp8"),
@@ -30,4 +32,11 @@ pub(super) fn common_dtype(inputs: &[DType], accepts: Accepts) -> Result<DType> 
         refuse!(TypeMismatch, "an operand is {dtype}, where {wanted} is needed; cast it");
     }
     Ok(dtype)
+}
+
+pub(super) fn check_indices(dtype: DType) -> Result<()> {
+    if ![DType::I32, DType::I64].contains(&dtype) {
+        refuse!(TypeMismatch, "the indices are {dtype}; make them i32 or i64");
+    }
+    Ok(())
 }

@@ -24,6 +24,11 @@ const TYPES: [(DType, &str, DataType); DType::ALL.len()] = [
     (DType::BF16, "BF16", DataType::TypeBf16),
     (DType::F64, "FP64", DataType::TypeFp64),
     (DType::I8, "INT8", DataType::TypeInt8),
+    (DType::I16, "INT16", DataType::TypeInt16),
+    (DType::U8, "UINT8", DataType::TypeUint8),
+    (DType::U16, "UINT16", DataType::TypeUint16),
+    (DType::U32, "UINT32", DataType::TypeUint32),
+    (DType::U64, "UINT64", DataType::TypeUint64),
     (DType::Bool, "BOOL", DataType::TypeBool),
     (DType::F8E4M3, "FP8E4M3", DataType::TypeInvalid),
     (DType::F8E5M2, "FP8E5M2", DataType::TypeInvalid),
@@ -239,8 +244,11 @@ fn values(input: &mut InferInputTensor, raw: Option<Bytes>) -> Result<HostTensor
         (None, DType::F64) => HostTensor::new(shape, contents.fp64_contents),
         (None, DType::F32) => HostTensor::new(shape, contents.fp32_contents),
         (None, DType::I64) => HostTensor::new(shape, contents.int64_contents),
-        (None, DType::I32) => HostTensor::new(shape, contents.int_contents),
-        (None, DType::I8) => HostTensor::new(shape, contents.int_contents)?.convert(DType::I8),
+        (None, DType::U64) => HostTensor::new(shape, contents.uint64_contents),
+        (None, dtype) if dtype.is_unsigned() => {
+            HostTensor::new(shape, contents.uint_contents)?.convert(dtype)
+        }
+        (None, dtype) if dtype.is_integer() => HostTensor::new(shape, contents.int_contents)?.convert(dtype),
         (None, DType::Bool) => {
             HostTensor::new(shape, Vec::from_iter(contents.bool_contents.into_iter().map(Bool::from)))
         }

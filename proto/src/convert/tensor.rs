@@ -19,6 +19,11 @@ impl From<DType> for v1::DataType {
             DType::I32 => Self::I32,
             DType::I64 => Self::I64,
             DType::Bool => Self::Bool,
+            DType::I16 => Self::I16,
+            DType::U8 => Self::U8,
+            DType::U16 => Self::U16,
+            DType::U32 => Self::U32,
+            DType::U64 => Self::U64,
             _ => Self::Unspecified,
         }
     }

@@ -7,12 +7,13 @@ use std::time::Duration;
 
 use telegpu_graph::device::{DeviceInfo, KernelImage, MemoryReport};
 use telegpu_graph::inspection::{KernelSource, RunningNode};
-use telegpu_graph::ops::AttentionShape;
+use telegpu_graph::ops::{AttentionShape, Convolution};
 use telegpu_graph::{DType, Graph, Known, Result};
 use telegpu_shm::Region;
 
 use crate::Charge;
 use crate::ir::{Place, Plan};
+use crate::ops::Library;
 
 /// The part of a back end that prepares plans. It runs nothing on the device, so any thread may use it.
 pub trait Compiler: Send + Sync + 'static {
@@ -24,12 +25,21 @@ pub trait Compiler: Send + Sync + 'static {
         false
     }
 
+    /// Whether a plan may hold that convolution, which is not transposed, as one step.
+    fn has_convolution(&self, _: &Convolution) -> bool {
+        false
+    }
+
     /// Returns the code of each of the plan's segments.
     fn compile(&self, plan: &Plan) -> Result<Vec<Self::Code>>;
 
     /// Plans a graph with the steps that this back end has. `aliased` marks the outputs that are also inputs.
     fn plan(&self, graph: &Graph, inputs: &[Known], aliased: &[bool]) -> Result<Plan> {
-        Plan::new(graph, inputs, aliased, &|shape, dtype| self.has_attention(shape, dtype))
+        let library = Library {
+            has_attention: &|shape, dtype| self.has_attention(shape, dtype),
+            has_convolution: &|shape| self.has_convolution(shape),
+        };
+        Plan::new(graph, inputs, aliased, library)
     }
 }
 

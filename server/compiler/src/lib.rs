@@ -12,3 +12,4 @@ mod passes;
 
 pub use backend::{Allocate, Backend, BadIndex, Bindings, Buffer, Compiled, Compiler, Finished, Work};
 pub use ledger::{Charge, Ledger, Quota};
+pub use ops::Library;

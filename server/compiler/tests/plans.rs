@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use expect_test::{Expect, expect};
+use telegpu_compiler::Library;
 use telegpu_compiler::ir::Plan;
 use telegpu_graph::DType::{Bool, F16, F32, I64};
 use telegpu_graph::{Graph, GraphBuilder, Known};
@@ -13,7 +14,7 @@ fn check(build: impl FnOnce(&GraphBuilder<()>), expected: Expect) {
     let graph = Graph::check(&builder.definition()).unwrap();
     let specs = graph.complete_specs(&vec![None; graph.inputs().len()], &HashMap::new()).unwrap();
     let inputs = Vec::from_iter(specs.into_iter().map(Known::from));
-    let plan = Plan::new(&graph, &inputs, &vec![false; graph.outputs().len()], &|_, _| true).unwrap();
+    let plan = Plan::new(&graph, &inputs, &vec![false; graph.outputs().len()], Library::COMPLETE).unwrap();
     expected.assert_eq(&plan.to_string());
 }
 
@@ -460,7 +461,54 @@ fn layers_of_packed_attention_check_their_lengths_once() {
     let graph = Graph::check(&builder.definition()).unwrap();
     let specs = graph.complete_specs(&[None, None], &HashMap::new()).unwrap();
     let inputs = Vec::from_iter(specs.into_iter().map(Known::from));
-    let plan = Plan::new(&graph, &inputs, &[false], &|_, _| true).unwrap().to_string();
+    let plan = Plan::new(&graph, &inputs, &[false], Library::COMPLETE).unwrap().to_string();
     // One step sums the lengths, one checks the total, and one writes the bounds.
     assert_eq!([": loop", ": attention"].map(|step| plan.matches(step).count()), [3, 3], "{plan}");
+}
+
+#[test]
+fn channels_stay_last_and_convolutions_take_in_what_follows_them() {
+    let build = |graph: &GraphBuilder<()>| {
+        let convolve = |x, name: &str, taps: u64| {
+            let weights = graph.input(name, F16, [8, taps, taps, 8]).transpose(&[0, 3, 1, 2]);
+            let bias = graph.input(&format!("{name}_bias"), F16, [8]);
+            graph.op("Conv", [x, weights, bias]).with("pads", [taps as i64 / 2; 4])
+        };
+        let stem = convolve(graph.input("x", F16, [1, 8, 8, 8]), "stem", 3).relu();
+        let pooled = graph
+            .op("MaxPool", [stem])
+            .with("kernel_shape", [3, 3])
+            .with("strides", [2, 2])
+            .with("pads", [1; 4]);
+        let block = (convolve(convolve(pooled, "narrow", 1).relu(), "wide", 3) + pooled).relu();
+        graph.op("GlobalAveragePool", [block]).output("y");
+    };
+    check(
+        build,
+        expect![[r#"
+            task 0: loop 64 8
+              r0: f16 = in0[1, 64]
+              tmp0[8, 1] = r0
+            task 1 after [0]: convolution of tmp0 and in1, bias in2, Relu -> tmp1
+            task 2 after [1]: loop 4 4 reduce 3 reduce 3 8
+              r0: bool = [2, 0, 1, 0, 0]-1 in 0..8
+              r1: bool = [0, 2, 0, 1, 0]-1 in 0..8
+              r2: bool = And r0 r1
+              r3: f16 = tmp1[128, 16, 64, 8, 1]-72 if r2
+              r4: f16 = -inf
+              r5: f16 = Where r2 r3 r4
+              r6: f16 = reduce Max r5
+              tmp0[32, 8, 0, 0, 1] = r6
+            task 3 after [2]: gemm 1×16×8×8 of tmp0[0, 8, 1] and in3[0, 8, 1]ᵀ, bias in4, Relu -> tmp1
+            task 4 after [3]: convolution of tmp1 and in5, plus tmp0, bias in6, Relu -> tmp2
+            task 5 after [4]: loop reduce 16 8
+              r0: f16 = tmp2[8, 1]
+              r1: f32 = reduce Sum r0
+              r2: f32 = 16.0
+              r3: f32 = Div r1 r2
+              r4: f16 = r3
+              out0[0, 1] = r4
+            scratch [1024, 1024, 256]
+        "#]],
+    );
 }

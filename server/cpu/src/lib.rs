@@ -4,7 +4,9 @@
 mod gemm;
 mod loops;
 mod memory;
+mod scatter;
 mod stream;
+mod suppression;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -196,7 +198,11 @@ fn run(segment: &Segment, tasks: Range<usize>, bindings: &CapturedBindings) -> R
             Step::Literal(value, place) => {
                 bindings.memory(*place)?.write::<u8>()[..value.bytes().len()].copy_from_slice(value.bytes())
             }
-            Step::Attention(_) => refuse!(Internal, "the plan was made for another back end"),
+            Step::Scatter(step) => scatter::run(step, bindings)?,
+            Step::Suppression(step) => suppression::run(step, bindings)?,
+            Step::Attention(_) | Step::Convolution(_) => {
+                refuse!(Internal, "the plan was made for another back end")
+            }
             Step::Kernel(_) => refuse!(Unsupported, "the CPU back end cannot run a CUDA kernel"),
         }
     }

@@ -3,8 +3,8 @@
 use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Duration;
 
-use telegpu_compiler::ir::GemmStep;
 use telegpu_compiler::{Allocate, Backend, Bindings, Charge, Compiled, Finished, Work};
 use telegpu_graph::Result;
 use telegpu_graph::device::{DeviceInfo, KernelImage, MemoryReport};
@@ -15,10 +15,10 @@ use crate::code::{Code, CudaCompiler};
 use crate::driver::{Device, DeviceBuffer, Event, PinnedRange, Pool, Stream};
 use crate::instance::{Instance, Recorder};
 use crate::libraries::Selection;
-use crate::matmul::{Bench, Matmul};
 use crate::program::{Launcher, Options, Program};
 use crate::rates;
 use crate::timing::{Circumstances, Fence, Timers};
+use crate::tuning::{Bench, LONGEST_CALL};
 
 /// From this size on, asking the driver for its free memory costs little beside the work to come.
 const ASK_FIRST_BYTES: u64 = 256 << 20;
@@ -68,9 +68,13 @@ impl Cuda {
         Recorder { launcher: &self.launcher, stream: &self.capture_stream }
     }
 
-    fn untuned_gemm<'p>(&self, program: &'p Program) -> Option<(&'p GemmStep, &'p Matmul)> {
-        program.gemms().find(|(step, matmul)| {
-            self.launcher.blas.has_untried_algorithms(matmul, self.info.rates.estimate(step.cost()))
+    /// Returns a task that has an algorithm left to try, with its estimated time.
+    fn untuned_task(&self, program: &Program) -> Option<(usize, Duration)> {
+        let calls = program.segment.body().filter(|&task| program.tasks[task].calls_a_library());
+        let mut estimated =
+            calls.map(|task| (task, self.info.rates.estimate(program.segment.tasks[task].step.cost())));
+        estimated.find(|&(task, estimate)| {
+            estimate <= LONGEST_CALL && self.launcher.has_untried_algorithms(&program.tasks[task])
         })
     }
 
@@ -170,14 +174,13 @@ impl Backend for Cuda {
     }
 
     fn has_untried_algorithms(&self, program: &Rc<Program>) -> bool {
-        self.untuned_gemm(program).is_some()
+        self.untuned_task(program).is_some()
     }
 
     fn try_an_algorithm(&self, program: &Rc<Program>, allocate: Allocate<DeviceBuffer>) -> Result<()> {
-        let Some((step, matmul)) = self.untuned_gemm(program) else { return Ok(()) };
-        let estimate = self.info.rates.estimate(step.cost());
+        let Some((task, estimate)) = self.untuned_task(program) else { return Ok(()) };
         let bench = Bench { device: &self.device, stream: &self.capture_stream, allocate, estimate };
-        self.launcher.blas.try_an_algorithm(step, matmul, bench)
+        self.launcher.try_an_algorithm(&program.segment.tasks[task].step, &program.tasks[task], &bench)
     }
 
     fn retune(&self, program: &Rc<Program>) -> Option<Compiled<Rc<Program>>> {

@@ -5,15 +5,15 @@ use std::sync::Arc;
 
 use telegpu_compiler::Compiler;
 use telegpu_compiler::ir::{AttentionStep, Plan, Segment, Step};
-use telegpu_graph::ops::AttentionShape;
-use telegpu_graph::{DType, Result, refuse};
+use telegpu_graph::ops::{AttentionShape, Convolution};
+use telegpu_graph::{DType, Reason, Result, refuse};
 
 use crate::codegen::generate;
 use crate::compiler::Nvrtc;
-use crate::dnn::{self, Cudnn, ExecutionPlan};
+use crate::dnn::{self, Attention, ConvolutionCode, Convolutions, Cudnn};
 use crate::driver::{Context, Device};
 use crate::jit::{DiskCache, Image, Images};
-use crate::kernels::attention;
+use crate::kernels::{attention, scatter, suppression};
 use crate::launch::{Digest, Launch, Launches, Source};
 use crate::libraries::Selection;
 use crate::matmul::{Api, Blas, Faults, Matmul};
@@ -44,7 +44,8 @@ pub struct Code {
 pub enum TaskCode {
     Kernels(Launches),
     Gemm(Box<Matmul>),
-    Cudnn(Arc<ExecutionPlan>),
+    CudnnAttention(Arc<Attention>),
+    Convolution(Box<ConvolutionCode>),
     /// The step says all that there is to say, as for a literal or a caller's kernel.
     Step,
 }
@@ -55,6 +56,7 @@ impl CudaCompiler {
         device: &Device,
         blas: &Arc<Blas>,
         on_disk: Option<Arc<DiskCache>>,
+        autotunes: bool,
     ) -> Result<Self> {
         let sm = device.card.sm()?;
         let nvrtc = Nvrtc::load(selection, sm)?;
@@ -65,7 +67,7 @@ impl CudaCompiler {
             api: blas.api(),
             faults: blas.faults.clone(),
         };
-        let cudnn = selection.cudnn.clone().map(|path| Cudnn::new(path, device, on_disk.clone()));
+        let cudnn = selection.cudnn.clone().map(|path| Cudnn::new(path, device, on_disk.clone(), autotunes));
         let blas = Some((device.context, blas.clone()));
         Ok(Self { target, blas, cudnn: cudnn.transpose()?, images: Images::new(nvrtc, on_disk) })
     }
@@ -88,7 +90,7 @@ impl CudaCompiler {
         Ok(match step {
             Step::Loops(loops) => TaskCode::Kernels(generate(loops, self.target.multiprocessors)),
             Step::Attention(step) => match self.cudnn_plan(step, choices) {
-                Some(plan) => TaskCode::Cudnn(plan),
+                Some(plan) => TaskCode::CudnnAttention(plan),
                 None => TaskCode::Kernels(attention::launches(step, &self.target)),
             },
             Step::Gemm(step) => {
@@ -98,12 +100,38 @@ impl CudaCompiler {
                 }
                 TaskCode::Gemm(Box::new(matmul))
             }
+            Step::Convolution(step) => {
+                TaskCode::Convolution(Box::new(self.convolutions()?.prepare(step, &self.target)?))
+            }
+            Step::Scatter(step) => TaskCode::Kernels(scatter::launches(step, &self.target)),
+            Step::Suppression(step) => TaskCode::Kernels(suppression::launches(step, &self.target)),
             Step::Literal(..) | Step::Kernel(_) => TaskCode::Step,
         })
     }
 
+    /// The device's context must be current.
+    pub(crate) fn convolutions(&self) -> Result<&Convolutions> {
+        self.cudnn
+            .as_ref()
+            .ok_or_else(|| Reason::Unsupported.error("the server does not use cuDNN"))?
+            .convolutions()
+    }
+
+    fn enter_context(&self) -> Result<()> {
+        self.blas.iter().try_for_each(|(context, _)| context.enter())
+    }
+
+    fn note_on_convolutions(&self) -> &'static str {
+        match self.cudnn {
+            None => {
+                "A convolution would be quicker on cuDNN, which the server does not use; `telegpu doctor` says why."
+            }
+            Some(_) => "A convolution runs without cuDNN, which has no exact kernel for its shape.",
+        }
+    }
+
     /// Leaves a note if cuDNN would be quicker, and cannot be had.
-    fn cudnn_plan(&self, step: &AttentionStep, choices: &mut Choices) -> Option<Arc<ExecutionPlan>> {
+    fn cudnn_plan(&self, step: &AttentionStep, choices: &mut Choices) -> Option<Arc<Attention>> {
         let problem = dnn::Problem::of(step, &self.target)?;
         if choices.cudnn_problems.len() < MOST_CUDNN_SHAPES {
             choices.cudnn_problems.insert(problem.clone());
@@ -114,7 +142,7 @@ impl CudaCompiler {
                 Err("An attention would be quicker on cuDNN, but the graph has too many different shapes of it.")
             }
             Some(cudnn) => cudnn
-                .plan(&problem)
+                .attention(&problem)
                 .map_err(|_| "An attention would be quicker on cuDNN, which has refused it; the server's log says why."),
         };
         plan.inspect_err(|note| _ = choices.notes.insert(note)).ok()
@@ -136,11 +164,18 @@ impl Compiler for CudaCompiler {
         attention::supports(shape, dtype, self.target.sm)
     }
 
+    fn has_convolution(&self, shape: &Convolution) -> bool {
+        self.enter_context()
+            .and_then(|()| self.convolutions())
+            .is_ok_and(|convolutions| convolutions.supports(shape))
+    }
+
     /// The kernels of all segments are compiled together, so that they spread over the cores.
     fn compile(&self, plan: &Plan) -> Result<Vec<Code>> {
-        self.blas.iter().try_for_each(|(context, _)| context.enter())?;
+        self.enter_context()?;
         let mut sources = Sources::new();
         let mut choices = Choices::default();
+        choices.notes.extend(plan.lacks_a_library.then(|| self.note_on_convolutions()));
         let mut codes = Vec::with_capacity(plan.segments.len());
         for segment in &plan.segments {
             let tasks = segment
@@ -188,27 +223,29 @@ impl TaskCode {
         match self {
             TaskCode::Kernels(kernels) => kernels.launches.iter_mut().collect(),
             TaskCode::Gemm(matmul) => matmul.launches_mut().collect(),
-            TaskCode::Cudnn(_) | TaskCode::Step => Vec::new(),
+            TaskCode::Convolution(code) => code.epilogue.iter_mut().collect(),
+            TaskCode::CudnnAttention(_) | TaskCode::Step => Vec::new(),
         }
     }
 
     pub fn is_one_node(&self) -> bool {
         match self {
             TaskCode::Kernels(kernels) => kernels.launches.len() == 1,
-            TaskCode::Gemm(_) | TaskCode::Cudnn(_) => false,
+            TaskCode::Gemm(_) | TaskCode::CudnnAttention(_) | TaskCode::Convolution(_) => false,
             TaskCode::Step => true,
         }
     }
 
     pub fn calls_a_library(&self) -> bool {
-        matches!(self, TaskCode::Gemm(_) | TaskCode::Cudnn(_))
+        matches!(self, TaskCode::Gemm(_) | TaskCode::CudnnAttention(_) | TaskCode::Convolution(_))
     }
 
     /// Whether both make the same calls of a library, or neither makes any.
     pub fn has_library_calls_of(&self, other: &Self) -> bool {
         match (self, other) {
             (TaskCode::Gemm(own), TaskCode::Gemm(other)) => own == other,
-            (TaskCode::Cudnn(own), TaskCode::Cudnn(other)) => own.problem == other.problem,
+            (TaskCode::CudnnAttention(own), TaskCode::CudnnAttention(other)) => own.problem == other.problem,
+            (TaskCode::Convolution(own), TaskCode::Convolution(other)) => Arc::ptr_eq(&own.plan, &other.plan),
             _ => !self.calls_a_library() && !other.calls_a_library(),
         }
     }
@@ -217,7 +254,8 @@ impl TaskCode {
         match self {
             TaskCode::Kernels(kernels) => kernels.workspace_bytes,
             TaskCode::Gemm(matmul) => matmul.workspace_bytes(),
-            TaskCode::Cudnn(plan) => plan.workspace_bytes,
+            TaskCode::CudnnAttention(attention) => attention.plan.workspace_bytes,
+            TaskCode::Convolution(code) => code.plan.workspace_bytes,
             TaskCode::Step => 0,
         }
     }

@@ -103,6 +103,14 @@ impl Launch {
 }
 
 impl Arguments {
+    /// Lays out the addresses of some places, and then some numbers.
+    pub fn of(places: &[Place], numbers: &[u64]) -> Self {
+        let mut arguments = Self::default();
+        places.iter().for_each(|&place| _ = arguments.push_bound(Binding::Address(place, 0)));
+        numbers.iter().for_each(|number| _ = arguments.push(&number.to_le_bytes()));
+        arguments
+    }
+
     pub fn size(&self) -> usize {
         self.bytes.len()
     }

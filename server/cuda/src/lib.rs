@@ -25,6 +25,7 @@ mod program;
 mod rates;
 mod target;
 mod timing;
+mod tuning;
 
 pub use backend::Cuda;
 pub use code::CudaCompiler;

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use telegpu_compiler::ir::{GemmStep, KernelStep, LANES, Segment, Step};
+use telegpu_compiler::ir::{KernelStep, LANES, Segment, Step};
 use telegpu_compiler::{Bindings, Buffer, Charge, Compiled};
 use telegpu_graph::device::KernelImage;
 use telegpu_graph::ops::LaunchArgument;
@@ -18,7 +18,8 @@ use crate::jit::DiskCache;
 use crate::kernels::{KernelCache, Kernels, LaunchContext};
 use crate::launch::Source;
 use crate::libraries::Selection;
-use crate::matmul::{Blas, Fault, Matmul};
+use crate::matmul::{Blas, Fault};
+use crate::tuning::Bench;
 
 const WORKSPACE_ALIGNMENT: u64 = 256;
 
@@ -45,13 +46,6 @@ impl Program {
         self.tasks[task].calls_a_library() || matches!(self.segment.tasks[task].step, Step::Kernel(_))
     }
 
-    pub fn gemms(&self) -> impl Iterator<Item = (&GemmStep, &Matmul)> {
-        self.segment.body().filter_map(|task| match (&self.segment.tasks[task].step, &self.tasks[task]) {
-            (Step::Gemm(step), TaskCode::Gemm(matmul)) => Some((&**step, &**matmul)),
-            _ => None,
-        })
-    }
-
     pub fn workspace(&self, task: usize, bindings: &Bindings<DeviceBuffer>) -> u64 {
         bindings.workspace.address() + self.workspace_offsets[self.segment.tasks[task].lane]
     }
@@ -61,7 +55,7 @@ impl Program {
 pub struct Options<'a> {
     /// The folder in which compiled kernels and the results of tuning are kept.
     pub kernel_cache: Option<&'a Path>,
-    /// Whether GEMMs may use other algorithms than the library's first choice.
+    /// Whether GEMMs and convolutions may use other algorithms than the library's first choice.
     pub autotunes: bool,
 }
 
@@ -85,7 +79,7 @@ impl Launcher {
         }
         let blas = Arc::new(blas);
         Ok(Self {
-            compiler: Arc::new(CudaCompiler::new(selection, device, &blas, on_disk)?),
+            compiler: Arc::new(CudaCompiler::new(selection, device, &blas, on_disk, options.autotunes)?),
             blas,
             own_kernels: KernelCache::new(),
             callers_kernels: RefCell::default(),
@@ -137,18 +131,44 @@ impl Launcher {
         }))
     }
 
+    pub fn has_untried_algorithms(&self, code: &TaskCode) -> bool {
+        match code {
+            TaskCode::Gemm(matmul) => self.blas.has_untried_algorithms(matmul),
+            TaskCode::Convolution(code) => {
+                self.compiler.convolutions().is_ok_and(|all| all.has_untried_algorithms(code))
+            }
+            _ => false,
+        }
+    }
+
+    pub fn try_an_algorithm(&self, step: &Step, code: &TaskCode, bench: &Bench) -> Result<()> {
+        match (step, code) {
+            (Step::Gemm(step), TaskCode::Gemm(matmul)) => self.blas.try_an_algorithm(step, matmul, bench),
+            (_, TaskCode::Convolution(code)) => self.compiler.convolutions()?.try_an_algorithm(code, bench),
+            _ => Ok(()),
+        }
+    }
+
     /// Returns the program with the algorithms that tuning has found since it was loaded, if there are any.
     pub fn retune(&self, program: &Program) -> Option<Compiled<Rc<Program>>> {
-        program.gemms().find(|(_, matmul)| self.blas.retuned(matmul).is_some())?;
+        program.segment.body().find_map(|task| self.retuned(&program.tasks[task]))?;
         let mut program = program.clone();
         for code in &mut program.tasks {
-            if let TaskCode::Gemm(matmul) = code
-                && let Some(retuned) = self.blas.retuned(matmul)
-            {
-                **matmul = retuned;
+            if let Some(retuned) = self.retuned(code) {
+                *code = retuned;
             }
         }
         Some(self.lay_out(program))
+    }
+
+    fn retuned(&self, code: &TaskCode) -> Option<TaskCode> {
+        match code {
+            TaskCode::Gemm(matmul) => Some(TaskCode::Gemm(Box::new(self.blas.retuned(matmul)?))),
+            TaskCode::Convolution(code) => {
+                Some(TaskCode::Convolution(Box::new(self.compiler.convolutions().ok()?.retuned(code)?)))
+            }
+            _ => None,
+        }
     }
 
     /// Works out what follows from a program's tasks.
@@ -183,7 +203,8 @@ impl Launcher {
         match (&program.segment.tasks[task].step, &program.tasks[task]) {
             (_, TaskCode::Kernels(kernels)) => context.launch(&kernels.launches),
             (Step::Gemm(step), TaskCode::Gemm(matmul)) => self.blas.launch(context, step, matmul),
-            (Step::Attention(step), TaskCode::Cudnn(plan)) => plan.launch(context, step),
+            (Step::Attention(step), TaskCode::CudnnAttention(attention)) => attention.launch(context, step),
+            (Step::Convolution(step), TaskCode::Convolution(code)) => code.launch(context, step),
             (Step::Literal(value, place), _) => bindings.buffer(*place).write(stream, value.bytes()),
             (Step::Kernel(step), _) => self.launch_callers_kernel(stream, step, bindings),
             (step, _) => refuse!(Internal, "a step of the kind {} was not compiled", step.name()),

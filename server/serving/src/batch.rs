@@ -97,7 +97,7 @@ impl Served {
         wanted.dedup();
         self.check_growth(batch, &shape, &wanted)?;
         let requests = Vec::from_iter(batch.iter().map(|call| &call.inputs[..]));
-        let inputs = pack(layout, &requests, &shape.inputs)?;
+        let inputs = pack(layout, &requests, &shape.inputs);
         let finished = replica.run(&shape, &caller, Some(turn), inputs, wanted.clone()).await;
         match finished.and_then(|finished| self.check_finite(batch, finished)) {
             Ok(finished) => {

@@ -18,7 +18,7 @@ pub async fn fit(mut model: Model, host: &Host) -> Result<Model> {
         return Ok(model);
     }
     let scheduler = host.supervisor.place(host.devices_for(&model.config)[0])?;
-    let graph = scheduler.graph(model.graph.clone()).await?;
+    let graph = scheduler.graph(model.graph.clone(), &host.limits, host.limits.max_message).await?;
     let is_quick = |bucket: &Extent| {
         let inputs = model.layout.stand_ins(&model.graph, *bucket, 1);
         let estimate = inputs.and_then(|inputs| graph.estimate(&model.with_weights(&inputs)));

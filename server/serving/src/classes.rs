@@ -1,7 +1,5 @@
 //! Triton's classification extension, which gives an output's highest values as `VALUE:INDEX:LABEL`.
 
-use std::cmp::Ordering;
-
 use telegpu_graph::{HostTensor, Quoted, Result, Scalar, Size, refuse};
 use telegpu_proto::inference::{Inference, ModelInferResponse, TensorMetadata};
 
@@ -58,11 +56,10 @@ fn highest(values: &HostTensor, start: u64, classes: u64, count: usize) -> impl 
     let rank = |one: &u32, other: &u32| {
         let [first, second] = [one, other].map(|&class| values.at(start + u64::from(class)));
         let by_value = match (first, second) {
-            (Scalar::Int(first), Scalar::Int(second)) => second.cmp(&first),
             (Scalar::Float(first), Scalar::Float(second)) => {
                 second.partial_cmp(&first).unwrap_or_else(|| first.is_nan().cmp(&second.is_nan()))
             }
-            _ => Ordering::Equal,
+            _ => second.whole().cmp(&first.whole()),
         };
         by_value.then(one.cmp(other))
     };
@@ -76,6 +73,7 @@ fn describe(value: Scalar, class: u64, labels: &[String]) -> String {
     let value = match value {
         Scalar::Float(value) => format!("{value:.6}"),
         Scalar::Int(value) => value.to_string(),
+        Scalar::Unsigned(value) => value.to_string(),
     };
     match labels.get(class as usize).filter(|label| !label.is_empty()) {
         Some(label) => format!("{value}:{class}:{label}"),

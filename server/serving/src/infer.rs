@@ -38,7 +38,7 @@ impl Served {
             let inputs = self.model.check_inputs(inputs)?;
             self.call(requester, inputs, self.model.find_outputs(&outputs)?, urgency).await
         };
-        let (mut inference, charge) = match timeout.or(config.default_timeout) {
+        let (mut inference, mut charge) = match timeout.or(config.default_timeout) {
             Some(timeout) => Box::pin(tokio::time::timeout(timeout, running)).await.map_err(|_| {
                 Reason::DeadlineExceeded
                     .error(format!("the request's timeout of {timeout:?} has passed; allow more time"))
@@ -46,6 +46,11 @@ impl Served {
             None => running.await?,
         };
         failure.disarm();
+        if self.model.graph.has_stages() {
+            charge = requester
+                .backlog
+                .charge(inference.outputs.iter().map(|(_, values)| values.spec().bytes()).sum());
+        }
         self.model.signature.reshape_outputs(&mut inference.outputs)?;
         if class_counts.is_empty() {
             return Ok((inference.encode(self.model.name.clone()), charge));

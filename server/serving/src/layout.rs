@@ -151,6 +151,20 @@ impl Layout {
         Extent { rows: up(&self.batch_sizes, rows), length: up(&self.lengths, length) }
     }
 
+    /// Counts the tokens of a batch, or else its rows.
+    pub fn size(&self, Extent { rows, length }: Extent) -> u64 {
+        if self.is_packed { length } else { rows.saturating_mul(length) }
+    }
+
+    /// Returns the largest batch within an extent that leaves no room to spare in its bucket, if there is one.
+    pub fn round_down(&self, extent: Extent) -> Option<Extent> {
+        let down = |all: &[u64], most: u64| all.iter().copied().rfind(|&bucket| bucket <= most);
+        Some(match self.is_packed {
+            true => Extent { length: down(&self.lengths, extent.length)?, ..extent },
+            false => Extent { rows: down(&self.batch_sizes, extent.rows)?, ..extent },
+        })
+    }
+
     pub fn is_batchable(&self, Extent { rows, length }: Extent) -> bool {
         (1..=self.max_batch_size().unwrap_or(0)).contains(&rows)
             && (1..=self.lengths.last().copied().unwrap_or(1)).contains(&length)

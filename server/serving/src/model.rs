@@ -51,10 +51,18 @@ pub struct Parts {
 impl Model {
     pub fn new(parts: Parts) -> Result<Self> {
         let Parts { graph, config, .. } = &parts;
+        if graph.has_stages() && (config.batching.is_some() || config.padding.is_some()) {
+            refuse!(
+                InvalidRequest,
+                "some of the model's shapes depend on data, so one request's results cannot be told from another's; remove [batching] and [padding]"
+            );
+        }
         let known_weights = known(&parts.weights);
         let mut layout = Layout::of_inputs(graph, &known_weights, config)?;
         let sequence = Sequence::of(graph, &known_weights, &layout);
-        layout.probe(graph, &known_weights).map_err(|error| explain_padding(&sequence, &layout, error))?;
+        layout
+            .probe(graph, &known_weights, &sequence)
+            .map_err(|error| explain_padding(&sequence, &layout, error))?;
         for (port, filler) in layout.inputs.iter().filter_map(|port| Some((port, port.filler.as_ref()?))) {
             check_indices(port, filler).map_err(|error| error.within("[padding]"))?;
         }
@@ -242,6 +250,7 @@ impl Model {
             inputs: self.ports.iter().map(Port::describe).collect(),
             outputs: self.layout.outputs.iter().map(Port::describe).collect(),
             max_length: self.sequence.longest,
+            sample_length: self.sequence.sample,
             trials: self.trials.clone(),
             ignored_settings: self.ignored_settings(),
             ..ModelInfo::default()

@@ -1,11 +1,15 @@
 //! Puts requests' tensors together into a padded batch, and cuts its results apart again.
 
+use bytes::Bytes;
 use telegpu_graph::{HostTensor, Known, Quoted, Result, TensorSpec, refuse};
 
 use super::layout::{Extent, Layout, Port};
 
-/// Packs the inputs of several requests into a batch of these shapes.
-pub fn pack(layout: &Layout, requests: &[&[HostTensor]], shapes: &[Known]) -> Result<Vec<HostTensor>> {
+/// Rows of this size, such as images, go to the device from where they are. Smaller ones are quicker to join first.
+const LARGE_ROW_BYTES: usize = 4096;
+
+/// Packs the inputs of several requests into a batch of these shapes. Each input's bytes may be in several pieces.
+pub fn pack(layout: &Layout, requests: &[&[HostTensor]], shapes: &[Known]) -> Vec<Vec<Bytes>> {
     let pack_input = |(input, port): (usize, &Port)| {
         let parts = Vec::from_iter(requests.iter().map(|request| &request[input]));
         pack_input(port, &parts, &shapes[input].spec, port.has_rows() && !layout.is_packed)
@@ -14,17 +18,23 @@ pub fn pack(layout: &Layout, requests: &[&[HostTensor]], shapes: &[Known]) -> Re
 }
 
 /// Spare rows of a padded batch repeat the first row, so that they hold no value which a request did not.
-fn pack_input(port: &Port, parts: &[&HostTensor], whole: &TensorSpec, repeats: bool) -> Result<HostTensor> {
+fn pack_input(port: &Port, parts: &[&HostTensor], whole: &TensorSpec, repeats: bool) -> Vec<Bytes> {
     if let [alone] = parts
         && alone.spec() == whole
     {
-        return Ok((*alone).clone());
+        return vec![alone.bytes().clone()];
+    }
+    let row_bytes = row_bytes(whole);
+    let has_whole_rows = |part: &&HostTensor| part.shape()[1..] == whole.shape()[1..] && part.shape()[0] > 0;
+    if repeats && row_bytes >= LARGE_ROW_BYTES && parts.iter().all(has_whole_rows) {
+        let spare_rows = whole.shape()[0] - parts.iter().map(|part| part.shape()[0]).sum::<u64>();
+        let spares = std::iter::repeat_n(parts[0].bytes().slice(..row_bytes), spare_rows as usize);
+        return parts.iter().map(|part| part.bytes().clone()).chain(spares).collect();
     }
     let mut bytes = match &port.filler {
         Some(filler) => filler.bytes().repeat(whole.elements() as usize),
         None => vec![0; whole.bytes() as usize],
     };
-    let row_bytes = row_bytes(whole);
     let mut row = 0;
     for part in parts.iter().filter(|part| !part.bytes().is_empty()) {
         for_each_run(part.shape(), whole.shape(), part.dtype().size(), &mut |small, large, length| {
@@ -38,7 +48,7 @@ fn pack_input(port: &Port, parts: &[&HostTensor], whole: &TensorSpec, repeats: b
             bytes.copy_within(..row_bytes, spare * row_bytes);
         }
     }
-    HostTensor::from_bytes(whole.clone(), bytes)
+    vec![bytes.into()]
 }
 
 /// Cuts one request's rows and length out of an output of a batch, whose extent is `bucket`.

@@ -6,6 +6,7 @@ use telegpu_graph::ops::{Move, Primitive};
 use telegpu_graph::{Concrete, Graph, Known, Quoted, Result, TensorSpec, ValueId, refuse};
 
 use super::layout::{Axis, Extent, Layout, Port, check_rows};
+use super::sequence::Sequence;
 
 /// The extents that are tried for free axes. The last has many divisors, for a model that splits such an axis.
 const FREE_EXTENTS: [u64; 4] = [1, 2, 16, 240];
@@ -27,8 +28,8 @@ struct Probe {
 
 impl Layout {
     /// Learns the outputs' axes, and the tables that inputs pick from.
-    pub fn probe(&mut self, graph: &Graph, weights: &[Known]) -> Result<()> {
-        let probes = Probes::run(graph, weights, self)?;
+    pub fn probe(&mut self, graph: &Graph, weights: &[Known], sequence: &Sequence) -> Result<()> {
+        let probes = Probes::run(graph, weights, self, sequence)?;
         self.outputs = probes.outputs(graph, self)?;
         for (input, port) in self.inputs.iter_mut().enumerate() {
             port.index_limit = probes.index_limit(input);
@@ -38,9 +39,11 @@ impl Layout {
 }
 
 impl Probes {
-    pub fn run(graph: &Graph, weights: &[Known], layout: &Layout) -> Result<Self> {
+    fn run(graph: &Graph, weights: &[Known], layout: &Layout, sequence: &Sequence) -> Result<Self> {
         let has_free = layout.inputs.iter().any(|port| port.axes.contains(&Axis::Free));
-        let frees = if has_free { &FREE_EXTENTS[..] } else { &[1] };
+        let own = [sequence.short].into_iter().chain(sequence.sample).flat_map(|length| [length, 2 * length]);
+        let frees =
+            BTreeSet::from_iter(FREE_EXTENTS.into_iter().chain(own).filter(|&free| has_free || free == 1));
         let probe = |extent, free| -> Result<_> {
             let concrete = graph.concretize(&[&layout.stand_ins(graph, extent, free)?, weights].concat())?;
             Ok(Probe {
@@ -90,6 +93,9 @@ impl Probes {
             let first = specs.first();
             let rank = first.map(|first| first.shape().len());
             let axes = match rank.filter(|&rank| specs.iter().all(|spec| spec.shape().len() == rank)) {
+                Some(rank) if graph.is_shaped_by_data(graph.outputs()[output]) => {
+                    Some(vec![Axis::Free; rank])
+                }
                 Some(rank) => (0..rank)
                     .map(|axis| self.axis(layout, |probe| probe.outputs[output].shape()[axis]))
                     .collect(),

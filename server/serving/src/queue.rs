@@ -17,6 +17,10 @@ use tokio::sync::{Notify, oneshot};
 use super::layout::{Extent, Layout};
 use super::replica::Replica;
 
+/// With this many calls waiting, more are likely to come before the next batch starts.
+const CALLS_UNDER_LOAD: usize = 12;
+const FULL_ENOUGH: f64 = 0.95;
+
 /// A request that has passed its checks.
 pub struct Call {
     pub user: User,
@@ -172,6 +176,11 @@ impl Queue {
     /// them turns.
     fn gather(&self, state: &mut State, replica: &Replica) -> Vec<Call> {
         let State { users, .. } = state;
+        let room = self.room_to_fill(users, replica);
+        let has_room = |joined: Extent| {
+            self.layout.is_batchable(joined)
+                && room.is_none_or(|room| joined.rows <= room.rows && joined.length <= room.length)
+        };
         let mut queues =
             Vec::from_iter(users.iter_mut().map(|(user, calls)| (replica.scheduler.standing(user), calls)));
         queues.sort_by(|(one, first), (other, second)| {
@@ -186,10 +195,7 @@ impl Queue {
                 && batch.first().is_none_or(|first| first.batch_key.is_some() && filled.rows < max_rows)
             {
                 let joined = self.layout.joined(filled, call.extent);
-                if batch
-                    .first()
-                    .is_none_or(|first| call.may_follow(first) && self.layout.is_batchable(joined))
-                {
+                if batch.first().is_none_or(|first| call.may_follow(first) && has_room(joined)) {
                     filled = joined;
                     batch.extend(calls.remove(position));
                 } else {
@@ -199,6 +205,26 @@ impl Queue {
         }
         users.retain(|_, calls| !calls.is_empty());
         batch
+    }
+
+    /// Under load, a costly batch stops at a bucket that it can fill. The calls that are left over start the next one.
+    fn room_to_fill(&self, users: &HashMap<User, VecDeque<Call>>, replica: &Replica) -> Option<Extent> {
+        if users.values().map(VecDeque::len).sum::<usize>() < CALLS_UNDER_LOAD {
+            return None;
+        }
+        let mut calls = users.values().flatten().filter(|call| call.batch_key.is_some());
+        let waiting = calls.try_fold(Extent { rows: 0, length: 0 }, |all, call| {
+            Some(self.layout.joined(all, call.extent)).filter(|&all| self.layout.is_batchable(all))
+        })?;
+        let bucket = self.layout.round_up(waiting);
+        let used = self.layout.size(if self.layout.is_packed {
+            waiting
+        } else {
+            Extent { rows: waiting.rows, ..bucket }
+        });
+        let whole = self.layout.size(bucket);
+        let is_wasteful = whole >= replica.least_costly_size && (used as f64) < FULL_ENOUGH * whole as f64;
+        self.layout.round_down(waiting).filter(|_| is_wasteful)
     }
 
     /// Returns once somebody is waiting who should get a turn before `user`.

@@ -2,17 +2,18 @@
 
 use std::num::NonZeroUsize;
 use std::sync::Arc;
+use std::time::Duration;
 
+use bytes::Bytes;
 use foldhash::HashMap;
 use foldhash::fast::RandomState;
 use lru::LruCache;
 use parking_lot::Mutex;
-use telegpu_graph::{Error, HostTensor, Known, Reason, Result, Size, TensorSpec, refuse};
+use telegpu_graph::{Error, Known, Reason, Result, Size, TensorSpec, refuse};
 use telegpu_ipc::messages::LONG_RUN;
-use telegpu_runtime::commands::check_time;
 use telegpu_runtime::scheduler::{
     Caller, Copies, DeviceGraph, DeviceTensor, Estimate, Finished, Launch, Program, Scheduler, Turn,
-    make_room_in_quota,
+    check_time, make_room_in_quota,
 };
 use telegpu_runtime::supervisor::wait_for_all;
 use telegpu_runtime::users::User;
@@ -25,6 +26,8 @@ const REMEMBERED_SHAPES: NonZeroUsize = NonZeroUsize::new(256).unwrap();
 /// Up to this size, the tensors of a shape outside the buckets are kept for reuse. Larger ones are charged to
 /// their caller, and freed after one run.
 const KEPT_BYTES: u64 = 256 << 10;
+/// A shorter run takes mostly the time of starting its kernels.
+const COSTLY_RUN: Duration = Duration::from_millis(1);
 
 pub struct Replica {
     pub scheduler: Arc<Scheduler>,
@@ -34,6 +37,8 @@ pub struct Replica {
     /// The weights on the device, which are the last inputs of every launch.
     weights: Vec<Arc<DeviceTensor>>,
     buckets: HashMap<Vec<Known>, Arc<Shape>>,
+    /// From this size of a bucket on, its time grows with its size, so that what only fills it up is a loss.
+    pub least_costly_size: u64,
     other_shapes: Mutex<LruCache<Vec<Known>, Arc<Shape>, RandomState>>,
 }
 
@@ -55,7 +60,7 @@ impl Replica {
         for weight in &model.weights {
             weights.push(weight.upload(&scheduler, &host.server).await?);
         }
-        let graph = scheduler.graph(model.graph.clone()).await?;
+        let graph = scheduler.graph(model.graph.clone(), &host.limits, host.limits.max_message).await?;
         Ok(Self {
             scheduler,
             model: model.clone(),
@@ -63,6 +68,7 @@ impl Replica {
             graph,
             weights,
             buckets: HashMap::default(),
+            least_costly_size: u64::MAX,
             other_shapes: Mutex::new(LruCache::with_hasher(REMEMBERED_SHAPES, RandomState::default())),
         })
     }
@@ -72,15 +78,20 @@ impl Replica {
         let mut replica = Self::upload(model, scheduler, host).await?;
         // The largest buckets are warmed first, so that the small ones stay if the cache cannot hold all of them.
         for (position, extent) in model.layout.buckets().into_iter().enumerate().rev() {
-            let shape =
-                model.layout.stand_ins(&model.graph, extent, 1).and_then(|inputs| replica.walk(inputs, true));
-            // A bucket is skipped if the model takes no free axis of 1, or if it exceeds a limit. Requests
+            let shape = model
+                .layout
+                .stand_ins(&model.graph, extent, model.sequence.sample.unwrap_or(1))
+                .and_then(|inputs| replica.walk(inputs, true));
+            // A bucket is skipped if the model does not take its free axes, or if it exceeds a limit. Requests
             // then get that error themselves.
             if let Ok(shape) = shape {
                 replica
                     .warm(&shape, position == 0)
                     .await
                     .map_err(|error| model.explain_padding(error.within(model.layout.bucket_name(extent))))?;
+                if shape.estimate.time >= COSTLY_RUN {
+                    replica.least_costly_size = replica.least_costly_size.min(model.layout.size(extent));
+                }
                 replica.buckets.insert(shape.inputs.clone(), shape);
             }
         }
@@ -92,9 +103,9 @@ impl Replica {
     async fn warm(&self, shape: &Shape, must_run: bool) -> Result<()> {
         let server = &self.host.server;
         let caller = Caller::of(server);
-        let zeros =
-            |input: &Known| HostTensor::from_bytes(input.spec.clone(), vec![0; input.spec.bytes() as usize]);
-        let inputs: Vec<_> = shape.inputs.iter().map(zeros).collect::<Result<_>>()?;
+        let inputs = Vec::from_iter(
+            shape.inputs.iter().map(|input| vec![Bytes::from(vec![0; input.spec.bytes() as usize])]),
+        );
         for instance in 0..self.model.config.instances {
             let launch = self.allocate(shape, server, server).await?;
             self.scheduler.instantiate(&launch, server).await?;
@@ -155,7 +166,7 @@ impl Replica {
         shape: &Shape,
         caller: &Caller,
         mut turn: Option<Turn>,
-        inputs: Vec<HostTensor>,
+        inputs: Vec<Vec<Bytes>>,
         outputs: Vec<usize>,
     ) -> Result<Finished> {
         let server = &self.host.server;
@@ -174,8 +185,7 @@ impl Replica {
             }
         };
         if !shape.is_bucket {
-            let scratch_bytes =
-                self.scheduler.plan(&launch, &caller.user, &mut turn).await?.summary.scratch_bytes;
+            let scratch_bytes = self.scheduler.scratch_bytes(&launch, &caller.user, &mut turn).await?;
             Box::pin(make_room_in_quota(&caller.user, scratch_bytes, Some(&self.scheduler.link))).await;
         }
         let copies = Copies { inputs: inputs.into_iter().enumerate().collect(), outputs };

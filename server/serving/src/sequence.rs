@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 
+use telegpu_graph::ops::Op;
 use telegpu_graph::{Concrete, Dim, Error, Graph, HostTensor, Known, Result, TensorSpec};
 use telegpu_hub::TOKEN_FIELDS;
 
@@ -11,6 +12,11 @@ use super::layout::{Axis, Layout, stand_in};
 const SHORT_LENGTHS: [u64; 6] = [1, 2, 4, 8, 16, 240];
 /// The extents that are tried for axes that vary and are neither the rows nor the sequence.
 const WIDTHS: [u64; 4] = [16, 2, 1, 240];
+/// The usual sides of an image.
+const IMAGE_SIDES: [u64; 2] = [224, 256];
+/// A model that takes none of the lengths above is tried on each one up to this, as far as its size allows.
+const LONGEST_SEARCHED: u64 = 4096;
+const SEARCHED_NODES: u64 = 1 << 24;
 
 #[derive(Clone)]
 pub struct Sequence {
@@ -20,27 +26,41 @@ pub struct Sequence {
     pub short: u64,
     /// The longest sequence that the model takes, if a table of positions limits it.
     pub longest: Option<u64>,
+    /// A length for made-up inputs, if the model takes images or sound, whose lengths are not those of a text.
+    pub sample: Option<u64>,
 }
 
 impl Sequence {
     pub fn of(graph: &Graph, weights: &[Known], layout: &Layout) -> Self {
-        for width in WIDTHS {
-            let shapes = shapes(graph, layout, width);
-            for &short in SHORT_LENGTHS.iter().chain(&layout.lengths) {
-                let mut sequence = Self { shapes: shapes.clone(), short, longest: None };
-                if sequence.concretize(graph, weights, short).is_ok() {
-                    sequence.longest = sequence.find_longest(graph, weights);
-                    return sequence;
-                }
-            }
+        let candidate =
+            |width, short| Self { shapes: shapes(graph, layout, width), short, longest: None, sample: None };
+        let likely = WIDTHS
+            .into_iter()
+            .flat_map(|width| SHORT_LENGTHS.iter().chain(&layout.lengths).map(move |&short| (width, short)));
+        let searched = if candidate(1, 1).varies() {
+            LONGEST_SEARCHED.min(SEARCHED_NODES / (graph.nodes().len() as u64 + 1))
+        } else {
+            0
+        };
+        let others = IMAGE_SIDES.into_iter().chain(1..=searched).map(|short| (short, short));
+        let mut candidates = likely.chain(others).map(|(width, short)| candidate(width, short));
+        let Some(mut sequence) = candidates.find(|own| own.concretize(graph, weights, own.short).is_ok())
+        else {
+            return candidate(1, 1);
+        };
+        if sequence.varies() && graph.nodes().iter().any(|node| matches!(node.op, Op::Convolution(_))) {
+            let side =
+                IMAGE_SIDES.into_iter().find(|&side| sequence.concretize(graph, weights, side).is_ok());
+            sequence.sample = side.or(Some(sequence.short));
         }
-        Self { shapes: shapes(graph, layout, 1), short: 1, longest: None }
+        sequence.longest = sequence.find_longest(graph, weights);
+        sequence
     }
 
     /// Describes one text as a graph for packed texts takes it.
     pub fn packed(longest: u64) -> Self {
         let shapes = vec![vec![None, Some(TOKEN_FIELDS)], vec![Some(1)], Vec::new()];
-        Self { shapes, short: 1, longest: Some(longest) }
+        Self { shapes, short: 1, longest: Some(longest), sample: None }
     }
 
     /// Returns whether any input has a sequence axis.

@@ -1,6 +1,6 @@
 //! What may be wrong with cuDNN, none of which keeps the server from working.
 
-use super::machine::{ALL_PASSED, Machine, TOOLKIT};
+use super::machine::{ALL_BUT_CUDNN, Machine, TOOLKIT};
 
 #[test]
 fn each_defect_is_named_with_what_gets_slower() {
@@ -42,7 +42,7 @@ fn each_defect_is_named_with_what_gets_slower() {
             &format!("warning {code}"),
             &[cause, "attention runs on telegpu's own kernel", "nvidia-cudnn-cu12"],
         );
-        assert_eq!(report.verdicts(0), ALL_PASSED);
+        assert_eq!(report.verdicts(0), ALL_BUT_CUDNN);
     }
     Machine::healthy().doctor("--no-cudnn").only("warning CUDNN_OFF", &["drop --no-cudnn"]);
 }

@@ -22,7 +22,7 @@ fn a_card_in_exclusive_mode_says_who_holds_it() {
             .doctor("")
             .only("error DEVICE_TAKEN", &["exclusive mode", &holder, "private workers"])
             .verdicts(0),
-        "pfssssssssss"
+        "pfsssssssssss"
     );
     machine.run("demo").expect(1, &holder);
 }
@@ -50,7 +50,7 @@ fn a_card_older_than_the_libraries_gets_the_version_that_supports_it() {
         .only("error CARD_TOO_OLD", &["sm_52", "up to 12.9", "from CUDA 13.0", "nvidia-cublas-cu12==12.*"]);
     machine.run("demo").expect(1, "CARD_TOO_OLD");
     let machine = machine.toolkit("usr/local/cuda-12.9/lib64", "12.9.1");
-    assert_eq!(machine.doctor("").troubles(&[]).verdicts(0), "ppppppppsssp");
+    assert_eq!(machine.doctor("").troubles(&[]).verdicts(0), "ppppppppssspp");
     machine.set("FAKE_SM", "35").doctor("").only("error CARD_TOO_OLD", &["sm_35", "up to 11.8"]);
 }
 
@@ -75,13 +75,14 @@ fn an_invalid_image_sets_card_target_and_driver_side_by_side() {
 fn only_running_work_proves_health() {
     let mut machine = Machine::healthy();
     for (fault, finding, stage, verdicts) in [
-        ("cublasLtCreate 1", "SELF_TEST_FAILED", "initialise", "pfssssssssss"),
-        ("cuMemAllocFromPoolAsync 2", "DEVICE_FULL", "allocate", "ppfsssssssss"),
-        ("cuMemcpyDtoHAsync_v2 1", "SELF_TEST_FAILED", "copy", "pppfssssssss"),
-        ("cuLaunchKernel 700", "SELF_TEST_FAILED", "compiled kernel", "ppppfppppppp"),
-        ("cublasLtMatmul crash", "PROBE_CRASHED", "gemm f64", "pppppfssssss"),
-        ("multiply 1 14", "SELF_TEST_FAILED", "gemm bf16", "ppppppppfppp"),
-        ("cuGraphLaunch hang", "PROBE_HUNG", "capture and replay", "pppppppppppf"),
+        ("cublasLtCreate 1", "SELF_TEST_FAILED", "initialise", "pfsssssssssss"),
+        ("cuMemAllocFromPoolAsync 2", "DEVICE_FULL", "allocate", "ppfssssssssss"),
+        ("cuMemcpyDtoHAsync_v2 1", "SELF_TEST_FAILED", "copy", "pppfsssssssss"),
+        ("cuLaunchKernel 700", "SELF_TEST_FAILED", "compiled kernel", "ppppfppppppfp"),
+        ("cublasLtMatmul crash", "PROBE_CRASHED", "gemm f64", "pppppfsssssss"),
+        ("multiply 1 14", "SELF_TEST_FAILED", "gemm bf16", "ppppppppfpppp"),
+        ("cudnnBackendExecute 5000", "SELF_TEST_FAILED", "convolution", "pppppppppppfp"),
+        ("cuGraphLaunch hang", "PROBE_HUNG", "capture and replay", "ppppppppppppf"),
     ] {
         machine = machine.set("FAKE_FAULT", fault);
         let report = machine.doctor(if fault.ends_with("hang") { "--probe-timeout 5s" } else { "" });

@@ -14,7 +14,7 @@ fn a_machine_without_nvidia_is_no_error_and_tests_its_cpu() {
     report.only("info NO_NVIDIA", &["no NVIDIA card or driver"]);
     assert_eq!(
         (&report.json["devices"][0]["label"], report.verdicts(0).as_str()),
-        (&"cpu:0".into(), "sppppppppppppppp")
+        (&"cpu:0".into(), "spppppppppppppppp")
     );
     Machine::bare().run("demo --backend cuda").expect(1, "NO_NVIDIA");
 }

@@ -208,4 +208,5 @@ impl Report {
     }
 }
 
-pub const ALL_PASSED: &str = "pppppppppppp";
+pub const ALL_PASSED: &str = "ppppppppppppp";
+pub const ALL_BUT_CUDNN: &str = "pppppppppppsp";

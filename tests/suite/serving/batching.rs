@@ -34,6 +34,30 @@ async fn requests_that_pile_up_share_a_run_and_each_gets_its_own_rows(backend: B
     assert!(replies.iter().all(|reply| !reply.run.device_time.is_zero()));
 }
 
+/// Only on the CPU is so small a model costly.
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn under_load_a_costly_batch_stops_at_a_bucket_that_it_fills() {
+    let model = Onnx::default()
+        .input("x", DType::F32, "batch 16384")
+        .weight("w", filled(DType::F32, &[16384, 512], 1.0));
+    let config = "instances = 1\n[batching]\nmax_batch_size = 32";
+    let (shop, model) = Shop::of(Backend::Cpu, "", &model.node("y MatMul x w").output("y").file(), config);
+    let mut jam = Jam::start(&shop.connection).await;
+    let mut replies = Vec::new();
+    for number in 0..24 {
+        replies
+            .push(jam.send(model.infer().input("x", &filled(DType::F32, &[1, 16384], number.into()))).await);
+    }
+    drop(jam);
+    let mut sizes = Vec::new();
+    for (number, reply) in (0..).zip(join_all(replies).await) {
+        let reply = reply.unwrap().unwrap();
+        assert_eq!(reply.get("y").unwrap(), &filled(DType::F32, &[1, 512], f64::from(number * 16384)));
+        sizes.push(reply.batch_size);
+    }
+    assert_eq!(sizes, [&[1][..], &[16; 16], &[7; 7]].concat());
+}
+
 async fn mixed_traffic_hits_the_cache_and_memory_stays_flat(backend: Backend) {
     let (shop, model) = Shop::of(backend, "", &embedder(1.0), "[batching]\n[padding]\nlengths = [4, 8, 16]");
     let warm = shop.server.device().await;

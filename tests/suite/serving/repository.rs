@@ -25,7 +25,7 @@ on_both_backends!(
 
 async fn a_folder_is_served_without_config_and_broken_models_are_left_out(backend: Backend) {
     let convolution =
-        Onnx::default().input("x", DType::F32, "1").node("y Conv x x").node("z LSTM y").output("z").file();
+        Onnx::default().input("x", DType::F32, "1").node("y DFT x x").node("z Det y").output("z").file();
     let whole = embedder(1.0);
     let shop = Shop::start(
         backend,
@@ -60,7 +60,7 @@ async fn a_folder_is_served_without_config_and_broken_models_are_left_out(backen
     );
     assert!(models[3].problem.contains(r#"version 11 of "versions": this is not a whole ONNX model"#));
     for (name, words) in
-        [("vision", r#""Conv", "LSTM""#), ("twice", "remove one"), ("nope", r#"has "bare", "plain.v2""#)]
+        [("vision", r#""DFT", "Det""#), ("twice", "remove one"), ("nope", r#"has "bare", "plain.v2""#)]
     {
         assert_refused(text.request(&shop.connection.model(name)).await, Reason::ModelNotFound, words);
     }

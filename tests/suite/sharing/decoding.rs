@@ -6,6 +6,7 @@ use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 use serde_json::{Value as Json, json};
 use telegpu_client::{DType, GraphDef, Reason, TensorSpec};
+use telegpu_compiler::Library;
 use telegpu_compiler::ir::Plan;
 use telegpu_graph::Graph;
 use telegpu_proto::command::Command;
@@ -140,7 +141,7 @@ fn random_graphs_with_extreme_attributes_are_planned_or_refused() {
                 &Graph::check(&GraphDef::from_json(file.to_string().as_bytes())?)?,
                 &[TensorSpec::new(DType::F32, shape.clone())?.into()],
                 &[false],
-                &|_, _| true,
+                Library::COMPLETE,
             )
         };
         planned += usize::from(

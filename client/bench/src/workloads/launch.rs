@@ -87,6 +87,10 @@ impl Workload for Launch {
                 format!("of {} by {}", inputs[0].spec(), inputs[1].spec()),
                 Oracle::product(&inputs[0], &inputs[1], &outputs[0], false),
             ),
+            Some(path) if graph.has_stages() => {
+                ensure!(self.inline, UsageError("some of the graph's shapes depend on data, so its outputs cannot stay on the device; add --inline".into()));
+                (path.display().to_string(), Oracle::None("the shapes of its results depend on data"))
+            }
             Some(path) if graph.states().is_empty() => {
                 (path.display().to_string(), Oracle::repeating(&outputs))
             }
@@ -132,10 +136,13 @@ fn built_in() -> Result<(Model, Graph)> {
     Ok(Graph::check(&definition).map(|graph| (definition.into(), graph))?)
 }
 
-/// Counts only the operations of matrix products, as is usual.
+/// Counts only the operations of matrix products and convolutions, as is usual.
 fn flops(graph: &Graph, concrete: &Concrete) -> f64 {
     let products = graph.results().filter(|&(value, _)| {
-        matches!(concrete.primitives[value], Primitive::Gemm(_) | Primitive::Attention(_))
+        matches!(
+            concrete.primitives[value],
+            Primitive::Gemm(_) | Primitive::Attention(_) | Primitive::Convolution(_)
+        )
     });
     let costs = products.filter_map(|(value, node)| {
         let operands = Vec::from_iter(node.operands().map(|operand| concrete.spec(operand)));

@@ -10,7 +10,7 @@ use clap::Args;
 use telegpu_client::models::{Infer, ModelInfo, ModelTensor};
 use telegpu_client::{Connection, HostTensor, Inference, ServedModel, TensorSpec};
 use telegpu_files::{Hints, UsageError, named_file, unique};
-use telegpu_graph::{Quoted, quoted_list};
+use telegpu_graph::{InputKind, Quoted, quoted_list};
 use tokio::runtime::Handle;
 
 use super::case::{Answer, Case, Route};
@@ -31,7 +31,8 @@ pub struct Model {
     /// Rows in each request: the extent of every first axis that varies
     #[arg(long, value_name = "N", default_value = "1", value_parser = values::count)]
     batch: usize,
-    /// The extent of every other axis that varies: a number, or a range to spread over [default: 8-128]
+    /// The extent of every other axis that varies: a number, or a range to spread over [default: 8-128, or one
+    /// that a model of images or sound takes]
     #[arg(long, value_name = "N|A-B", value_parser = values::lengths)]
     lengths: Option<RangeInclusive<u64>>,
     /// An input, in place of a generated one: a tensor file, or FILE:TENSOR
@@ -121,7 +122,10 @@ impl Model {
         let (_, info) = self.found()?;
         let longest =
             info.padded_lengths.last().map_or(*USUAL_LENGTHS.end(), |&last| last.min(*USUAL_LENGTHS.end()));
-        let lengths = self.lengths.clone().unwrap_or(longest.min(*USUAL_LENGTHS.start())..=longest);
+        let usual = info
+            .sample_length
+            .map_or(longest.min(*USUAL_LENGTHS.start())..=longest, |length| length..=length);
+        let lengths = self.lengths.clone().unwrap_or(usual);
         let varies = self.inputs.is_empty()
             && info.inputs.iter().any(|input| input.shape.iter().skip(1).any(|&extent| extent < 0));
         Ok(values::spread(lengths, if varies { MAX_LENGTHS } else { 1 }))
@@ -160,6 +164,9 @@ impl Model {
                 (Some(values), _) => values.clone(),
                 (None, Some(limit)) => cache.integers(&port.name, &spec, 0..limit.max(1))?,
                 (None, None) if spec.dtype().is_float() => cache.generate(&port.name, &spec)?,
+                (None, None) if InputKind::are_pixels(spec.dtype(), spec.shape().len()) => {
+                    cache.integers(&port.name, &spec, 0..256)?
+                }
                 // Any other integer input is taken for a mask, and ones let every token through.
                 (None, None) => cache.integers(&port.name, &spec, 1..2)?,
             };

@@ -26,7 +26,7 @@ pub fn check(operands: &[(StoredTensor, DType)], settings: &ops::Gemm, result: D
     let by_type = |(operand, (stored, dtype)): (usize, &(StoredTensor, DType))| {
         let largest = match dtype {
             DType::I8 => 128,
-            _ => 1_u128 << (8 * stored.element_size()),
+            _ => 1_u128 << (8 * stored.spec.dtype().size()),
         };
         let terms = stored.spec.shape().get(summed_axis(operand)).copied().unwrap_or(1);
         Magnitudes { largest, largest_sum: largest.saturating_mul(terms.into()) }

@@ -19,7 +19,7 @@ pub fn working_types(own: &[DType], operands: &[StoredTensor]) -> [DType; 2] {
         _ => {
             // An integer needs a float of twice its size.
             let size = |(dtype, operand): (&DType, &StoredTensor)| {
-                operand.element_size() * if dtype.is_float() { 1 } else { 2 }
+                operand.spec.dtype().size() * if dtype.is_float() { 1 } else { 2 }
             };
             match (own.iter().zip(operands).map(size).max(), own.contains(&F16), own.contains(&BF16)) {
                 (Some(2), true, false) => [F16; 2],

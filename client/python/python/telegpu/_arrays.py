@@ -28,7 +28,7 @@ def as_array(value: Any, dtype: str | None = None) -> Array:
     if name is not None and dtype in (None, name):
         return array
     native = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
-    name = dtype or _dtypes.NAMES.get(native) or _dtypes.WIDENED.get(native.name)
+    name = dtype or _dtypes.NAMES.get(native)
     if name is None or not np.can_cast(native, np.longdouble, "same_kind") and native not in _dtypes.NAMES:
         raise _no_such_type(value, array)
     return _convert(array, name)

@@ -19,23 +19,30 @@ NUMPY: dict[str, np.dtype[Any]] = {
     "f8e4m3": np.dtype(ml_dtypes.float8_e4m3fn),
     "f8e5m2": np.dtype(ml_dtypes.float8_e5m2),
     "i8": np.dtype(np.int8),
+    "i16": np.dtype(np.int16),
     "i32": np.dtype(np.int32),
     "i64": np.dtype(np.int64),
+    "u8": np.dtype(np.uint8),
+    "u16": np.dtype(np.uint16),
+    "u32": np.dtype(np.uint32),
+    "u64": np.dtype(np.uint64),
     "bool": np.dtype(np.bool_),
 }
 NAMES = {dtype: name for name, dtype in NUMPY.items()}
-INTEGERS = ("bool", "i8", "i32", "i64")
-# NumPy's names for the integer types that the device lacks, and the types that they are widened to.
-WIDENED = {"uint8": "i32", "int16": "i32", "uint16": "i32", "uint32": "i64", "uint64": "i64"}
+UNSIGNED = ("u8", "u16", "u32", "u64")
+INTEGERS = ("bool", "i8", "i16", "i32", "i64", *UNSIGNED)
 FP8 = ("f8e4m3", "f8e5m2")
+_AMBIGUOUS = {"i8": "int", "u8": "uint"}
 # The names that a caller may write.
-CHOICES = ", ".join("int8" if name == "i8" else name for name in NUMPY)
+CHOICES = ", ".join(NUMPY[name].name if name in _AMBIGUOUS else name for name in NUMPY)
 
 
 def refuse_ambiguous(dtype: Any) -> None:
     """To NumPy, "f16" and "i8" count bytes. Its "f16" is a type that the device lacks, but its "i8" is in common use."""
-    if isinstance(dtype, str) and dtype == "i8":
-        raise DTypeError('"i8" means 64 bits to NumPy, and 8 bits in the rest of telegpu; write "int8" or "int64"')
+    if isinstance(dtype, str) and (kind := _AMBIGUOUS.get(dtype)):
+        raise DTypeError(
+            f'"{dtype}" means 64 bits to NumPy, and 8 bits in the rest of telegpu; write "{kind}8" or "{kind}64"'
+        )
 
 
 def name_of(dtype: Any) -> str:
@@ -51,7 +58,7 @@ def name_of(dtype: Any) -> str:
 
 
 def given_name(value: Any) -> str:
-    """NumPy's name for the type of an array or a PyTorch tensor, before it is widened."""
+    """NumPy's name for the type of an array or a PyTorch tensor."""
     dtype = getattr(value, "dtype", None)
     return dtype.name if isinstance(dtype, np.dtype) else str(dtype).removeprefix("torch.")
 
@@ -63,7 +70,7 @@ def promote(left: str, right: str) -> str:
         return left
     if left in FP8 or right in FP8:
         raise DTypeError(f"{left} and {right} have no common type; convert one with astype()")
-    if "bf16" in (left, right) and {left, right} & {"bool", "i8"}:
+    if "bf16" in (left, right) and {left, right} & {"bool", "i8", "u8"}:
         return "bf16"
     return NAMES[np.promote_types(*(NUMPY["f32" if name == "bf16" else name] for name in (left, right)))]
 
@@ -88,4 +95,4 @@ def floating(name: str) -> str:
 
 def holds(name: str, other: str) -> bool:
     """Whether a type takes every value of another, apart from the rounding and the range of floats."""
-    return name not in INTEGERS or other in INTEGERS[: INTEGERS.index(name) + 1]
+    return name not in INTEGERS or (other in INTEGERS and np.can_cast(NUMPY[other], NUMPY[name]))

@@ -18,8 +18,6 @@ from ._values import Operand, Resident, dtype_of
 Untyped: TypeAlias = Operand | bool | int | float
 _NUMBERS = (bool, int, float)
 
-# These integers are widened to i32. Beside a float, NumPy promotes them as it does the types named here.
-_BESIDE_FLOATS = {"uint8": "i8", "int16": "f32", "uint16": "f32"}
 _ON_BOOLEANS = {"Add": "Or", "Mul": "And", "Max": "Or", "Min": "And"}
 _ORDERINGS = ("Less", "LessOrEqual", "Greater", "GreaterOrEqual")
 _COMPARISONS = ("Equal", *_ORDERINGS)
@@ -39,9 +37,6 @@ def common(values: Sequence[Any]) -> tuple[str, list[Untyped]]:
             operand = value if isinstance(value, Resident) else as_array(value)
             operands.append(operand)
             names.append(dtype_of(operand))
-    if "i32" in names and any(name not in _dtypes.INTEGERS for name in names):
-        typed = [value for value in values if type(value) not in _NUMBERS]
-        names = [_BESIDE_FLOATS.get(_dtypes.given_name(value), name) for value, name in zip(typed, names, strict=True)]
     return _dtypes.common(names, numbers), operands
 
 
@@ -49,9 +44,9 @@ def plan(op: str, values: Sequence[Any]) -> tuple[str, str, list[Untyped]]:
     """The operation that does what NumPy's operator does to these values, the type in which it computes, and them."""
     name, operands = common(values)
     if op in ("And", "Or") and name != "bool":
-        raise DTypeError(
-            f"on the device, & and | take only booleans, and not {name}; call numpy() first to combine bits"
-        )
+        if name not in _dtypes.INTEGERS:
+            raise DTypeError(f"& and | take only booleans and integers, and not {name}; convert with astype()")
+        op = f"Bitwise{op}"
     if op in _COMPARISONS and any(_is_beyond(each, operands) for each in operands):
         # Every integer of the type compares with such a number as it does with infinity.
         name = "f64"

@@ -14,7 +14,7 @@ import numpy as np
 from . import _autograd, _dtypes, _effects, _results, _trees
 from ._arrays import as_array, is_torch, to_torch
 from ._cache import Cache
-from ._errors import DTypeError, GraphError, UnsupportedError
+from ._errors import GraphError, UnsupportedError
 from ._graphs import Graph
 from ._inspection import Inspection
 from ._session import Session
@@ -28,8 +28,6 @@ _CACHED_SHAPES = 256
 _OPSET = 20
 # PyTorch's reasons for a failed export can go on for pages, and the error's cause has them in full.
 _LONGEST_REASON = 800
-# These operators only move their first operand's values, so they give the same for a wider type.
-_MOVES = ("Identity", "Transpose", "Reshape", "Squeeze", "Unsqueeze", "Expand", "Slice", "Gather")
 
 Shapes = tuple[tuple[int, ...], ...]
 
@@ -234,7 +232,6 @@ class Module:
                 reason = textwrap.shorten(str(error.__cause__ or error), _LONGEST_REASON)
                 raise GraphError(f"PyTorch cannot export the module to ONNX: {reason}") from error
             _refuse_state(program)
-            _widen_inputs(program)
             program.save(path, external_data=True)
             try:
                 graph = self._load(path, precision=self._precision)
@@ -272,28 +269,6 @@ def _refuse_global_hooks() -> None:
             "a forward hook is registered for all modules, and the export cannot follow it; "
             "remove it, or register it on the layers that need it"
         )
-
-
-def _widen_inputs(program: Any) -> None:
-    """Declares an integer input that the device has no type for as a wider one, where that changes no result."""
-    import onnxscript
-
-    for value in program.model.graph.inputs:
-        given = value.dtype.name.lower()
-        if given not in _dtypes.WIDENED:
-            continue
-        wider = onnxscript.ir.DataType.from_numpy(_dtypes.NUMPY[_dtypes.WIDENED[given]])
-        pending = [value]
-        while pending:
-            narrow = pending.pop()
-            narrow.type = onnxscript.ir.TensorType(wider)
-            readers = [node for node, _ in narrow.uses() if node.op_type not in ("Cast", "Shape")]
-            if narrow.is_graph_output() or any(node.op_type not in _MOVES for node in readers):
-                raise DTypeError(
-                    f"the module computes in {given} or returns it, and the device has no such type; "
-                    "convert the argument first, as with float() or long()"
-                )
-            pending += [node.outputs[0] for node in readers]
 
 
 def _example(leaf: Any) -> Any:

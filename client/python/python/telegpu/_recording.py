@@ -16,16 +16,14 @@ from ._tensor import Tensor, is_array, operand_of
 from ._trace import Trace, literal_of
 from ._values import Aliasing, Operand, dtype_of
 
-# The device computes with these in wider types, and for int8 it does so in a matrix product.
-_NARROW = ("int8", *_dtypes.WIDENED)
-
 
 class Arguments:
     """A call's arguments as the function gets them, with a tensor in place of each array.
 
     Tensors, and containers without arrays, are the caller's own objects, so that the function can change them.
     Unless the function is frozen, so are the values for which a tensor would not act as they do: NumPy's scalars,
-    and arrays of narrow integers. They become inputs where they meet a tensor.
+    and arrays of int8, whose matrix product is i32 on the device.
+    They become inputs where they meet a tensor.
     """
 
     def __init__(self, stand_in: Callable[[str, Any], Tensor], is_frozen: bool) -> None:
@@ -74,7 +72,7 @@ class Arguments:
 
 
 def _stays_on_host(value: Any) -> bool:
-    return not isinstance(value, Tensor) and (isinstance(value, np.generic) or _dtypes.given_name(value) in _NARROW)
+    return not isinstance(value, Tensor) and (isinstance(value, np.generic) or _dtypes.given_name(value) == "int8")
 
 
 def _contents(container: Any) -> list[Any]:

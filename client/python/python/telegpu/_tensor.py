@@ -163,8 +163,8 @@ class Tensor(TensorBase):
         return self.swapaxes(-1, -2)
 
     def sum(self, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
-        """Sums over some axes, or all. Unless `dtype` says otherwise, integers are summed in i64."""
-        return self._cast(dtype)._widened("i64")._reduce("ReduceSum", axis, keepdims)._cast(dtype)
+        """Sums over some axes, or all. Unless `dtype` says otherwise, integers are summed in 64 bits."""
+        return self._cast(dtype)._summable()._reduce("ReduceSum", axis, keepdims)._cast(dtype)
 
     def mean(self, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
         """Averages over some axes, or all. Unless `dtype` names another float type, integers give f64."""
@@ -197,7 +197,7 @@ class Tensor(TensorBase):
         """Running sums along an axis, or over all elements."""
         if axis is None:
             return self._reshaped((-1,)).cumsum(0, dtype)
-        sums = self._cast(dtype)._widened("i64")._apply("CumSum", axis=_indexing.axis_in(axis, self.ndim))
+        sums = self._cast(dtype)._summable()._apply("CumSum", axis=_indexing.axis_in(axis, self.ndim))
         return sums._cast(dtype)
 
     def __getitem__(self, key: Any) -> Tensor:
@@ -327,7 +327,7 @@ class Tensor(TensorBase):
         """Does ``+=`` and its like. As in NumPy, the result must be of the tensor's shape and kind of number."""
         name = self._held.dtype
         op, result, (_, operand) = _promotion.plan(op, [self._held, unwrapped(other)])
-        if not _dtypes.holds("i64" if name in ("i8", "i32") else name, result):
+        if not np.can_cast(_dtypes.NUMPY[result], _dtypes.NUMPY[name], "same_kind") and name in _dtypes.INTEGERS:
             raise DTypeError(f"the tensor holds {name}, and the result is {result}; convert it with astype() first")
         operand = _promotion.right_operand(self._session, op, operand, result)
         if op == "MatMul":
@@ -352,7 +352,8 @@ class Tensor(TensorBase):
     def _gathered(self, axis: int, given: Any) -> Tensor:
         indices = operand_of(given)
         # An empty list has no type of its own, and NumPy's default for it is a float.
-        if isinstance(given, list | tuple | range) and 0 in indices.shape or dtype_of(indices) == "i8":
+        is_empty_list = isinstance(given, list | tuple | range) and 0 in indices.shape
+        if is_empty_list or dtype_of(indices) in ("i8", "i16", *_dtypes.UNSIGNED):
             indices = _promotion.converted(self._session, indices, "i64")
         if dtype_of(indices) not in ("i32", "i64"):
             raise DTypeError(f"indices are integers, not {dtype_of(indices)}; for a mask, use telegpu.where()")
@@ -375,11 +376,14 @@ class Tensor(TensorBase):
     def _widened(self, name: str) -> Tensor:
         return self._cast(name) if self._held.dtype in _dtypes.INTEGERS else self
 
+    def _summable(self) -> Tensor:
+        return self._widened("u64" if self._held.dtype in _dtypes.UNSIGNED else "i64")
+
     def _mirrored(self) -> Tensor:
         """Maps the values so that the largest becomes the least, without overflow."""
         if self._held.dtype == "bool":
             return self._apply("Not")
-        return -1 - self if self._held.dtype in _dtypes.INTEGERS else -self
+        return self._apply("BitwiseNot") if self._held.dtype in _dtypes.INTEGERS else -self
 
 
 def computed(session: Session, held: Resident, sources: Iterable[Any]) -> Tensor:

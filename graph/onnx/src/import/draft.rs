@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 use telegpu_graph::limits::MAX_FOLDED_ELEMENTS;
 use telegpu_graph::ops::Op;
-use telegpu_graph::{Attribute, DType, GraphDef, HostTensor, InputDef, NodeDef, Quoted, Result, refuse};
+use telegpu_graph::{Attribute, DType, Dim, GraphDef, HostTensor, InputDef, NodeDef, Quoted, Result, refuse};
 
 use super::extent::Extent;
 use super::shapes::Shapes;
@@ -22,6 +22,8 @@ pub struct Draft {
     pub shapes: Shapes,
     /// The name of the result of each node that is placed already, so that an equal node can reuse it.
     pub computed: HashMap<NodeKey, String>,
+    /// The values that exactly one node of the model as written reads, and that are no outputs.
+    pub read_once: HashSet<String>,
     inputs: Vec<InputDef>,
     outputs: Vec<String>,
     weights: BTreeMap<String, HostTensor>,
@@ -59,6 +61,10 @@ impl Draft {
                 Quoted(name)
             ),
         }
+    }
+
+    pub fn node_count(&self) -> usize {
+        self.nodes.len()
     }
 
     pub fn is_output(&self, name: &str) -> bool {
@@ -125,7 +131,7 @@ impl Draft {
         for (result, name) in node.outputs.iter().enumerate().chain([(0, &node.name)]) {
             self.define(name, Facts { dtype: op.dtype(&inputs, result), node: Some(self.nodes.len()) })?;
         }
-        self.shapes.note_node(&node, op.dtype(&inputs, 0));
+        self.shapes.note_node(&node, &op, op.dtype(&inputs, 0));
         self.nodes.push(node);
         Ok(self.nodes[self.nodes.len() - 1].name.clone())
     }
@@ -169,8 +175,27 @@ impl Draft {
         Ok(())
     }
 
+    /// Exporters often give the channels of an image a symbol, although the first convolution takes only one number of them.
+    fn pin_channels(&mut self) {
+        // The convolution of a branch says nothing of the inputs that take the other one.
+        if self.nodes.iter().any(|node| node.op == "If") {
+            return;
+        }
+        let pins = HashMap::<_, _>::from_iter(
+            self.nodes.iter().filter_map(|node| self.shapes.needed_channels(node)),
+        );
+        for input in &mut self.inputs {
+            for (dim, extent) in input.shape.iter_mut().zip(self.shapes.of(&input.name).unwrap_or_default()) {
+                if let (Dim::Symbol(_), Some(&channels)) = (&dim, pins.get(extent)) {
+                    *dim = Dim::Fixed(channels);
+                }
+            }
+        }
+    }
+
     /// Leaves out the nodes and weights that no output depends on.
-    pub fn finish(self) -> Model {
+    pub fn finish(mut self) -> Model {
+        self.pin_channels();
         let Self { inputs, nodes, outputs, weights, .. } = self;
         let mut definition = GraphDef::default();
         definition.inputs = inputs;

@@ -14,6 +14,7 @@ impl Draft {
         normalization
             .map(|node| self.marked_if_it_may_widen(node))
             .or_else(|| self.gelu(name))
+            .or_else(|| self.normalized_convolution(name))
             .or_else(|| self.attention(name))
             .or_else(|| self.attention_of_merged_heads(name))
     }

@@ -5,12 +5,13 @@ mod attributes;
 mod draft;
 mod extent;
 mod fuse;
-mod gather;
+mod inline;
 mod operators;
 mod schema;
 mod shapes;
 mod simplify;
 mod tensor;
+mod weights;
 
 use std::collections::{BTreeSet, HashMap};
 use std::fs::File;
@@ -23,10 +24,10 @@ use telegpu_graph::{Attribute, Dim, Graph, InputDef, NodeDef, Quoted, Reason, Re
 
 use crate::model::Model;
 use draft::Draft;
-use schema::{AttributeProto, GraphProto, ModelProto, NodeProto, TensorType, ValueInfo};
+use schema::{AttributeProto, GraphProto, ModelProto, NodeProto, Opset, TensorType, ValueInfo, is_standard};
 use tensor::Folder;
 
-const OPSETS: RangeInclusive<i64> = 11..=29;
+const OPSETS: RangeInclusive<i64> = 7..=29;
 /// This is protobuf's own limit. Larger models keep their weights in other files.
 const MAX_FILE_BYTES: u64 = 2 << 30;
 
@@ -35,12 +36,19 @@ impl Model {
     pub fn from_onnx(path: impl AsRef<Path>, fuses: bool) -> Result<Self> {
         let path = path.as_ref();
         let bytes = read_file(path)?;
-        let ModelProto { graph, opsets } =
+        let ModelProto { graph, opsets, functions } =
             ModelProto::decode(bytes).map_err(|error| malformed(&error.to_string()))?;
-        let graph = graph.ok_or_else(|| malformed("it has no graph"))?;
-        let versions = BTreeSet::from_iter(
-            opsets.iter().filter(|opset| is_standard(&opset.domain)).map(|opset| opset.version),
-        );
+        let graph = inline::flatten(graph.ok_or_else(|| malformed("it has no graph"))?, &functions)?;
+        let standard = |opsets: &[Opset]| {
+            Vec::from_iter(
+                opsets.iter().filter(|opset| is_standard(&opset.domain)).map(|opset| opset.version),
+            )
+        };
+        let mut versions = BTreeSet::from_iter(standard(&opsets));
+        // A model that only calls its functions need not name the standard's opset itself.
+        if versions.is_empty() {
+            versions.extend(functions.iter().flat_map(|function| standard(&function.opsets)));
+        }
         check_operators(&graph)?;
         let [opset] = Vec::from_iter(versions)[..] else { return Err(malformed("it must name one opset")) };
         if !OPSETS.contains(&opset) {
@@ -61,7 +69,7 @@ impl Model {
         if !fuses {
             return Ok(written);
         }
-        let fused = simplify::run(draft).map(finish);
+        let fused = simplify::run(draft).map(finish).and_then(Model::with_weights_laid_out);
         // The original steps broadcast in more ways than a fused operation does, so they are kept if the fused
         // graph fails its check.
         Ok(fused.ok().filter(|fused| Graph::check(&fused.definition).is_ok()).unwrap_or(written))
@@ -91,10 +99,6 @@ fn malformed(why: &str) -> telegpu_graph::Error {
     Reason::InvalidGraph.error(format!("this is not a whole ONNX model ({why}); copy or export it again"))
 }
 
-fn is_standard(domain: &str) -> bool {
-    ["", "ai.onnx"].contains(&domain)
-}
-
 fn check_operators(graph: &GraphProto) -> Result<()> {
     let unknown =
         graph.nodes.iter().filter(|node| !is_standard(&node.domain) || !operators::is_known(&node.op));
@@ -104,7 +108,7 @@ fn check_operators(graph: &GraphProto) -> Result<()> {
     if !names.is_empty() {
         refuse!(
             Unsupported,
-            "these operators are not supported: {}. telegpu runs transformer encoders and MLPs; see docs/guides/models.md",
+            "these operators are not supported: {}. Export the model without them; docs/guides/models.md lists those that are",
             Vec::from_iter(names).join(", ")
         );
     }
@@ -175,6 +179,9 @@ fn node_of(
                 Attribute::Floats(attribute.floats.into_iter().map(f64::from).collect())
             }
             AttributeProto::INTS => Attribute::Ints(attribute.ints),
+            AttributeProto::TEXTS => Attribute::Texts(
+                attribute.texts.iter().map(|text| String::from_utf8_lossy(text).into()).collect(),
+            ),
             _ => refuse!(
                 Unsupported,
                 "the attribute {} is not supported: it is no number, text or dense tensor",

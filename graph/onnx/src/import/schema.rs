@@ -3,15 +3,37 @@
 use bytes::Bytes;
 use prost::Message;
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub struct ModelProto {
     #[prost(message, tag = "7")]
     pub graph: Option<GraphProto>,
     #[prost(message, repeated, tag = "8")]
     pub opsets: Vec<Opset>,
+    #[prost(message, repeated, tag = "25")]
+    pub functions: Vec<FunctionProto>,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
+pub struct FunctionProto {
+    #[prost(string, tag = "1")]
+    pub name: String,
+    #[prost(string, repeated, tag = "4")]
+    pub inputs: Vec<String>,
+    #[prost(string, repeated, tag = "5")]
+    pub outputs: Vec<String>,
+    #[prost(message, repeated, tag = "7")]
+    pub nodes: Vec<NodeProto>,
+    #[prost(message, repeated, tag = "9")]
+    pub opsets: Vec<Opset>,
+    #[prost(string, tag = "10")]
+    pub domain: String,
+    #[prost(message, repeated, tag = "11")]
+    pub defaults: Vec<AttributeProto>,
+    #[prost(string, tag = "13")]
+    pub overload: String,
+}
+
+#[derive(Clone, Message)]
 pub struct Opset {
     #[prost(string, tag = "1")]
     pub domain: String,
@@ -19,7 +41,7 @@ pub struct Opset {
     pub version: i64,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub struct GraphProto {
     #[prost(message, repeated, tag = "1")]
     pub nodes: Vec<NodeProto>,
@@ -33,7 +55,7 @@ pub struct GraphProto {
     pub sparse_initializers: Vec<Bytes>,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub struct NodeProto {
     #[prost(string, repeated, tag = "1")]
     pub inputs: Vec<String>,
@@ -45,9 +67,11 @@ pub struct NodeProto {
     pub attributes: Vec<AttributeProto>,
     #[prost(string, tag = "7")]
     pub domain: String,
+    #[prost(string, tag = "8")]
+    pub overload: String,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub struct AttributeProto {
     #[prost(string, tag = "1")]
     pub name: String,
@@ -59,12 +83,19 @@ pub struct AttributeProto {
     pub text: Bytes,
     #[prost(message, boxed, tag = "5")]
     pub tensor: Option<Box<TensorProto>>,
+    #[prost(message, boxed, tag = "6")]
+    pub graph: Option<Box<GraphProto>>,
     #[prost(float, repeated, tag = "7")]
     pub floats: Vec<f32>,
     #[prost(int64, repeated, tag = "8")]
     pub ints: Vec<i64>,
+    #[prost(bytes = "bytes", repeated, tag = "9")]
+    pub texts: Vec<Bytes>,
     #[prost(int32, tag = "20")]
     pub kind: i32,
+    /// In a function, this names the attribute of the call whose value it takes.
+    #[prost(string, tag = "21")]
+    pub reference: String,
 }
 
 impl AttributeProto {
@@ -74,9 +105,14 @@ impl AttributeProto {
     pub const TENSOR: i32 = 4;
     pub const FLOATS: i32 = 6;
     pub const INTS: i32 = 7;
+    pub const TEXTS: i32 = 8;
 }
 
-#[derive(Message)]
+pub fn is_standard(domain: &str) -> bool {
+    ["", "ai.onnx"].contains(&domain)
+}
+
+#[derive(Clone, Message)]
 pub struct TensorProto {
     #[prost(int64, repeated, tag = "1")]
     pub dims: Vec<i64>,
@@ -95,6 +131,9 @@ pub struct TensorProto {
     pub raw_data: Bytes,
     #[prost(double, repeated, tag = "10")]
     pub f64_data: Vec<f64>,
+    /// This field also holds u32, one element to an entry.
+    #[prost(uint64, repeated, tag = "11")]
+    pub u64_data: Vec<u64>,
     #[prost(message, repeated, tag = "13")]
     pub external_data: Vec<Entry>,
     /// ONNX calls this field `data_location`, and gives it only the values 0 and 1.
@@ -102,7 +141,7 @@ pub struct TensorProto {
     pub is_external: bool,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub struct Entry {
     #[prost(string, tag = "1")]
     pub key: String,
@@ -110,7 +149,7 @@ pub struct Entry {
     pub value: String,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub struct ValueInfo {
     #[prost(string, tag = "1")]
     pub name: String,
@@ -118,13 +157,13 @@ pub struct ValueInfo {
     pub kind: Option<TypeProto>,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub struct TypeProto {
     #[prost(message, tag = "1")]
     pub tensor: Option<TensorType>,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub struct TensorType {
     #[prost(int32, tag = "1")]
     pub dtype: i32,
@@ -132,13 +171,13 @@ pub struct TensorType {
     pub shape: Option<Shape>,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub struct Shape {
     #[prost(message, repeated, tag = "1")]
     pub dims: Vec<Dimension>,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub struct Dimension {
     #[prost(int64, optional, tag = "1")]
     pub extent: Option<i64>,

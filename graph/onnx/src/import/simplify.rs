@@ -14,6 +14,13 @@ const RESHAPES_IN_A_ROW: usize = 4;
 
 pub fn run(written: Draft) -> Result<Draft> {
     let (mut draft, nodes) = written.without_nodes();
+    let mut readers = HashMap::<&String, usize>::new();
+    nodes.iter().flat_map(|node| &node.inputs).for_each(|name| *readers.entry(name).or_default() += 1);
+    draft.read_once = readers
+        .into_iter()
+        .filter(|&(name, count)| count == 1 && !draft.is_output(name))
+        .map(|(name, _)| name.clone())
+        .collect();
     let mut aliases: HashMap<String, String> = HashMap::new();
     for mut node in nodes {
         for input in &mut node.inputs {

@@ -49,6 +49,8 @@ pub fn read(tensor: TensorProto, folder: &mut Folder) -> Result<HostTensor> {
         DType::F32 => bytemuck::cast_slice(&tensor.f32_data).into(),
         DType::F64 => bytemuck::cast_slice(&tensor.f64_data).into(),
         DType::I64 => bytemuck::cast_slice(&tensor.i64_data).into(),
+        DType::U64 => bytemuck::cast_slice(&tensor.u64_data).into(),
+        DType::U32 => tensor.u64_data.iter().flat_map(|&number| (number as u32).to_le_bytes()).collect(),
         narrow => tensor
             .i32_data
             .iter()

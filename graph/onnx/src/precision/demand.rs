@@ -116,7 +116,9 @@ fn is_row_times_itself(graph: &Graph, product: &Node) -> bool {
 fn follows_a_product(graph: &Graph) -> Vec<bool> {
     let mut follows = vec![false; graph.inputs().len()];
     for (_, node) in graph.results() {
-        follows.push(matches!(node.op, Op::Gemm(_)) || node.operands().any(|operand| follows[operand]));
+        follows.push(
+            matches!(node.op, Op::Gemm(_) | Op::Einsum(_)) || node.operands().any(|operand| follows[operand]),
+        );
     }
     follows
 }
@@ -130,12 +132,15 @@ fn of_operand(node: &Node, position: usize, result: Demand) -> Demand {
     let passed = Demand { digits: result.digits, is_exposed: result.is_exposed, ..nothing };
     let as_score = Demand { digits: result.digits.max(score.digits), ..passed };
     match &node.op {
-        Op::Gemm(_) if position == 2 => passed,
-        Op::Gemm(_) if result.digits == Digits::ThroughProducts => {
+        Op::Gemm(_) | Op::Convolution(_) if position == 2 => passed,
+        Op::Gemm(_) | Op::Einsum(_) if result.digits == Digits::ThroughProducts => {
             Demand { digits: result.digits, ..nothing }
         }
         Op::Attention(_) if position == MASK_POSITION => score,
-        Op::Gemm(_) | Op::Attention(_) => activation,
+        op if is_product(op) => activation,
+        Op::Normalization(_) => activation,
+        Op::GridSample(_) if position == 1 => score,
+        Op::Quantization(_) | Op::Selection(_) => as_score,
         Op::Reduction(op) => match op.kind() {
             ReductionKind::Normalize { .. } => activation,
             ReductionKind::Softmax => score,
@@ -143,18 +148,22 @@ fn of_operand(node: &Node, position: usize, result: Demand) -> Demand {
             _ => Demand { is_summed: sums(&node.op), ..passed },
         },
         Op::Cast(cast) if cast.to.is_integer() => as_score,
-        Op::Elementwise(Exp | Floor | Ceil) => as_score,
-        Op::Elementwise(Sin | Cos) => Demand { digits: Digits::ThroughProducts, ..passed },
+        Op::Elementwise(Exp | Expm1 | Sinh | Cosh | Floor | Ceil | Round) => as_score,
+        Op::Elementwise(Sin | Cos | Tan) => Demand { digits: Digits::ThroughProducts, ..passed },
         Op::Elementwise(Div) if position == 1 => Demand { is_exposed: true, ..passed },
         // What is left of a value near 1, as in log(1 - p), is lost in 16 bits.
-        Op::Elementwise(Log) => Demand { is_exposed: true, ..as_score },
+        Op::Elementwise(Log | Log1p | Asin | Acos | Acosh | Atanh) => Demand { is_exposed: true, ..as_score },
         Op::Elementwise(Sqrt | Reciprocal | Pow) => Demand { is_exposed: true, ..passed },
         Op::Elementwise(function) if function.compares() => Demand { is_exposed: true, ..nothing },
-        Op::Movement(_) | Op::Elementwise(Add | Sub) => {
+        Op::Movement(_) | Op::Arrangement(_) | Op::Pool(_) | Op::Resize(_) | Op::Elementwise(Add | Sub) => {
             Demand { is_activation: result.is_activation, ..passed }
         }
         _ => passed,
     }
+}
+
+pub fn is_product(op: &Op) -> bool {
+    matches!(op, Op::Gemm(_) | Op::Attention(_) | Op::Convolution(_) | Op::Einsum(_) | Op::Recurrent(_))
 }
 
 pub fn sums(op: &Op) -> bool {

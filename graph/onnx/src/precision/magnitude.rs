@@ -3,7 +3,7 @@
 //! Inputs count as ordinary. What is multiplied by 1e-8, or has -1e9 added to it, is far from ordinary until
 //! something scales it back or bounds it.
 
-use telegpu_graph::ops::{Elementwise, Generator, Movement, Op, ReductionKind};
+use telegpu_graph::ops::{Elementwise, Generator, Movement, Op, QuantizationOp, ReductionKind};
 use telegpu_graph::{HostTensor, Node, f16};
 
 /// Below this, f16 has fewer digits, and soon none.
@@ -86,6 +86,14 @@ impl Magnitude {
             }
             Op::Sorting(_) if node.part.index == 0 => Self::about(size(0)),
             Op::Attention(_) => Self::about(size(2)),
+            Op::Convolution(_) => Self::about(rounded(size(0) * size(1)).max(size(2))),
+            Op::Einsum(_) => Self::about(node.operands().map(|operand| known[operand].largest).product()),
+            Op::Activation(_) | Op::Pool(_) | Op::Resize(_) | Op::GridSample(_) | Op::Rotary(_) => {
+                Self::about(size(0))
+            }
+            Op::Arrangement(_) | Op::Scatter(_) => Self::about(size(0).max(size(2))),
+            Op::Choice(_) => Self::about(size(1).max(size(2))),
+            Op::Quantization(QuantizationOp::Dequantize(_)) => Self::about(size(1) * f64::from(i8::MAX)),
             Op::Reduction(op) => match op.kind() {
                 ReductionKind::Normalize { .. } => Self::about(size(1).max(size(2))),
                 kind if kind == ReductionKind::Softmax || kind.gives_a_position() => Self::ORDINARY,
@@ -100,10 +108,17 @@ impl Magnitude {
                 Sqrt => size(0).sqrt(),
                 Pow => exponent.map_or(1.0, |exponent| size(0).powf(exponent)),
                 Clip if input(1).is_some() && input(2).is_some() => size(0).min(size(1).max(size(2))),
-                Clip | Relu | Gelu | GeluTanh | Floor | Ceil => size(0),
-                Tanh | Erf | Sin => size(0).min(1.0),
+                Clip | Relu | Gelu | GeluTanh | Floor | Ceil | Round => size(0),
+                Tanh | Erf | Sin | Tan | Asin | Atan | Sinh | Asinh | Atanh | Log1p | Expm1 => {
+                    size(0).min(1.0)
+                }
                 _ => 1.0,
             }),
+            Op::Normalization(_)
+            | Op::Quantization(_)
+            | Op::Random(_)
+            | Op::Recurrent(_)
+            | Op::Selection(_) => Self::ORDINARY,
             Op::CheckMask(_) | Op::Generator(_) | Op::Sorting(_) | Op::State(_) | Op::Kernel(_) => {
                 Self::ORDINARY
             }

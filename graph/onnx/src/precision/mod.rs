@@ -1,5 +1,6 @@
 //! Converts an f32 model to run in f16 or bf16.
 
+mod convolutions;
 mod demand;
 mod magnitude;
 mod overflow;
@@ -11,6 +12,7 @@ use telegpu_graph::ops::Op;
 use telegpu_graph::{DType, Graph, HostTensor, Node, NodeDef, Result, ValueId, refuse};
 
 use crate::model::{Constants, Model, Names};
+use demand::is_product;
 use placement::{Placement, Width};
 
 impl Model {
@@ -24,7 +26,7 @@ impl Model {
         }
         let graph = self.sort("another precision")?;
         let placement = Placement::of(&graph, Constants { graph: &graph, weights: &self.weights });
-        let products = graph.results().filter(|(_, node)| matches!(node.op, Op::Gemm(_) | Op::Attention(_)));
+        let products = graph.results().filter(|(_, node)| is_product(&node.op));
         let mut own_types = products.map(|(value, _)| placement.dtypes[value]);
         if let Some(own) = own_types.find(|own| own.is_float() && ![DType::F32, dtype].contains(own)) {
             refuse!(
@@ -103,7 +105,7 @@ impl Narrowing<'_> {
             *name = self.version(input, version)?;
             if reads_narrow
                 && position < 2
-                && matches!(graph.node(results[0]), Some(Node { op: Op::Gemm(_), .. }))
+                && matches!(graph.node(results[0]), Some(Node { op: Op::Gemm(_) | Op::Convolution(_), .. }))
                 && let Some((source, scale)) = self.placement.scaled_inputs[input]
             {
                 let least = self.rounded_factors.entry(source).or_insert(scale);

@@ -7,9 +7,12 @@
 use std::collections::{HashMap, HashSet};
 use std::ops::Add;
 
-use telegpu_graph::ops::{Elementwise, Movement, Op, ReductionKind, Role};
+use telegpu_graph::ops::{
+    Activation, Elementwise, Movement, Normalization, Op, PoolKind, ReductionKind, Role,
+};
 use telegpu_graph::{DType, Graph, GraphBuilder, InputDef, Node, NodeDef, Result, Value, ValueId};
 
+use super::convolutions::Filters;
 use crate::model::{Constants, Model, Names, names_of};
 
 /// Below this, f16 has fewer than six bits, so rounding alone changes a value by a percent.
@@ -22,6 +25,8 @@ enum Fate {
     Hidden,
     /// A `Relu` turns minus infinity into 0, which is right if the value itself has only just overflowed.
     Rectified,
+    /// The same holds, and whatever the `Relu` lets through reaches a check.
+    RectifiedThenCaught,
     /// The infinity reaches a check, unless it is dropped on the way and changes no result.
     CaughtIfUsed,
     Caught,
@@ -150,10 +155,14 @@ impl<'a> Coverage<'a> {
         let mut checked = HashSet::new();
         for (value, node) in graph.results().rev() {
             let Some(mut fate) = fates[value] else { continue };
-            // A check here would keep the bias and the `Relu` out of their GEMM.
+            // A check here would keep the bias and the `Relu` out of their GEMM or convolution.
+            let is_rectified = matches!(fate, Fate::Rectified | Fate::RectifiedThenCaught);
+            let filters = Filters::of(constants, node);
+            let passes_relu = is_rectified && filters.as_ref().is_some_and(Filters::have_both_signs);
+            let passes_on = is_rectified && (adds_a_bias(constants, node) || adds_a_residual(graph, node));
             let is_epilogue =
-                may_overflow[value] && (matches!(node.op, Op::Gemm(_)) || adds_a_bias(constants, node));
-            if fate == Fate::Rectified && !is_epilogue {
+                may_overflow[value] && (matches!(node.op, Op::Gemm(_)) || passes_relu || passes_on);
+            if is_rectified && !is_epilogue {
                 fate = Fate::Hidden;
             }
             if fate == Fate::Hidden && may_overflow[value] {
@@ -163,7 +172,15 @@ impl<'a> Coverage<'a> {
             for (position, input) in node.inputs.iter().enumerate() {
                 if let Some(input) = input.filter(|_| node.op.role(position) == Role::Data) {
                     let through_node = match fate {
-                        Fate::Rectified if adds_a_bias(constants, node) => Fate::Rectified,
+                        Fate::Rectified | Fate::RectifiedThenCaught if adds_a_bias(constants, node) => fate,
+                        Fate::Rectified | Fate::RectifiedThenCaught
+                            if passes_on && is_convolution(graph, input) =>
+                        {
+                            fate
+                        }
+                        Fate::RectifiedThenCaught if passes_relu && position == 0 => {
+                            effect(constants, node, position, true).fate_of_operand(Fate::Caught)
+                        }
                         _ => effect(constants, node, position, may_overflow[value]).fate_of_operand(fate),
                     };
                     fates[input] = Some(fates[input].map_or(through_node, |known| known.and(through_node)));
@@ -189,10 +206,13 @@ impl Fate {
 impl Effect {
     fn fate_of_operand(self, of_result: Fate) -> Fate {
         match (self, of_result) {
-            (Effect::Hides, _) | (_, Fate::Hidden | Fate::Rectified) => Fate::Hidden,
+            (Effect::Hides, _) | (_, Fate::Hidden | Fate::Rectified | Fate::RectifiedThenCaught) => {
+                Fate::Hidden
+            }
             (Effect::Spreads, _) | (Effect::Distorts, Fate::Caught) => of_result,
             (Effect::Distorts, _) => Fate::Hidden,
             (Effect::Selects, _) => Fate::CaughtIfUsed,
+            (Effect::Rectifies, Fate::Caught) => Fate::RectifiedThenCaught,
             (Effect::Rectifies, _) => Fate::Rectified,
         }
     }
@@ -206,7 +226,9 @@ fn may_overflow(graph: &Graph, narrowed: &HashSet<&str>) -> Vec<bool> {
         let is_unbounded = match &node.op {
             Op::Generator(_) | Op::Elementwise(Erf | Sigmoid | Tanh) => false,
             Op::Reduction(op) => op.kind() != ReductionKind::Softmax,
-            Op::Movement(_) => node.operands().any(|operand| may_overflow[operand]),
+            Op::Movement(_) | Op::Arrangement(_) | Op::Choice(_) => {
+                node.operands().any(|operand| may_overflow[operand])
+            }
             _ => true,
         };
         may_overflow.push(is_unbounded && narrowed.contains(node.name.as_str()));
@@ -219,6 +241,15 @@ fn adds_a_bias(constants: Constants, node: &Node) -> bool {
         && node.operands().any(|operand| constants.get(operand).is_some())
 }
 
+fn adds_a_residual(graph: &Graph, node: &Node) -> bool {
+    node.op == Op::Elementwise(Elementwise::Add)
+        && node.operands().any(|operand| is_convolution(graph, operand))
+}
+
+fn is_convolution(graph: &Graph, value: ValueId) -> bool {
+    graph.node(value).is_some_and(|node| matches!(node.op, Op::Convolution(_)))
+}
+
 fn effect(constants: Constants, node: &Node, position: usize, is_narrow: bool) -> Effect {
     use Elementwise::*;
     match &node.op {
@@ -227,6 +258,38 @@ fn effect(constants: Constants, node: &Node, position: usize, is_narrow: bool) -
         // In 16 bits, `Attention` turns an infinity in Q or K into NaN. In f32, it may take one for a mask.
         Op::Attention(_) if position < 2 && is_narrow => Effect::Selects,
         Op::Attention(_) if position == 2 => Effect::Selects,
+        Op::Convolution(_)
+            if Filters::of(constants, node).is_some_and(|filters| filters.read_every_element()) =>
+        {
+            Effect::Spreads
+        }
+        Op::Convolution(_) | Op::Resize(_) | Op::Arrangement(_) | Op::Choice(_) | Op::Einsum(_) => {
+            Effect::Selects
+        }
+        Op::Pool(pool) => {
+            let follows_a_relu = node
+                .operands()
+                .filter_map(|operand| constants.graph.node(operand))
+                .any(|earlier| earlier.op == Op::Elementwise(Relu));
+            match pool.kind {
+                PoolKind::PositionOfMax { .. } => Effect::Hides,
+                PoolKind::Max if !follows_a_relu => Effect::Hides,
+                _ if pool.reads_every_element() => Effect::Spreads,
+                _ => Effect::Selects,
+            }
+        }
+        Op::Normalization(Normalization::Batch { .. } | Normalization::Group { .. }) | Op::Rotary(_)
+            if position == 0 =>
+        {
+            Effect::Spreads
+        }
+        Op::Activation(
+            Activation::HardSwish
+            | Activation::Swish { .. }
+            | Activation::Mish
+            | Activation::LeakyRelu { .. }
+            | Activation::PRelu,
+        ) if position == 0 => Effect::Spreads,
         Op::Cast(cast) if DType::FLOATS.contains(&cast.to) => Effect::Spreads,
         Op::Reduction(op) => match op.kind() {
             ReductionKind::Normalize { centers: false, .. } => Effect::Distorts,

@@ -8,9 +8,9 @@
 //! - What is too large or too small for 16 bits, which [`Magnitude`] follows forwards from the constants.
 
 use telegpu_graph::ops::{Elementwise, Generator, Movement, Op, ReductionKind, Role};
-use telegpu_graph::{DType, Graph, Node, ValueId};
+use telegpu_graph::{DType, Graph, InputDef, InputKind, Node, ValueId};
 
-use super::demand::{Demand, Digits, demands, sums};
+use super::demand::{Demand, Digits, demands, is_product, sums};
 use super::magnitude::{Magnitude, Subnormals, has_subnormal_line};
 use crate::model::{Constants, MASK_POSITION};
 
@@ -32,7 +32,7 @@ enum Origin {
     Shapes,
     /// The caller's integers and booleans, which may be positions, tokens or masks.
     Integers,
-    /// The caller's floats, or the rows that its integers pick from a table.
+    /// The caller's floats and pixels, or the rows that its integers pick from a table.
     Data,
 }
 
@@ -62,7 +62,7 @@ impl<'a> Placement<'a> {
             scaled_inputs: Vec::new(),
         };
         for (value, input) in graph.inputs().iter().enumerate() {
-            placement.add_input(value, input.dtype);
+            placement.add_input(value, input);
         }
         for (value, node) in graph.results() {
             let inputs = Vec::from_iter(node.inputs.iter().flatten().map(|&input| placement.dtypes[input]));
@@ -85,20 +85,21 @@ impl<'a> Placement<'a> {
         let Some(Node { op, .. }) = self.graph.node(value) else { return false };
         let is_narrow = |value: ValueId| self.widths[value] == Width::Narrow;
         match op.role(position) {
-            Role::Data if is_mask(op, position) => is_narrow(value) && is_narrow(input),
+            Role::Data if has_own_type(op, position) => is_narrow(value) && is_narrow(input),
             Role::Data => is_narrow(value),
             Role::Shape => is_narrow(input),
             Role::Value => false,
         }
     }
 
-    fn add_input(&mut self, value: ValueId, dtype: DType) {
+    fn add_input(&mut self, value: ValueId, input: &InputDef) {
+        let dtype = input.dtype;
         let weight = self.constants.get(value);
         self.dtypes.push(dtype);
         self.scaled_inputs.push(weight.is_none().then_some((value, 1.0)));
         self.origins.push(match weight {
             Some(_) => Origin::Constants,
-            None if dtype.is_float() => Origin::Data,
+            None if dtype.is_float() || InputKind::of(input) == InputKind::Pixels => Origin::Data,
             None => Origin::Integers,
         });
         self.magnitudes.push(weight.map_or(Magnitude::ORDINARY, Magnitude::of_constant));
@@ -143,10 +144,10 @@ impl<'a> Placement<'a> {
         (self.origins[table] == Origin::Constants && self.dtypes[table].is_float()).then_some(table)
     }
 
-    /// The f32 operands, with their positions. A mask of `Attention` is left out, as it may have any width.
+    /// The f32 operands, with their positions. Those that may have any width are left out.
     fn floats<'n>(&'n self, node: &'n Node) -> impl Iterator<Item = (usize, ValueId)> + 'n {
         node.inputs.iter().enumerate().filter_map(move |(position, input)| {
-            let is_operand = node.op.role(position) == Role::Data && !is_mask(&node.op, position);
+            let is_operand = node.op.role(position) == Role::Data && !has_own_type(&node.op, position);
             input
                 .filter(|&input| is_operand && self.dtypes[input] == DType::F32)
                 .map(|input| (position, input))
@@ -167,17 +168,25 @@ impl<'a> Placement<'a> {
         };
         match &node.op {
             Op::Gemm(gemm) if gemm.output_dtype.is_some() => Width::Wide,
-            Op::Gemm(_) | Op::Attention(_) => narrow_if(self.is_product_of_data(value, node)),
+            Op::Quantization(_) | Op::Selection(_) => Width::Wide,
+            op if is_product(op) => narrow_if(self.is_product_of_data(value, node)),
             Op::Reduction(op) if matches!(op.kind(), ReductionKind::Normalize { .. }) => {
                 // A wide operand may be too large for f16 until it has been normalised.
                 let is_narrow = widest == Width::Narrow && widths().next() == Some(Width::Narrow);
                 if narrow_if(is_narrow) == Width::Narrow { Width::Narrow } else { Width::Roundable }
             }
+            Op::Reduction(op)
+                if matches!(op.kind(), ReductionKind::Product | ReductionKind::CumProd { .. }) =>
+            {
+                Width::Wide
+            }
             Op::Movement(_) if widths().all(|width| width == Width::Narrow) => Width::Narrow,
             _ if demand.digits > Digits::Nowhere || sums(&node.op) => Width::Wide,
             // A model that casts an f32 to f32 asks for that type, whatever the rest of it is in.
             Op::Cast(cast) if cast.to == DType::F32 => Width::Wide,
-            Op::Elementwise(Pow | Sqrt | Exp | Log | Reciprocal | Sin | Cos) => Width::Wide,
+            Op::Elementwise(Pow | Sqrt | Exp | Log | Reciprocal | Sin | Cos | Tan | Sinh | Cosh | Expm1) => {
+                Width::Wide
+            }
             Op::Elementwise(Mul) if demand.is_summed || node.inputs[0] == node.inputs[1] => Width::Wide,
             Op::Elementwise(Div)
                 if node.inputs[1].is_some_and(|divisor| self.constants.get(divisor).is_none()) =>
@@ -230,6 +239,8 @@ impl<'a> Placement<'a> {
         match &node.op {
             // Trained models have biases of next to nothing, which is what they then add.
             op if is_addend(op, position) => is_lost && is_exposed,
+            // Training leaves whole filters of next to nothing, which the others outweigh.
+            Op::Convolution(_) if position == 1 && !is_exposed => magnitude.is_too_small(),
             _ if is_lost => true,
             Op::Gemm(gemm) if may_show => {
                 let are_rows = if position == 0 { !gemm.trans_a } else { gemm.trans_b };
@@ -269,14 +280,19 @@ impl<'a> Placement<'a> {
     }
 }
 
-fn is_mask(op: &Op, position: usize) -> bool {
-    matches!(op, Op::Attention(_)) && position == MASK_POSITION
+/// A mask, a grid and the parameters of a normalisation may be in another type than the other operands.
+fn has_own_type(op: &Op, position: usize) -> bool {
+    match op {
+        Op::Attention(_) => position == MASK_POSITION,
+        Op::Normalization(_) | Op::GridSample(_) => position > 0,
+        _ => false,
+    }
 }
 
 fn is_addend(op: &Op, position: usize) -> bool {
     match op {
         Op::Elementwise(Elementwise::Add | Elementwise::Sub) => true,
-        Op::Gemm(_) | Op::Reduction(_) => position == 2,
+        Op::Gemm(_) | Op::Convolution(_) | Op::Reduction(_) => position == 2,
         _ => false,
     }
 }

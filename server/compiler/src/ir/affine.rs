@@ -58,6 +58,18 @@ impl Affine {
         (lowest, highest)
     }
 
+    /// Puts a linear function of other coordinates in place of each of this one's. There is at least one.
+    pub(crate) fn at(&self, coordinates: &[Self]) -> Self {
+        let mut result = Self::new(self.offset, vec![0; coordinates[0].strides.len()]);
+        for (&stride, coordinate) in self.strides.iter().zip(coordinates) {
+            // Far outside a tensor, a position may wrap around. It is never loaded there.
+            let add = |sum: &mut i64, term: i64| *sum = sum.wrapping_add(stride.wrapping_mul(term));
+            add(&mut result.offset, coordinate.offset);
+            result.strides.iter_mut().zip(&coordinate.strides).for_each(|(sum, &term)| add(sum, term));
+        }
+        result
+    }
+
     /// Takes this as a position in a dense tensor of `shape`, and returns what `view` makes of that element's
     /// coordinates. The result is right only while the loop's coordinates are within `bounds`.
     pub(crate) fn through(

@@ -1,7 +1,7 @@
 //! The steps that a library, or a kernel that is not generated, carries out.
 
 use telegpu_graph::DType;
-use telegpu_graph::ops::{AttentionShape, Cost, Elementwise, KernelLaunch};
+use telegpu_graph::ops::{AttentionShape, Combination, Convolution, Cost, Elementwise, KernelLaunch};
 
 use super::{Access, Affine, Loop, Place, Register, ScalarId, Store};
 
@@ -111,6 +111,75 @@ impl AttentionStep {
     pub fn mask(&self) -> Option<&Access> {
         self.operands.get(3).filter(|_| self.shape.packing.is_none())
     }
+}
+
+/// `activation(input ⋆ weights + residual + bias)`. Every tensor is dense, and has its channels last.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ConvolutionStep {
+    pub shape: Convolution,
+    pub input: Place,
+    pub weights: Place,
+    pub residual: Option<Place>,
+    pub bias: Option<Place>,
+    pub activation: Option<Elementwise>,
+    pub output: Place,
+}
+
+impl ConvolutionStep {
+    /// Returns all that follows the convolution as a loop in place, for a library that cannot apply it.
+    pub fn epilogue(&self) -> Loop {
+        let Convolution { dtype, batch, filters, .. } = self.shape;
+        let shape = [batch * self.shape.along(|slide| slide.steps).iter().product::<u64>(), filters];
+        let access = Access { place: self.output, dtype, position: Affine::dense(&shape) };
+        let mut code = Loop::over(&shape);
+        let mut value = code.load(access.clone());
+        for (place, position) in [(self.residual, Affine::dense(&shape)), (self.bias, Affine::new(0, [0, 1]))]
+        {
+            if let Some(place) = place {
+                let addend = code.load(Access { place, dtype, position });
+                value = code.apply(Elementwise::Add, dtype, &[value, addend]);
+            }
+        }
+        let value = self.activation.map_or(value, |function| code.apply(function, dtype, &[value]));
+        code.stores.push(Store { access, value });
+        code.merge_axes();
+        code
+    }
+}
+
+/// Combines each of `count` dense updates with the row of the output that an i64 names. A row outside it is left out.
+///
+/// Updates of one row come in any order. Unless they replace it, the type is f32, f64, i32, i64 or u64.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ScatterStep {
+    /// This is never a mean.
+    pub combination: Combination,
+    pub dtype: DType,
+    /// The output has this many rows, each of `width` elements.
+    pub length: u64,
+    pub width: u64,
+    pub count: u64,
+    pub rows: Place,
+    pub updates: Place,
+    pub output: Place,
+}
+
+/// Keeps the box with the best score, drops those that overlap it too much, and goes on so with the rest, for each class.
+#[derive(Clone, Debug, PartialEq)]
+pub struct SuppressionStep {
+    pub batch: u64,
+    pub classes: u64,
+    pub boxes: u64,
+    /// A class keeps at most this many boxes.
+    pub most: u64,
+    /// These f32 are batch × boxes × 4, with a box's two least coordinates first.
+    pub corners: Place,
+    /// These f32 are batch × classes × boxes. Of equal scores the first is the better, and a box with NaN is never kept.
+    pub scores: Place,
+    /// This one f32 is the largest intersection over union that two kept boxes may have.
+    pub overlap: Place,
+    /// These i64 are batch × classes × most. Each class has its boxes from the best on, and then -1.
+    pub output: Place,
 }
 
 #[derive(Clone, Debug, PartialEq)]

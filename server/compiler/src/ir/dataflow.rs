@@ -2,7 +2,7 @@
 //!
 //! A node stands for a tensor's values, and not for memory. Whether it ever gets a buffer is up to the passes.
 
-use telegpu_graph::ops::{AttentionShape, Elementwise, KernelLaunch};
+use telegpu_graph::ops::{AttentionShape, Combination, Convolution, Elementwise, KernelLaunch};
 use telegpu_graph::{HostTensor, Scalar, TensorSpec, ValueId};
 
 use super::{Affine, Check, Reducer, ScalarId};
@@ -17,6 +17,10 @@ pub struct Dataflow {
     pub nodes: Vec<Node>,
     pub scalars: Vec<f64>,
     pub checks: Vec<(String, Check)>,
+    /// The views, in their order, that give batch × channels × space of an operand with the channels last.
+    pub images: Vec<Tensor>,
+    /// Whether a convolution takes a slower way, because the back end has no step for it.
+    pub lacks_a_library: bool,
 }
 
 pub struct Node {
@@ -44,6 +48,7 @@ pub enum Primitive {
     Reshape,
     /// Each element is the operand's at that position.
     View(Affine),
+    Window(Box<Window>),
     Concat {
         axis: usize,
     },
@@ -66,6 +71,12 @@ pub enum Primitive {
         is_reversed: bool,
     },
     Gemm(Box<Gemm>),
+    /// The operands are the input and the weights, which like the result have the channels last.
+    Convolution(Box<Convolution>, Box<Epilogue>),
+    /// The result is the first operand, in which each row of the third has met the row that the second names.
+    Scatter(Combination),
+    /// The operands are those of a [`SuppressionStep`](super::SuppressionStep).
+    Suppression,
     /// Q, K, V and perhaps a mask or the bounds of packed sequences are given by batch, head, position and width.
     Attention(Box<Attention>),
     Kernel(Box<KernelLaunch>),
@@ -85,7 +96,16 @@ pub enum Primitive {
     },
 }
 
-/// The operands are A and B, each shaped as matrices × rows × columns, and then C and the bias if it has them.
+/// A view that may reach outside its operand.
+#[derive(Clone)]
+pub struct Window {
+    /// For each of the operand's axes, the coordinate at which each element lies.
+    pub coordinates: Vec<Affine>,
+    /// The value of an element that lies outside.
+    pub fill: Scalar,
+}
+
+/// The operands are A and B, each shaped as matrices × rows × columns, and then those of the epilogue.
 #[derive(Clone)]
 pub struct Gemm {
     pub trans_a: bool,
@@ -93,6 +113,13 @@ pub struct Gemm {
     pub tf32: bool,
     /// Beta is the scalar after alpha.
     pub alpha: ScalarId,
+    pub epilogue: Epilogue,
+}
+
+/// What a library does to a product before it stores it.
+#[derive(Clone, Default)]
+pub struct Epilogue {
+    /// The positions among the operands of a tensor that is shaped like the result, and of one row.
     pub c: Option<usize>,
     pub bias: Option<usize>,
     pub activation: Option<Elementwise>,

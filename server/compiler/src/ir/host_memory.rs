@@ -37,6 +37,9 @@ fn of_step(step: &Step) -> usize {
             let strides: usize = accesses.map(|access| held(&access.position.strides)).sum();
             size_of_val(&**attention) + held(&attention.operands) + strides
         }
+        Step::Convolution(step) => size_of_val(&**step) + held(&step.shape.slides),
+        Step::Scatter(step) => size_of_val(&**step),
+        Step::Suppression(step) => size_of_val(&**step),
         Step::Kernel(kernel) => {
             size_of_val(&**kernel)
                 + held(&kernel.launch.arguments)

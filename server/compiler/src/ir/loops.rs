@@ -38,7 +38,7 @@ pub struct Value {
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Op {
-    /// The bits of an f64, or an i64, as the type's [`register_domain`] says.
+    /// The bits of an f64, an i64 or a u64, as the type's [`register_domain`] says.
     Constant(u64),
     /// One of the launch's scalars.
     Scalar(ScalarId),
@@ -112,7 +112,7 @@ pub fn register_domain(dtype: DType) -> Domain {
 impl Value {
     pub fn constant(dtype: DType, number: Scalar) -> Self {
         let bits = match register_domain(dtype) {
-            Domain::Int => number.to::<i64>() as u64,
+            Domain::Int | Domain::U64 => number.to::<i64>() as u64,
             Domain::F32 | Domain::F64 => number.to::<f64>().to_bits(),
         };
         Self { dtype, op: Op::Constant(bits) }

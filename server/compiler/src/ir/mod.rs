@@ -16,7 +16,9 @@ mod text;
 
 pub use affine::Affine;
 pub(crate) use affine::Obstacle;
-pub use calls::{AttentionStep, GemmStep, KernelStep, Matrices};
+pub use calls::{
+    AttentionStep, ConvolutionStep, GemmStep, KernelStep, Matrices, ScatterStep, SuppressionStep,
+};
 pub use line_passes::LinePass;
 pub use loops::{Access, Axis, Failure, Load, Loop, Op, Reducer, Register, Store, Value, register_domain};
 pub use place::{Place, ScalarId};

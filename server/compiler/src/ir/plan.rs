@@ -26,6 +26,8 @@ pub struct Plan {
     pub scalars: Vec<f64>,
     /// For each step that can fail a launch: its node's name, and what it checks.
     pub checks: Vec<(String, Check)>,
+    /// Whether a convolution takes a slower way, because the back end has no step for it.
+    pub lacks_a_library: bool,
 }
 
 /// Tasks that a back end compiles, loads and captures together. All segments of a plan share its buffers.
@@ -63,6 +65,10 @@ pub enum Check {
     TotalLength {
         positions: u64,
     },
+    /// A sequence of a recurrent layer is longer than this, or its length is negative.
+    Steps {
+        most: u64,
+    },
     Overflow,
     /// A mask holds another value than 0 and 1.
     Mask,
@@ -80,6 +86,9 @@ impl Check {
             )),
             Check::TotalLength { positions } => Reason::IndexOutOfRange.error(format!(
                 "the lengths add up to {index}, and there are {positions} positions; pack fewer sequences"
+            )),
+            Check::Steps { most } => Reason::IndexOutOfRange.error(format!(
+                "a sequence has the length {index}, and the input has {most} steps; each must be from 0 to {most}"
             )),
             Check::Mask => Reason::InvalidRequest.error("the mask holds other values than 0 and 1; send 1 for a token and 0 for padding"),
             Check::Flag => Reason::Cancelled.error("the flag is true, so the launch was skipped; give it a flag that is false"),

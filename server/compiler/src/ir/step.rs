@@ -4,7 +4,10 @@ use telegpu_graph::HostTensor;
 use telegpu_graph::ops::Cost;
 
 use super::calls::bytes_of;
-use super::{AttentionStep, GemmStep, KernelStep, Loop, Op, Place, ScalarId};
+use super::{
+    AttentionStep, ConvolutionStep, GemmStep, KernelStep, Loop, Op, Place, ScalarId, ScatterStep,
+    SuppressionStep,
+};
 
 /// No step is empty.
 #[derive(Clone, Debug, PartialEq)]
@@ -14,6 +17,10 @@ pub enum Step {
     Gemm(Box<GemmStep>),
     /// A plan has this only where its back end says that it has a kernel for it.
     Attention(Box<AttentionStep>),
+    /// The same holds for this.
+    Convolution(Box<ConvolutionStep>),
+    Scatter(Box<ScatterStep>),
+    Suppression(Box<SuppressionStep>),
     /// A literal is written only in a plan's setup.
     Literal(Box<HostTensor>, Place),
     Kernel(Box<KernelStep>),
@@ -50,6 +57,26 @@ macro_rules! walk {
                     $visit(place, false);
                 }
                 $visit($($borrow)+ attention.output.place, true);
+            }
+            Step::Convolution(convolution) => {
+                let ConvolutionStep { input, weights, residual, bias, output, .. } = $($borrow)+ **convolution;
+                for place in [input, weights].into_iter().chain(residual).chain(bias) {
+                    $visit(place, false);
+                }
+                $visit(output, true);
+            }
+            Step::Scatter(scatter) => {
+                let ScatterStep { rows, updates, output, .. } = $($borrow)+ **scatter;
+                $visit(rows, false);
+                $visit(updates, false);
+                $visit(output, true);
+            }
+            Step::Suppression(suppression) => {
+                let SuppressionStep { corners, scores, overlap, output, .. } = $($borrow)+ **suppression;
+                for place in [corners, scores, overlap] {
+                    $visit(place, false);
+                }
+                $visit(output, true);
             }
             Step::Literal(_, place) => $visit(place, true),
             Step::Kernel(kernel) => {
@@ -111,6 +138,11 @@ impl Step {
                         .sum(),
                 )
             }
+            Step::Convolution(step) => Some(step.shape.cost().bytes_moved),
+            Step::Scatter(step) => Some(bytes_of(&[2, step.count, step.width], step.dtype.size())),
+            Step::Suppression(step) => {
+                Some(bytes_of(&[step.batch, step.classes, step.boxes], size_of::<f32>()))
+            }
             Step::Literal(value, _) => Some(value.bytes().len() as f64),
             Step::Kernel(_) => None,
         }
@@ -128,7 +160,9 @@ impl Step {
             Step::Attention(attention) => {
                 Cost { dtype: attention.output.dtype, flops: attention.shape.flops(), ..moving }
             }
-            Step::Literal(..) | Step::Kernel(_) => moving,
+            Step::Convolution(step) => step.shape.cost(),
+            Step::Suppression(step) => Cost::moving(moving.bytes_moved * step.most as f64),
+            Step::Scatter(_) | Step::Literal(..) | Step::Kernel(_) => moving,
         }
     }
 
@@ -137,6 +171,9 @@ impl Step {
             Step::Loops(_) => "loop",
             Step::Gemm(_) => "gemm",
             Step::Attention(_) => "attention",
+            Step::Convolution(_) => "convolution",
+            Step::Scatter(_) => "scatter",
+            Step::Suppression(_) => "suppression",
             Step::Literal(..) => "literal",
             Step::Kernel(_) => "kernel",
         }

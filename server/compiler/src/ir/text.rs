@@ -44,6 +44,13 @@ impl Display for Step {
             gemm.activation.iter().try_for_each(|function| write!(f, ", {function:?}"))?;
             return writeln!(f, " -> {}", gemm.output);
         }
+        if let Step::Convolution(step) = self {
+            write!(f, " of {} and {}", step.input, step.weights)?;
+            step.residual.iter().try_for_each(|residual| write!(f, ", plus {residual}"))?;
+            step.bias.iter().try_for_each(|bias| write!(f, ", bias {bias}"))?;
+            step.activation.iter().try_for_each(|function| write!(f, ", {function:?}"))?;
+            return writeln!(f, " -> {}", step.output);
+        }
         for (place, is_written) in self.places() {
             write!(f, "{} {place}", if is_written { " ->" } else { "" })?;
         }
@@ -81,6 +88,7 @@ impl Display for Value {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         match &self.op {
             Op::Constant(bits) if register_domain(self.dtype) == Domain::Int => write!(f, "{}", *bits as i64),
+            Op::Constant(bits) if register_domain(self.dtype) == Domain::U64 => write!(f, "{bits}"),
             Op::Constant(bits) => write!(f, "{:?}", f64::from_bits(*bits)),
             Op::Scalar(id) => write!(f, "scalar {id}"),
             Op::Position(position) => write!(f, "{position}"),

@@ -1,6 +1,6 @@
 //! The vocabulary in which decompositions are written.
 
-use telegpu_graph::ops::Elementwise;
+use telegpu_graph::ops::{Combination, Elementwise};
 use telegpu_graph::{
     DType, Error, HostTensor, Result, Scalar, TensorSpec, ValueId, broadcast, broadcast_strides,
     dense_strides,
@@ -76,6 +76,18 @@ impl Builder {
         Ok(self.add(Primitive::Position, &[], TensorSpec::new(DType::I64, shape)?))
     }
 
+    /// Counts up along one axis of a tensor of that rank, with which the result broadcasts.
+    pub fn positions_along(&mut self, axis: usize, extent: u64, rank: usize) -> Result<Tensor> {
+        self.positions(&[vec![extent], vec![1; rank - axis - 1]].concat())
+    }
+
+    /// Gives a tensor's elements further axes of extent 1, so that they lie along `axis` of a tensor of that rank.
+    pub fn along(&mut self, tensor: Tensor, axis: usize, rank: usize) -> Result<Tensor> {
+        let mut shape = self.shape(tensor);
+        shape.resize(rank - axis, 1);
+        self.reshape(tensor, &shape)
+    }
+
     pub fn map(&mut self, function: Elementwise, dtype: DType, operands: &[Tensor]) -> Result<Tensor> {
         let stretch = |shape: Vec<u64>, &operand: &Tensor| broadcast(&shape, self.spec(operand).shape());
         let shape = operands.iter().try_fold(Vec::new(), stretch);
@@ -93,7 +105,7 @@ impl Builder {
     /// Rounds a 16-bit tensor to its own type, for work whose result would otherwise depend on what was fused.
     pub fn rounded(&mut self, tensor: Tensor) -> Tensor {
         let spec = self.spec(tensor).clone();
-        if spec.dtype().size() == 2 { self.add(Primitive::Convert, &[tensor], spec) } else { tensor }
+        if spec.dtype().is_half() { self.add(Primitive::Convert, &[tensor], spec) } else { tensor }
     }
 
     /// Gives a tensor memory, for readers that would otherwise compute each of its elements many times.
@@ -156,6 +168,45 @@ impl Builder {
         shape[axis] = extent - shape[axis];
         let zeros = self.fill(Scalar::Int(0), &self.spec(tensor).reshaped(shape)?)?;
         self.concat(&[tensor, zeros], axis)
+    }
+
+    /// Picks along an axis, which is not empty, without a check of the i64 indices.
+    pub fn gather(&mut self, tensor: Tensor, axis: usize, indices: Tensor) -> Result<Tensor> {
+        let shape = self.shape(tensor);
+        let spec = self
+            .spec(tensor)
+            .reshaped([&shape[..axis], self.spec(indices).shape(), &shape[axis + 1..]].concat())?;
+        Ok(self.add(Primitive::Gather { axis }, &[tensor, indices], spec))
+    }
+
+    /// Returns a copy of `base` in which each of the updates has met the row that it names. A row outside is left out.
+    pub fn scatter(
+        &mut self,
+        base: Tensor,
+        rows: Tensor,
+        updates: Tensor,
+        combination: Combination,
+    ) -> Tensor {
+        self.add(Primitive::Scatter(combination), &[base, rows, updates], self.spec(base).clone())
+    }
+
+    /// Moves the second axis, which has the channels, to the end.
+    pub fn channels_last(&mut self, tensor: Tensor) -> Result<Tensor> {
+        let rank = self.shape(tensor).len();
+        self.permute(tensor, &Vec::from_iter([0].into_iter().chain(2..rank).chain([1])))
+    }
+
+    /// Moves the channels back from the end. The work that follows will keep them last in memory, as far as it can.
+    pub fn channels_first(&mut self, tensor: Tensor) -> Result<Tensor> {
+        let shape = self.shape(tensor);
+        let last = shape.len() - 1;
+        let order = Vec::from_iter([0, last].into_iter().chain(1..last));
+        let dense = dense_strides(&shape);
+        let (shape, strides): (Vec<_>, Vec<_>) = order.iter().map(|&axis| (shape[axis], dense[axis])).unzip();
+        let view =
+            self.add(Primitive::View(Affine::new(0, strides)), &[tensor], self.spec(tensor).reshaped(shape)?);
+        self.flow.images.push(view);
+        Ok(view)
     }
 
     /// The reduced axes stay, with an extent of 1.

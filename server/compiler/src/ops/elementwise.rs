@@ -20,8 +20,7 @@ pub fn apply(
             builder.convert(operand, dtype)
         }
         Pow => power(builder, operands[0], operands[1]),
-        // These jump, so the smallest difference in an operand could change their result.
-        _ if function.compares() || matches!(function, Floor | Ceil) => {
+        _ if function.jumps() => {
             let rounded = Vec::from_iter(operands.iter().map(|&operand| builder.rounded(operand)));
             builder.map(function, dtype, &rounded)
         }
@@ -85,8 +84,13 @@ pub fn check_overflow(
     let is_finite = builder.map(LessOrEqual, DType::Bool, &[sizes, largest])?;
     let mut has_overflowed = builder.map(Not, DType::Bool, &[is_finite])?;
     if let Some(rows) = rows {
-        let by_row = builder.reshape(has_overflowed, &[rows, builder.spec(values).elements() / rows])?;
-        let exemptions = builder.reshape(operands[1], &[rows, 1])?;
+        // A tensor that has the rows as an axis keeps its shape, and so whatever layout it has.
+        let mut shape = builder.shape(values);
+        if shape.first() != Some(&rows) {
+            shape = vec![rows, builder.spec(values).elements() / rows];
+        }
+        let by_row = builder.reshape(has_overflowed, &shape)?;
+        let exemptions = builder.reshape(operands[1], &[vec![rows], vec![1; shape.len() - 1]].concat())?;
         let is_checked = builder.map(Equal, DType::Bool, &[exemptions, exemptions])?;
         // A caller's NaN never turns into an infinity, so it excuses none.
         let sizes = builder.reshape(sizes, &builder.shape(by_row))?;

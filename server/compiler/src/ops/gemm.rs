@@ -5,7 +5,7 @@ use telegpu_graph::ops::{Gemm as Attributes, GemmShape};
 use telegpu_graph::{DType, Result, Scalar, TensorSpec};
 
 use super::builder::Builder;
-use crate::ir::dataflow::{Gemm, Primitive, Tensor};
+use crate::ir::dataflow::{Epilogue, Gemm, Primitive, Tensor};
 use crate::ir::{Reducer, ScalarId};
 
 /// Tensor cores read rows of a multiple of this many bytes.
@@ -46,14 +46,14 @@ pub fn decompose(
             trans_b: attributes.trans_b,
             tf32: attributes.tf32,
             alpha,
-            c: None,
-            bias: None,
-            activation: None,
-            absorbed: Vec::new(),
+            epilogue: Epilogue::default(),
         },
         operands: vec![a, b],
         shape: &shape,
     };
+    if Attributes::has_no_library(builder.dtype(a)) {
+        return product.looped(builder, c);
+    }
     if builder.dtype(a).size() == 1 {
         return product.of_narrow_operands(builder, attributes.factor() != 1.0, c);
     }
@@ -64,10 +64,10 @@ pub fn decompose(
     if let Some(c) = c {
         let is_bias = may_fuse && attributes.beta == 1.0 && is_row(builder.spec(c), &shape.result, shape.n);
         if is_bias && !is_padded {
-            product.gemm.bias = Some(product.operands.len());
+            product.gemm.epilogue.bias = Some(product.operands.len());
             product.operands.push(c);
         } else {
-            product.gemm.c = Some(product.operands.len());
+            product.gemm.epilogue.c = Some(product.operands.len());
             product.operands.push(builder.expand(c, shape.result.shape())?);
         }
     }
@@ -102,10 +102,16 @@ fn matrices(
     builder.reshape(operand, &[count, rows, columns])
 }
 
+fn summing_type(dtype: DType) -> DType {
+    if dtype.is_integer() { dtype } else { dtype.accumulator() }
+}
+
 fn scaled(builder: &mut Builder, tensor: Tensor, scalar: ScalarId) -> Result<Tensor> {
     let dtype = builder.dtype(tensor);
-    let wide = if dtype.is_integer() { dtype } else { dtype.accumulator() };
-    let factor = builder.add(Primitive::Scalar(scalar), &[], TensorSpec::new(wide, [])?);
+    // A negative factor of an unsigned type has to wrap around.
+    let held = if dtype.is_integer() { DType::I32 } else { dtype.accumulator() };
+    let factor = builder.add(Primitive::Scalar(scalar), &[], TensorSpec::new(held, [])?);
+    let factor = builder.convert(factor, summing_type(dtype))?;
     builder.map(Mul, dtype, &[tensor, factor])
 }
 
@@ -127,7 +133,7 @@ impl Product<'_> {
 
     fn looped(self, builder: &mut Builder, c: Option<Tensor>) -> Result<Tensor> {
         let result = &self.shape.result;
-        let wide = result.dtype().accumulator();
+        let wide = summing_type(result.dtype());
         // Both become matrices × m × n × k, with an extent of 1 for the side that they lack.
         let mut with_four_axes = |operand: Tensor, order: [usize; 4]| {
             let longer = builder.reshape(operand, &[&builder.shape(operand)[..], &[1]].concat())?;
@@ -171,7 +177,7 @@ impl Product<'_> {
     fn padded(mut self, builder: &mut Builder) -> Result<Tensor> {
         let [m, n, k] = self.aligned_sizes(builder.dtype(self.operands[0]).size());
         let batch = self.batch();
-        if let Some(c) = self.gemm.c {
+        if let Some(c) = self.gemm.epilogue.c {
             self.operands[c] = builder.reshape(self.operands[c], &[batch, self.shape.m, self.shape.n])?;
         }
         let sizes = [stored([m, k], self.gemm.trans_a), stored([k, n], self.gemm.trans_b), [m, n]];

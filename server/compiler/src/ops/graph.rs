@@ -8,7 +8,11 @@ use telegpu_graph::{Concrete, Graph, Part, Result, ValueId, refuse};
 
 use super::attention::{self, AttentionOptions, HasAttention, SpelledOut};
 use super::builder::Builder;
-use super::{elementwise, gemm, movement, reduction, rounding, sorting, state};
+use super::convolution::{self, HasConvolution};
+use super::{
+    activation, arrangement, einsum, elementwise, gemm, interpolation, movement, normalization, pooling,
+    quantization, random, recurrent, reduction, rotary, rounding, scatter, selection, sorting, state,
+};
 use crate::ir::Affine;
 use crate::ir::dataflow::{Dataflow, Primitive, Tensor};
 
@@ -16,6 +20,18 @@ use crate::ir::dataflow::{Dataflow, Primitive, Tensor};
 /// of its graph's, although one sort can take thousands.
 const NODES_FOR_EACH: usize = 64;
 const SPARE_NODES: usize = 1 << 18;
+
+/// Says which of the steps that a plan can do without a back end has.
+#[derive(Clone, Copy)]
+pub struct Library<'a> {
+    pub has_attention: HasAttention<'a>,
+    pub has_convolution: HasConvolution<'a>,
+}
+
+impl Library<'_> {
+    pub const EMPTY: Self = Self { has_attention: &|_, _| false, has_convolution: &|_| false };
+    pub const COMPLETE: Self = Self { has_attention: &|_, _| true, has_convolution: &|_| true };
+}
 
 struct Decomposer<'a> {
     builder: Builder,
@@ -28,6 +44,7 @@ struct Decomposer<'a> {
     must_round: Vec<bool>,
     has_failed: Option<Tensor>,
     attention: AttentionOptions<'a>,
+    has_convolution: HasConvolution<'a>,
     /// The attention that ends at each of these values, and that is decomposed as a whole.
     spelled_out: HashMap<ValueId, SpelledOut>,
 }
@@ -39,7 +56,7 @@ pub fn decompose(
     concrete: &Concrete,
     aliased: &[bool],
     is_ordered: &[bool],
-    has_attention: HasAttention,
+    Library { has_attention, has_convolution }: Library,
 ) -> Result<Dataflow> {
     let attention = AttentionOptions::new(has_attention, graph.no_fuse);
     let mut decomposer = Decomposer {
@@ -52,6 +69,7 @@ pub fn decompose(
         must_round: rounding::compared_values(graph, concrete),
         spelled_out: SpelledOut::find_all(graph, concrete, is_ordered, &attention),
         attention,
+        has_convolution,
     };
     for input in 0..graph.inputs().len() {
         decomposer.builder.origin = input;
@@ -88,7 +106,8 @@ fn live_values(graph: &Graph, concrete: &Concrete) -> Vec<bool> {
     for (value, node) in graph.results().rev() {
         is_live[value] |= !node.op.written_inputs().is_empty();
         if is_live[value] {
-            let operands = node.operands().filter(|_| !is_folded(concrete, value));
+            let operands =
+                concrete.operands(graph, value).into_iter().filter(|_| !is_folded(concrete, value));
             operands.chain(node.after.iter().copied()).for_each(|earlier| is_live[earlier] = true);
         }
     }
@@ -100,7 +119,7 @@ impl Decomposer<'_> {
         let spelled_out = self.spelled_out.remove(&value);
         let operands = match &spelled_out {
             Some(attention) => attention.operands.clone(),
-            None => self.graph.node(value).into_iter().flat_map(|node| node.operands()).collect(),
+            None => self.concrete.operands(self.graph, value),
         };
         let operands = Vec::from_iter(operands.into_iter().map(|operand| self.tensor(operand)));
         self.builder.origin = value;
@@ -157,7 +176,7 @@ impl Decomposer<'_> {
             Resolved::Map(function) => elementwise::apply(builder, *function, operands, spec.dtype()),
             Resolved::CheckOverflow { rows } => elementwise::check_overflow(builder, name, *rows, operands),
             Resolved::CheckMask => elementwise::check_mask(builder, name, operands[0]),
-            Resolved::Alias => Ok(operands[0]),
+            Resolved::Alias | Resolved::Choice(_) => Ok(operands[0]),
             Resolved::Move(movement) => movement::decompose(builder, name, movement, operands, spec),
             Resolved::State(change) => {
                 state::decompose(builder, name, change, operands, &mut self.has_failed)
@@ -165,6 +184,26 @@ impl Decomposer<'_> {
             Resolved::Reduction(reduction) => reduction::decompose(builder, reduction, operands),
             Resolved::Sorting(sort) => {
                 self.one_of(value, |builder| sorting::decompose(builder, sort, operands[0]))
+            }
+            Resolved::Activation(activation) => activation::decompose(builder, *activation, operands),
+            Resolved::Convolution(shape) => {
+                convolution::decompose(builder, shape, operands, self.has_convolution)
+            }
+            Resolved::Pool(pool) => pooling::decompose(builder, pool, operands[0], spec),
+            Resolved::Normalization(kind) => normalization::decompose(builder, *kind, operands),
+            Resolved::Resize(resize) => interpolation::resize(builder, resize, operands[0]),
+            Resolved::GridSample(sample) => interpolation::grid_sample(builder, *sample, operands, spec),
+            Resolved::Arrangement(kind) => arrangement::decompose(builder, kind, operands, spec),
+            Resolved::Scatter(kind) => scatter::decompose(builder, name, *kind, operands),
+            Resolved::Contraction(contraction) => einsum::decompose(builder, contraction, operands),
+            Resolved::Quantization(kind) => quantization::decompose(builder, *kind, operands, spec.dtype()),
+            Resolved::Random(random) => random::decompose(builder, *random, operands.first().copied(), spec),
+            Resolved::Rotary(rotary) => rotary::decompose(builder, *rotary, operands),
+            Resolved::Recurrent(layer) => {
+                self.one_of(value, |builder| recurrent::decompose(builder, name, layer, operands))
+            }
+            Resolved::Selection(kind) => {
+                self.one_of(value, |builder| selection::decompose(builder, *kind, operands))
             }
             Resolved::Attention(shape) => {
                 attention::decompose(builder, name, shape, operands, None, &mut self.attention)

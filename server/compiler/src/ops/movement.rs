@@ -5,7 +5,7 @@ use telegpu_graph::ops::Move;
 use telegpu_graph::{DType, Result, Scalar, TensorSpec};
 
 use super::builder::Builder;
-use crate::ir::dataflow::{Primitive, Tensor};
+use crate::ir::dataflow::Tensor;
 use crate::ir::{Affine, Check};
 
 pub fn decompose(
@@ -33,15 +33,21 @@ fn gather(
     result: &TensorSpec,
 ) -> Result<Tensor> {
     let extent = builder.spec(operands[0]).shape()[axis];
-    let indices = builder.convert(operands[1], DType::I64)?;
+    let indices = checked_indices(builder, name, operands[1], extent)?;
+    if extent == 0 {
+        return builder.fill(Scalar::Int(0), result);
+    }
+    builder.gather(operands[0], axis, indices)
+}
+
+/// Fails the launch if an index lies outside an axis of that extent, and returns the indices in i64.
+pub fn checked_indices(builder: &mut Builder, name: &str, indices: Tensor, extent: u64) -> Result<Tensor> {
+    let indices = builder.convert(indices, DType::I64)?;
     let lowest = builder.int(-(extent as i64))?;
     let end = builder.int(extent as i64)?;
     let is_below = builder.map(Less, DType::Bool, &[indices, lowest])?;
     let is_above = builder.map(GreaterOrEqual, DType::Bool, &[indices, end])?;
     let is_outside = builder.map(Or, DType::Bool, &[is_below, is_above])?;
     builder.fail_if(name, Check::Index { extent }, is_outside, indices);
-    if extent == 0 {
-        return builder.fill(Scalar::Int(0), result);
-    }
-    Ok(builder.add(Primitive::Gather { axis }, &[operands[0], indices], result.clone()))
+    Ok(indices)
 }

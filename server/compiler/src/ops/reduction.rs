@@ -1,10 +1,11 @@
 //! Reductions, and the operations that are built on one: scans, softmax and normalisations.
 
-use telegpu_graph::ops::Elementwise::{Add, Div, Exp, Mul, Neg, Reciprocal, Sqrt, Sub};
+use telegpu_graph::ops::Elementwise::{Add, BitwiseNot, Div, Exp, Mul, Neg, Reciprocal, Sqrt, Sub};
 use telegpu_graph::ops::{Reduction, ReductionKind};
 use telegpu_graph::{DType, Result};
 
 use super::builder::Builder;
+use super::doubling;
 use crate::ir::Reducer;
 use crate::ir::dataflow::{Primitive, Tensor};
 
@@ -52,19 +53,20 @@ pub fn decompose(
             let scan = Primitive::Scan { axis: axes[0], is_exclusive: exclusive, is_reversed: reverse };
             Ok(builder.add(scan, &[x], builder.spec(x).clone()))
         }
+        ReductionKind::Product => doubling::product(builder, x, axes),
+        ReductionKind::CumProd { exclusive, reverse } => {
+            doubling::running_product(builder, x, axes[0], exclusive, reverse)
+        }
+        ReductionKind::LogCumSumExp => doubling::running_log_sum(builder, x, axes[0]),
         ReductionKind::Softmax => softmax(builder, dtype, x, axes),
         ReductionKind::Normalize { centers, epsilon } => normalize(builder, centers, epsilon, operands, axes),
     }
 }
 
-/// Maps numbers to others in the opposite order, and back again. An integer becomes `-1 - x`, which cannot overflow.
+/// Maps numbers to others in the opposite order, and back again. An integer's bits are flipped, which cannot overflow.
 pub fn mirrored(builder: &mut Builder, x: Tensor) -> Result<Tensor> {
     let dtype = builder.dtype(x);
-    if dtype.is_float() {
-        return builder.map(Neg, dtype, &[x]);
-    }
-    let minus_one = builder.float(-1.0, dtype)?;
-    builder.map(Sub, dtype, &[minus_one, x])
+    builder.map(if dtype.is_float() { Neg } else { BitwiseNot }, dtype, &[x])
 }
 
 fn line_length(builder: &Builder, x: Tensor, axes: &[usize]) -> u64 {
@@ -112,9 +114,22 @@ fn normalize(
     operands: &[Tensor],
     axes: &[usize],
 ) -> Result<Tensor> {
-    let mut x = operands[0];
-    let dtype = builder.dtype(x);
-    let wide = dtype.accumulator();
+    let dtype = builder.dtype(operands[0]);
+    let normal = standardized(builder, operands[0], centers, epsilon, axes)?;
+    let Some(&bias) = operands.get(2) else { return builder.map(Mul, dtype, &[normal, operands[1]]) };
+    let scaled = builder.map(Mul, dtype.accumulator(), &[normal, operands[1]])?;
+    builder.map(Add, dtype, &[scaled, bias])
+}
+
+/// Gives each line a mean square of 1, and if it `centers` a mean of 0. The result is in the accumulator's type.
+pub fn standardized(
+    builder: &mut Builder,
+    mut x: Tensor,
+    centers: bool,
+    epsilon: f64,
+    axes: &[usize],
+) -> Result<Tensor> {
+    let wide = builder.dtype(x).accumulator();
     if centers {
         let center = mean(builder, wide, x, axes)?;
         x = builder.map(Sub, wide, &[x, center])?;
@@ -125,8 +140,5 @@ fn normalize(
     let padded = builder.map(Add, wide, &[variance, epsilon])?;
     let deviation = builder.map(Sqrt, wide, &[padded])?;
     let factor = builder.map(Reciprocal, wide, &[deviation])?;
-    let normal = builder.map(Mul, wide, &[x, factor])?;
-    let Some(&bias) = operands.get(2) else { return builder.map(Mul, dtype, &[normal, operands[1]]) };
-    let scaled = builder.map(Mul, wide, &[normal, operands[1]])?;
-    builder.map(Add, dtype, &[scaled, bias])
+    builder.map(Mul, wide, &[x, factor])
 }

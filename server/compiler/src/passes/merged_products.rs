@@ -72,8 +72,8 @@ fn groups(flow: &Dataflow, is_ordered: &[bool]) -> Vec<Vec<Tensor>> {
             left_spec: flow.nodes[node.operands[0]].spec.clone(),
             latest_write,
             result_dtype: node.spec.dtype(),
-            flags: [gemm.trans_a, gemm.trans_b, gemm.tf32, gemm.bias.is_some()],
-            activation: gemm.activation,
+            flags: [gemm.trans_a, gemm.trans_b, gemm.tf32, gemm.epilogue.bias.is_some()],
+            activation: gemm.epilogue.activation,
             alpha: flow.scalars[gemm.alpha].to_bits(),
         };
         let group = open.entry(kind).or_insert(groups.len());
@@ -102,10 +102,12 @@ fn need_own_memory(flow: &Dataflow) -> Vec<bool> {
         let is_dense_reader = match &node.op {
             Primitive::Reshape => needs_own_memory[tensor] || node.is_boundary,
             Primitive::Output { .. } | Primitive::Kernel(_) | Primitive::Gather { .. } => true,
+            Primitive::Convolution(..) => true,
             Primitive::Gemm(gemm) => {
-                gemm.c
+                gemm.epilogue
+                    .c
                     .iter()
-                    .chain(&gemm.bias)
+                    .chain(&gemm.epilogue.bias)
                     .for_each(|&addend| needs_own_memory[node.operands[addend]] = true);
                 false
             }
@@ -120,7 +122,7 @@ fn need_own_memory(flow: &Dataflow) -> Vec<bool> {
 fn has_small_weights(flow: &Dataflow, node: &Node, gemm: &Gemm) -> bool {
     let b = &flow.nodes[node.operands[1]].spec;
     let columns = b.shape()[if gemm.trans_b { 1 } else { 2 }];
-    gemm.c.is_none()
+    gemm.epilogue.c.is_none()
         && b.shape()[0] == 1
         && b.dtype().size() > 1
         && b.bytes() <= 2 * MOST_BYTES_PER_PRODUCT
@@ -169,8 +171,8 @@ impl Rewrite {
             |part: &Node| if let Primitive::Gemm(gemm) = &part.op { Some(gemm.clone()) } else { None };
         let mut gemm = gemm_of(first).expect("a group holds products");
         for part in &parts[1..] {
-            gemm.absorbed.push(part.origin);
-            gemm.absorbed.extend(gemm_of(part).into_iter().flat_map(|gemm| gemm.absorbed));
+            gemm.epilogue.absorbed.push(part.origin);
+            gemm.epilogue.absorbed.extend(gemm_of(part).into_iter().flat_map(|gemm| gemm.epilogue.absorbed));
         }
         self.builder.origin = first.origin;
 
@@ -179,7 +181,7 @@ impl Rewrite {
         let widths = Vec::from_iter(weights.iter().map(|&weight| self.builder.shape(weight)[column_axis]));
         let mut operands =
             vec![self.carry_over(first.operands[0]), self.builder.concat(&weights, column_axis)?];
-        if let Some(bias) = gemm.bias {
+        if let Some(bias) = gemm.epilogue.bias {
             let mut biases = Vec::new();
             for (part, &width) in parts.iter().zip(&widths) {
                 let own = self.carry_over(part.operands[bias]);

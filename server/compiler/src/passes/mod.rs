@@ -1,6 +1,7 @@
 //! The passes that turn a graph into a plan. `pipeline` runs them in order.
 
 mod batch;
+mod channels_last;
 mod donation;
 mod epilogues;
 mod fuse;

@@ -6,27 +6,23 @@ use telegpu_graph::{Graph, Known, Result};
 
 use super::donation::Sizes;
 use super::{
-    batch, donation, epilogues, fuse, lower, memory, merged_heads, merged_products, nested_reductions,
-    ordering, schedule, storage,
+    batch, channels_last, donation, epilogues, fuse, lower, memory, merged_heads, merged_products,
+    nested_reductions, ordering, schedule, storage,
 };
 use crate::ir::{Plan, STATUS_BYTES};
-use crate::ops::{self, HasAttention};
+use crate::ops::{self, Library};
 
 impl Plan {
     /// Makes a plan of one segment. `aliased` marks the outputs that share their buffer with an input.
-    pub fn new(
-        graph: &Graph,
-        inputs: &[Known],
-        aliased: &[bool],
-        has_attention: HasAttention,
-    ) -> Result<Self> {
+    pub fn new(graph: &Graph, inputs: &[Known], aliased: &[bool], library: Library) -> Result<Self> {
         let concrete = graph.concretize(inputs)?;
         let edges = ordering::Edges::of(graph);
-        let mut flow = ops::decompose(graph, &concrete, aliased, &edges.is_ordered, has_attention)?;
+        let mut flow = ops::decompose(graph, &concrete, aliased, &edges.is_ordered, library)?;
         let outputs = concrete.output_specs(graph);
         drop(concrete);
 
         if !graph.no_fuse {
+            flow = channels_last::run(flow, &edges.is_ordered)?;
             epilogues::run(&mut flow, &edges.is_ordered);
             merged_heads::run(&mut flow);
             flow = merged_products::run(flow, &edges.is_ordered)?;
@@ -51,6 +47,7 @@ impl Plan {
             scratch_bytes,
             scalars: flow.scalars,
             checks: flow.checks,
+            lacks_a_library: flow.lacks_a_library,
         })
     }
 }

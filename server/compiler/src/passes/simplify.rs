@@ -42,7 +42,7 @@ fn add(code: &mut Loop, Value { dtype, op }: Value, merger: &Merger) -> Register
         _ => return code.add(Value { dtype, op }),
     };
     let source = &code.values[operand];
-    let is_rounded = dtype.size() != 2 || matches!(source.op, Op::Load(_) | Op::Convert(_) | Op::Constant(_));
+    let is_rounded = !dtype.is_half() || matches!(source.op, Op::Load(_) | Op::Convert(_) | Op::Constant(_));
     if source.dtype == dtype && is_rounded {
         operand
     } else {

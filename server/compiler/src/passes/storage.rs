@@ -120,9 +120,11 @@ fn usages(flow: &Dataflow) -> Vec<Usage> {
 fn usage_by(flow: &Dataflow, node: &Node, position: usize) -> Usage {
     let operand = &flow.nodes[node.operands[position]];
     let demand = match &node.op {
-        Primitive::Gemm(gemm) if gemm.c == Some(position) => Demand::None,
-        Primitive::Gemm(gemm) if gemm.bias == Some(position) => Demand::Dense,
-        Primitive::Gemm(_) | Primitive::Attention(_) => Demand::Strided,
+        Primitive::Gemm(gemm) if gemm.epilogue.c == Some(position) => Demand::None,
+        Primitive::Gemm(gemm) if gemm.epilogue.bias == Some(position) => Demand::Dense,
+        Primitive::Gemm(_) | Primitive::Attention(_) | Primitive::Window(_) => Demand::Strided,
+        Primitive::Scatter(_) if position == 0 => Demand::None,
+        Primitive::Convolution(..) | Primitive::Scatter(_) | Primitive::Suppression => Demand::Dense,
         Primitive::Gather { .. } if position == 0 => Demand::Dense,
         Primitive::Kernel(_) => Demand::Dense,
         // A constant is copied to the output by every launch, and may be simple enough to need no buffer.
@@ -130,7 +132,10 @@ fn usage_by(flow: &Dataflow, node: &Node, position: usize) -> Usage {
         _ => Demand::None,
     };
     let reads_for_each_result = node.is_view()
-        || matches!(node.op, Primitive::Map(_) | Primitive::Gather { .. } | Primitive::Fail { .. });
+        || matches!(
+            node.op,
+            Primitive::Map(_) | Primitive::Window(_) | Primitive::Gather { .. } | Primitive::Fail { .. }
+        );
     let read = if reads_for_each_result { node } else { operand };
     Usage {
         readers: 1,
@@ -145,6 +150,7 @@ fn can_be_one_expression(node: &Node) -> bool {
     match node.op {
         Primitive::Concat { .. } => node.operands.len() <= MOST_INLINED_PARTS,
         Primitive::Gemm(_) | Primitive::Attention(_) | Primitive::Kernel(_) => false,
+        Primitive::Convolution(..) | Primitive::Scatter(_) | Primitive::Suppression => false,
         _ => true,
     }
 }
@@ -197,7 +203,7 @@ impl Cost {
             cost.is_slow |= operand.is_slow;
             cost.valid_until = cost.valid_until.min(operand.valid_until);
         }
-        if matches!(node.op, Primitive::View(_) | Primitive::Gather { .. }) {
+        if matches!(node.op, Primitive::View(_) | Primitive::Window(_) | Primitive::Gather { .. }) {
             let share = node.spec.elements() as f64 / flow.nodes[node.operands[0]].spec.elements() as f64;
             cost.bytes *= share.min(1.0);
         }

@@ -11,6 +11,7 @@ pub enum Block {
     F32(Vec<f32>),
     F64(Vec<f64>),
     Int(Vec<i64>),
+    U64(Vec<u64>),
 }
 
 /// Evaluates `$body` with `$values` standing for the block's numbers, whichever their type.
@@ -20,6 +21,7 @@ macro_rules! with_values {
             Block::F32($values) => $body,
             Block::F64($values) => $body,
             Block::Int($values) => $body,
+            Block::U64($values) => $body,
         }
     };
 }
@@ -36,6 +38,7 @@ impl Block {
             Domain::F32 => Block::F32(vec![0.0; length]),
             Domain::F64 => Block::F64(vec![0.0; length]),
             Domain::Int => Block::Int(vec![0; length]),
+            Domain::U64 => Block::U64(vec![0; length]),
         }
     }
 
@@ -58,8 +61,11 @@ impl Block {
 
     /// Integers are computed in 64 bits, and narrower ones wrap around after each step.
     pub fn wrap(&mut self, dtype: DType, length: usize) {
-        if let (Block::Int(values), DType::I8 | DType::I32) = (self, dtype) {
-            let shift = 64 - 8 * dtype.size();
+        let shift = 64 - 8 * dtype.size();
+        let Block::Int(values) = self else { return };
+        if dtype.is_unsigned() {
+            values[..length].iter_mut().for_each(|value| *value &= (u64::MAX >> shift) as i64);
+        } else if dtype.is_integer() && shift > 0 {
             values[..length].iter_mut().for_each(|value| *value = *value << shift >> shift);
         }
     }
@@ -78,6 +84,11 @@ impl Block {
             (Int(out), [Int(x), Int(y), Int(z)]) => {
                 each(function, &mut out[..length], [x, y, z], Elementwise::of_ints)
             }
+            (U64(out), [U64(x), U64(y), U64(z)]) => {
+                each(function, &mut out[..length], [x, y, z], Elementwise::of_u64s)
+            }
+            (U64(out), [Int(condition), U64(y), U64(z)]) => select(&mut out[..length], condition, y, z),
+            (Int(out), [U64(x), U64(y), _]) => compare(function, &mut out[..length], x, y),
             (F32(out), [Int(condition), F32(y), F32(z)]) => select(&mut out[..length], condition, y, z),
             (F64(out), [Int(condition), F64(y), F64(z)]) => select(&mut out[..length], condition, y, z),
             (Int(out), [F32(x), F32(y), _]) => compare(function, &mut out[..length], x, y),

@@ -116,6 +116,26 @@ macro_rules! by_stored_type {
                 type $T = i32;
                 $body
             }
+            (DType::I16, Block::Int($values)) => {
+                type $T = i16;
+                $body
+            }
+            (DType::U8, Block::Int($values)) => {
+                type $T = u8;
+                $body
+            }
+            (DType::U16, Block::Int($values)) => {
+                type $T = u16;
+                $body
+            }
+            (DType::U32, Block::Int($values)) => {
+                type $T = u32;
+                $body
+            }
+            (DType::U64, Block::U64($values)) => {
+                type $T = u64;
+                $body
+            }
             (DType::Bool, Block::Int($values)) => {
                 type $T = telegpu_graph::Bool;
                 $body

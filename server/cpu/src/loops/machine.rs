@@ -85,7 +85,7 @@ impl<'a> Machine<'a> {
             Vec::from_iter(values.iter().map(|value| Block::new(value.dtype, job.traversal.longest_block())));
         for (block, value) in blocks.iter_mut().zip(values) {
             match value.op {
-                Op::Constant(bits) if register_domain(value.dtype) == Domain::Int => {
+                Op::Constant(bits) if matches!(register_domain(value.dtype), Domain::Int | Domain::U64) => {
                     block.fill(Scalar::Int(bits as i64))
                 }
                 Op::Constant(bits) => block.fill(Scalar::Float(f64::from_bits(bits))),

@@ -57,7 +57,7 @@ impl Running {
     #[inline(always)]
     fn add<T: Element>(&mut self, value: T) {
         match Scalar::of(value) {
-            Scalar::Int(value) => self.int = self.int.wrapping_add(value),
+            Scalar::Int(_) | Scalar::Unsigned(_) => self.int = self.int.wrapping_add(value.to_i64()),
             // f64 has digits to spare for narrower floats.
             Scalar::Float(value) if size_of::<T>() < size_of::<f64>() => self.float += value,
             Scalar::Float(value) => {
@@ -74,12 +74,13 @@ impl Running {
         let exceeds = |x: f64, y: f64| x > y || (x.is_nan() && !y.is_nan());
         let is_larger = match Scalar::of(value) {
             Scalar::Int(value) => value > self.int || (takes_last && value == self.int),
+            Scalar::Unsigned(value) => value > self.int as u64 || (takes_last && value == self.int as u64),
             Scalar::Float(value) => exceeds(value, self.float) || (takes_last && !exceeds(self.float, value)),
         };
         if is_larger || self.count == 0 {
             self.position = self.count;
             match Scalar::of(value) {
-                Scalar::Int(value) => self.int = value,
+                Scalar::Int(_) | Scalar::Unsigned(_) => self.int = value.to_i64(),
                 Scalar::Float(value) => self.float = value,
             }
         }

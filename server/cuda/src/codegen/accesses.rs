@@ -15,6 +15,10 @@ fn stored_type(dtype: DType) -> &'static str {
         DType::F16 => "F16",
         DType::BF16 => "BF16",
         DType::Bool => "Boolean",
+        DType::I16 => "short",
+        DType::U8 => "unsigned char",
+        DType::U16 => "unsigned short",
+        DType::U32 => "unsigned",
         _ if dtype.size() == 1 => "signed char",
         _ => held_type(dtype),
     }

@@ -49,7 +49,7 @@ impl Writer<'_> {
 fn branches(Value { dtype, op }: &Value) -> bool {
     match *op {
         Op::Apply(Div | Reciprocal | Sqrt | Sin | Cos | Pow, _) => true,
-        Op::Apply(Sigmoid, _) => dtype.size() > 2,
+        Op::Apply(Sigmoid, _) => !dtype.is_half(),
         Op::Apply(function, _) => *dtype == DType::F64 && function.is_transcendental(),
         _ => false,
     }

@@ -13,6 +13,8 @@ template <typename T> constexpr bool IS_FLOAT = false;
 template <> constexpr bool IS_FLOAT<float> = true;
 template <> constexpr bool IS_FLOAT<double> = true;
 
+template <typename T> constexpr bool IS_SIGNED = T(-1) < T(0);
+
 struct F16 { unsigned short bits; };
 struct BF16 { unsigned short bits; };
 struct Boolean { unsigned char byte; };
@@ -20,6 +22,10 @@ struct Boolean { unsigned char byte; };
 // `hold` turns a stored element into the type that a kernel computes in, and `put` does the reverse.
 template <typename T> INLINE T hold(T x) { return x; }
 INLINE int hold(signed char x) { return x; }
+INLINE int hold(unsigned char x) { return x; }
+INLINE int hold(short x) { return x; }
+INLINE int hold(unsigned short x) { return x; }
+INLINE i64 hold(unsigned x) { return x; }
 INLINE bool hold(Boolean x) { return x.byte != 0; }
 INLINE float hold(BF16 x) { return __uint_as_float(unsigned(x.bits) << 16); }
 INLINE float hold(F16 x) {
@@ -93,4 +99,14 @@ INLINE i64 to_i64(double x) { return x == x ? __double2ll_rz(x) : 0; }
 template <typename T> INLINE int to_i32(T x) { return x; }
 INLINE int to_i32(float x) { return x == x ? __float2int_rz(x) : 0; }
 INLINE int to_i32(double x) { return x == x ? __double2int_rz(x) : 0; }
-template <typename T> INLINE int to_i8(T x) { return IS_FLOAT<T> ? min(max(to_i32(x), -128), 127) : (signed char)to_i32(x); }
+template <typename T> INLINE u64 to_u64(T x) { return x; }
+INLINE u64 to_u64(float x) { return x == x ? __float2ull_rz(x) : 0; }
+INLINE u64 to_u64(double x) { return x == x ? __double2ull_rz(x) : 0; }
+template <typename T> INLINE i64 to_u32(T x) { return IS_FLOAT<T> ? min(to_u64(x), 0xFFFFFFFFull) : unsigned(to_u64(x)); }
+template <typename Narrow, int LOWEST, int HIGHEST, typename T> INLINE int to_narrow(T x) {
+    return IS_FLOAT<T> ? min(max(to_i32(x), LOWEST), HIGHEST) : Narrow(to_i32(x));
+}
+template <typename T> INLINE int to_i8(T x) { return to_narrow<signed char, -128, 127>(x); }
+template <typename T> INLINE int to_u8(T x) { return to_narrow<unsigned char, 0, 255>(x); }
+template <typename T> INLINE int to_i16(T x) { return to_narrow<short, -32768, 32767>(x); }
+template <typename T> INLINE int to_u16(T x) { return to_narrow<unsigned short, 0, 65535>(x); }

@@ -11,7 +11,7 @@ template <typename T> INLINE T larger(T x, T y) { return x > y || x != x ? x : y
 
 template <typename T> INLINE T divide(T x, T y) {
     if constexpr (IS_FLOAT<T>) return x / y;
-    else return y == 0 ? 0 : y == -1 ? T(-wrapping(x)) : x / y;
+    else return y == 0 ? 0 : IS_SIGNED<T> && y == T(-1) ? T(-wrapping(x)) : x / y;
 }
 
 template <typename T> INLINE T magnitude(T x) {
@@ -23,6 +23,11 @@ template <typename T> INLINE T magnitude(T x) {
 #define OUTLINED static __device__ __noinline__
 template <typename T> OUTLINED T sine(T x) { return sin(x); }
 template <typename T> OUTLINED T cosine(T x) { return cos(x); }
+template <typename T> OUTLINED T tangent(T x) { return tan(x); }
+template <typename T> OUTLINED T rest_of(T x, T y) {
+    if constexpr (IS_FLOAT<T>) return fmod(x, y);
+    else return T(wrapping(x) - wrapping(divide(x, y)) * wrapping(y));
+}
 template <typename T> OUTLINED T power(T x, T y) {
     if constexpr (IS_FLOAT<T>) {
         return pow(x, y);
@@ -32,6 +37,16 @@ template <typename T> OUTLINED T power(T x, T y) {
         return product;
     }
 }
+
+// The result has the sign of the divisor.
+template <typename T> INLINE T modulo(T x, T y) {
+    T rest = rest_of(x, y);
+    if constexpr (IS_FLOAT<T>) if (rest == 0) return copysign(T(0), y);
+    return rest != 0 && (rest < 0) != (y < 0) ? rest + y : rest;
+}
+
+// A shift that is negative or too long leaves only what the sign fills in.
+template <typename T> INLINE bool is_a_shift(T bits) { return wrapping(bits) < 8 * sizeof(T); }
 
 template <bool COARSE, typename T> INLINE T logistic(T x) {
     return COARSE ? __fdividef(1, 1 + __expf(-x)) : 1 / (1 + exp(-x));
@@ -72,6 +87,27 @@ FUNCTION(Tanh, tanh(x))
 FUNCTION(Erf, erf(x))
 FUNCTION(Sin, sine(x))
 FUNCTION(Cos, cosine(x))
+FUNCTION(Tan, tangent(x))
+FUNCTION(Asin, asin(x))
+FUNCTION(Acos, acos(x))
+FUNCTION(Atan, atan(x))
+FUNCTION(Sinh, sinh(x))
+FUNCTION(Cosh, cosh(x))
+FUNCTION(Asinh, asinh(x))
+FUNCTION(Acosh, acosh(x))
+FUNCTION(Atanh, atanh(x))
+FUNCTION(Log1p, log1p(x))
+FUNCTION(Expm1, expm1(x))
+FUNCTION(Round, rint(x))
+FUNCTION(Sign, x != x ? x : T(int(x > 0) - int(x < 0)))
+FUNCTION(Remainder, rest_of(x, y))
+FUNCTION(Modulo, modulo(x, y))
+FUNCTION(BitwiseAnd, T(x & y))
+FUNCTION(BitwiseOr, T(x | y))
+FUNCTION(BitwiseXor, T(x ^ y))
+FUNCTION(BitwiseNot, T(~x))
+FUNCTION(ShiftLeft, is_a_shift(y) ? T(wrapping(x) << y) : T(0))
+FUNCTION(ShiftRight, is_a_shift(y) ? T(x >> y) : T(-int(x < 0)))
 FUNCTION(Min, smaller(x, y))
 FUNCTION(Max, larger(x, y))
 FUNCTION(Clip, smaller(larger(x, y), z))

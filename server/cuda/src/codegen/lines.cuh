@@ -2,7 +2,7 @@
 
 template <typename T> INLINE T lowest() {
     if constexpr (IS_FLOAT<T>) return -__uint_as_float(0x7F800000);
-    else return T(u64(1) << (8 * sizeof(T) - 1));
+    else return T(u64(IS_SIGNED<T>) << (8 * sizeof(T) - 1));
 }
 
 // Each of these is what a reduction knows of a part of a line.

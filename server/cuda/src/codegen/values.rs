@@ -11,15 +11,19 @@ pub fn held_type(dtype: DType) -> &'static str {
     match dtype {
         DType::F64 => "double",
         DType::F32 | DType::F16 | DType::BF16 => "float",
-        DType::I64 => "i64",
+        DType::I64 | DType::U32 => "i64",
+        DType::U64 => "u64",
         DType::Bool => "bool",
         _ => "int",
     }
 }
 
-/// Returns an expression that wraps an `int` around, as far as its type needs that.
+/// Returns an expression that wraps an integer around, if its type is narrower than what holds it.
 pub fn wrapped(dtype: DType, expression: &str) -> String {
-    if dtype == DType::I8 { format!("to_i8({expression})") } else { expression.to_owned() }
+    match dtype {
+        DType::I8 | DType::I16 | DType::U8 | DType::U16 | DType::U32 => format!("to_{dtype}({expression})"),
+        _ => expression.to_owned(),
+    }
 }
 
 impl Writer<'_> {
@@ -60,7 +64,7 @@ impl Writer<'_> {
             Op::Apply(function, operands) => {
                 let operands =
                     Vec::from_iter(operands[..function.arity()].iter().map(|&operand| self.element(operand)));
-                wrapped(dtype, &format!("{function:?}<{}>({})", dtype.size() == 2, operands.join(", ")))
+                wrapped(dtype, &format!("{function:?}<{}>({})", dtype.is_half(), operands.join(", ")))
             }
             &Op::Convert(operand) => {
                 conversion(&self.element(operand), self.code.values[operand].dtype, dtype)
@@ -74,7 +78,7 @@ impl Writer<'_> {
     fn constant(&mut self, dtype: DType, bits: u64) -> String {
         match held_type(dtype) {
             "float" => self.argument("float", "constant", &(f64::from_bits(bits) as f32).to_le_bytes()),
-            wide @ ("double" | "i64") => self.argument(wide, "constant", &bits.to_le_bytes()),
+            wide @ ("double" | "i64" | "u64") => self.argument(wide, "constant", &bits.to_le_bytes()),
             _ => self.argument("int", "constant", &(bits as u32).to_le_bytes()),
         }
     }
@@ -123,9 +127,7 @@ fn conversion(operand: &str, from: DType, to: DType) -> String {
         DType::BF16 => "round_to<BF16>",
         DType::F8E4M3 => "to_e4m3",
         DType::F8E5M2 => "to_e5m2",
-        DType::I8 => "to_i8",
-        DType::I32 => "to_i32",
-        DType::I64 => "to_i64",
+        _ if to.is_integer() => &format!("to_{to}"),
         _ => held_type(to),
     };
     format!("{function}({decoded})")

@@ -42,10 +42,10 @@ fn cpp_kind(name: &str) -> ParameterKind {
         let to = match plain(target).as_str() {
             "double" => vec![F64],
             "float" => vec![F32],
-            "long" | "long long" => vec![I64],
-            "int" => vec![I32],
-            "short" => vec![F16, BF16],
-            "char" => vec![I8, Bool, F8E4M3, F8E5M2],
+            "long" | "long long" => vec![I64, U64],
+            "int" => vec![I32, U32],
+            "short" => vec![F16, BF16, I16, U16],
+            "char" => vec![I8, U8, Bool, F8E4M3, F8E5M2],
             "bool" => vec![Bool],
             _ => Vec::new(),
         };

@@ -3,11 +3,14 @@
 use cudarc::cudnn::sys::cudnnDataType_t::*;
 use cudarc::cudnn::sys::cudnnPointwiseMode_t::*;
 use cudarc::cudnn::sys::cudnnReduceTensorOp_t::*;
+use telegpu_compiler::Buffer;
 use telegpu_compiler::ir::{Access, Affine, AttentionStep};
 use telegpu_graph::ops::AttentionShape;
 use telegpu_graph::{DType, Result, dense_strides};
 
-use super::operations::{ALIGNMENT, Operations, Tensor};
+use super::operations::{ALIGNMENT, Operations, Tensor, float_type};
+use super::plan::ExecutionPlan;
+use crate::kernels::LaunchContext;
 use crate::target::Target;
 
 /// With less work, what cuDNN saves in a launch is too little to be worth the wait while it compiles for each shape.
@@ -34,6 +37,11 @@ pub struct Problem {
     /// Q, K, V and perhaps a mask.
     operands: Vec<Layout>,
     output: Layout,
+}
+
+pub struct Attention {
+    pub problem: Problem,
+    pub plan: ExecutionPlan,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -77,8 +85,8 @@ impl Problem {
     }
 
     pub fn operations(&self) -> Result<Operations> {
-        let dtype = if self.dtype == DType::F16 { CUDNN_DATA_HALF } else { CUDNN_DATA_BFLOAT16 };
-        let stored = |id, layout: Layout| Tensor::stored(id, dtype, layout.extents, &layout.strides);
+        let dtype = float_type(self.dtype);
+        let stored = |id, layout: Layout| Tensor::stored(id, dtype, &layout.extents, &layout.strides);
         let operand = |position: usize| stored(FIRST_OPERAND + position as i64, self.operands[position]);
         let [batch, heads, queries, _] = self.output.extents;
         let keys = self.operands[1].extents[2];
@@ -88,7 +96,7 @@ impl Problem {
         let products = graph.multiply(
             &operand(0)?,
             &k,
-            graph.result(CUDNN_DATA_FLOAT, [batch, heads, queries, keys])?,
+            graph.result(CUDNN_DATA_FLOAT, &[batch, heads, queries, keys])?,
         )?;
         let mut scores = graph.apply(CUDNN_POINTWISE_MUL, &[&products, &Tensor::number(SCALE)?])?;
         if self.exposes_overflow() {
@@ -125,16 +133,25 @@ impl Problem {
     }
 
     /// Lists the numbers that a launch binds, with their ids.
-    pub fn numbers(&self, shape: &AttentionShape) -> Vec<(i64, f32)> {
+    fn numbers(&self, shape: &AttentionShape) -> Vec<(i64, f32)> {
         let hidden = self.is_causal.then_some((HIDDEN, f32::NEG_INFINITY));
         let zero = self.exposes_overflow().then_some((ZERO, 0.0));
         [(SCALE, shape.scale as f32)].into_iter().chain(hidden).chain(zero).collect()
     }
 }
 
-/// Lists the tensors that a launch binds, with their ids.
-pub fn tensors(step: &AttentionStep) -> impl Iterator<Item = (i64, &Access)> {
-    (FIRST_OPERAND..).zip(&step.operands).chain([(OUTPUT, &step.output)])
+impl Attention {
+    pub fn launch(&self, context: LaunchContext, step: &AttentionStep) -> Result<()> {
+        let numbers = self.problem.numbers(&step.shape);
+        let on_host = numbers.iter().map(|(id, number)| (*id, std::ptr::from_ref(number) as u64));
+        let tensors = (FIRST_OPERAND..).zip(&step.operands).chain([(OUTPUT, &step.output)]);
+        let on_device = tensors.map(|(id, access)| {
+            let offset_bytes = access.position.offset * access.dtype.size() as i64;
+            (id, context.bindings.buffer(access.place).address().wrapping_add_signed(offset_bytes))
+        });
+        // SAFETY: the step has the plan's layouts, and cuDNN copies the numbers before it returns.
+        unsafe { self.plan.launch(context.stream, on_host.chain(on_device), context.workspace) }
+    }
 }
 
 fn is_quicker(step: &AttentionStep, target: &Target) -> bool {

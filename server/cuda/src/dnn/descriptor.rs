@@ -5,8 +5,8 @@ use std::ffi::c_void;
 use cudarc::cudnn::sys::cudnnBackendAttributeType_t::*;
 use cudarc::cudnn::sys::{
     cudnnBackendAttributeName_t as Name, cudnnBackendAttributeType_t, cudnnBackendDescriptor_t,
-    cudnnBackendDescriptorType_t, cudnnBackendHeurMode_t, cudnnDataType_t, cudnnHandle_t,
-    cudnnPointwiseMode_t, cudnnReduceTensorOp_t,
+    cudnnBackendDescriptorType_t, cudnnBackendHeurMode_t, cudnnConvolutionMode_t, cudnnDataType_t,
+    cudnnHandle_t, cudnnNanPropagation_t, cudnnPointwiseMode_t, cudnnReduceTensorOp_t,
 };
 use telegpu_graph::Result;
 
@@ -26,6 +26,15 @@ pub struct Handle(pub(super) cudnnHandle_t);
 // SAFETY: any thread may use a handle, as long as no other does at the same time.
 unsafe impl Send for Handle {}
 
+/// An engine's notes are plain numbers, since a later cuDNN may have some that the bindings' enums lack.
+#[derive(Default)]
+#[repr(transparent)]
+pub struct NumericalNote(pub u32);
+
+#[derive(Default)]
+#[repr(transparent)]
+pub struct BehaviorNote(pub u32);
+
 /// A type that attributes can have.
 ///
 /// # Safety
@@ -36,7 +45,7 @@ pub unsafe trait Element {
 
 macro_rules! elements {
     ($($rust:ty: $cudnn:ident,)*) => {$(
-        // SAFETY: cudnn_graph.h pairs these types, and the two wrappers are transparent.
+        // SAFETY: cudnn_graph.h pairs these types, and the wrappers are transparent.
         unsafe impl Element for $rust {
             const TYPE: cudnnBackendAttributeType_t = $cudnn;
         }
@@ -47,6 +56,11 @@ elements! {
     bool: CUDNN_TYPE_BOOLEAN,
     u8: CUDNN_TYPE_CHAR,
     i64: CUDNN_TYPE_INT64,
+    f32: CUDNN_TYPE_FLOAT,
+    cudnnConvolutionMode_t: CUDNN_TYPE_CONVOLUTION_MODE,
+    cudnnNanPropagation_t: CUDNN_TYPE_NAN_PROPOGATION,
+    NumericalNote: CUDNN_TYPE_NUMERICAL_NOTE,
+    BehaviorNote: CUDNN_TYPE_BEHAVIOR_NOTE,
     *mut c_void: CUDNN_TYPE_VOID_PTR,
     cudnnDataType_t: CUDNN_TYPE_DATA_TYPE,
     cudnnPointwiseMode_t: CUDNN_TYPE_POINTWISE_MODE,
@@ -90,7 +104,15 @@ impl Descriptor {
 
     /// Returns an attribute's elements. cuDNN writes each into one that `blank` has made.
     pub fn get<T: Element>(&self, name: Name, blank: impl Fn() -> Result<T>) -> Result<Vec<T>> {
-        let count = self.read::<T>(name, None)?;
+        self.get_up_to(self.read::<T>(name, None)?, name, blank)
+    }
+
+    pub fn get_up_to<T: Element>(
+        &self,
+        count: usize,
+        name: Name,
+        blank: impl Fn() -> Result<T>,
+    ) -> Result<Vec<T>> {
         let mut values = (0..count).map(|_| blank()).collect::<Result<Vec<_>>>()?;
         let written = self.read(name, Some(&mut values[..]).filter(|values| !values.is_empty()))?;
         values.truncate(written);

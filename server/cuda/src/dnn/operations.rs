@@ -1,11 +1,12 @@
-//! Builds a graph of cuDNN's operations, on tensors with four axes.
+//! Builds a graph of cuDNN's operations.
 
-use cudarc::cudnn::sys::cudnnBackendAttributeName_t::*;
+use cudarc::cudnn::sys::cudnnBackendAttributeName_t::{self as Name, *};
 use cudarc::cudnn::sys::cudnnBackendDescriptorType_t::*;
 use cudarc::cudnn::sys::cudnnDataType_t::{self, *};
 use cudarc::cudnn::sys::cudnnPointwiseMode_t::{self, *};
-use cudarc::cudnn::sys::cudnnReduceTensorOp_t;
-use telegpu_graph::{Result, dense_strides};
+use cudarc::cudnn::sys::{cudnnConvolutionMode_t, cudnnNanPropagation_t, cudnnReduceTensorOp_t};
+use telegpu_graph::ops::Slide;
+use telegpu_graph::{DType, Result, dense_strides};
 
 use super::descriptor::{Descriptor, Handle};
 
@@ -16,44 +17,92 @@ const FIRST_VIRTUAL_ID: i64 = 100;
 
 pub struct Tensor {
     descriptor: Descriptor,
-    extents: [u64; 4],
+    extents: Vec<u64>,
+    strides: Vec<i64>,
 }
 
 #[derive(Default)]
 pub struct Operations(Vec<Descriptor>);
 
+pub fn float_type(dtype: DType) -> cudnnDataType_t {
+    match dtype {
+        DType::F16 => CUDNN_DATA_HALF,
+        DType::BF16 => CUDNN_DATA_BFLOAT16,
+        _ => CUDNN_DATA_FLOAT,
+    }
+}
+
 impl Tensor {
     /// Describes a tensor in the device's memory, whose address a launch binds to the id.
-    pub fn stored(id: i64, dtype: cudnnDataType_t, extents: [u64; 4], strides: &[i64]) -> Result<Self> {
-        Self::of(describe(id, dtype, extents, strides)?, extents)
+    pub fn stored(id: i64, dtype: cudnnDataType_t, extents: &[u64], strides: &[i64]) -> Result<Self> {
+        Self::new(id, dtype, extents, strides, None)
     }
 
     /// Describes an f32 on the host, whose address a launch binds to the id.
     pub fn number(id: i64) -> Result<Self> {
-        let described = describe(id, CUDNN_DATA_FLOAT, [1; 4], &[1; 4])?;
-        Self::of(described.with(CUDNN_ATTR_TENSOR_IS_BY_VALUE, &true)?, [1; 4])
+        Self::new(id, CUDNN_DATA_FLOAT, &[1; 4], &[1; 4], Some(CUDNN_ATTR_TENSOR_IS_BY_VALUE))
     }
 
-    fn of(descriptor: Descriptor, extents: [u64; 4]) -> Result<Self> {
-        Ok(Self { descriptor: descriptor.finished()?, extents })
+    fn new(
+        id: i64,
+        dtype: cudnnDataType_t,
+        extents: &[u64],
+        strides: &[i64],
+        flag: Option<Name>,
+    ) -> Result<Self> {
+        let mut descriptor = Descriptor::new(CUDNN_BACKEND_TENSOR_DESCRIPTOR)?
+            .with(CUDNN_ATTR_TENSOR_UNIQUE_ID, &id)?
+            .with(CUDNN_ATTR_TENSOR_DATA_TYPE, &dtype)?
+            .with(CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT, &ALIGNMENT)?
+            .with_all::<i64>(CUDNN_ATTR_TENSOR_DIMENSIONS, bytemuck::cast_slice(extents))?
+            .with_all(CUDNN_ATTR_TENSOR_STRIDES, strides)?;
+        if let Some(flag) = flag {
+            descriptor = descriptor.with(flag, &true)?;
+        }
+        Ok(Self { descriptor: descriptor.finished()?, extents: extents.to_vec(), strides: strides.to_vec() })
     }
-}
-
-fn describe(id: i64, dtype: cudnnDataType_t, extents: [u64; 4], strides: &[i64]) -> Result<Descriptor> {
-    Descriptor::new(CUDNN_BACKEND_TENSOR_DESCRIPTOR)?
-        .with(CUDNN_ATTR_TENSOR_UNIQUE_ID, &id)?
-        .with(CUDNN_ATTR_TENSOR_DATA_TYPE, &dtype)?
-        .with(CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT, &ALIGNMENT)?
-        .with_all(CUDNN_ATTR_TENSOR_DIMENSIONS, &extents.map(|extent| extent as i64))?
-        .with_all(CUDNN_ATTR_TENSOR_STRIDES, strides)
 }
 
 impl Operations {
-    /// Describes the result of the next operation, for which no memory is needed.
-    pub fn result(&self, dtype: cudnnDataType_t, extents: [u64; 4]) -> Result<Tensor> {
-        let described =
-            describe(FIRST_VIRTUAL_ID + self.0.len() as i64, dtype, extents, &dense_strides(&extents))?;
-        Tensor::of(described.with(CUDNN_ATTR_TENSOR_IS_VIRTUAL, &true)?, extents)
+    /// Describes the dense result of the next operation, for which no memory is needed.
+    pub fn result(&self, dtype: cudnnDataType_t, extents: &[u64]) -> Result<Tensor> {
+        self.laid_out(dtype, extents, &dense_strides(extents))
+    }
+
+    /// Describes such a result with another tensor's extents and strides.
+    pub fn result_like(&self, dtype: cudnnDataType_t, model: &Tensor) -> Result<Tensor> {
+        self.laid_out(dtype, &model.extents, &model.strides)
+    }
+
+    fn laid_out(&self, dtype: cudnnDataType_t, extents: &[u64], strides: &[i64]) -> Result<Tensor> {
+        let id = FIRST_VIRTUAL_ID + self.0.len() as i64;
+        Tensor::new(id, dtype, extents, strides, Some(CUDNN_ATTR_TENSOR_IS_VIRTUAL))
+    }
+
+    pub fn convolve(
+        &mut self,
+        input: &Tensor,
+        weights: &Tensor,
+        slides: &[Slide],
+        result: Tensor,
+    ) -> Result<Tensor> {
+        let along = |number: fn(&Slide) -> i64| Vec::from_iter(slides.iter().map(number));
+        let settings = Descriptor::new(CUDNN_BACKEND_CONVOLUTION_DESCRIPTOR)?
+            .with(CUDNN_ATTR_CONVOLUTION_COMP_TYPE, &CUDNN_DATA_FLOAT)?
+            .with(CUDNN_ATTR_CONVOLUTION_CONV_MODE, &cudnnConvolutionMode_t::CUDNN_CROSS_CORRELATION)?
+            .with(CUDNN_ATTR_CONVOLUTION_SPATIAL_DIMS, &(slides.len() as i64))?
+            .with_all(CUDNN_ATTR_CONVOLUTION_DILATIONS, &along(|slide| slide.dilation as i64))?
+            .with_all(CUDNN_ATTR_CONVOLUTION_FILTER_STRIDES, &along(|slide| slide.stride as i64))?
+            .with_all(CUDNN_ATTR_CONVOLUTION_PRE_PADDINGS, &along(|slide| slide.before))?
+            .with_all(CUDNN_ATTR_CONVOLUTION_POST_PADDINGS, &along(|slide| slide.after))?;
+        let operation = Descriptor::new(CUDNN_BACKEND_OPERATION_CONVOLUTION_FORWARD_DESCRIPTOR)?
+            .with(CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_CONV_DESC, &settings.finished()?)?
+            .with(CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_X, &input.descriptor)?
+            .with(CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_W, &weights.descriptor)?
+            .with(CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_Y, &result.descriptor)?
+            .with(CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_ALPHA, &1.0_f32)?
+            .with(CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_BETA, &0.0_f32)?;
+        self.add(operation, result)
     }
 
     pub fn multiply(&mut self, a: &Tensor, b: &Tensor, result: Tensor) -> Result<Tensor> {
@@ -79,22 +128,39 @@ impl Operations {
         operands: &[&Tensor],
     ) -> Result<Tensor> {
         let precision = if dtype == CUDNN_DATA_BOOLEAN { dtype } else { CUDNN_DATA_FLOAT };
-        self.pointwise(dtype, pointwise_settings(function, precision)?, operands)
+        self.pointwise(
+            self.result_like(dtype, operands[0])?,
+            pointwise_settings(function, precision)?,
+            operands,
+        )
+    }
+
+    /// Applies a function in f32. A ReLU lets NaN through.
+    pub fn apply_into(
+        &mut self,
+        result: Tensor,
+        function: cudnnPointwiseMode_t,
+        operands: &[&Tensor],
+    ) -> Result<Tensor> {
+        let mut settings = pointwise_settings(function, CUDNN_DATA_FLOAT)?;
+        if function == CUDNN_POINTWISE_RELU_FWD {
+            settings = settings
+                .with(CUDNN_ATTR_POINTWISE_NAN_PROPAGATION, &cudnnNanPropagation_t::CUDNN_PROPAGATE_NAN)?;
+        }
+        self.pointwise(result, settings, operands)
     }
 
     /// Gives each element of a tensor its position along an axis.
     pub fn positions(&mut self, tensor: &Tensor, axis: i64) -> Result<Tensor> {
         let settings = pointwise_settings(CUDNN_POINTWISE_GEN_INDEX, CUDNN_DATA_FLOAT)?;
-        self.pointwise(CUDNN_DATA_INT32, settings.with(CUDNN_ATTR_POINTWISE_AXIS, &axis)?, &[tensor])
+        self.pointwise(
+            self.result_like(CUDNN_DATA_INT32, tensor)?,
+            settings.with(CUDNN_ATTR_POINTWISE_AXIS, &axis)?,
+            &[tensor],
+        )
     }
 
-    fn pointwise(
-        &mut self,
-        dtype: cudnnDataType_t,
-        settings: Descriptor,
-        operands: &[&Tensor],
-    ) -> Result<Tensor> {
-        let result = self.result(dtype, operands[0].extents)?;
+    fn pointwise(&mut self, result: Tensor, settings: Descriptor, operands: &[&Tensor]) -> Result<Tensor> {
         let mut operation = Descriptor::new(CUDNN_BACKEND_OPERATION_POINTWISE_DESCRIPTOR)?
             .with(CUDNN_ATTR_OPERATION_POINTWISE_PW_DESCRIPTOR, &settings.finished()?)?
             .with(CUDNN_ATTR_OPERATION_POINTWISE_YDESC, &result.descriptor)?;
@@ -111,8 +177,8 @@ impl Operations {
 
     /// Reduces the last axis.
     pub fn reduce(&mut self, reducer: cudnnReduceTensorOp_t, tensor: &Tensor) -> Result<Tensor> {
-        let [batch, heads, rows, _] = tensor.extents;
-        let result = self.result(CUDNN_DATA_FLOAT, [batch, heads, rows, 1])?;
+        let result =
+            self.result(CUDNN_DATA_FLOAT, &[&tensor.extents[..tensor.extents.len() - 1], &[1]].concat())?;
         let settings = Descriptor::new(CUDNN_BACKEND_REDUCTION_DESCRIPTOR)?
             .with(CUDNN_ATTR_REDUCTION_OPERATOR, &reducer)?
             .with(CUDNN_ATTR_REDUCTION_COMP_TYPE, &CUDNN_DATA_FLOAT)?;

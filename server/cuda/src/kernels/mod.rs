@@ -2,5 +2,7 @@
 
 pub mod attention;
 mod loaded;
+pub mod scatter;
+pub mod suppression;
 
 pub use loaded::{KernelCache, Kernels, LaunchContext};

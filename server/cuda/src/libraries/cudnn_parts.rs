@@ -7,7 +7,7 @@ use telegpu_graph::Result;
 use super::file_name::version_in_name;
 use crate::api::{SharedLibrary, dnn};
 
-/// The sub-libraries that attention needs. The others depend on the first.
+/// The sub-libraries that its graph interface needs. The others depend on the first.
 const PARTS: [&str; 4] = ["graph", "engines_precompiled", "engines_runtime_compiled", "heuristic"];
 
 /// cuDNN asks the loader for its parts by name, which would prefer those of another install on `LD_LIBRARY_PATH`. A

@@ -31,7 +31,7 @@ type_names!();
 
 /// cuBLASLt's bits for a bias and an activation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Epilogue(u32);
+pub struct Epilogue(u32);
 
 impl Epilogue {
     pub const NONE: Self = Self(0);
@@ -128,7 +128,7 @@ impl Problem {
 }
 
 /// A problem with an algorithm for it.
-pub(super) struct Solution {
+pub struct Solution {
     pub problem: Problem,
     pub epilogue: Epilogue,
     /// The algorithm's position among those that the heuristic offers, which is 0 for the one that it expects to be best.

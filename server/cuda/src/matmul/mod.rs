@@ -2,10 +2,9 @@
 //!
 //! `tiling` cuts a GEMM into calls that avoid the library's `faults`, `staging` makes the copies that those need,
 //! and `lt` or `cublas` makes each call. Both libraries are column-major, so each product is computed as
-//! `Dᵀ = Bᵀ·Aᵀ`, which moves no data. `choices` has cuBLASLt's algorithm for each call, which a `trial` may improve on.
+//! `Dᵀ = Bᵀ·Aᵀ`, which moves no data. A `trial` may find a quicker algorithm than cuBLASLt's first choice.
 
 mod call;
-mod choices;
 mod cublas;
 mod faults;
 mod lt;
@@ -15,7 +14,6 @@ mod trial;
 mod types;
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use parking_lot::Mutex;
 use telegpu_compiler::Buffer;
@@ -23,11 +21,9 @@ use telegpu_compiler::ir::{GemmStep, Loop, Matrices, Place};
 use telegpu_graph::{DType, Result, refuse};
 
 use call::Call;
-use choices::{Choices, Records};
 pub use faults::{Fault, Faults};
 pub use tiling::Api;
 use tiling::{ALIGNMENT, Problem, Tile, Tiling, Window};
-pub use trial::Bench;
 use types::{scalar_words, sum_dtype};
 
 use crate::codegen::generate;
@@ -38,6 +34,7 @@ use crate::launch::Launch;
 use crate::libraries::{Selection, Version};
 use crate::probe::loaded_blas_version;
 use crate::target::Target;
+use crate::tuning::{Bench, Choices, Records};
 
 pub struct Blas {
     library: Library,
@@ -46,7 +43,7 @@ pub struct Blas {
 }
 
 enum Library {
-    Lt(Choices),
+    Lt(Choices<lt::Lt>),
     Cublas(Mutex<cublas::Cublas>),
 }
 
@@ -99,27 +96,26 @@ impl Blas {
     }
 
     /// Only a GEMM that is one call of cuBLASLt is tuned.
-    fn tunable<'a>(&self, matmul: &'a Matmul) -> Option<(&Choices, &'a lt::Solution)> {
+    fn tunable<'a>(&self, matmul: &'a Matmul) -> Option<(&Choices<lt::Lt>, &'a lt::Solution)> {
         let (Library::Lt(choices), [solution]) = (&self.library, &matmul.solutions[..]) else { return None };
         matmul.tiling.tiles().nth(1).is_none().then_some((choices, solution))
     }
 
-    pub fn has_untried_algorithms(&self, matmul: &Matmul, estimate: Duration) -> bool {
-        let tunable = self.tunable(matmul).filter(|_| estimate <= trial::LONGEST_PRODUCT);
-        tunable.is_some_and(|(choices, own)| choices.has_untried(own.problem, own.epilogue))
+    pub fn has_untried_algorithms(&self, matmul: &Matmul) -> bool {
+        self.tunable(matmul).is_some_and(|(choices, own)| choices.has_untried(&(own.problem, own.epilogue)))
     }
 
-    pub fn try_an_algorithm(&self, step: &GemmStep, matmul: &Matmul, bench: Bench) -> Result<()> {
+    pub fn try_an_algorithm(&self, step: &GemmStep, matmul: &Matmul, bench: &Bench) -> Result<()> {
         let Some((choices, own)) = self.tunable(matmul) else { return Ok(()) };
-        choices.try_next(own.problem, own.epilogue, |candidate, best| {
-            bench.is_quicker(&choices.library, step, candidate, best)
+        choices.try_next(&(own.problem, own.epilogue), |candidate, best| {
+            trial::is_quicker(bench, &choices.library, step, [candidate, best])
         })
     }
 
     /// Returns the GEMM with the best algorithm that is known, unless it has that already.
     pub fn retuned(&self, matmul: &Matmul) -> Option<Matmul> {
         let (choices, own) = self.tunable(matmul)?;
-        let best = choices.best(own.problem, own.epilogue).ok().filter(|best| **best != *own)?;
+        let best = choices.best(&(own.problem, own.epilogue)).ok().filter(|best| **best != *own)?;
         let library_bytes = best.workspace_bytes().next_multiple_of(ALIGNMENT);
         Some(Matmul { solutions: vec![best], library_bytes, ..matmul.clone() })
     }
@@ -245,13 +241,13 @@ impl Matmul {
     /// If cuBLASLt has no kernel that includes the epilogue, that becomes a loop of its own.
     fn choose_algorithms(
         &mut self,
-        choices: &Choices,
+        choices: &Choices<lt::Lt>,
         step: &GemmStep,
         problems: &[Problem],
         target: &Target,
     ) -> Result<()> {
         let solve_all = |epilogue| -> Result<Vec<_>> {
-            problems.iter().map(|&problem| choices.best(problem, epilogue)).collect()
+            problems.iter().map(|&problem| choices.best(&(problem, epilogue))).collect()
         };
         if let (Epilogue::Library(fused), Some(unfused)) = (&self.epilogue, step.epilogue()) {
             if let Ok(solutions) = solve_all(*fused) {

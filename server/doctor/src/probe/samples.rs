@@ -3,7 +3,7 @@
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 use telegpu_graph::DType::F32;
-use telegpu_graph::{DType, Graph, GraphBuilder, HostTensor, Result, refuse};
+use telegpu_graph::{DType, Graph, GraphBuilder, HostTensor, Result, TensorSpec, refuse};
 
 pub fn expect(got: &HostTensor, expected: impl IntoIterator<Item = f64>) -> Result<()> {
     if let Some((at, (got, expected))) =
@@ -40,5 +40,18 @@ pub fn product(operands: DType, result: DType, size: u64) -> Result<Graph> {
 pub fn relu(shape: &[u64]) -> Result<Graph> {
     let graph: GraphBuilder = GraphBuilder::default();
     graph.input("x", F32, shape.iter().copied()).relu().output("y");
+    Graph::check(&graph.definition())
+}
+
+/// Makes a graph of a convolution and the ReLU after it. All tensors have their channels last, so that nothing else runs.
+pub fn convolution_layer(image: &TensorSpec, filters: &TensorSpec) -> Result<Graph> {
+    let graph: GraphBuilder = GraphBuilder::default();
+    let operands = [("x", image), ("w", filters)]
+        .map(|(name, spec)| graph.input(name, spec.dtype(), spec.shape().iter().copied()));
+    graph
+        .op("Conv", operands.map(|operand| operand.transpose(&[0, 3, 1, 2])))
+        .relu()
+        .transpose(&[0, 2, 3, 1])
+        .output("y");
     Graph::check(&graph.definition())
 }

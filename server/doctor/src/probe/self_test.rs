@@ -7,7 +7,7 @@ use telegpu_graph::DType::*;
 use telegpu_graph::{DType, HostTensor, Result};
 use telegpu_ipc::messages::BackendKind;
 
-use super::samples::{expect, integers, matrix, product, relu};
+use super::samples::{convolution_layer, expect, integers, matrix, product, relu};
 use super::stages::{skip, stage, tell};
 use super::{Event, SelfTest, stress};
 
@@ -22,7 +22,9 @@ impl SelfTest {
     pub fn stages(&self) -> Vec<String> {
         let first = ["load", "initialise", "allocate", "copy", "compiled kernel"];
         let gemms = GEMMS.map(|(operands, ..)| format!("gemm {operands}"));
-        let last = ["capture and replay"].iter().chain(stress::STAGES.iter().filter(|_| self.is_full));
+        let last = ["convolution", "capture and replay"]
+            .iter()
+            .chain(stress::STAGES.iter().filter(|_| self.is_full));
         first.map(str::to_owned).into_iter().chain(gemms).chain(last.map(|name| name.to_string())).collect()
     }
 }
@@ -71,6 +73,11 @@ fn exercise<B: Backend>(harness: &Harness<B>, request: &SelfTest, kind_of_images
             stage(&name, |_| gemm(harness, operands, result));
         }
     }
+    if request.backend == BackendKind::Cuda && request.libraries.cudnn.is_none() {
+        skip("convolution", "without cuDNN, it is made of the kernels above");
+    } else {
+        stage("convolution", |detail| convolution(harness, detail));
+    }
     stage("capture and replay", |_| replay(harness));
     if request.is_full {
         stress::run(harness, request.backend);
@@ -105,6 +112,35 @@ fn gemm<B: Backend>(harness: &Harness<B>, operands: DType, result: DType) -> Res
         .prepare(&product(operands, result, SIZE)?, &[matrix(&a, operands)?, matrix(&b, operands)?])?;
     harness.finish(job.body())?;
     expect(&harness.result(&job)?, reference(&a, &b))
+}
+
+/// The pixels have more bits than TF32 does, which exposes a convolution that rounds them.
+fn convolution<B: Backend>(harness: &Harness<B>, detail: &mut String) -> Result<()> {
+    const CHANNELS: usize = 16;
+    const SIDE: usize = 16;
+    const TAPS: usize = 3;
+    let pixels = Vec::from_iter(integers(7, SIZE, 2).iter().map(|value| value * 1024.5));
+    let weights = integers(8, (CHANNELS * TAPS) as u64, 2);
+    let tensor = |shape: [usize; 4], values: &[f64]| {
+        HostTensor::new(shape.map(|extent| extent as u64), values)?.cast(F32)
+    };
+    let image = tensor([1, SIDE, SIDE, CHANNELS], &pixels)?;
+    let filters = tensor([CHANNELS, TAPS, TAPS, CHANNELS], &weights)?;
+    let job = harness.prepare(&convolution_layer(image.spec(), filters.spec())?, &[image, filters])?;
+    *detail = harness.backend.notes(&job.program).join(" ");
+    harness.finish(job.body())?;
+
+    let response = |filter: &[f64], corner: usize| -> f64 {
+        let rows = filter.chunks(TAPS * CHANNELS).zip(pixels[corner * CHANNELS..].chunks(SIDE * CHANNELS));
+        rows.flat_map(|(weights, pixels)| weights.iter().zip(pixels))
+            .map(|(weight, pixel)| weight * pixel)
+            .sum()
+    };
+    let steps = SIDE - TAPS + 1;
+    let corners = (0..steps * steps).map(|step| step / steps * SIDE + step % steps);
+    let filters = || weights.chunks(TAPS * TAPS * CHANNELS);
+    let expected = corners.flat_map(|corner| filters().map(move |filter| response(filter, corner).max(0.0)));
+    expect(&harness.result(&job)?, expected)
 }
 
 /// Tests capture and replay. Each replay gets a new operand, so that neither a stale result nor work done

@@ -1,4 +1,4 @@
-//! The rules for cuDNN, without which large attention is slower.
+//! The rules for cuDNN, without which convolutions and large attention are slower.
 
 use telegpu_cuda::libraries::Library::{CublasLt, Cudnn, Nvrtc};
 use telegpu_cuda::libraries::{LibraryFile, Version};
@@ -10,9 +10,9 @@ use crate::{Code, Finding};
 
 /// Earlier releases give other results for a query that sees no key, or have known faults in attention.
 const OLDEST: [u32; 3] = [9, 10, 2];
-/// Older cards have no fused attention, in cuDNN or in telegpu.
-const OLDEST_SM: i32 = 80;
-const SLOWER: &str = "Large 16-bit attention runs on telegpu's own kernel instead, which is as accurate but slower, by 10 to 50% on an H200";
+/// Recent releases of cuDNN leave out older cards, so installing one would not help those.
+const OLDEST_SM: i32 = 75;
+const SLOWER: &str = "Convolutions run as GEMMs instead, which can take several times as long. Large 16-bit attention runs on telegpu's own kernel, which is slower by 10 to 50% on an H200";
 
 pub fn remarks(facts: &Facts) -> Vec<Finding> {
     let has_use = facts.cards().any(|(_, card)| card.as_ref().is_ok_and(|card| card.sm >= OLDEST_SM));

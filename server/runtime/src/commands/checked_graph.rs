@@ -72,7 +72,8 @@ impl Lease {
         let mut graph = Graph::check(&definition)?;
         let footprint = Footprint { nodes, inspection_bytes: reply_bytes(&definition, &graph) };
         kernels::link(&mut graph, self.kernels.as_ref(), &self.user, &self.scheduler).await?;
-        let device = keeping_turn(self.scheduler.graph(Arc::new(graph))).await?;
+        let device =
+            keeping_turn(self.scheduler.graph(Arc::new(graph), &self.limits, self.max_reply_bytes)).await?;
         Ok(Some(CheckedGraph { definition, device, footprint, base }))
     }
 }

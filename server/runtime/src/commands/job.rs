@@ -20,6 +20,7 @@ use crate::supervisor::wait_for_all;
 
 /// The kernels' source may take one part in this many of a message.
 const SOURCE_SHARE: u64 = 16;
+const IN_STAGES: &str = "Some shapes depend on data, so a launch runs in stages. This shows one plan, in which each such count is 1.";
 
 pub struct Job {
     pub place: Place,
@@ -73,9 +74,7 @@ impl Job {
             // Only the plan says how much scratch is needed, and no lapsed lease may end for a guess.
             let is_launch = work.launch().is_some();
             let scratch_bytes = match work.launch() {
-                Some(launch) => {
-                    lease.scheduler.plan(launch, &caller.user, &mut None).await?.summary.scratch_bytes
-                }
+                Some(launch) => lease.scheduler.scratch_bytes(launch, &caller.user, &mut None).await?,
                 None => 0,
             };
             let new_bytes = tensor_bytes.saturating_add(scratch_bytes);
@@ -135,7 +134,7 @@ impl Work {
     async fn send(self, lease: &Lease, caller: &Caller) -> Result<PendingReply> {
         Ok(match self {
             Work::Fill(tensor, values) => {
-                let completions = tensor.fill(&caller.user, values.bytes()).await?;
+                let completions = tensor.fill(&caller.user, &[values.bytes()]).await?;
                 Box::pin(async { wait_for_all(completions).await.map(|()| Reply::Done) })
             }
             Work::Read(tensor, part) => {
@@ -187,7 +186,7 @@ impl Inspect {
         for (tensor, values) in fillings {
             match values {
                 _ if !profiles => copies.push(tensor.allocate().await),
-                Some(values) => copies.extend(tensor.fill(&caller.user, values.bytes()).await?),
+                Some(values) => copies.extend(tensor.fill(&caller.user, &[values.bytes()]).await?),
                 None => copies.extend(tensor.fill_with_zeros().await?),
             }
         }
@@ -205,6 +204,7 @@ impl Inspect {
                 source_room = source_room.saturating_sub(source.text.len() as u64);
                 source_room > 0
             });
+            running.notes.extend(graph.has_stages().then(|| IN_STAGES.to_owned()));
             let written = written_nodes(&definition, &graph, &graph.concretize(&known)?);
             let outputs = graph.output_names().map(str::to_owned).collect();
             Ok(Reply::Inspection(Box::new(Inspection { device, written, outputs, running })))

@@ -14,6 +14,5 @@ mod job;
 mod message;
 mod repeat;
 
-pub use admit::{check_reply_size, check_time};
 pub use attachment::Attachment;
 pub use message::StreamMessage;

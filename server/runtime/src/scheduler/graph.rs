@@ -8,12 +8,13 @@ use foldhash::fast::RandomState;
 use lru::LruCache;
 use parking_lot::Mutex;
 use telegpu_graph::ops::Gemm;
-use telegpu_graph::{Graph, HostTensor, Known, Result, TensorSpec};
+use telegpu_graph::{Graph, HostTensor, Known, Result, Stage, TensorSpec, ValueId};
 use telegpu_ipc::SentGraph;
 use telegpu_ipc::messages::{GraphId, GraphUpdate, Request, ToWorker};
 use telegpu_shm::Payer;
 
 use super::{DeviceTensor, Scheduler};
+use crate::settings::Limits;
 use crate::supervisor::Completion;
 use crate::users::User;
 
@@ -26,8 +27,24 @@ const REMEMBERED_ESTIMATES: NonZeroUsize = NonZeroUsize::new(16).unwrap();
 pub struct DeviceGraph {
     pub graph: Arc<Graph>,
     pub(crate) id: GraphId,
+    /// A graph whose shapes depend on data runs as these.
+    pub(super) stages: Option<Stages>,
     estimates: Mutex<LruCache<Vec<Known>, Arc<Estimate>, RandomState>>,
-    scheduler: Arc<Scheduler>,
+    pub(super) scheduler: Arc<Scheduler>,
+}
+
+/// A later stage can be held to the limits only once the data has decided its shapes.
+pub(super) struct Stages {
+    pub all: Vec<DeviceStage>,
+    pub limits: Limits,
+    pub max_reply_bytes: u64,
+}
+
+pub(super) struct DeviceStage {
+    pub device: Arc<DeviceGraph>,
+    /// The values of the whole graph that the stage's inputs and outputs stand for.
+    pub inputs: Vec<ValueId>,
+    pub outputs: Vec<ValueId>,
 }
 
 /// The outputs of one run of a program, and an estimate of its cost.
@@ -39,12 +56,32 @@ pub struct Estimate {
 }
 
 impl Scheduler {
-    /// Sends a graph to the worker. Other users' messages pass between the pieces of a large one.
-    pub async fn graph(self: &Arc<Self>, graph: Arc<Graph>) -> Result<Arc<DeviceGraph>> {
+    /// Sends a graph to the worker, with its stages if it has any.
+    pub async fn graph(
+        self: &Arc<Self>,
+        graph: Arc<Graph>,
+        limits: &Limits,
+        max_reply_bytes: u64,
+    ) -> Result<Arc<DeviceGraph>> {
+        let mut all = Vec::new();
+        for Stage { graph, inputs, outputs } in graph.stages() {
+            all.push(DeviceStage { device: self.graph_without_stages(graph).await?, inputs, outputs });
+        }
+        let stages = graph.has_stages().then(|| Stages { all, limits: *limits, max_reply_bytes });
+        self.define(graph, stages).await
+    }
+
+    pub(crate) async fn graph_without_stages(self: &Arc<Self>, graph: Graph) -> Result<Arc<DeviceGraph>> {
+        self.define(Arc::new(graph), None).await
+    }
+
+    /// Other users' messages pass between the pieces of a large graph.
+    async fn define(self: &Arc<Self>, graph: Arc<Graph>, stages: Option<Stages>) -> Result<Arc<DeviceGraph>> {
         // If the sending breaks off, dropping this makes the worker forget the pieces.
         let device = Arc::new(DeviceGraph {
             graph,
             id: GraphId(self.new_id()),
+            stages,
             estimates: Mutex::new(LruCache::with_hasher(REMEMBERED_ESTIMATES, RandomState::default())),
             scheduler: self.clone(),
         });

@@ -6,6 +6,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use telegpu_graph::ops::Gemm;
@@ -51,7 +52,8 @@ pub struct Launch {
 /// The tensors of a launch that come from the host or go back to it, by their positions.
 #[derive(Default)]
 pub struct Copies {
-    pub inputs: Vec<(usize, HostTensor)>,
+    /// Each input's bytes may come in pieces, as those of a batch do.
+    pub inputs: Vec<(usize, Vec<Bytes>)>,
     pub outputs: Vec<usize>,
 }
 
@@ -104,23 +106,43 @@ impl Scheduler {
         launch: &Launch,
         copies: Copies,
         caller: &Caller,
+        turn: Option<Turn>,
+    ) -> Result<Sent> {
+        let Program::Graph(device, known) = &launch.program else {
+            return self.send_at_once(launch, copies, caller, turn).await;
+        };
+        let Some(stages) = &device.stages else {
+            return self.send_at_once(launch, copies, caller, turn).await;
+        };
+        turn.into_iter().for_each(Turn::give_back);
+        let in_stages = async {
+            let mut sent = Sent::after(launch.fill(copies.inputs, &caller.user).await?);
+            wait_for_all(std::mem::take(&mut sent.writes)).await?;
+            for tensor in device
+                .run_stages(stages, (launch, known), caller, &copies.outputs, &mut sent.finished)
+                .await?
+            {
+                sent.read(&tensor, &caller.user).await;
+            }
+            Ok(sent)
+        };
+        Box::pin(in_stages).await
+    }
+
+    /// Sends a launch that has no stages.
+    pub(super) async fn send_at_once(
+        &self,
+        launch: &Launch,
+        copies: Copies,
+        caller: &Caller,
         mut turn: Option<Turn>,
     ) -> Result<Sent> {
         let plan = self.plan(launch, &caller.user, &mut turn).await?;
-        let mut writes = Vec::new();
-        for (input, values) in copies.inputs {
-            writes.extend(Box::pin(launch.inputs[input].fill(&caller.user, values.bytes())).await?);
-        }
+        let writes = launch.fill(copies.inputs, &caller.user).await?;
         if launch.program.flag().is_some() {
             self.link.request(caller.user.payer(), Request::Settle(launch.define()), ()).wait().await?;
         }
-        let finished = Finished {
-            outputs: Vec::new(),
-            device_time: Duration::ZERO,
-            is_cache_hit: false,
-            launched: Instant::now(),
-        };
-        let mut sent = Sent { writes, slices: VecDeque::new(), reads: Vec::new(), finished };
+        let mut sent = Sent::after(writes);
         let run_time = if plan.summary.segments.len() == 1 {
             self.send_slices(launch, caller, turn, &mut sent).await?
         } else {
@@ -132,8 +154,7 @@ impl Scheduler {
             sent.wait_for_run().await?;
         }
         for output in copies.outputs {
-            let tensor = &launch.outputs[output];
-            sent.reads.push(Box::pin(tensor.read(&caller.user, Part::whole(&tensor.spec))).await.boxed());
+            sent.read(&launch.outputs[output], &caller.user).await;
         }
         Ok(sent)
     }
@@ -169,8 +190,11 @@ impl Scheduler {
         Ok(run_time)
     }
 
-    /// Has the worker plan and instantiate a launch, without running it.
+    /// Has the worker plan and instantiate a launch, without running it. Stages get that when they first run.
     pub async fn instantiate(&self, launch: &Launch, user: &User) -> Result<()> {
+        if launch.has_stages() {
+            return Ok(());
+        }
         self.plan(launch, user, &mut None).await?;
         let turn = self.launches.turn(user, launch.planning_time()).await;
         self.link.request(user.payer(), Request::Instantiate(launch.define()), turn).wait().await.map(drop)
@@ -197,6 +221,20 @@ impl Scheduler {
 }
 
 impl Sent {
+    fn after(writes: Vec<Completion>) -> Self {
+        let finished = Finished {
+            outputs: Vec::new(),
+            device_time: Duration::ZERO,
+            is_cache_hit: false,
+            launched: Instant::now(),
+        };
+        Self { writes, slices: VecDeque::new(), reads: Vec::new(), finished }
+    }
+
+    async fn read(&mut self, tensor: &DeviceTensor, user: &User) {
+        self.reads.push(Box::pin(tensor.read(user, Part::whole(&tensor.spec))).await.boxed());
+    }
+
     /// Waits until the run has ended, so that its outputs are known to be good.
     async fn wait_for_run(&mut self) -> Result<()> {
         while !self.slices.is_empty() {
@@ -241,7 +279,19 @@ impl Launch {
     pub fn time_as_one_slice(&self) -> Option<Duration> {
         let time = self.estimate.max(SHORTEST_RUN).saturating_mul(self.times);
         let longest = if self.times == 1 { LONG_RUN } else { SHARED_SLICE };
-        (time <= longest && self.program.flag().is_none()).then_some(time)
+        (time <= longest && self.program.flag().is_none() && !self.has_stages()).then_some(time)
+    }
+
+    pub(super) fn has_stages(&self) -> bool {
+        self.program.graph().is_some_and(Graph::has_stages)
+    }
+
+    async fn fill(&self, inputs: Vec<(usize, Vec<Bytes>)>, user: &User) -> Result<Vec<Completion>> {
+        let mut writes = Vec::new();
+        for (input, pieces) in inputs {
+            writes.extend(Box::pin(self.inputs[input].fill(user, &pieces)).await?);
+        }
+        Ok(writes)
     }
 
     pub(super) fn planning_time(&self) -> Duration {

@@ -4,6 +4,7 @@
 //! hold the objects that live on the device, and make room in its `memory`.
 
 mod arena;
+mod bounds;
 mod caller;
 mod fair_queue;
 mod graph;
@@ -15,6 +16,7 @@ mod planning;
 mod prepared;
 mod region;
 mod segments;
+mod stages;
 mod tensor;
 
 use std::sync::Arc;
@@ -37,6 +39,7 @@ use arena::Arena;
 use fair_queue::{FairQueue, Window};
 
 pub use arena::Slot;
+pub use bounds::{check_reply_size, check_time};
 pub use caller::Caller;
 pub use fair_queue::Turn;
 pub use graph::{DeviceGraph, Estimate};

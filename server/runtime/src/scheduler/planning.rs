@@ -31,8 +31,16 @@ impl Held for PlanningTurn {
 }
 
 impl Scheduler {
+    /// Returns the memory that a launch needs beside its tensors. One with stages makes room for each of them by itself.
+    pub async fn scratch_bytes(&self, launch: &Launch, user: &User, turn: &mut Option<Turn>) -> Result<u64> {
+        if launch.has_stages() {
+            return Ok(0);
+        }
+        Ok(self.plan(launch, user, turn).await?.summary.scratch_bytes)
+    }
+
     /// Waits until the worker has the launch's plan. If that means waiting, the caller's turn on the device is given back first.
-    pub async fn plan(
+    pub(super) async fn plan(
         &self,
         launch: &Launch,
         user: &User,

@@ -1,5 +1,6 @@
 //! A tensor on the device, and copies to and from it.
 
+use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -30,6 +31,20 @@ pub struct DeviceTensor {
 pub fn chunks(range: Range<u64>) -> impl Iterator<Item = (u64, usize)> {
     let starts = (range.start..range.end.max(range.start + 1)).step_by(CHUNK_BYTES as usize);
     starts.map(move |start| (start, CHUNK_BYTES.min(range.end - start) as usize))
+}
+
+fn take_front<'a>(pieces: &mut VecDeque<&'a [u8]>, mut length: usize) -> Vec<&'a [u8]> {
+    let mut taken = Vec::new();
+    while let Some(piece) = pieces.pop_front() {
+        let (own, rest) = piece.split_at(length.min(piece.len()));
+        taken.push(own);
+        length -= own.len();
+        if !rest.is_empty() {
+            pieces.push_front(rest);
+            break;
+        }
+    }
+    taken
 }
 
 impl Scheduler {
@@ -84,14 +99,15 @@ impl DeviceTensor {
         self.scheduler.link.request(self.user.payer(), Request::Allocate(self.id, self.spec.clone()), turn)
     }
 
-    /// Copies `bytes` into the tensor, allocating it first if necessary. The copies take `user`'s turns.
-    pub async fn fill(&self, user: &User, bytes: &[u8]) -> Result<Vec<Completion>> {
+    /// Copies pieces into the tensor, one behind the other, allocating it first if necessary. The copies take `user`'s turns.
+    pub async fn fill(&self, user: &User, pieces: &[impl AsRef<[u8]>]) -> Result<Vec<Completion>> {
         let mut completions = Vec::new();
         if !self.is_allocated.load(Relaxed) {
             completions.push(self.allocate().await);
         }
-        for (offset, length) in chunks(0..bytes.len() as u64) {
-            let slot = self.scheduler.slot_with(user, &[&bytes[offset as usize..][..length]]).await?;
+        let mut rest = VecDeque::from_iter(pieces.iter().map(AsRef::as_ref));
+        for (offset, length) in chunks(0..rest.iter().map(|piece| piece.len() as u64).sum()) {
+            let slot = self.scheduler.slot_with(user, &take_front(&mut rest, length)).await?;
             completions.push(self.write_chunk(offset, slot));
         }
         Ok(completions)

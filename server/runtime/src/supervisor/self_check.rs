@@ -24,10 +24,10 @@ async fn multiply(scheduler: &Arc<Scheduler>, user: &User, dtype: DType) -> Resu
 
     let mut copies = Copies { inputs: Vec::new(), outputs: vec![0] };
     for (input, values) in operands.into_iter().enumerate() {
-        copies.inputs.push((input, HostTensor::new([2, 2], values)?.cast(dtype)?));
+        copies.inputs.push((input, vec![HostTensor::new([2, 2], values)?.cast(dtype)?.bytes().clone()]));
     }
     let tensor = || scheduler.tensor(user, TensorSpec::new(dtype, [2, 2])?);
-    let graph = scheduler.graph(Arc::new(rectified_product(dtype)?)).await?;
+    let graph = scheduler.graph_without_stages(rectified_product(dtype)?).await?;
     let program = Program::Graph(graph, Vec::new());
     let launch = scheduler.launch(program, vec![tensor()?, tensor()?], vec![tensor()?], Duration::ZERO, user);
     let finished = scheduler.send(&launch, copies, &Caller::of(user), None).await?.finish().await?;

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use telegpu_graph::{HostTensor, Reason, Result};
 use telegpu_runtime::scheduler::{Caller, Scheduler};
 
@@ -92,7 +93,7 @@ impl Runner {
     pub async fn run_plain(&self, inputs: &[HostTensor]) -> Result<Vec<HostTensor>> {
         let own = self.model.layout.extent_of(inputs)?;
         let shape = self.replica.shape(self.model.known_inputs(inputs, own)?)?;
-        self.run(&shape, inputs).await
+        self.run(&shape, inputs.iter().map(|input| vec![input.bytes().clone()]).collect()).await
     }
 
     /// Runs requests of one row as a served batch would be, and returns each one's outputs.
@@ -103,8 +104,8 @@ impl Runner {
     ) -> Result<Vec<Vec<HostTensor>>> {
         let layout = &self.model.layout;
         let shape = self.replica.shape(self.model.known_inputs(requests[0], bucket)?)?;
-        let inputs = pack(layout, requests, &shape.inputs)?;
-        let outputs = self.run(&shape, &inputs).await?;
+        let inputs = pack(layout, requests, &shape.inputs);
+        let outputs = self.run(&shape, inputs).await?;
         let outputs_of = |(row, request): (u64, &&[HostTensor])| {
             let own = layout.extent_of(request)?;
             let ports = layout.outputs.iter().zip(&outputs);
@@ -113,10 +114,10 @@ impl Runner {
         (0..).zip(requests).map(outputs_of).collect()
     }
 
-    async fn run(&self, shape: &Shape, inputs: &[HostTensor]) -> Result<Vec<HostTensor>> {
+    async fn run(&self, shape: &Shape, inputs: Vec<Vec<Bytes>>) -> Result<Vec<HostTensor>> {
         let outputs = (0..shape.estimate.outputs.len()).collect();
         let caller = Caller::of(&self.host.server);
-        Ok(self.replica.run(shape, &caller, None, inputs.to_vec(), outputs).await?.outputs)
+        Ok(self.replica.run(shape, &caller, None, inputs, outputs).await?.outputs)
     }
 }
 

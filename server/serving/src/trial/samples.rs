@@ -65,6 +65,7 @@ pub fn request(model: &Model, length: u64, range: FloatRange, seed: u64) -> Resu
             (InputKind::Mask, _) => Scalar::Int(visible),
             (InputKind::Positions, _) => Scalar::Int(position_of(element) as i64),
             (InputKind::Lengths, _) => Scalar::Int(length as i64),
+            (InputKind::Pixels, None) => Scalar::Int(random.random::<u8>().into()),
             _ if spec.dtype().is_float() => Scalar::Float(range.draw(&mut random)),
             (_, Some(vocabulary)) => Scalar::Int(token(port, vocabulary, &mut random)),
             // Zeros and ones are valid as numbers, and also as a mask with an unusual name, provided that one

@@ -85,7 +85,7 @@ impl Entries {
         let [lines, filled] = self.shape(builder);
         self.map(|part| {
             let spec = builder.spec(part).reshaped([lines, size - filled])?;
-            let padding = builder.fill(lowest(spec.dtype()), &spec)?;
+            let padding = builder.fill(Scalar::lowest(spec.dtype()), &spec)?;
             builder.concat(&[part, padding], 1)
         })
     }
@@ -110,17 +110,9 @@ impl Entries {
         let dtype = builder.dtype(priorities);
         let greatest = builder.reduce(Reducer::Max, builder.dtype(keys), keys, &[2])?;
         let is_greatest = builder.map(Equal, DType::Bool, &[keys, greatest])?;
-        let never = builder.fill(lowest(dtype), &TensorSpec::new(dtype, [])?)?;
+        let never = builder.fill(Scalar::lowest(dtype), &TensorSpec::new(dtype, [])?)?;
         let contenders = builder.map(Where, dtype, &[is_greatest, priorities, never])?;
         let first = builder.reduce(Reducer::Max, dtype, contenders, &[2])?;
         builder.reshape(first, &[lines, blocks])
-    }
-}
-
-fn lowest(dtype: DType) -> Scalar {
-    if dtype.is_float() {
-        Scalar::Float(f64::NEG_INFINITY)
-    } else {
-        Scalar::Int(-1 << (8 * dtype.size() - 1))
     }
 }

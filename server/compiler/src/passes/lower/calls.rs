@@ -3,12 +3,15 @@
 
 use telegpu_graph::Result;
 use telegpu_graph::limits::MAX_GEMM_EXTENT;
-use telegpu_graph::ops::KernelLaunch;
+use telegpu_graph::ops::{Combination, Convolution, KernelLaunch};
 
 use super::nodes::{Lowered, alone};
 use super::state::Lowering;
-use crate::ir::dataflow::{Attention, Gemm, Tensor};
-use crate::ir::{Access, Affine, AttentionStep, GemmStep, KernelStep, Matrices, Step};
+use crate::ir::dataflow::{Attention, Epilogue, Gemm, Tensor};
+use crate::ir::{
+    Access, Affine, AttentionStep, ConvolutionStep, GemmStep, KernelStep, Matrices, Place, ScatterStep, Step,
+    SuppressionStep,
+};
 
 /// The libraries' quick kernels load this many bytes at a time.
 const VECTOR_BYTES: i64 = 16;
@@ -32,8 +35,8 @@ impl Lowering<'_> {
             alpha: gemm.alpha,
             beta: gemm.alpha + 1,
             c: None,
-            bias: gemm.bias.map(|bias| self.dense(node.operands[bias])),
-            activation: gemm.activation,
+            bias: gemm.epilogue.bias.map(|bias| self.dense(node.operands[bias])),
+            activation: gemm.epilogue.activation,
             output,
         };
         let rows_go_on = !step.a.is_transposed && step.a.stride == step.m * step.a.pitch;
@@ -45,7 +48,7 @@ impl Lowering<'_> {
         }
 
         let mut steps = Vec::new();
-        if let Some(c) = gemm.c.map(|c| node.operands[c]) {
+        if let Some(c) = gemm.epilogue.c.map(|c| node.operands[c]) {
             let base = self.dense_base(c);
             let memory = self.is_stored[base].then(|| self.store(base));
             step.c = memory.filter(|memory| memory.dtype == step.dtype).map(|memory| memory.place);
@@ -54,7 +57,7 @@ impl Lowering<'_> {
                 step.c = Some(output);
             }
         }
-        steps.push((Step::Gemm(Box::new(step)), gemm.absorbed.clone()));
+        steps.push((Step::Gemm(Box::new(step)), gemm.epilogue.absorbed.clone()));
         Ok(steps)
     }
 
@@ -119,12 +122,66 @@ impl Lowering<'_> {
         }
     }
 
+    pub(super) fn convolution(&mut self, tensor: Tensor, shape: &Convolution, epilogue: &Epilogue) -> Step {
+        let operands = self.dense_operands(tensor);
+        Step::Convolution(Box::new(ConvolutionStep {
+            shape: shape.clone(),
+            input: operands[0],
+            weights: operands[1],
+            residual: epilogue.c.map(|position| operands[position]),
+            bias: epilogue.bias.map(|position| operands[position]),
+            activation: epilogue.activation,
+            output: self.store(tensor).place,
+        }))
+    }
+
+    /// A loop writes the first operand to the result, which the scatter then changes in place.
+    pub(super) fn scatter(&mut self, tensor: Tensor, combination: Combination) -> Result<Vec<Lowered>> {
+        let node = &self.flow.nodes[tensor];
+        let output = self.store(tensor).place;
+        let length = node.spec.shape()[0];
+        let step = ScatterStep {
+            combination,
+            dtype: node.spec.dtype(),
+            length,
+            width: node.spec.elements() / length,
+            count: self.flow.nodes[node.operands[1]].spec.elements(),
+            rows: self.dense(node.operands[1]),
+            updates: self.dense(node.operands[2]),
+            output,
+        };
+        Ok(vec![
+            alone(self.copy(node.operands[0], output, None)?),
+            (Step::Scatter(Box::new(step)), Vec::new()),
+        ])
+    }
+
+    pub(super) fn suppression(&mut self, tensor: Tensor) -> Step {
+        let node = &self.flow.nodes[tensor];
+        let operands = self.dense_operands(tensor);
+        let [batch, classes, boxes] =
+            [0, 1, 2].map(|axis| self.flow.nodes[node.operands[1]].spec.shape()[axis]);
+        Step::Suppression(Box::new(SuppressionStep {
+            batch,
+            classes,
+            boxes,
+            most: node.spec.elements() / (batch * classes),
+            corners: operands[0],
+            scores: operands[1],
+            overlap: operands[2],
+            output: self.store(tensor).place,
+        }))
+    }
+
+    fn dense_operands(&mut self, tensor: Tensor) -> Vec<Place> {
+        self.flow.nodes[tensor].operands.iter().map(|&operand| self.dense(operand)).collect()
+    }
+
     pub(super) fn kernel(&mut self, tensor: Tensor, launch: &KernelLaunch) -> Option<Step> {
         if launch.grid.contains(&0) {
             return None;
         }
-        let operands =
-            Vec::from_iter(self.flow.nodes[tensor].operands.iter().map(|&operand| self.dense(operand)));
+        let operands = self.dense_operands(tensor);
         let states = launch.writes.iter().map(|&position| operands[position]).collect();
         let output = self.store(tensor).place;
         Some(Step::Kernel(Box::new(KernelStep { launch: launch.clone(), operands, states, output })))

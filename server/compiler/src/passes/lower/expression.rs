@@ -9,7 +9,7 @@ use telegpu_graph::ops::Elementwise;
 use telegpu_graph::{DType, Scalar, ValueId, broadcast_strides, dense_strides, refuse};
 
 use super::state::{Lowering, Memory};
-use crate::ir::dataflow::{Node, Primitive, Tensor};
+use crate::ir::dataflow::{Node, Primitive, Tensor, Window};
 use crate::ir::{Access, Affine, Axis, Failure, Load, Loop, Obstacle, Op, Reducer, Register, Store, Value};
 use crate::passes::merge::MOST_AXES;
 
@@ -194,6 +194,7 @@ impl<'f> Expression<'_, 'f> {
                 let position = self.through(at, region, node.spec.shape(), view)?;
                 self.read(node.operands[0], &position, region)?
             }
+            Primitive::Window(window) => self.window(node, window, at, region)?,
             Primitive::Map(function) => {
                 let operands = self.broadcast_operands(node, at, region)?;
                 self.code.apply(*function, dtype, &operands)
@@ -254,6 +255,40 @@ impl<'f> Expression<'_, 'f> {
         let row = self.code.apply(Elementwise::Where, DType::I64, &[counts_from_end, from_start, index]);
         let row = self.code.apply(Elementwise::Clip, DType::I64, &[row, zero, last]);
         Ok(self.load(self.lowering.dense_base(node.operands[0]), in_data, Some((row, inner)), region))
+    }
+
+    /// The operand is read where it lies, and each coordinate that can leave its axis guards the load.
+    fn window(&mut self, node: &Node, window: &Window, at: &Affine, region: &Region) -> Result<Register> {
+        let operand = node.operands[0];
+        let source = self.node(operand).spec.shape();
+        let coordinates = window
+            .coordinates
+            .iter()
+            .map(|coordinate| self.through(at, region, node.spec.shape(), coordinate));
+        let coordinates = coordinates.collect::<Result<Vec<_>>>()?;
+        let dense = (self.lowering.dense_base(operand), Affine::dense(source));
+        let (base, in_base) = self.lowering.in_place(operand).unwrap_or(dense);
+        let position = in_base.at(&coordinates);
+
+        let mut guard = region.guard;
+        for (mut coordinate, &extent) in coordinates.into_iter().zip(source) {
+            let (lowest, highest) = coordinate.span(region.bounds.iter().cloned());
+            // The test is kept within the coordinate's own span, so that it fits the loop's index type.
+            let [start, end] = [0, i128::from(extent)].map(|edge| edge.clamp(lowest, highest + 1));
+            if [start, end] != [lowest, highest + 1] {
+                coordinate.offset -= start as i64;
+                let test = self
+                    .code
+                    .add(Value { dtype: DType::Bool, op: Op::InRange(coordinate, (end - start) as u64) });
+                guard = Some(guard.map_or(test, |earlier| {
+                    self.code.apply(Elementwise::And, DType::Bool, &[earlier, test])
+                }));
+            }
+        }
+        let value = self.load(base, position, None, &Region { guard, ..region.clone() });
+        let Some(guard) = guard.filter(|_| window.fill.whole() != Some(0)) else { return Ok(value) };
+        let fill = self.code.add(Value::constant(node.spec.dtype(), window.fill));
+        Ok(self.code.apply(Elementwise::Where, node.spec.dtype(), &[guard, value, fill]))
     }
 
     /// Each part is evaluated in its own range of one of the loop's axes.

@@ -67,6 +67,11 @@ impl Lowering<'_> {
             Primitive::Attention(attention) => {
                 vec![(self.attention(tensor, attention), attention.absorbed.clone())]
             }
+            Primitive::Convolution(shape, epilogue) => {
+                vec![(self.convolution(tensor, shape, epilogue), epilogue.absorbed.clone())]
+            }
+            Primitive::Scatter(combination) => self.scatter(tensor, *combination)?,
+            Primitive::Suppression => vec![(self.suppression(tensor), Vec::new())],
             Primitive::Kernel(launch) => {
                 Vec::from_iter(self.kernel(tensor, launch).map(|step| (step, Vec::new())))
             }

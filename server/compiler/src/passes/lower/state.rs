@@ -52,7 +52,7 @@ impl Lowering<'_> {
     /// its buffer, or two readers would see different numbers.
     pub fn store_unrounded(&mut self, tensor: Tensor) {
         let dtype = self.flow.nodes[tensor].spec.dtype();
-        let needs_more_digits = dtype.size() == 2 && !self.is_only_moved(tensor);
+        let needs_more_digits = dtype.is_half() && !self.is_only_moved(tensor);
         self.store_as(tensor, if needs_more_digits { DType::F32 } else { dtype });
     }
 
@@ -62,7 +62,7 @@ impl Lowering<'_> {
         let node = &self.flow.nodes[base];
         match node.op {
             _ if self.is_stored[base] => true,
-            Primitive::Constant(_) | Primitive::Gather { .. } => true,
+            Primitive::Constant(_) | Primitive::Window(_) | Primitive::Gather { .. } => true,
             Primitive::Concat { .. } => node.operands.iter().all(|&part| self.is_only_moved(part)),
             _ => false,
         }

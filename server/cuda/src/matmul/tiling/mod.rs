@@ -63,7 +63,7 @@ pub(super) struct Matrix {
 
 /// What one call of the library multiplies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Problem {
+pub struct Problem {
     pub a: Matrix,
     pub b: Matrix,
     pub output: Matrix,

@@ -55,10 +55,7 @@ impl Collector<'_> {
             Scalar::of(element)
         });
         let survives = match (value, stored) {
-            (Scalar::Int(given), Scalar::Int(stored)) => given == stored,
-            (Scalar::Float(given), Scalar::Int(stored)) => {
-                given.fract() == 0.0 && given as i128 == stored.into()
-            }
+            (given, Scalar::Int(_) | Scalar::Unsigned(_)) => given.whole() == stored.whole(),
             (given, Scalar::Float(stored)) => stored.is_finite() == given.to::<f64>().is_finite(),
         };
         if survives { Ok(()) } else { Err(E::custom(format!("{dtype} cannot hold {:e}", value.to::<f64>()))) }
@@ -92,7 +89,7 @@ impl<'de> Visitor<'de> for &mut Collector<'_> {
     }
 
     fn visit_u64<E: Error>(self, number: u64) -> Result<(), E> {
-        self.push(i64::try_from(number).map_or(Scalar::Float(number as f64), Scalar::Int))
+        self.push(Scalar::Unsigned(number))
     }
 
     fn visit_f64<E: Error>(self, number: f64) -> Result<(), E> {
@@ -134,6 +131,7 @@ fn write_number<S: SerializeSeq>(list: &mut S, value: Scalar, dtype: DType) -> R
     match value {
         Scalar::Int(flag) if dtype == DType::Bool => list.serialize_element(&(flag != 0)),
         Scalar::Int(number) => list.serialize_element(&number),
+        Scalar::Unsigned(number) => list.serialize_element(&number),
         Scalar::Float(number) if !number.is_finite() => {
             let found = NOT_FINITE.iter().find(|(_, known)| *known == number);
             list.serialize_element(found.unwrap_or(&NOT_FINITE[0]).0)

@@ -42,6 +42,11 @@ impl Admission<'_> {
             outputs.iter().flatten().copied(),
             times,
         )?;
+        if device.graph.has_stages() {
+            check_stages(&device.graph, &inputs, &outputs, times)?;
+            // Only the data says how large the reply is, so it counts as the largest that there can be.
+            self.host_bytes += self.max_reply_bytes;
+        }
         let specs = self.specs_of(&inputs)?;
         let known = specs
             .iter()
@@ -89,7 +94,7 @@ impl Admission<'_> {
         let mut uses = Vec::new();
         for (input, (operand, tensor)) in operands.into_iter().zip(&inputs).enumerate() {
             match operand {
-                Operand::Inline(values) => copies.inputs.push((input, values)),
+                Operand::Inline(values) => copies.inputs.push((input, vec![values.bytes().clone()])),
                 Operand::Resident(handle) => match program.graph().filter(|graph| graph.overwrites(input)) {
                     Some(graph) => uses.push(self.overwrite(graph, input, handle, tensor)?),
                     None => uses.push(self.use_tensor(handle, tensor, false)?),
@@ -197,6 +202,29 @@ impl Admission<'_> {
             _ => self.new_tensor(spec.clone()),
         }
     }
+}
+
+fn check_stages(graph: &Graph, inputs: &[Operand], targets: &[Option<Handle>], times: u32) -> Result<()> {
+    if times > 1 {
+        refuse!(
+            InvalidRequest,
+            "some of the graph's shapes depend on data, so a launch cannot repeat it; launch it once for each run"
+        );
+    }
+    let read = foldhash::HashSet::from_iter(inputs.iter().filter_map(resident));
+    for (output, handle) in
+        targets.iter().enumerate().filter_map(|(output, target)| Some((output, (*target)?)))
+    {
+        graph.check_can_stay(output)?;
+        // A later stage may still read the input.
+        if read.contains(&handle) {
+            refuse!(
+                InvalidRequest,
+                "some of the graph's shapes depend on data, so an output cannot overwrite an input; give it a tensor of its own"
+            );
+        }
+    }
+    Ok(())
 }
 
 fn resident(operand: &Operand) -> Option<Handle> {

@@ -9,7 +9,7 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::Duration;
 
-use telegpu_graph::{Known, Result, Size, TensorSpec, refuse};
+use telegpu_graph::{Known, Result, TensorSpec, refuse};
 use telegpu_proto::command::{Command, Handle, Operand, Part, Reply};
 
 use super::checked_graph::CheckedGraph;
@@ -19,7 +19,7 @@ use crate::leases::fingerprint::Fingerprint;
 use crate::leases::handles::{Handles, Resident, discard};
 use crate::leases::hazards::{Hazards, Place};
 use crate::leases::transfer::{Direction, Transfer};
-use crate::scheduler::{DeviceGraph, DeviceTensor, Scheduler};
+use crate::scheduler::{DeviceGraph, DeviceTensor, Scheduler, check_reply_size, check_time};
 use crate::settings::Limits;
 use crate::users::User;
 
@@ -57,39 +57,6 @@ pub struct Admission<'a> {
     allocates: bool,
     tensor_bytes: u64,
     scratch_bytes: u64,
-}
-
-pub fn check_time(estimate: Duration, scheduler: &Scheduler, limits: &Limits) -> Result<()> {
-    let device = &scheduler.link.label;
-    let limit = limits.max_operation_time;
-    if estimate > limit {
-        refuse!(
-            LimitExceeded,
-            "one run would take about {estimate:.1?} on {device}, and the limit is {limit:?} (--max-operation-time); split the work"
-        );
-    }
-    Ok(())
-}
-
-/// Returns the size of a reply that holds these tensors, or fails if they do not fit in one message.
-pub fn check_reply_size<'s>(
-    tensors: impl IntoIterator<Item = &'s TensorSpec>,
-    max_reply_bytes: u64,
-    remedy: &str,
-) -> Result<u64> {
-    let mut bytes = 0_u64;
-    for spec in tensors {
-        bytes = bytes.saturating_add(spec.bytes() + telegpu_proto::TENSOR_ENVELOPE_BYTES);
-        if bytes > max_reply_bytes {
-            let size = Size(spec.bytes());
-            let limit = Size(max_reply_bytes);
-            refuse!(
-                LimitExceeded,
-                "a {spec} result of {size} does not fit in a message of {limit}; {remedy}"
-            );
-        }
-    }
-    Ok(bytes)
 }
 
 impl<'a> Admission<'a> {

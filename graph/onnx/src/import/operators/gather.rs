@@ -3,17 +3,17 @@
 //! Each index is first looked up in a table of its axis's offsets. That checks it, and counts a negative one
 //! from the end.
 
-use telegpu_graph::{HostTensor, NodeDef, Quoted, Result, check_rank, refuse};
+use telegpu_graph::{HostTensor, NodeDef, Result, refuse};
 
-use super::attributes::take_int;
-use super::draft::{Draft, step};
-use super::shapes::index;
+use crate::import::attributes::take_int;
+use crate::import::draft::{Draft, step};
+use crate::import::shapes::index;
 
 pub fn elements(draft: &mut Draft, node: &mut NodeDef) -> Result<NodeDef> {
     let number = take_int(node, "axis", 0)?;
     let data = &node.inputs[0];
     let indices = &node.inputs[1];
-    let rank = draft.rank(indices)?;
+    let rank = draft.rank(indices).or_else(|_| draft.rank(data))?;
     let Some(axis) = index(number, rank).filter(|_| draft.shape(data).is_none_or(|data| data.len() == rank))
     else {
         refuse!(
@@ -67,20 +67,6 @@ pub fn slices(draft: &mut Draft, node: &mut NodeDef) -> Result<NodeDef> {
 }
 
 impl Draft {
-    fn rank(&self, name: &str) -> Result<usize> {
-        self.facts(name)?;
-        match self.shape(name) {
-            Some(shape) => check_rank(shape.len()).map(|()| shape.len()),
-            None => {
-                refuse!(Unsupported, "{} must be of a known rank; export it with fixed axes", Quoted(name))
-            }
-        }
-    }
-
-    fn extent(&mut self, x: &str, axis: usize) -> Result<String> {
-        self.step(step("Shape", [x]).with("start", axis as i64).with("end", axis as i64 + 1))
-    }
-
     /// Returns the data with its first `axes` merged, and for each of those axes a table of its positions' offsets.
     fn flattened(&mut self, data: &str, axes: usize) -> Result<(String, Vec<String>)> {
         let zero = self.literal(HostTensor::new([], [0_i64])?)?;

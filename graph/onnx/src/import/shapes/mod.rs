@@ -2,6 +2,8 @@
 //!
 //! The nodes are not checked yet, so a node that makes no sense just has an unknown shape.
 
+mod layers;
+
 use std::collections::HashMap;
 
 use telegpu_graph::limits::MAX_RANK;
@@ -61,7 +63,7 @@ impl Shapes {
         }
     }
 
-    pub fn note_node(&mut self, node: &NodeDef, dtype: DType) {
+    pub fn note_node(&mut self, node: &NodeDef, op: &Op, dtype: DType) {
         self.shapes.remove(&node.name);
         self.lists.remove(&node.name);
         if let Some(Attribute::Tensor(values)) =
@@ -69,12 +71,12 @@ impl Shapes {
         {
             return self.note_constant(&node.name, values);
         }
-        for result in &node.outputs {
-            if let Some(shape) = self.one_of_several(node) {
+        for (position, result) in node.outputs.iter().enumerate() {
+            if let Some(shape) = self.one_of_several(node).or_else(|| self.layer(node, op, position)) {
                 self.shapes.insert(result.clone(), shape);
             }
         }
-        let Some(shape) = self.shape(node).filter(|shape| shape.len() <= MAX_RANK) else { return };
+        let Some(shape) = self.shape(node, op).filter(|shape| shape.len() <= MAX_RANK) else { return };
         let is_tracked = dtype == DType::I64 || node.op == "Equal";
         let list = self.elements(node).filter(|list| is_tracked && shape.len() < 2 && list.len() <= MAX_RANK);
         if let Some(list) = list {
@@ -123,7 +125,7 @@ impl Shapes {
         own.iter().cloned().chain(shared).collect()
     }
 
-    fn shape(&mut self, node: &NodeDef) -> Option<Shape> {
+    fn shape(&mut self, node: &NodeDef, op: &Op) -> Option<Shape> {
         let x = self.input(node, 0);
         Some(match node.op.as_str() {
             "Identity" | "Cast" => x?,
@@ -172,9 +174,9 @@ impl Shapes {
                 x
             }
             "Slice" => self.slice(node, x?),
-            "MatMul" | "Gemm" => self.product(node, x?)?,
+            "MatMul" | "Gemm" | "MatMulInteger" => self.product(node, x?)?,
             "Attention" => self.attention(node, x?)?,
-            _ => match Op::parse(node).ok()? {
+            _ => match op {
                 Op::Reduction(reduction) => self.reduction(node, reduction.kind(), x?)?,
                 Op::Elementwise(_) => {
                     let mut given =
@@ -183,7 +185,7 @@ impl Shapes {
                         Some(self.broadcast(&shape, &self.input(node, position)?))
                     })?
                 }
-                _ => return None,
+                _ => self.layer(node, op, 0)?,
             },
         })
     }
