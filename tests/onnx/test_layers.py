@@ -141,6 +141,28 @@ def test_pools_norms_and_resizing_between_convolutions(desk, precision):
     m.check(desk)
 
 
+def test_a_grid_may_point_infinitely_far_outside(desk):
+    m = Layers(13)
+    x, X = m.floats(1, 2, 5, 6)
+    grid = np.array([[[[np.inf, 0.3], [-np.inf, np.inf], [0.1, -1e30]]]], np.float32)
+    for outside in ["zeros", "border"]:
+        for mode, name in [("nearest",) * 2, ("linear", "bilinear"), ("cubic", "bicubic")]:
+            far = torch.tensor(grid.clip(-9, 9)).double()
+            sampled = m.op("GridSample", x, m.given(grid), mode=mode, padding_mode=outside)
+            m.expect(sampled, F.grid_sample(X, far, name, outside))
+    m.check(desk)
+
+
+def test_a_grid_that_a_convolution_predicts_keeps_its_digits_in_f16(desk):
+    m = Layers(14)
+    (x, X), (cues, CUES) = m.floats(1, 3, 200, 200), m.floats(1, 8, 20, 20)
+    w, W = m.floats(2, 8, 1, 1, scale=0.2, is_weight=True)
+    grid = m.op("Transpose", m.op("Conv", cues, w), perm=[0, 2, 3, 1])
+    m.expect(m.op("GridSample", x, grid), F.grid_sample(X, F.conv2d(CUES, W).permute(0, 2, 3, 1)))
+    m.tolerance = 2e-3
+    m.check(desk, "--precision=f16")
+
+
 def test_a_batch_norm_is_folded_into_the_convolution_that_nothing_else_reads(desk):
     m = Layers(5)
     for is_shared in [False, True]:

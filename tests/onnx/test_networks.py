@@ -8,13 +8,14 @@ import json
 import os
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import timm
 import torch
 import torchvision
 import transformers
-from conftest import sample
+from conftest import Refused, sample
 from huggingface_hub import hf_hub_download
 from onnxruntime import quantization
 from torch import nn
@@ -223,6 +224,14 @@ def test_older_opsets(desk, opset):
     assert distance(desk.run(path, {"x": x.numpy()})["y"], model(x).numpy()) < 1e-5
 
 
+@pytest.mark.parametrize("exporter", ["torchscript", "dynamo"])
+def test_corners_are_aligned_as_in_pytorch_where_a_scale_gives_a_fraction(desk, exporter):
+    model = nn.Upsample(scale_factor=(0.5, 1.5), mode="bilinear", align_corners=True).eval()
+    x = torch.randn(2, 3, 9, 7)
+    path = export(model, x, desk.folder, exporter)
+    assert distance(desk.run(path, {"x": x.numpy()})["y"], model(x).numpy()) < 1e-6
+
+
 def test_a_detector_gives_the_boxes_that_its_nms_keeps(desk):
     torch.manual_seed(0)
     model, images = detector()
@@ -299,3 +308,12 @@ def test_a_quantised_network_of_convolutions(desk, form):
             original, quantized, Calibration(), quantization.QuantFormat[form], per_channel=True
         )
     assert_as_onnxruntime(desk, quantized, original, [{"x": image} for image in torch.randn(5, 1, 3, 32, 32).numpy()])
+
+
+def test_onnxruntimes_own_quantised_operators_are_refused_with_the_form_to_use(desk):
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 18, "com.microsoft": 1]>
+        g (uint8[4] x, float scale, uint8 zero) => (uint8[4] y) {
+            y = com.microsoft.QLinearSigmoid(x, scale, zero, scale, zero)
+        }""")
+    with pytest.raises(Refused, match="QLinearSigmoid.*QDQ form"):
+        desk.operations(model)

@@ -1,4 +1,4 @@
-"""Served models that take images, or whose shapes depend on data."""
+"""Served models that take images or sound, or whose shapes depend on data."""
 
 import json
 import os
@@ -21,6 +21,10 @@ CLASSIFIER = """g (uint8[batch, channels, height, width] x) => (float[batch, 10]
     flat = Flatten(active)
     y = MatMul(flat, head)
 }"""
+LISTENER = """g (float[batch, 1, samples] x) => (float[batch, 1, frames] y) <int64[3] taps = {1, 1, 400}> {
+    filters = ConstantOfShape(taps)
+    y = Conv<strides = [320]>(x, filters)
+}"""
 FINDER = "g (float[n] x) => (int64[1, found] y) { y = NonZero(x) }"
 BATCHED = "precision = 'f16'\n[batching]\nmax_batch_size = 8\n"
 
@@ -36,8 +40,8 @@ def classifier():
 def address(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     onnx.save(classifier(), folder / "classifier.onnx")
-    for name in ["finder", "batched_finder"]:
-        onnx.save(onnx.parser.parse_model(HEADER + FINDER), folder / f"{name}.onnx")
+    for name, text in [("finder", FINDER), ("batched_finder", FINDER), ("listener", LISTENER)]:
+        onnx.save(onnx.parser.parse_model(HEADER + text), folder / f"{name}.onnx")
     for name in ["classifier", "batched_finder"]:
         (folder / f"{name}.toml").write_text(BATCHED)
     backend = os.environ.get("TELEGPU_TEST_BACKEND", "cpu")
@@ -69,6 +73,10 @@ def test_the_load_tester_makes_images_that_fit_and_they_are_batched(address):
         telegpu(address, "bench", "model", "classifier", "--json", "--clients=4", "--depth=8", "--duration=1s")
     )
     assert report["batch_size"]["mean"] > 1
+
+
+def test_the_load_tester_makes_a_second_of_sound(address):
+    assert "16000" in telegpu(address, "bench", "model", "listener", "--duration=200ms")
 
 
 def test_a_result_has_the_size_that_its_data_gives(address):

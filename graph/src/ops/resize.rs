@@ -31,6 +31,8 @@ enum Alignment {
     PytorchHalfPixel,
     PixelCenter,
     Corners,
+    /// Where a scale gives a fractional extent, the last corner is that of the extent rounded down.
+    PytorchCorners,
     Asymmetric,
     Crop,
 }
@@ -102,6 +104,7 @@ impl ResizeOp {
             ("pytorch_half_pixel", PytorchHalfPixel),
             ("tf_half_pixel_for_nn", PixelCenter),
             ("align_corners", Corners),
+            ("pytorch_align_corners", PytorchCorners),
             ("asymmetric", Asymmetric),
             ("tf_crop_and_resize", Crop),
         ];
@@ -171,14 +174,16 @@ impl ResizeOp {
         let exact_extent = length * scale[0] / scale[1];
         let [start, end] = crop.map(|share| share * (length - 1.0));
         let [shift, numerator, denominator, offset] = match self.alignment {
-            Alignment::PytorchHalfPixel | Alignment::Corners if extent <= 1 => [0.0, 0.0, 1.0, 0.0],
+            Alignment::PytorchHalfPixel | Alignment::Corners | Alignment::PytorchCorners if extent <= 1 => {
+                [0.0, 0.0, 1.0, 0.0]
+            }
             Alignment::HalfPixel | Alignment::PytorchHalfPixel => [0.5, scale[1], scale[0], -0.5],
             Alignment::HalfPixelSymmetric => {
                 [0.5, scale[1], scale[0], length / 2.0 * (1.0 - extent as f64 / exact_extent) - 0.5]
             }
             Alignment::PixelCenter => [0.5, scale[1], scale[0], 0.0],
             Alignment::Asymmetric => [0.0, scale[1], scale[0], 0.0],
-            Alignment::Corners => [0.0, length - 1.0, extent as f64 - 1.0, 0.0],
+            Alignment::Corners | Alignment::PytorchCorners => [0.0, length - 1.0, extent as f64 - 1.0, 0.0],
             Alignment::Crop if extent <= 1 => [0.0, 0.0, 1.0, (start + end) / 2.0],
             Alignment::Crop => [0.0, end - start, extent as f64 - 1.0, start],
         };

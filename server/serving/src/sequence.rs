@@ -14,6 +14,8 @@ const SHORT_LENGTHS: [u64; 6] = [1, 2, 4, 8, 16, 240];
 const WIDTHS: [u64; 4] = [16, 2, 1, 240];
 /// The usual sides of an image.
 const IMAGE_SIDES: [u64; 2] = [224, 256];
+/// One second of speech, at the usual rate.
+const SOUND_SAMPLES: u64 = 16_000;
 /// A model that takes none of the lengths above is tried on each one up to this, as far as its size allows.
 const LONGEST_SEARCHED: u64 = 4096;
 const SEARCHED_NODES: u64 = 1 << 24;
@@ -49,9 +51,11 @@ impl Sequence {
             return candidate(1, 1);
         };
         if sequence.varies() && graph.nodes().iter().any(|node| matches!(node.op, Op::Convolution(_))) {
-            let side =
-                IMAGE_SIDES.into_iter().find(|&side| sequence.concretize(graph, weights, side).is_ok());
-            sequence.sample = side.or(Some(sequence.short));
+            let is_flat = |shape: &Vec<Option<u64>>| shape.iter().filter(|axis| axis.is_none()).count() < 2;
+            let sound = sequence.shapes.iter().all(is_flat).then_some(SOUND_SAMPLES);
+            let mut lengths = IMAGE_SIDES.into_iter().chain(sound);
+            let usual = lengths.find(|&length| sequence.concretize(graph, weights, length).is_ok());
+            sequence.sample = usual.or(Some(sequence.short));
         }
         sequence.longest = sequence.find_longest(graph, weights);
         sequence

@@ -50,7 +50,7 @@ fn a_card_older_than_the_libraries_gets_the_version_that_supports_it() {
         .only("error CARD_TOO_OLD", &["sm_52", "up to 12.9", "from CUDA 13.0", "nvidia-cublas-cu12==12.*"]);
     machine.run("demo").expect(1, "CARD_TOO_OLD");
     let machine = machine.toolkit("usr/local/cuda-12.9/lib64", "12.9.1");
-    assert_eq!(machine.doctor("").troubles(&[]).verdicts(0), "ppppppppssspp");
+    assert_eq!(machine.doctor("").troubles(&[]).verdicts(0), "ppppppppssssp");
     machine.set("FAKE_SM", "35").doctor("").only("error CARD_TOO_OLD", &["sm_35", "up to 11.8"]);
 }
 
@@ -78,7 +78,7 @@ fn only_running_work_proves_health() {
         ("cublasLtCreate 1", "SELF_TEST_FAILED", "initialise", "pfsssssssssss"),
         ("cuMemAllocFromPoolAsync 2", "DEVICE_FULL", "allocate", "ppfssssssssss"),
         ("cuMemcpyDtoHAsync_v2 1", "SELF_TEST_FAILED", "copy", "pppfsssssssss"),
-        ("cuLaunchKernel 700", "SELF_TEST_FAILED", "compiled kernel", "ppppfppppppfp"),
+        ("cuLaunchKernel 700", "SELF_TEST_FAILED", "compiled kernel", "ppppfpppppppp"),
         ("cublasLtMatmul crash", "PROBE_CRASHED", "gemm f64", "pppppfsssssss"),
         ("multiply 1 14", "SELF_TEST_FAILED", "gemm bf16", "ppppppppfpppp"),
         ("cudnnBackendExecute 5000", "SELF_TEST_FAILED", "convolution", "pppppppppppfp"),

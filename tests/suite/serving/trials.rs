@@ -175,7 +175,7 @@ async fn a_precision_that_is_too_far_from_f32_fails_the_load(backend: Backend) {
     let f16_gap = 2_f64.powi(-10);
     let bf16_gap = 2_f64.powi(-7);
     let refused = load(&shop, &cancelling(1.03 * f16_gap), "precision = 'f16'").await;
-    assert_refused(refused, Reason::InvalidRequest, r#"the limit is 2%; set precision = "bf16" or "f32""#);
+    assert_refused(refused, Reason::InvalidRequest, r#"the limit is 2%; set precision = "f32""#);
     assert_eq!(shop.info("m").await.state(), ModelState::Failed);
     let refused = load(&shop, &cancelling(1.15 * bf16_gap), "precision = 'bf16'").await;
     assert_refused(

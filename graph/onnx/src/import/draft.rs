@@ -17,6 +17,7 @@ pub type NodeKey = (String, Option<HostTensor>);
 #[derive(Clone, Default)]
 pub struct Draft {
     pub opset: i64,
+    pub is_from_pytorch: bool,
     /// Each node stands after those that it reads.
     nodes: Vec<NodeDef>,
     pub shapes: Shapes,

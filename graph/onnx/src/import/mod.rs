@@ -36,7 +36,7 @@ impl Model {
     pub fn from_onnx(path: impl AsRef<Path>, fuses: bool) -> Result<Self> {
         let path = path.as_ref();
         let bytes = read_file(path)?;
-        let ModelProto { graph, opsets, functions } =
+        let ModelProto { producer, graph, opsets, functions } =
             ModelProto::decode(bytes).map_err(|error| malformed(&error.to_string()))?;
         let graph = inline::flatten(graph.ok_or_else(|| malformed("it has no graph"))?, &functions)?;
         let standard = |opsets: &[Opset]| {
@@ -60,7 +60,7 @@ impl Model {
         }
         let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
         let mut folder = Folder { path: folder, read: HashMap::new() };
-        let draft = translate(graph, opset, &mut folder)?;
+        let draft = translate(graph, opset, &producer, &mut folder)?;
         let finish =
             |draft: Draft| Model { data_files: folder.read.keys().cloned().collect(), ..draft.finish() };
         let mut written = finish(draft.clone());
@@ -106,9 +106,14 @@ fn check_operators(graph: &GraphProto) -> Result<()> {
         Quoted(&if is_standard(domain) { op.clone() } else { format!("{domain}.{op}") }).to_string()
     }));
     if !names.is_empty() {
+        let is_quantised = |node: &NodeProto| node.domain == "com.microsoft" && node.op.starts_with('Q');
+        let remedy = match graph.nodes.iter().any(is_quantised) {
+            true => "Quantise the model in the QDQ form, and export it without the others",
+            false => "Export the model without them",
+        };
         refuse!(
             Unsupported,
-            "these operators are not supported: {}. Export the model without them; docs/guides/models.md lists those that are",
+            "these operators are not supported: {}. {remedy}; docs/guides/models.md lists those that are",
             Vec::from_iter(names).join(", ")
         );
     }
@@ -118,8 +123,9 @@ fn check_operators(graph: &GraphProto) -> Result<()> {
     Ok(())
 }
 
-fn translate(graph: GraphProto, opset: i64, folder: &mut Folder) -> Result<Draft> {
+fn translate(graph: GraphProto, opset: i64, producer: &str, folder: &mut Folder) -> Result<Draft> {
     let mut draft = Draft::new(opset, graph.outputs.into_iter().map(|output| output.name).collect());
+    draft.is_from_pytorch = producer == "pytorch";
     draft.note_uses(graph.nodes.iter().flat_map(|node| node.inputs.iter().cloned()));
     // An input with an initializer may be overridden in ONNX. Older exporters list every weight so.
     let initialized = BTreeSet::from_iter(graph.initializers.iter().map(|tensor| tensor.name.clone()));

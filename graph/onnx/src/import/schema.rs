@@ -5,6 +5,8 @@ use prost::Message;
 
 #[derive(Clone, Message)]
 pub struct ModelProto {
+    #[prost(string, tag = "2")]
+    pub producer: String,
     #[prost(message, tag = "7")]
     pub graph: Option<GraphProto>,
     #[prost(message, repeated, tag = "8")]

@@ -24,7 +24,8 @@ pub enum Digits {
     Nowhere,
     /// This is for scores, masks and the operands of logarithms, whose absolute error counts however large they are.
     SinceTheLastProduct,
-    /// This is for the cross term of a squared distance, which cancels against the squared lengths.
+    /// This is for the cross term of a squared distance, which cancels against the squared lengths, and for a grid of
+    /// positions, whose error is multiplied by an image's size.
     InTheLastProduct,
     /// This is for angles, which may be the product of positions and frequencies.
     ThroughProducts,
@@ -139,7 +140,7 @@ fn of_operand(node: &Node, position: usize, result: Demand) -> Demand {
         Op::Attention(_) if position == MASK_POSITION => score,
         op if is_product(op) => activation,
         Op::Normalization(_) => activation,
-        Op::GridSample(_) if position == 1 => score,
+        Op::GridSample(_) if position == 1 => Demand { digits: Digits::InTheLastProduct, ..nothing },
         Op::Quantization(_) | Op::Selection(_) => as_score,
         Op::Reduction(op) => match op.kind() {
             ReductionKind::Normalize { .. } => activation,

@@ -201,6 +201,11 @@ fn grid_taps(builder: &mut Builder, sample: GridSample, coordinate: Tensor, leng
         true => (of(coordinate) + 1.0) * 0.5 * (length as f64 - 1.0),
         false => ((of(coordinate) + 1.0) * length as f64 - 1.0) * 0.5,
     };
+    // Further out, every tap reads the same, and an infinite position would make the weights NaN.
+    let source = match sample.outside {
+        Outside::Zeros | Outside::Border => source.clip(-3.0, length as f64 + 2.0),
+        Outside::Reflection => source,
+    };
     let source = builder.compute(source)?;
     if sample.taps > 1 {
         return Taps::around(builder, source, (sample.taps == 4).then_some(CUBIC_COEFFICIENT_OF_GRIDS), 1.0);

@@ -128,10 +128,9 @@ async fn try_precision(
     match outcome {
         Err(error) if is_overflow(&error) => Err(overflowed(error)),
         Ok(measured) if measured.differs() => {
-            let remedy = if dtype == DType::F16 { r#""bf16" or "f32""# } else { r#""f32""# };
             refuse!(
                 InvalidRequest,
-                "in {dtype}, the results of trial requests are {} off those in f32, and the limit is {}; set precision = {remedy} in model.toml",
+                r#"in {dtype}, the results of trial requests are {} off those in f32, and the limit is {}; set precision = "f32" in model.toml"#,
                 ModelTrial::percent(measured.difference),
                 ModelTrial::percent(measured.limit)
             )

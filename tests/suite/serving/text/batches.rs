@@ -71,7 +71,7 @@ async fn a_text_that_overflows_fails_alone(backend: Backend) {
     assert_refused(
         shop.connection.load_model("r", None).await,
         Reason::InvalidRequest,
-        r#"set precision = "bf16""#,
+        r#"set precision = "f32""#,
     );
     save_in_f16(&shop).await;
     let model = shop.connection.model("e");

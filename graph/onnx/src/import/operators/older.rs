@@ -24,6 +24,13 @@ pub fn scatter(_: &mut Draft, node: &mut NodeDef) -> Result<NodeDef> {
 /// The old forms pick the nearest element by rounding down where they enlarge, and up where they shrink.
 pub fn resize(draft: &mut Draft, node: &mut NodeDef) -> Result<NodeDef> {
     if draft.opset >= 11 && node.op == "Resize" {
+        // The standard and its runtimes read `align_corners` differently, but what PyTorch means by it is known.
+        if let Some(Attribute::Text(mode)) = node.attributes.get_mut("coordinate_transformation_mode")
+            && mode == "align_corners"
+            && draft.is_from_pytorch
+        {
+            "pytorch_align_corners".clone_into(mode);
+        }
         return Ok(same(node));
     }
     let scales =
