@@ -10,7 +10,7 @@ use bytes::Bytes;
 use clap::Args;
 use hyper::http::uri::PathAndQuery;
 use rand::Rng;
-use rand::seq::IndexedRandom;
+use rand::seq::SliceRandom;
 use serde::Deserialize;
 use serde_json::json;
 use telegpu_client::{DType, HostTensor, Reason};
@@ -156,8 +156,9 @@ impl Embed {
             all.push(line.to_owned());
             Ok(())
         })?;
-        let request = |_| (0..self.batch).filter_map(|_| all.choose(random).cloned()).collect();
-        Ok((0..MAX_CASES).map(request).collect())
+        let mut drawn = by_length(all, MAX_CASES as usize * self.batch);
+        drawn.shuffle(random);
+        Ok(drawn.chunks(self.batch).map(<[String]>::to_vec).collect())
     }
 
     /// The request is sent once, alone, for its tokens and for the answer that later ones are compared with.
@@ -190,6 +191,12 @@ impl Embed {
             }),
         })
     }
+}
+
+/// Takes texts at even steps from the shortest to the longest. So few random ones could be far shorter than the rest.
+fn by_length(mut texts: Vec<String>, count: usize) -> Vec<String> {
+    texts.sort_by_key(String::len);
+    (0..count).map(|step| texts[(2 * step + 1) * texts.len() / (2 * count)].clone()).collect()
 }
 
 /// Gives the vectors, the tokens that the server has counted, and the size of the batch if the server tells it.

@@ -70,6 +70,20 @@ async fn the_load_tester_counts_tokens_and_batches_over_tls() {
     assert!(["device", "GB/s", "network"].iter().all(|figure| !text.contains(figure)), "{text}");
 }
 
+#[tokio::test]
+async fn the_load_testers_texts_are_as_long_as_the_files() {
+    let shop = shop(Backend::Cpu, "", "");
+    let desk = Desk::new(shop.server.address());
+    desk.write("texts.txt", String::from_iter((0..320).map(|line| text(line, 1 + line * 7 % 32) + "\n")));
+    for seed in 0..3 {
+        let bench = format!("bench embed e --texts texts.txt --warmup 0s --requests 32 --seed {seed} --json");
+        let report: Value = serde_json::from_str(&desk.run(&bench).expect(0, "").stdout).unwrap();
+        let rate = |name: &str| report[name].as_f64().unwrap();
+        // The file's texts have 16.5 words on average, and the tokenizer adds two tokens.
+        assert!((rate("tokens_per_second") / rate("requests_per_second") - 18.5).abs() < 0.6, "{report}");
+    }
+}
+
 #[tokio::test(flavor = "multi_thread")]
 async fn the_load_tester_takes_any_server_and_notices_wrong_answers() {
     let calls = Arc::new(AtomicU64::new(0));
