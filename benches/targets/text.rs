@@ -42,10 +42,12 @@ pub async fn run() -> Result<()> {
 }
 
 fn load(bench: &Bench, model: &str, texts: &Path, flags: &str) -> Result<Value> {
+    run_tester(bench, &["embed", model, "--texts", texts.to_str().context("the path is not UTF-8")?], flags)
+}
+
+fn run_tester(bench: &Bench, workload: &[&str], flags: &str) -> Result<Value> {
     let mut telegpu = command("telegpu");
-    telegpu
-        .args(["--server", &bench.daemon.address, "bench", "embed", model, "--json", "--texts"])
-        .arg(texts);
+    telegpu.args(["--server", &bench.daemon.address, "bench"]).args(workload).arg("--json");
     let output = telegpu.args(flags.split_whitespace()).output()?;
     ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     Ok(serde_json::from_slice(&output.stdout)?)
@@ -93,14 +95,19 @@ async fn many_clients(bench: &Bench, peers: &mut Child, models: &Path, texts: &P
         format!("BERT-base for {clients} clients, against sentence-transformers at its best batch size");
     report(&what, measured, "≥ 2×", own >= 2.0 * theirs);
 
-    let resident = resident_rate(bench, rounds).await?;
-    let measured = format!("{:.0}% (of {resident:.0} tokens a second)", 100.0 * own / resident);
-    report("the same, against the device's rate on full batches", measured, "≥ 75%", own >= 0.75 * resident);
+    let (sustained, rested) = resident_rates(bench, rounds).await?;
+    let measured = format!(
+        "{:.0}% (of {sustained:.0} tokens a second; {:.0}% of the {rested:.0} of single batches)",
+        100.0 * own / sustained,
+        100.0 * own / rested
+    );
+    report("the same, against the device's rate on full batches", measured, "≥ 75%", own >= 0.75 * sustained);
     Ok(())
 }
 
-/// Gives the tokens for each second on the device, in the largest batch, with texts of the load's mean length.
-async fn resident_rate(bench: &Bench, rounds: usize) -> Result<f64> {
+/// Gives the tokens a second in the largest batch, with texts of the load's mean length. The first rate is that of a
+/// device that is never idle. The second is that of single batches, during which the card stays below its power limit.
+async fn resident_rates(bench: &Bench, rounds: usize) -> Result<(f64, f64)> {
     // The bench's own connection has not answered its pings while this thread waited for the peers.
     let connection = Connection::new(&bench.daemon.address)?;
     let info = connection.models().await?.into_iter().find(|model| model.name == "bert");
@@ -110,11 +117,15 @@ async fn resident_rate(bench: &Bench, rounds: usize) -> Result<f64> {
         shape,
         Vec::from_iter((0..(shape[0] * shape[1]) as i64).map(|at| 5 + at * 7919 % 30_000)),
     )?;
+    let model = connection.model("bert");
     let mut times = Vec::new();
     for _ in 0..10 * rounds {
-        times.push(
-            connection.model("bert").infer().input("input_ids", &ids).await?.run.device_time.as_secs_f64(),
-        );
+        times.push(model.infer().input("input_ids", &ids).await?.run.device_time.as_secs_f64());
     }
-    Ok(ids.spec().elements() as f64 / median(times))
+    let tokens = ids.spec().elements() as f64;
+
+    // With three batches under way, one always waits, so their copies cost the device no time.
+    let flags = format!("--batch {} --lengths {} --clients 3 --warmup 1s --duration 3s", shape[0], shape[1]);
+    let batches = figure(&run_tester(bench, &["model", "bert"], &flags)?["requests_per_second"])?;
+    Ok((tokens * batches, tokens / median(times)))
 }
