@@ -6,7 +6,7 @@ use std::time::Instant;
 use telegpu_graph::{Error, HostTensor, Reason, Result, Size, refuse};
 use telegpu_proto::command::RunReport;
 use telegpu_proto::inference::Inference;
-use telegpu_runtime::scheduler::{Caller, Finished, Turn};
+use telegpu_runtime::scheduler::{Caller, Copies, Finished, Turn};
 use telegpu_runtime::users::User;
 
 use super::Served;
@@ -97,11 +97,15 @@ impl Served {
         wanted.dedup();
         self.check_growth(batch, &shape, &wanted)?;
         let requests = Vec::from_iter(batch.iter().map(|call| &call.inputs[..]));
-        let inputs = pack(layout, &requests, &shape.inputs);
-        let finished = replica.run(&shape, &caller, Some(turn), inputs, wanted.clone()).await;
-        match finished.and_then(|finished| self.check_finite(batch, finished)) {
+        let inputs = pack(layout, &requests, &shape.inputs).into_iter().enumerate().collect();
+        // A bucket of packed texts has rows for very short ones, so most of its rows are usually spare.
+        let used_rows = layout.is_packed.then(|| batch.iter().map(|call| call.extent.rows).sum());
+        let copies = Copies { inputs, outputs: wanted.clone(), used_rows };
+        let finished = replica.run(&shape, &caller, Some(turn), copies).await;
+        match finished.and_then(|finished| self.check_finite(finished)) {
             Ok(finished) => {
-                self.answer(replica, std::mem::take(batch), bucket, started, &wanted, &finished);
+                let read = Extent { rows: used_rows.unwrap_or(bucket.rows), ..bucket };
+                self.answer(replica, std::mem::take(batch), read, started, &wanted, &finished);
                 Ok(())
             }
             Err(error) => {
@@ -114,10 +118,9 @@ impl Served {
     }
 
     /// Fails if a packed text's result is not finite. That can spoil the means of its whole batch, which must then be split.
-    fn check_finite(&self, batch: &[Call], finished: Finished) -> Result<Finished> {
-        let rows: u64 = batch.iter().map(|call| call.extent.rows).sum();
+    fn check_finite(&self, finished: Finished) -> Result<Finished> {
         let is_finite = |output: &HostTensor| {
-            let values = &output.bytes().as_chunks().0[..(rows * output.shape()[1]) as usize];
+            let (values, _) = output.bytes().as_chunks();
             values.iter().fold(true, |all, &value| all & f32::from_le_bytes(value).is_finite())
         };
         if self.model.layout.is_packed && !finished.outputs.iter().all(is_finite) {
@@ -169,12 +172,13 @@ impl Served {
         }
     }
 
-    /// Answers each call with its part of the results. `wanted` has the sorted positions of the outputs that were read.
+    /// Answers each call with its part of the results. `wanted` has the sorted positions of the outputs that were read,
+    /// and `read` has their extent.
     fn answer(
         &self,
         replica: &Replica,
         batch: Vec<Call>,
-        bucket: Extent,
+        read: Extent,
         started: Instant,
         wanted: &[usize],
         finished: &Finished,
@@ -186,7 +190,7 @@ impl Served {
             let output = |&output: &usize| {
                 let port = &self.model.layout.outputs[output];
                 let whole = &finished.outputs[wanted.binary_search(&output).map_err(|_| unread())?];
-                Ok((port.name.clone(), unpack(port, whole, bucket, first_row, call.extent)?))
+                Ok((port.name.clone(), unpack(port, whole, read, first_row, call.extent)?))
             };
             let outcome = call.outputs.iter().map(output).collect::<Result<_>>().map(|outputs| {
                 let run = RunReport::new(replica.scheduler.link.label.clone(), finished.device_time);

@@ -175,8 +175,8 @@ impl Queue {
     /// Takes the next batch from the queue, visiting the users in the order in which the scheduler would give
     /// them turns.
     fn gather(&self, state: &mut State, replica: &Replica) -> Vec<Call> {
+        let room = self.room_to_fill(state, replica);
         let State { users, .. } = state;
-        let room = self.room_to_fill(users, replica);
         let has_room = |joined: Extent| {
             self.layout.is_batchable(joined)
                 && room.is_none_or(|room| joined.rows <= room.rows && joined.length <= room.length)
@@ -208,7 +208,7 @@ impl Queue {
     }
 
     /// Under load, a costly batch stops at a bucket that it can fill. The calls that are left over start the next one.
-    fn room_to_fill(&self, users: &HashMap<User, VecDeque<Call>>, replica: &Replica) -> Option<Extent> {
+    fn room_to_fill(&self, State { users, .. }: &State, replica: &Replica) -> Option<Extent> {
         if users.values().map(VecDeque::len).sum::<usize>() < CALLS_UNDER_LOAD {
             return None;
         }

@@ -111,7 +111,7 @@ impl Replica {
             self.scheduler.instantiate(&launch, server).await?;
             if shape.estimate.time <= LONG_RUN || (must_run && instance == 0) {
                 let copies =
-                    Copies { inputs: inputs.iter().cloned().enumerate().collect(), outputs: Vec::new() };
+                    Copies { inputs: inputs.iter().cloned().enumerate().collect(), ..Copies::default() };
                 let run = async { self.scheduler.send(&launch, copies, &caller, None).await?.finish().await };
                 match run.await {
                     // Zeros need not be valid indices. With padding, though, this error reveals a length past
@@ -160,14 +160,13 @@ impl Replica {
         Ok(Arc::new(Shape { inputs, estimate, is_bucket, idle: Mutex::default() }))
     }
 
-    /// Runs the model once, and reads the outputs at the positions in `outputs`. Without a `turn`, it waits for one.
+    /// Runs the model once. Without a `turn`, it waits for one.
     pub async fn run(
         &self,
         shape: &Shape,
         caller: &Caller,
         mut turn: Option<Turn>,
-        inputs: Vec<Vec<Bytes>>,
-        outputs: Vec<usize>,
+        copies: Copies,
     ) -> Result<Finished> {
         let server = &self.host.server;
         let bytes = shape.bytes();
@@ -188,7 +187,6 @@ impl Replica {
             let scratch_bytes = self.scheduler.scratch_bytes(&launch, &caller.user, &mut turn).await?;
             Box::pin(make_room_in_quota(&caller.user, scratch_bytes, Some(&self.scheduler.link))).await;
         }
-        let copies = Copies { inputs: inputs.into_iter().enumerate().collect(), outputs };
         let finished =
             async { self.scheduler.send(&launch, copies, caller, turn).await?.finish().await }.await;
         // Any failure but a failed check has freed the outputs' memory, so those tensors cannot be reused.

@@ -1,6 +1,6 @@
 //! The sizes that batches of packed texts are rounded up to.
 
-/// A bucket has a row for so many of its tokens. Shorter texts are rare, and each row has to be copied back.
+/// A bucket has a row for so many of its tokens. Shorter texts are rare, and each row has to be computed.
 const TOKENS_PER_ROW: u64 = 4;
 const SMALLEST: u64 = 16;
 

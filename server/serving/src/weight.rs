@@ -25,7 +25,7 @@ impl Weight {
     pub async fn upload(&self, scheduler: &Arc<Scheduler>, owner: &User) -> Result<Arc<DeviceTensor>> {
         let tensor = scheduler.tensor(owner, self.spec().clone())?;
         let completions = match self {
-            Self::Held(values) => tensor.fill(owner, &[values.bytes()]).await?,
+            Self::Held(values) => tensor.fill(owner, std::slice::from_ref(values.bytes())).await?,
             Self::Stored(stored) => {
                 let mut completions = vec![tensor.allocate().await];
                 for (offset, length) in chunks(0..stored.spec().bytes()) {

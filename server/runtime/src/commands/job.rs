@@ -1,5 +1,6 @@
 //! Runs an admitted command: it waits for earlier commands, goes to the worker, and gets its reply.
 
+use std::slice::from_ref;
 use std::sync::Arc;
 
 use futures_util::FutureExt;
@@ -134,7 +135,7 @@ impl Work {
     async fn send(self, lease: &Lease, caller: &Caller) -> Result<PendingReply> {
         Ok(match self {
             Work::Fill(tensor, values) => {
-                let completions = tensor.fill(&caller.user, &[values.bytes()]).await?;
+                let completions = tensor.fill(&caller.user, from_ref(values.bytes())).await?;
                 Box::pin(async { wait_for_all(completions).await.map(|()| Reply::Done) })
             }
             Work::Read(tensor, part) => {
@@ -186,7 +187,7 @@ impl Inspect {
         for (tensor, values) in fillings {
             match values {
                 _ if !profiles => copies.push(tensor.allocate().await),
-                Some(values) => copies.extend(tensor.fill(&caller.user, &[values.bytes()]).await?),
+                Some(values) => copies.extend(tensor.fill(&caller.user, from_ref(values.bytes())).await?),
                 None => copies.extend(tensor.fill_with_zeros().await?),
             }
         }

@@ -10,7 +10,7 @@ use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use telegpu_graph::ops::Gemm;
-use telegpu_graph::{Graph, HostTensor, Known, Result};
+use telegpu_graph::{Graph, HostTensor, Known, Result, TensorSpec};
 use telegpu_ipc::messages::{LONG_RUN, LaunchDef, LaunchId, Request, Run};
 use telegpu_proto::command::Part;
 use telegpu_shm::Payer;
@@ -55,6 +55,8 @@ pub struct Copies {
     /// Each input's bytes may come in pieces, as those of a batch do.
     pub inputs: Vec<(usize, Vec<Bytes>)>,
     pub outputs: Vec<usize>,
+    /// Only so many rows of each output are read, since the others are spare. A graph with stages is read whole.
+    pub used_rows: Option<u64>,
 }
 
 /// A launch whose requests have all gone to the worker. It holds no tensor, so frees need not wait for it.
@@ -122,7 +124,7 @@ impl Scheduler {
                 .run_stages(stages, (launch, known), caller, &copies.outputs, &mut sent.finished)
                 .await?
             {
-                sent.read(&tensor, &caller.user).await;
+                sent.read(&tensor, Part::whole(&tensor.spec), &caller.user).await;
             }
             Ok(sent)
         };
@@ -154,7 +156,8 @@ impl Scheduler {
             sent.wait_for_run().await?;
         }
         for output in copies.outputs {
-            sent.read(&launch.outputs[output], &caller.user).await;
+            let tensor = &launch.outputs[output];
+            sent.read(tensor, first_rows(&tensor.spec, copies.used_rows)?, &caller.user).await;
         }
         Ok(sent)
     }
@@ -220,6 +223,11 @@ impl Scheduler {
     }
 }
 
+fn first_rows(tensor: &TensorSpec, rows: Option<u64>) -> Result<Part> {
+    let (Some(rows), [all, row @ ..]) = (rows, tensor.shape()) else { return Ok(Part::whole(tensor)) };
+    Ok(Part::whole(&TensorSpec::new(tensor.dtype(), [&[rows.min(*all)], row].concat())?))
+}
+
 impl Sent {
     fn after(writes: Vec<Completion>) -> Self {
         let finished = Finished {
@@ -231,8 +239,8 @@ impl Sent {
         Self { writes, slices: VecDeque::new(), reads: Vec::new(), finished }
     }
 
-    async fn read(&mut self, tensor: &DeviceTensor, user: &User) {
-        self.reads.push(Box::pin(tensor.read(user, Part::whole(&tensor.spec))).await.boxed());
+    async fn read(&mut self, tensor: &DeviceTensor, part: Part, user: &User) {
+        self.reads.push(Box::pin(tensor.read(user, part)).await.boxed());
     }
 
     /// Waits until the run has ended, so that its outputs are known to be good.

@@ -115,7 +115,7 @@ impl Progress<'_> {
                 && part.outputs[output].spec.elements() <= MAX_FOLDED_ELEMENTS
         };
         let read = Vec::from_iter((0..stage.outputs.len()).filter(is_read));
-        let copies = Copies { inputs: Vec::new(), outputs: read.clone() };
+        let copies = Copies { outputs: read.clone(), ..Copies::default() };
         let mut finished = scheduler.send_at_once(part, copies, self.caller, None).await?.finish().await?;
         self.on_host.extend(read.iter().map(|&output| stage.outputs[output]).zip(finished.outputs.drain(..)));
         self.on_device.extend(stage.outputs.iter().copied().zip(part.outputs.iter().cloned()));

@@ -7,6 +7,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
+use futures_util::{StreamExt, stream};
 use telegpu_graph::{Error, HostTensor, Result, Size, TensorSpec, refuse};
 use telegpu_ipc::messages::{Request, TensorId, ToWorker, Transfer};
 use telegpu_proto::command::Part;
@@ -17,6 +18,9 @@ use super::{Need, Scheduler, SharedRegion, Slot};
 use crate::settings::CHUNK_BYTES;
 use crate::supervisor::Completion;
 use crate::users::User;
+
+/// One thread copies a batch of images more slowly than the device computes on it.
+const CHUNKS_AT_ONCE: usize = 4;
 
 /// A tensor on the device. It has no memory until it is allocated or written by a launch, and is freed on drop.
 pub struct DeviceTensor {
@@ -33,14 +37,14 @@ pub fn chunks(range: Range<u64>) -> impl Iterator<Item = (u64, usize)> {
     starts.map(move |start| (start, CHUNK_BYTES.min(range.end - start) as usize))
 }
 
-fn take_front<'a>(pieces: &mut VecDeque<&'a [u8]>, mut length: usize) -> Vec<&'a [u8]> {
+fn take_front(pieces: &mut VecDeque<Bytes>, mut length: usize) -> Vec<Bytes> {
     let mut taken = Vec::new();
-    while let Some(piece) = pieces.pop_front() {
-        let (own, rest) = piece.split_at(length.min(piece.len()));
-        taken.push(own);
+    while let Some(mut piece) = pieces.pop_front() {
+        let own = piece.split_to(length.min(piece.len()));
         length -= own.len();
-        if !rest.is_empty() {
-            pieces.push_front(rest);
+        taken.push(own);
+        if !piece.is_empty() {
+            pieces.push_front(piece);
             break;
         }
     }
@@ -100,17 +104,31 @@ impl DeviceTensor {
     }
 
     /// Copies pieces into the tensor, one behind the other, allocating it first if necessary. The copies take `user`'s turns.
-    pub async fn fill(&self, user: &User, pieces: &[impl AsRef<[u8]>]) -> Result<Vec<Completion>> {
+    pub async fn fill(&self, user: &User, pieces: &[Bytes]) -> Result<Vec<Completion>> {
         let mut completions = Vec::new();
         if !self.is_allocated.load(Relaxed) {
             completions.push(self.allocate().await);
         }
-        let mut rest = VecDeque::from_iter(pieces.iter().map(AsRef::as_ref));
-        for (offset, length) in chunks(0..rest.iter().map(|piece| piece.len() as u64).sum()) {
-            let slot = self.scheduler.slot_with(user, &take_front(&mut rest, length)).await?;
-            completions.push(self.write_chunk(offset, slot));
+        let bytes = pieces.iter().map(|piece| piece.len() as u64).sum();
+        if bytes <= CHUNK_BYTES {
+            completions.push(self.write_chunk(0, self.scheduler.slot_with(user, pieces).await?));
+            return Ok(completions);
+        }
+        let mut rest = VecDeque::from_iter(pieces.iter().cloned());
+        let mut writes = stream::iter(chunks(0..bytes))
+            .map(|(offset, length)| self.write_in_background(user, offset, take_front(&mut rest, length)))
+            .buffer_unordered(CHUNKS_AT_ONCE);
+        while let Some(write) = writes.next().await {
+            completions.push(write?);
         }
         Ok(completions)
+    }
+
+    /// Only the slot is filled on the other thread, so that a caller who has left sends no late write.
+    async fn write_in_background(&self, user: &User, offset: u64, pieces: Vec<Bytes>) -> Result<Completion> {
+        let slot = self.scheduler.empty_slot(user, pieces.iter().map(Bytes::len).sum()).await;
+        let filled = spawn_blocking(move || slot.write(&pieces).map(|()| slot));
+        Ok(self.write_chunk(offset, filled.await.map_err(Error::internal)??))
     }
 
     pub async fn fill_with_zeros(&self) -> Result<Vec<Completion>> {

@@ -22,7 +22,7 @@ async fn multiply(scheduler: &Arc<Scheduler>, user: &User, dtype: DType) -> Resu
     let expected = [value, 0.0, 0.0, 2.0 * value];
     let operands = [[value, -3.0, 0.0, value], [1.0, 0.0, 0.0, 2.0]];
 
-    let mut copies = Copies { inputs: Vec::new(), outputs: vec![0] };
+    let mut copies = Copies { outputs: vec![0], ..Copies::default() };
     for (input, values) in operands.into_iter().enumerate() {
         copies.inputs.push((input, vec![HostTensor::new([2, 2], values)?.cast(dtype)?.bytes().clone()]));
     }

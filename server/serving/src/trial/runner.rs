@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use telegpu_graph::{HostTensor, Reason, Result};
-use telegpu_runtime::scheduler::{Caller, Scheduler};
+use telegpu_runtime::scheduler::{Caller, Copies, Scheduler};
 
 use super::samples;
 use super::samples::FloatRange;
@@ -117,7 +117,8 @@ impl Runner {
     async fn run(&self, shape: &Shape, inputs: Vec<Vec<Bytes>>) -> Result<Vec<HostTensor>> {
         let outputs = (0..shape.estimate.outputs.len()).collect();
         let caller = Caller::of(&self.host.server);
-        Ok(self.replica.run(shape, &caller, None, inputs, outputs).await?.outputs)
+        let copies = Copies { inputs: inputs.into_iter().enumerate().collect(), outputs, used_rows: None };
+        Ok(self.replica.run(shape, &caller, None, copies).await?.outputs)
     }
 }
 
