@@ -291,7 +291,7 @@ MUTATED = """(float[n, 2, 2] x) => (float[n, 4] y) { t = Transpose<perm = [0, 2,
 @pytest.mark.parametrize(
     ("body", "opset", "words"),
     [
-        ("a = Conv(x, w) b = Tan(a) y = my.Own(b)", 13, '"Conv", "Tan", "my.Own"'),
+        ("a = Det(x) b = DFT(a) y = my.Own(b)", 17, '"DFT", "Det", "my.Own"'),
         ("y = Assign(x, x)", 13, '"Assign"'),
         ("y = Flatten<axis = 9>(x)", 13, "no axis 9"),
         ("y = Relu(x)", 6, "opset 6 is not supported"),

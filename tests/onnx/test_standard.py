@@ -13,10 +13,10 @@ from conftest import Refused
 from onnx.backend.test.case.node import collect_testcases
 from onnx.reference import ReferenceEvaluator
 
-PINNED = {"passed": 1769, "rounded apart": 12, "as its steps give": 12, "drawn at random": 6, "refused": 429}
+PINNED = {"passed": 1773, "rounded apart": 12, "as its steps give": 12, "drawn at random": 6, "refused": 425}
 # A GPU rounds in another order, which takes one more case of 16-bit attention past its tolerance.
 if os.environ.get("TELEGPU_TEST_BACKEND") == "cuda":
-    PINNED |= {"passed": 1768, "rounded apart": 13}
+    PINNED |= {"passed": 1772, "rounded apart": 13}
 # Each names what it is that telegpu lacks.
 REFUSALS = "not supported|only its first output|always saturates|known rank"
 
