@@ -308,6 +308,10 @@ def test_a_quantised_network_of_convolutions(desk, form):
             original, quantized, Calibration(), quantization.QuantFormat[form], per_channel=True
         )
     assert_as_onnxruntime(desk, quantized, original, [{"x": image} for image in torch.randn(5, 1, 3, 32, 32).numpy()])
+    if form == "dynamic":
+        (in_f16,) = desk.run(quantized, {"x": x.numpy()}, "--precision=f16").values()
+        expected = by_onnxruntime(quantized, {"x": x.numpy()})
+        assert distance(in_f16, expected) < 1.5 * distance(by_onnxruntime(original, {"x": x.numpy()}), expected)
 
 
 def test_onnxruntimes_own_quantised_operators_are_refused_with_the_form_to_use(desk):

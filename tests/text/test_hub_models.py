@@ -20,6 +20,14 @@ EMBEDDERS = {
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 # Its folder has a vocab.txt, and no tokenizer.json.
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+CHANGED_SETTINGS = {
+    "cased": {"tokenizer_config.json": {"do_lower_case": False, "tokenize_chinese_chars": False}},
+    "lowered": {
+        "tokenizer_config.json": {"do_lower_case": False},
+        "sentence_bert_config.json": {"do_lower_case": True},
+    },
+    "splitting": {"tokenizer_config.json": {"split_special_tokens": True}},
+}
 QUERY = "How can a graphics card be shared?"
 
 
@@ -28,10 +36,13 @@ def server(models):
     for name, repository in {**EMBEDDERS, "marco": RERANKER, "half": MINILM}.items():
         link_from_hub(repository, models / name)
     (models / "half/model.toml").write_text('precision = "f16"\n[text]\ntruncate = true')
-    cased = link_from_hub(MINILM, models / "cased") / "tokenizer_config.json"
-    settings = json.loads(cased.read_text()) | {"do_lower_case": False, "tokenize_chinese_chars": False}
-    cased.unlink()
-    cased.write_text(json.dumps(settings))
+    for name, changes in CHANGED_SETTINGS.items():
+        folder = link_from_hub(MINILM, models / name)
+        for file, keys in changes.items():
+            path = folder / file
+            settings = json.loads(path.read_text()) | keys
+            path.unlink()
+            path.write_text(json.dumps(settings))
     link_from_hub(
         CLASSIFIER, models / "sentiment", ["config.json", "tokenizer_config.json", "vocab.txt", "model.safetensors"]
     )
@@ -40,7 +51,7 @@ def server(models):
         yield server
 
 
-@pytest.mark.parametrize("name", EMBEDDERS)
+@pytest.mark.parametrize("name", [*EMBEDDERS, "lowered", "splitting"])
 def test_embeddings(server, models, name):
     texts = [*TEXTS, VERY_LONG]
     reference = SentenceTransformer(str(models / name), device="cpu")

@@ -87,7 +87,7 @@ def test_a_mapped_file_and_a_list(gpu, random, tmp_path):
         (np.zeros(2, "V2"), None, "bfloat16"),
         (np.zeros(2, "M8[s]"), None, "datetime"),
         (np.ma.masked_less([1.0, 2.0], 2), None, "filled"),
-        (np.array([2**63], np.uint64), None, "cannot hold 9223372036854775808"),
+        (np.array([2**63], np.uint64), "i64", "cannot hold 9223372036854775808"),
         ([1.5], "i32", "cannot hold 1.5"),
         ([1], "i8", "int8.*int64"),
         ([300], "int8", "cannot hold 300"),

@@ -89,8 +89,8 @@ def test_any_operation_by_name(gpu, random):
         agree(run(lambda t: telegpu.op("Clip", t, None, np.float32(0)))(gpu.tensor(x)), np.minimum(x, 0))
         agree(run(lambda t: telegpu.op("Reshape", t, np.array([3, 8])))(gpu.tensor(x)), x.reshape(3, 8))
         agree(run(lambda t: telegpu.op("Cast", t, to=np.float64))(gpu.tensor(x)), x.astype(float))
-    with pytest.raises(telegpu.GraphError, match="Conv.* is not an operation"):
-        telegpu.op("Conv", gpu.tensor(x))
+    with pytest.raises(telegpu.GraphError, match="Det.* is not an operation"):
+        telegpu.op("Det", gpu.tensor(x))
 
 
 def test_random_subscripts(gpu):
@@ -212,8 +212,8 @@ def test_membership(gpu):
 
 def test_the_advice_leads_to_numpys_result(gpu):
     t = gpu.tensor([5, 3])
-    for refused in (lambda: t & t, lambda: 1 | t, lambda: t.__iand__(t)):
-        with pytest.raises(telegpu.DTypeError, match=r"call numpy\(\) first"):
-            refused()
+    assert [(t & 6).tolist(), (8 | t).tolist()] == [[5 & 6, 3 & 6], [8 | 5, 8 | 3]]
+    with pytest.raises(telegpu.DTypeError, match=r"astype\(\)"):
+        t.astype("f32") & t
     with pytest.raises(telegpu.DTypeError, match=r"no numpy\.linalg\.norm"):
         np.linalg.norm(t)

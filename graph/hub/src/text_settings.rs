@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 use serde_json::value::{RawValue, to_raw_value};
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 use telegpu_graph::{Error, Quoted, Result, refuse};
 
 use crate::config::Config;
@@ -33,7 +33,9 @@ pub struct TextSettings {
     /// The most tokens that the model was made for.
     pub max_length: Option<u64>,
     pub truncates_left: bool,
-    pub lowercases: bool,
+    lowercases: bool,
+    /// Whether a text that spells a special token, such as `[SEP]`, is split like any other.
+    pub splits_special_tokens: bool,
     /// Texts that go before a caller's own, by their names.
     pub prompts: BTreeMap<String, String>,
     pub default_prompt: Option<String>,
@@ -129,6 +131,7 @@ impl TextSettings {
             max_length: max_length.map(|length| length as u64),
             truncates_left: config.get("truncation_side").is_some_and(|side| side == "left"),
             lowercases: own.do_lower_case.unwrap_or(false),
+            splits_special_tokens: config.get("split_special_tokens").is_some_and(|flag| flag == true),
             prompts,
             default_prompt: default_prompt_name,
             pools_prompt,
@@ -155,6 +158,13 @@ impl TextSettings {
                 component[key] = flag.clone();
                 *json = to_raw_value(&component).map_err(Error::internal)?;
             }
+        }
+        if self.lowercases {
+            let own = parts.remove("normalizer").map(|json| serde_json::from_str(json.get()));
+            let own: Option<Value> = own.transpose().map_err(Error::internal)?.flatten();
+            let steps = Vec::from_iter([json!({"type": "Lowercase"})].into_iter().chain(own));
+            let both = to_raw_value(&json!({"type": "Sequence", "normalizers": steps}));
+            parts.insert("normalizer".to_owned(), both.map_err(Error::internal)?);
         }
         serde_json::to_string(&parts).map_err(Error::internal)
     }

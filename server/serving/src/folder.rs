@@ -158,7 +158,7 @@ impl Folder {
             }
         }
         versions.reverse();
-        let policy = versions[0].config.version_policy().map_err(|error| error.within(versions[0].title()));
+        let policy = versions[0].config.version_policy().map_err(|error| error.within(Quoted(name)));
         Ok(Versions { all: versions, policy })
     }
 

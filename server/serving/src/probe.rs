@@ -102,9 +102,14 @@ impl Probes {
                 None => (!layout.is_bucketed()).then(Vec::new),
             };
             let Some(axes) = axes else {
+                let (followed, section) = match (&layout.batch_sizes[..], &layout.lengths[..]) {
+                    (_, []) => ("the batch size", "[batching]"),
+                    ([], _) => ("the length", "[padding]"),
+                    _ => ("the batch size or the length", "[padding], and if that is not enough, [batching]"),
+                };
                 refuse!(
                     InvalidRequest,
-                    "the shape of output {} follows the batch size or the length without being equal to it, so padding cannot be taken off again; remove [batching] or [padding]",
+                    "the shape of output {} follows {followed} without being equal to it, so padding cannot be taken off again; remove {section}",
                     Quoted(name)
                 );
             };

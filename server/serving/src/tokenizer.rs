@@ -99,6 +99,7 @@ impl Tokenizer {
         let truncation = options.truncate.unwrap_or(self.table.truncate).then_some(truncation);
         let unpooled = if self.settings.pools_prompt { 0 } else { self.prompt_length(prompt)? };
         let encode_one = |text| {
+            let counted = if matches!(text, Text::Pair(..)) { " together with its query" } else { "" };
             let sequence = match text {
                 Text::Ids(ids) => self.given(ids, options, truncation.as_ref())?,
                 text => Sequence { unpooled, ..self.run(prompt, text, true, truncation.clone())? },
@@ -110,7 +111,7 @@ impl Tokenizer {
                 ),
                 length if length > self.max_length => refuse!(
                     LimitExceeded,
-                    "it has {length} tokens, and the model takes at most {}; shorten it, or ask for truncate in the request or under [text] in model.toml",
+                    "it has {length} tokens{counted}, and the model takes at most {}; shorten it, or ask for truncate in the request or under [text] in model.toml",
                     self.max_length
                 ),
                 _ => Ok(sequence),
@@ -147,14 +148,14 @@ impl Tokenizer {
             let limit = Size(MAX_TEXT_BYTES as u64);
             refuse!(LimitExceeded, "it has {size}, and the limit for one text is {limit}; split it");
         }
-        let cased = |text: String| if self.settings.lowercases { text.to_lowercase() } else { text };
         let inputs = match text {
-            Text::Plain(text) => Inputs::from(cased([prompt, &text].concat())),
-            Text::Pair(first, second) => Inputs::from((cased([prompt, &first].concat()), cased(second))),
+            Text::Plain(text) => Inputs::from([prompt, &text].concat()),
+            Text::Pair(first, second) => Inputs::from(([prompt, &first].concat(), second)),
             Text::Ids(_) => refuse!(InvalidRequest, "it is tokenized already; send a text"),
         };
         // The tokenizer's file may pad and truncate to a length of its own, which is not the model's.
         let options = EncodeOptions::default().with_add_special_tokens(adds_special_tokens).without_padding();
+        let options = options.with_encode_special_tokens(self.settings.splits_special_tokens);
         let options = match truncation {
             Some(truncation) => options.with_truncation(truncation),
             None => options.without_truncation(),

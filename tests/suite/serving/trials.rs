@@ -256,3 +256,19 @@ async fn the_list_and_the_log_show_what_the_trials_found() {
     let log = log_with(&lab(Backend::Cpu, &["ada"], files), not_run).await;
     assert!(log.contains(left_out) && !log.contains("\x1b[2J"), "{log}");
 }
+
+#[tokio::test]
+async fn a_maximum_over_the_batch_is_found_even_if_no_trial_can_run() {
+    let never_valid = Onnx::default()
+        .input("x", DType::F32, "batch 1")
+        .node("largest ReduceMax x")
+        .node("zero Sub largest largest")
+        .node("none Mul zero x")
+        .node("y Div none none")
+        .output("y")
+        .file();
+    let shop = Shop::start(Backend::Cpu, "", &[("m.onnx", &never_valid), ("m.toml", b"[batching]")]);
+    let model = &shop.connection.models().await.unwrap()[0];
+    assert_eq!((model.max_batch_size, model.trials[0].verdict()), (0, TrialVerdict::Differs));
+    assert!(model.trials[0].note.contains(r#"node "largest" combines"#), "{model:?}");
+}

@@ -45,7 +45,7 @@ pub struct Embed {
     /// The words of each text, which are a token each: a number, or a range to spread over
     #[arg(long, value_name = "N|A-B", default_value = "8-128", value_parser = values::lengths)]
     lengths: RangeInclusive<u64>,
-    /// Draw the texts from the lines of a file, in place of generated ones
+    /// Take the texts of 16 requests from the lines of a file, spread over their lengths
     #[arg(long, value_name = "FILE", conflicts_with = "lengths")]
     texts: Option<PathBuf>,
     /// The route on the server
@@ -168,7 +168,9 @@ impl Embed {
             Bytes::from(json!({"model": self.name, "input": texts, "encoding_format": "float"}).to_string());
         let client = self.target.as_ref().context("the server is not known")?.http(0)?;
         let alone = Handle::current().block_on(embed(&client, &self.path, json.clone(), count));
-        let (vectors, tokens, _) = alone.context("the first request failed (see --lengths and --path)")?;
+        let source = if self.texts.is_some() { "--texts" } else { "--lengths" };
+        let (vectors, tokens, _) =
+            alone.with_context(|| format!("the first request failed (see {source} and --path)"))?;
         let path = self.path.clone();
         Ok(Case {
             label: self.label(),

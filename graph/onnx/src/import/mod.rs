@@ -106,9 +106,13 @@ fn check_operators(graph: &GraphProto) -> Result<()> {
         Quoted(&if is_standard(domain) { op.clone() } else { format!("{domain}.{op}") }).to_string()
     }));
     if !names.is_empty() {
-        let is_quantised = |node: &NodeProto| node.domain == "com.microsoft" && node.op.starts_with('Q');
+        let is_quantised = |node: &NodeProto| {
+            node.domain == "com.microsoft" && (node.op.starts_with('Q') || node.op.contains("Quantize"))
+        };
         let remedy = match graph.nodes.iter().any(is_quantised) {
-            true => "Quantise the model in the QDQ form, and export it without the others",
+            true => {
+                r#"Quantise the model to 8 bits in the QDQ form, or dynamically with op_types_to_quantize=["MatMul"]"#
+            }
             false => "Export the model without them",
         };
         refuse!(

@@ -28,7 +28,11 @@ impl Model {
         let placement = Placement::of(&graph, Constants { graph: &graph, weights: &self.weights });
         let products = graph.results().filter(|(_, node)| is_product(&node.op));
         let mut own_types = products.map(|(value, _)| placement.dtypes[value]);
-        if let Some(own) = own_types.find(|own| own.is_float() && ![DType::F32, dtype].contains(own)) {
+        // A convolution of integers is summed in f64, although the model itself has no such tensor.
+        let is_declared =
+            |own: &DType| *own != DType::F64 || graph.inputs().iter().any(|input| input.dtype == *own);
+        let is_other = |own: &DType| own.is_float() && ![DType::F32, dtype].contains(own);
+        if let Some(own) = own_types.find(|own| is_other(own) && is_declared(own)) {
             refuse!(
                 Unsupported,
                 "the model is in {own}, and only f32 can be changed to {dtype}; export it in f32"

@@ -84,7 +84,16 @@ async fn run_trials(
             },
             None => section.try_fully(&runner, precision_error).await,
         };
-        trials.push(report(section.kind(), section.name(), outcome));
+        let is_untried_batching = outcome.is_err() && section.kind() == TrialKind::Batching;
+        let mut trial = report(section.kind(), section.name(), outcome);
+        if is_untried_batching && let Some(node) = sections::node_across_rows(model) {
+            trial.set_verdict(TrialVerdict::Differs);
+            trial.note = format!(
+                "it is served without [batching], since node {} combines a batch's rows",
+                Quoted(node)
+            );
+        }
+        trials.push(trial);
     }
     Ok(trials)
 }

@@ -142,6 +142,22 @@ impl Section {
     }
 }
 
+/// Finds a node whose result keeps its shape while an operand grows with the batch, as a maximum of all elements does.
+/// That needs only shapes, so it works where no made-up request does.
+pub fn node_across_rows(model: &Model) -> Option<&str> {
+    let Model { graph, layout, sequence, .. } = model;
+    let [one, two] = [1, 2].map(|rows| {
+        let inputs =
+            layout.stand_ins(graph, layout.round_up(Extent { rows, length: sequence.short }), sequence.short);
+        graph.concretize(&model.with_weights(&inputs.ok()?)).ok()
+    });
+    let (one, two) = one.zip(two)?;
+    let grows = |value| one.spec(value) != two.spec(value);
+    let mut floats = graph.results().filter(|&(value, _)| one.spec(value).dtype().is_float());
+    let (_, node) = floats.find(|&(value, node)| !grows(value) && node.operands().any(grows))?;
+    Some(&node.name)
+}
+
 /// Returns, for each padded length, the shortest request that is padded to it and then the length itself.
 fn padded_ranges(runner: &Runner) -> Vec<(u64, u64)> {
     let lengths = &runner.model.layout.lengths;
