@@ -165,7 +165,7 @@ REFUSED = {
     "checksum": saved(np.savez, M).replace(M.tobytes(), (-M).tobytes()),
     "Python objects": saved(np.save, np.array([{}, 1], object)),
     "records": saved(np.save, np.zeros(2, "f4,i4")),
-    "past i64's range": saved(np.save, np.full((2, 3), 2**63, "u8")),
+    f"round the integer {2**63 + 1}": saved(np.save, np.full((2, 3), 2**63 + 1, "u8")),
     "follow its first array": saved(np.save, M) * 2,
     "or its header is damaged": b"\x93NUMPY\x01\x00\x00\x10" + b"(" * 4096,
     "holds no tensor": saved(np.savez),

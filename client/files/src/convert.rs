@@ -67,8 +67,8 @@ impl Conversion {
 }
 
 fn check_integers(values: &HostTensor, converted: &HostTensor) -> Result<()> {
-    for (before, after) in values.scalars().map(Scalar::to::<i64>).zip(converted.iter_f64()) {
-        if i128::from(before) != after as i128 {
+    for (before, after) in values.scalars().filter_map(Scalar::whole).zip(converted.iter_f64()) {
+        if before != after as i128 {
             return Err(Reason::InvalidTensor.error(format!(
                 "{} would round the integer {before}; if that is acceptable, save the values as floats",
                 converted.dtype()

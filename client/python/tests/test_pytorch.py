@@ -476,10 +476,14 @@ def test_what_cannot_run_is_refused(gpu, exports):
         def forward(self, x):
             return x if x.sum() > 0 else x[:1]
 
+    class Determinant(nn.Module):
+        def forward(self, x):
+            return torch.linalg.det(x)
+
     with pytest.raises(telegpu.GraphError, match=r"eval\(\)"):
         gpu.module(nn.Sequential(nn.Dropout()))(torch.ones(2))
-    with pytest.raises(telegpu.UnsupportedError, match="Conv2d.*Conv"):
-        gpu.module(nn.Conv2d(1, 1, 2))(torch.ones(1, 1, 4, 4))
+    with pytest.raises(telegpu.UnsupportedError, match="Determinant.*Det"):
+        gpu.module(Determinant())(torch.ones(2, 2))
     with pytest.raises(telegpu.GraphError, match="cannot export"):
         gpu.module(Branching())(torch.ones(2))
     with pytest.raises(telegpu.GraphError, match="no torch.nn.Module"):
