@@ -48,6 +48,7 @@ mod sorting;
 mod spelled_attention;
 mod stages;
 mod state;
+mod strided;
 mod support;
 mod transfers;
 mod transformer_parts;

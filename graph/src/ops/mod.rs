@@ -39,6 +39,8 @@ mod signature;
 mod sliding;
 mod sorting;
 mod state;
+mod strided;
+mod strides;
 mod type_rule;
 
 pub use activation::Activation;
@@ -76,6 +78,8 @@ pub use signature::Role;
 pub use sliding::{Slide, Sliding};
 pub use sorting::{Sorting, SortingOp};
 pub use state::{StateChange, StateOp};
+pub use strided::StridedOp;
+pub use strides::{Strided, Strides};
 
 pub(crate) use attributes::attribute_letters;
 pub(crate) use inputs::Inputs;

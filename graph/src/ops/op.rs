@@ -10,7 +10,7 @@ use super::{
     Activation, ArrangementOp, Attention, Cast, CheckMask, CheckOverflow, Choice, ConvolutionOp, Einsum,
     Elementwise, Gemm, Generator, GridSample, Inputs, Kernel, Movement, Normalization, PoolOp, Primitive,
     QuantizationOp, RandomOp, RecurrentOp, ReductionOp, ResizeOp, Role, Rotary, ScatterOp, SelectionOp,
-    SortingOp, StateOp,
+    SortingOp, StateOp, StridedOp,
 };
 use crate::{DType, Known, Part, Result, TensorSpec};
 
@@ -75,6 +75,7 @@ families! {
     Sorting(SortingOp) => Primitive::Sorting,
     Attention(Attention) => Primitive::Attention,
     Movement(Movement) => Primitive::Move,
+    Strided(StridedOp) => |primitive| primitive,
     Activation(Activation) => Primitive::Activation,
     Convolution(Box<ConvolutionOp>) => Primitive::Convolution,
     Pool(PoolOp) => Primitive::Pool,
@@ -100,10 +101,15 @@ families! {
 impl Op {
     /// Applies the shape rule to inputs that belong to no graph.
     pub fn result_spec(&self, inputs: &[Option<Known>], part: Part) -> Result<TensorSpec> {
+        self.resolve_alone(inputs, part).map(|(spec, _)| spec)
+    }
+
+    /// Also gives the primitive that computes the result.
+    pub fn resolve_alone(&self, inputs: &[Option<Known>], part: Part) -> Result<(TensorSpec, Primitive)> {
         let values = Vec::from_iter(inputs.iter().flatten().cloned());
         let mut numbers = 0..;
         let ids = Vec::from_iter(inputs.iter().map(|input| input.as_ref().and_then(|_| numbers.next())));
-        self.resolve(&Inputs { values: &values, ids: &ids, part }).map(|(spec, _)| spec)
+        self.resolve(&Inputs { values: &values, ids: &ids, part })
     }
 
     /// Whether the host computes a result of this type from small operands that it knows.

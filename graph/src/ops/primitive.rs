@@ -3,7 +3,7 @@
 use super::{
     Activation, Arrangement, AttentionShape, Contraction, Convolution, Cost, Elementwise, Gemm, GridSample,
     KernelLaunch, Move, Normalization, Pool, Quantization, Random, Recurrent, Reduction, Resize, Rotary,
-    Scatter, Selection, Sequence, Sorting, StateChange,
+    Scatter, Selection, Sequence, Sorting, StateChange, Strided,
 };
 use crate::{HostTensor, Scalar, TensorSpec};
 
@@ -16,6 +16,7 @@ pub enum Primitive {
     /// The result is the first operand's bytes, under another shape.
     Alias,
     Move(Move),
+    Strided(Strided),
     /// The result is an elementwise function of the operands, which broadcast.
     Map(Elementwise),
     Reduction(Reduction),

@@ -6,7 +6,7 @@ use super::bounds::{Bounds, Region};
 use super::elementwise::check_broadcasts;
 use super::signature::{Resolved, Row, Signature};
 use super::type_rule::{Accepts, common_dtype};
-use super::{Inputs, Role};
+use super::{Inputs, Role, Strides};
 use crate::{DType, Result, TensorSpec, refuse};
 
 /// The bounds of an assignment follow the state and its new value.
@@ -16,6 +16,8 @@ const FIRST_BOUND: usize = 2;
 pub enum StateOp {
     /// Overwrites its first input, or a part of that, with its second. The result is the whole new state.
     Assign(Box<Bounds>),
+    /// The same, for a part that an offset and strides pick.
+    AssignStrided(Box<Strides>),
     /// Makes a failed launch leave the graph's state as it was. The input is a flag, which takes the failure instead.
     Spare,
     /// Lets the launch reuse the memory of this input, which the result equals.
@@ -34,6 +36,7 @@ impl Signature for StateOp {
 
     const ROWS: &[Row<Self>] = &[
         ("Assign", 2..=6, |given| Ok(StateOp::Assign(Bounds::parse(given)?))),
+        ("AssignStrided", 2..=2, |given| Ok(StateOp::AssignStrided(Strides::parse(given)?))),
         ("SpareState", 1..=1, |_| Ok(StateOp::Spare)),
         ("Donate", 1..=1, |_| Ok(StateOp::Donate)),
     ];
@@ -43,6 +46,9 @@ impl Signature for StateOp {
         let resolved = match self {
             StateOp::Assign(bounds) => {
                 Resolved::Computed(StateChange::Assign(assigned_region(inputs, bounds)?))
+            }
+            StateOp::AssignStrided(strides) => {
+                Resolved::Computed(StateChange::Assign(Some(strides.resolve_target(inputs)?)))
             }
             StateOp::Spare if state.dtype() != DType::Bool => {
                 refuse!(TypeMismatch, "the flag is {state}; make it one bool")

@@ -92,6 +92,7 @@ impl Magnitude {
                 Self::about(size(0))
             }
             Op::Arrangement(_) | Op::Scatter(_) => Self::about(size(0).max(size(2))),
+            Op::Strided(_) => Self::about(size(0).max(size(1))),
             Op::Choice(_) => Self::about(size(1).max(size(2))),
             Op::Quantization(QuantizationOp::Dequantize(_)) => Self::about(size(1) * f64::from(i8::MAX)),
             Op::Reduction(op) => match op.kind() {

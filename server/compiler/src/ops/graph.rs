@@ -12,6 +12,7 @@ use super::convolution::{self, HasConvolution};
 use super::{
     activation, arrangement, einsum, elementwise, gemm, interpolation, movement, normalization, pooling,
     quantization, random, recurrent, reduction, rotary, rounding, scatter, selection, sorting, state,
+    strided,
 };
 use crate::ir::Affine;
 use crate::ir::dataflow::{Dataflow, Primitive, Tensor};
@@ -178,6 +179,7 @@ impl Decomposer<'_> {
             Resolved::CheckMask => elementwise::check_mask(builder, name, operands[0]),
             Resolved::Alias | Resolved::Choice(_) => Ok(operands[0]),
             Resolved::Move(movement) => movement::decompose(builder, name, movement, operands, spec),
+            Resolved::Strided(view) => strided::decompose(builder, view, operands),
             Resolved::State(change) => {
                 state::decompose(builder, name, change, operands, &mut self.has_failed)
             }

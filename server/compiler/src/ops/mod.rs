@@ -25,6 +25,7 @@ mod scatter;
 mod selection;
 mod sorting;
 mod state;
+mod strided;
 mod windows;
 
 pub use builder::Builder;

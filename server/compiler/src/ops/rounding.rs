@@ -19,6 +19,7 @@ pub fn compared_values(graph: &Graph, concrete: &Concrete) -> Vec<bool> {
             Primitive::Map(Abs | Neg | Relu | Where)
             | Primitive::Alias
             | Primitive::Move(_)
+            | Primitive::Strided(_)
             | Primitive::CheckOverflow { .. } => may_be_picked[value],
             Primitive::Map(_) | Primitive::Reduction(_) => {
                 must_round[value] = may_be_picked[value];

@@ -74,8 +74,11 @@ const RULES: &[(&str, usize, usize, Rule)] = &[
 ];
 
 /// These are telegpu's operations that the standard lacks.
-const OWN: [&str; 12] = [
+const OWN: [&str; 15] = [
+    "AsStrided",
+    "AsStridedScatter",
     "Assign",
+    "AssignStrided",
     "CheckMask",
     "CheckOverflow",
     "Donate",
