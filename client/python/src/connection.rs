@@ -6,6 +6,7 @@ use pyo3::prelude::*;
 use serde_json::json;
 use telegpu_client::login::{self, Login};
 use telegpu_client::{Credentials, Options};
+use telegpu_recorder::Recorder;
 use telegpu_reports::doctor::{Link, Report};
 
 use crate::engine::{Engine, ForkGuarded};
@@ -42,8 +43,11 @@ impl Connection {
 
     /// Gives the connection of a lease. Behind a proxy, its calls go to the lease's own server.
     fn for_lease(&self, lease: &Lease) -> Result<Self> {
-        let (client, engine) = lease.0.get()?;
-        Ok(Self { connection: ForkGuarded::new(client.connection(), engine), login: self.login.clone() })
+        let (recorder, engine) = lease.0.get()?;
+        Ok(Self {
+            connection: ForkGuarded::new(recorder.client().connection(), engine),
+            login: self.login.clone(),
+        })
     }
 
     #[getter]
@@ -63,7 +67,9 @@ impl Connection {
         let options = self.options(device, same_host).own_kernels(own_kernels);
         let client = engine.wait(py, options.connect(&self.login.server))?;
         engine.watch_lease(&client);
-        Ok(Lease(ForkGuarded::new(client, engine)))
+        let recorder = Recorder::new(client);
+        engine.spawn(recorder.flush_when_idle());
+        Ok(Lease(ForkGuarded::new(recorder, engine)))
     }
 
     fn models(&self) -> Result<Models> {

@@ -79,6 +79,10 @@ impl Engine {
         self.shared.lease.get_or_init(|| lease.clone());
     }
 
+    pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        self.shared.runtime.spawn(task);
+    }
+
     pub fn lease(&self) -> Option<&Client> {
         self.shared.lease.get()
     }

@@ -1,21 +1,22 @@
 //! A lease, and the work that Python queues on it.
 
-use std::collections::HashMap;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use pyo3::prelude::*;
-use telegpu_client::{BoundGraph, Client, Gemm, GraphDef, Model, Pooling, Reason};
+use telegpu_client::{Client, Gemm, GraphDef, Model, Pooling, Reason};
+use telegpu_recorder::Recorder;
 
-use crate::definition::{Input, Node, definition};
+use crate::array::Handle;
 use crate::engine::ForkGuarded;
 use crate::error::Result;
 use crate::graph::Graph;
-use crate::handle::{Handle, operand};
 use crate::host::{Host, Received, downloaded};
 use crate::queue::{finish, limit_queue};
+use crate::tape::Tape;
 
 #[pyclass(frozen, module = "telegpu._native")]
-pub struct Lease(pub ForkGuarded<Client>);
+pub struct Lease(pub ForkGuarded<Arc<Recorder>>);
 
 #[derive(FromPyObject)]
 #[pyo3(from_item_all)]
@@ -38,55 +39,53 @@ type PoolingSettings = (String, bool, Option<String>, Option<String>);
 impl Lease {
     /// Gives the device's label, its name, and the transport.
     fn describe(&self) -> Result<(String, String, String)> {
-        let (client, _) = self.0.get()?;
+        let client = self.0.get()?.0.client();
         Ok((client.device(), client.device_name(), client.transport().to_string()))
     }
 
-    /// Only queues the upload, so the array must stay as it is until the tensor is ready.
-    fn upload(&self, py: Python, values: &Host) -> Result<Handle> {
-        let (client, engine) = self.0.get()?;
-        limit_queue(py, client, engine)?;
-        Ok(Handle::new(client.upload(&values.0)?, engine))
+    /// Gives the tape for operations outside graph functions.
+    fn tape(&self) -> Result<Tape> {
+        let (recorder, engine) = self.0.get()?;
+        Ok(Tape::of_lease(recorder, engine))
     }
 
-    fn gemm(
-        &self,
-        py: Python,
-        operands: Vec<Bound<PyAny>>,
-        settings: Option<GemmSettings>,
-    ) -> Result<Received> {
-        let (client, engine) = self.0.get()?;
+    /// Gives a new tape for a graph function.
+    fn trace(&self, is_frozen: bool) -> Result<Tape> {
+        let (recorder, engine) = self.0.get()?;
+        Ok(Tape::of_function(recorder, engine, is_frozen))
+    }
+
+    /// Unless it `waits`, the array must stay as it is.
+    fn upload(&self, py: Python, values: &Host, waits: bool) -> Result<Handle> {
+        let (recorder, engine) = self.0.get()?;
+        limit_queue(py, recorder.client(), engine)?;
+        let array = if waits {
+            engine.wait(py, recorder.upload_and_wait(&values.0))?
+        } else {
+            recorder.upload(&values.0)?
+        };
+        Ok(Handle::new(array, engine))
+    }
+
+    fn download(&self, py: Python, handles: Vec<Py<Handle>>) -> Result<Vec<Received>> {
+        let (recorder, engine) = self.0.get()?;
+        let arrays =
+            handles.iter().map(|handle| handle.get().array().cloned()).collect::<Result<Vec<_>>>()?;
+        let all = engine.wait(py, recorder.download(&arrays))?;
+        Ok(all.into_iter().map(|values| downloaded(py, engine, values)).collect::<PyResult<_>>()?)
+    }
+
+    fn wait(&self, py: Python, handle: &Handle) -> Result<()> {
+        let (recorder, engine) = self.0.get()?;
+        engine.wait(py, recorder.wait(handle.array()?))
+    }
+
+    fn gemm(&self, py: Python, operands: Vec<Py<Host>>, settings: GemmSettings) -> Result<Received> {
+        let (recorder, engine) = self.0.get()?;
+        let client = recorder.client();
         limit_queue(py, client, engine)?;
         let (result, _) = finish(py, engine, product(client, &operands, settings)?.submit()?)?;
         Ok(downloaded(py, engine, result)?)
-    }
-
-    fn queue_gemm(
-        &self,
-        py: Python,
-        operands: Vec<Bound<PyAny>>,
-        settings: Option<GemmSettings>,
-    ) -> Result<Handle> {
-        let (client, engine) = self.0.get()?;
-        limit_queue(py, client, engine)?;
-        Ok(Handle::new(product(client, &operands, settings)?.resident()?, engine))
-    }
-
-    fn create_graph(
-        &self,
-        py: Python,
-        inputs: Vec<Input>,
-        nodes: Vec<Node>,
-        outputs: Vec<String>,
-        bound: HashMap<String, Py<Handle>>,
-    ) -> Result<Graph> {
-        let (client, engine) = self.0.get()?;
-        limit_queue(py, client, engine)?;
-        let definition = definition(inputs, nodes, outputs)?;
-        let bindings = bound.iter().map(|(name, handle)| Ok((name.clone(), handle.get().tensor()?.clone())));
-        let graph =
-            client.build_graph(BoundGraph::new(definition.clone(), bindings.collect::<Result<_>>()?))?;
-        Ok(Graph::new(graph, client, engine, definition, |name| bound.contains_key(name)))
     }
 
     /// Loads an ONNX model or a graph file.
@@ -98,39 +97,45 @@ impl Lease {
         precision: Option<String>,
         pooling: Option<PoolingSettings>,
     ) -> Result<Graph> {
-        let (client, engine) = self.0.get()?;
+        let (recorder, engine) = self.0.get()?;
+        let client = recorder.client();
         let (graph, model) = engine.wait(py, async {
             let place = path.display().to_string();
             let reading = tokio::task::spawn_blocking(move || read_model(path, fuse, precision, pooling));
             let model = reading.await.map_err(|error| Reason::Internal.error(error.to_string()))?;
             let model = model.map_err(|error| error.within(place))?;
-            client.room().await?;
+            // Recorded work may hold tensors that the program has dropped to make room for these weights.
+            recorder.synchronize().await?;
             let graph = client.load_model(&model)?;
             graph.ready().await.map(|()| (graph, model))
         })?;
-        Ok(Graph::new(graph, client, engine, model.definition, |name| model.weights.contains_key(name)))
+        Ok(Graph::new(graph, recorder, engine, model.definition, |name| model.weights.contains_key(name)))
     }
 
     fn synchronize(&self, py: Python) -> Result<()> {
-        let (client, engine) = self.0.get()?;
-        engine.wait(py, client.drain(0))
+        let (recorder, engine) = self.0.get()?;
+        engine.wait(py, recorder.synchronize())
+    }
+
+    /// Counts the graphs that the recorder has created, and its launches.
+    fn counts(&self) -> Result<(u64, u64)> {
+        Ok(self.0.get()?.0.counts())
     }
 
     fn close(&self, py: Python) -> Result<()> {
-        let (client, engine) = self.0.get()?;
-        engine.wait(py, client.clone().close())
+        let (recorder, engine) = self.0.get()?;
+        engine.wait(py, recorder.close())
     }
 }
 
-fn product(client: &Client, operands: &[Bound<PyAny>], settings: Option<GemmSettings>) -> Result<Gemm> {
+fn product(client: &Client, operands: &[Py<Host>], given: GemmSettings) -> Result<Gemm> {
     let [a, b, c @ ..] = operands else {
         return Err(Reason::InvalidRequest.error("a GEMM needs A and B").into());
     };
-    let mut gemm = client.gemm(operand(a)?, operand(b)?);
+    let mut gemm = client.gemm(&a.get().0, &b.get().0);
     if let Some(c) = c.first() {
-        gemm = gemm.c(operand(c)?);
+        gemm = gemm.c(&c.get().0);
     }
-    let Some(given) = settings else { return Ok(gemm) };
     if let Some(dtype) = given.output_dtype {
         gemm = gemm.output_dtype(dtype.parse()?);
     }

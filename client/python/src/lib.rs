@@ -1,15 +1,17 @@
 //! `telegpu._native`: the Rust client behind blocking calls. The package's Python half builds the public API on it.
 
+mod array;
 mod connection;
-mod definition;
 mod engine;
 mod error;
+mod function;
 mod graph;
-mod handle;
 mod host;
 mod lease;
+mod operation;
 mod queue;
 mod served;
+mod tape;
 
 use pyo3::prelude::*;
 
@@ -24,21 +26,25 @@ mod _native {
     }
 
     #[pymodule_export]
-    use crate::connection::Connection;
+    use crate::array::Handle;
     #[pymodule_export]
-    use crate::definition::results_of;
+    use crate::connection::Connection;
     #[pymodule_export]
     use crate::engine::{after_fork, shut_down};
     #[pymodule_export]
-    use crate::graph::{Graph, Inspection};
+    use crate::function::{Call, Frozen};
     #[pymodule_export]
-    use crate::handle::Handle;
+    use crate::graph::{Graph, Inspection};
     #[pymodule_export]
     use crate::host::Host;
     #[pymodule_export]
     use crate::lease::Lease;
     #[pymodule_export]
+    use crate::operation::Operation;
+    #[pymodule_export]
     use crate::served::{Models, ServedModel};
+    #[pymodule_export]
+    use crate::tape::Tape;
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

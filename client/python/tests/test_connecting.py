@@ -142,6 +142,6 @@ def test_a_build_from_source_has_no_server_code_and_the_workspaces_versions():
 
     ours, workspace = locked(ROOT / "client/python/Cargo.lock"), locked(ROOT / "Cargo.lock")
     own = {name.removeprefix("telegpu-") for name, _ in ours if name.startswith(("telegpu", "cudarc"))}
-    assert own == {"python", "reports", "client", "onnx", "graph", "proto", "shm"}
+    assert own == {"python", "recorder", "reports", "client", "onnx", "graph", "proto", "shm"}
     assert {name for name, _ in ours - workspace if not name.startswith("pyo3")} == {"telegpu-python", "target-lexicon"}
     assert ("telegpu", telegpu.__version__) in workspace

@@ -1,6 +1,7 @@
 """The decorator, graph files, and inspection."""
 
 import collections
+import contextlib
 import operator
 import types
 import xml.etree.ElementTree
@@ -17,11 +18,19 @@ def frozen(request):
 
 
 @pytest.fixture
-def graphs_made(monkeypatch):
-    made = []
-    create_graph = telegpu._trace.Trace.create_graph
-    monkeypatch.setattr(telegpu._trace.Trace, "create_graph", lambda *args: made.append(1) or create_graph(*args))
-    return made
+def graphs_made(gpu):
+    """Counts the graphs that the block makes, other than those of the operations before it."""
+
+    @contextlib.contextmanager
+    def count():
+        gpu.synchronize()
+        before, _ = gpu._session.lease.counts()
+        yield
+        after, _ = gpu._session.lease.counts()
+        count.total += after - before
+
+    count.total = 0
+    return count
 
 
 def test_it_sees_what_it_reads_change_and_keeps_its_graph(gpu, random, graphs_made):
@@ -36,8 +45,10 @@ def test_it_sees_what_it_reads_change_and_keeps_its_graph(gpu, random, graphs_ma
         settings.rate, settings.rows, settings.count = 0.5**turn, [turn, 0], turn
         small += 1
         large[turn] += 1
-        assert_allclose(remote(gpu.tensor(x), turn / 3).numpy(), function(x, turn / 3), rtol=1e-4)
-    assert len(graphs_made) == 1
+        with graphs_made():
+            result = remote(gpu.tensor(x), turn / 3)
+        assert_allclose(result.numpy(), function(x, turn / 3), rtol=1e-4)
+    assert graphs_made.total == 1
 
 
 def test_it_takes_the_branch_and_the_tensors_of_each_call(gpu):
@@ -79,12 +90,13 @@ def test_what_it_keeps_has_its_values(gpu, random, graphs_made, on_device):
     local, remote = Descent(w), Descent(gpu.tensor(w))
     for _ in range(4):
         x = random(3)
-        result = remote.remote_step(gpu.tensor(x) if on_device else x)
+        with graphs_made():
+            result = remote.remote_step(gpu.tensor(x) if on_device else x)
         assert isinstance(result, telegpu.Tensor) == on_device
         assert_allclose(np.asarray(result), local.step(x), atol=1e-5)
     assert_allclose(remote.w.numpy(), local.w, atol=1e-5)
     assert_allclose([each.item() for each in remote.history], local.history, atol=1e-5)
-    assert len(graphs_made) == 2
+    assert graphs_made.total == 2
 
 
 def test_it_gets_and_gives_the_callers_own_objects(gpu):
@@ -98,8 +110,8 @@ def test_it_gets_and_gives_the_callers_own_objects(gpu):
     step(parameters, x)
     result = step(parameters, x)
     assert parameters["w"].tolist() == [-3, -3] and result.same is x and result.part.tolist() == [3]
-    with pytest.raises(telegpu.RequestError, match="no views"):
-        result.part.assign(0)
+    result.part.assign(0)
+    assert x.tolist() == [3, 0]
     with pytest.raises(telegpu.GraphError, match="changes a list or dict"):
         step({"w": np.zeros(2)}, x)
 
@@ -315,8 +327,10 @@ def test_numpys_scalars_act_as_undecorated(gpu, graphs_made):
     remote, a = gpu.graph(function), np.arange(4, dtype=np.float32)
     for n in np.arange(1, 3):
         for rate in np.float64([0.2, 0.7]):
-            assert_array_equal(remote(gpu.tensor(a), n, rate).numpy(), function(a, n, rate), strict=True)
-    assert len(graphs_made) == 2
+            with graphs_made():
+                result = remote(gpu.tensor(a), n, rate)
+            assert_array_equal(result.numpy(), function(a, n, rate), strict=True)
+    assert graphs_made.total == 2
 
 
 @pytest.mark.parametrize("kind", [collections.OrderedDict, lambda **items: collections.defaultdict(list, items)])
@@ -341,28 +355,30 @@ def test_a_computed_number_is_a_scalar_and_no_state(gpu, frozen):
 
 
 @pytest.mark.parametrize("use", [lambda a, v: a + v, lambda a, v: a[v], lambda a, v: v], ids=["sum", "index", "result"])
-def test_a_view_that_it_refers_to_goes_stale(gpu, frozen, use):
+def test_a_view_that_it_refers_to_follows_its_base(gpu, frozen, use):
     a, w = np.arange(3), gpu.tensor([1, 0])
     v = w[:1]
     function = gpu.graph(lambda a: use(a, v), frozen=frozen)
     assert_array_equal(function(gpu.tensor(a)).numpy(), use(a, np.array([1])))
     w += 1
-    with pytest.raises(telegpu.RequestError, match="written since"):
-        function(gpu.tensor(a)).numpy()
+    assert_array_equal(function(gpu.tensor(a)).numpy(), use(a, np.array([2])))
 
 
-def test_it_cannot_read_a_view_of_what_it_has_written(gpu, frozen):
+def test_a_view_of_what_it_has_written_has_the_new_values_or_is_refused(gpu):
     def function(a, b):
         a += 1
         return b * 1
 
-    remote, w = gpu.graph(function, frozen=frozen), gpu.tensor([1.0, 2.0])
-    assert_array_equal(remote(w, w[:1].copy()).numpy(), function(np.array([1.0, 2.0]), np.ones(1)))
-    with pytest.raises(telegpu.RequestError, match="no views"):
-        remote(w, w[:1])
+    w = gpu.tensor([1.0, 2.0])
     v = w[:1]
-    with pytest.raises(telegpu.RequestError, match="no views"):
-        gpu.graph(lambda a: function(a, v), frozen=frozen)(w)
+    assert gpu.graph(function)(w, v).tolist() == [2]
+    for call in [
+        lambda: gpu.graph(function, frozen=True)(w, v),
+        lambda: gpu.graph(lambda a: function(a, v), frozen=True)(w),
+    ]:
+        with pytest.raises(telegpu.GraphError, match="shares its memory"):
+            call()
+    assert w.tolist() == [2, 3]
 
 
 def test_a_graph_file(gpu, random, layer_file):
@@ -432,8 +448,10 @@ def test_a_part_is_written_at_a_position_that_is_an_argument(gpu, graphs_made):
     def put(cache, row, start, end):
         telegpu.op("Assign", cache, row, start, end)
 
-    cache = gpu.zeros((3, 2))
-    for at in (2, 0):
-        put(cache, np.float32([at, 7]), np.array([at]), np.array([at + 1]))
-    assert cache.tolist() == [[0, 7], [0, 0], [2, 7]]
-    assert len(graphs_made) == 1
+    cache = gpu.zeros((5, 2))
+    for at in (2, 0, 3, 4):
+        with graphs_made():
+            put(cache, np.float32([at, 7]), np.array([at]), np.array([at + 1]))
+    assert cache.tolist() == [[0, 7], [0, 0], [2, 7], [3, 7], [4, 7]]
+    # The second graph takes the position as an input.
+    assert graphs_made.total == 2

@@ -125,12 +125,12 @@ def test_a_long_loop_is_held_back(backend):
         seen = []
         timer = threading.Timer(2, lambda: (seen.append(len(turns)), os.kill(gpu.server.pid, signal.SIGCONT)))
         timer.start()
-        for turn in range(4000):
+        for turn in range(20_000):
             x = x + 1
             turns.append(turn)
-        assert x.item() == 4000
+        assert x.item() == 20_000
         timer.join()
-        assert seen[0] < 2100
+        assert seen[0] < 10_000
 
 
 def test_an_idle_program_keeps_its_lease(backend):

@@ -1,4 +1,4 @@
-"""Writes in place: where NumPy has views, and when a write fails."""
+"""Writes in place: through views, and when a write fails."""
 
 import json
 
@@ -8,7 +8,7 @@ import telegpu
 from numpy.testing import assert_array_equal
 
 VIEWS = ["u[1:]", "u[0]", "u[...]", "u[None]", "u.T", "u.mT", "u.reshape(-1)", "u.swapaxes(0, 1)", "u.T[1:][::-1]"]
-VIEWS += ["np.split(u, 2)[0]", "np.expand_dims(u, 0)", "np.broadcast_to(u, (2, 2, 2))"]
+VIEWS += ["np.split(u, 2)[0]", "np.expand_dims(u, 0)"]
 
 
 @pytest.fixture
@@ -30,6 +30,7 @@ def writes(gpu, load):
     """Every way to overwrite a tensor with the values of another."""
     return {
         "assign": lambda target, new: target.assign(new),
+        "subscript": lambda target, new: target.__setitem__(..., new),
         "operator": lambda target, new: target.__iadd__(new - target),
         "op": lambda target, new: telegpu.op("Assign", target, new),
         "function": telegpu.graph(lambda target, new: target.assign(new)),
@@ -40,46 +41,41 @@ def writes(gpu, load):
     }
 
 
-@pytest.mark.parametrize("view", [*VIEWS, "u[0, 1]"])
-def test_a_write_to_a_view_is_refused(gpu, view):
-    u = gpu.zeros((2, 2))
-    with pytest.raises(telegpu.RequestError, match="no views"):
-        eval(view).assign(7)
-    assert (eval(view).copy().assign(7).numpy() == 7).all() and (u.numpy() == 0).all()
-
-
 @pytest.mark.parametrize("view", VIEWS)
-def test_a_view_cannot_be_read_once_its_base_is_written(gpu, view):
+def test_a_view_and_its_base_see_each_others_writes(gpu, view):
+    def program(make):
+        u = make(np.arange(4.0).reshape(2, 2))
+        taken = eval(view)
+        copied = taken.copy()
+        u += 1
+        taken *= 3
+        return u, taken, copied
+
+    for actual, expected in zip(program(gpu.tensor), program(np.array), strict=True):
+        assert_array_equal(actual.numpy(), expected, strict=True)
+
+
+def test_what_numpy_cannot_write_is_refused(gpu):
     u = gpu.zeros((2, 2))
-    taken = eval(view)
-    copied = taken.copy()
-    u += 1
-    for read in (taken.numpy, lambda: taken + 1, lambda: taken @ u, lambda: telegpu.graph(lambda x: -x)(taken)):
-        with pytest.raises(telegpu.RequestError, match="written since"):
-            read()
-    assert (copied.numpy() == 0).all() and (eval(view).numpy() == 1).all()
+    for write, words in [
+        (lambda: np.broadcast_to(u, (2, 2, 2)).assign(7), "read-only"),
+        (lambda: u[0, 1].assign(7), "assign to the subscript"),
+        (lambda: u.sum().__setitem__(..., 7), "scalar"),
+        (lambda: u.__setitem__(0, [1, 2, 3]), "do not fit"),
+        (lambda: u.__setitem__([0, 2], 7), "outside"),
+        (lambda: u.__setitem__(np.ones(3, bool), 7), "mask"),
+        (lambda: u.__setitem__(0, ["a", "b"]), "cannot take"),
+    ]:
+        with pytest.raises(telegpu.RequestError, match=words):
+            write()
+    assert u.tolist() == [[0, 0], [0, 0]]
 
 
-def test_rows_and_parts_cannot_be_updated(gpu):
-    x = gpu.zeros((2, 2))
-    with pytest.raises(telegpu.RequestError, match="no views"):
-        for row in x:
-            row -= 1
-    with pytest.raises(TypeError, match="assign"):
-        x[[0]] += 1
-
-
-def test_every_way_to_write_knows_of_views(gpu, writes):
+def test_every_way_to_write_reaches_the_base_of_a_view(gpu, writes):
     for write in writes.values():
-        u, new = gpu.zeros((2, 2)), gpu.full((2, 2), 7)
-        view = u.T
-        with pytest.raises(telegpu.RequestError, match="no views"):
-            write(view, new)
-        assert view.sum().item() == 0
-        write(u, new)
-        assert u.sum().item() == 28
-        with pytest.raises(telegpu.RequestError, match="written since"):
-            view.numpy()
+        u = gpu.zeros((2, 3))
+        write(u[:, 1:].T, gpu.tensor(np.float32([[1, 2], [3, 4]])))
+        assert u.tolist() == [[0, 1, 3], [0, 2, 4]]
 
 
 def test_what_numpy_would_not_share_is_free_to_change(gpu):
@@ -118,7 +114,7 @@ def test_one_number_is_updated_in_place_only_where_numpy_does_that(gpu, number):
 def test_wait_raises_the_error_of_an_update(gpu, writes):
     for write in writes.values():
         w = gpu.zeros(3).wait()
-        write(w, w[[0, 1, 9]])
+        write(w, w[gpu.tensor([0, 1, 9])])
         for _ in range(2):
             with pytest.raises(telegpu.OutOfRangeError):
                 w.wait()

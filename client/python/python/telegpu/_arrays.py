@@ -12,6 +12,7 @@ from . import _autograd, _dtypes, _native
 from ._errors import DTypeError
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+Operand: TypeAlias = _native.Handle | Array
 
 _BYTE = np.dtype(np.uint8)
 
@@ -19,6 +20,10 @@ _BYTE = np.dtype(np.uint8)
 def is_torch(value: object) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
+
+
+def dtype_of(operand: Operand) -> str:
+    return _dtypes.NAMES[operand.dtype] if isinstance(operand, np.ndarray) else operand.dtype
 
 
 def as_array(value: Any, dtype: str | None = None) -> Array:

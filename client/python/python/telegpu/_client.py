@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from . import _dtypes, _indexing, _native, _promotion
-from ._arrays import as_array, in_kind, lend, receive
+from ._arrays import Operand, as_array, dtype_of, in_kind, lend, receive
 from ._doctor import Report, examine
 from ._errors import ForkError, RequestError, ShapeError, UnreachableError
 from ._function import Function
@@ -25,7 +25,6 @@ from ._served import Models
 from ._server import Backend, Server
 from ._session import Session, current
 from ._tensor import Tensor, computed, factors, operand_of
-from ._values import Operand, dtype_of
 
 R = TypeVar("R")
 File = str | os.PathLike[str]
@@ -98,7 +97,7 @@ class Client:
             return values._derived("Identity") if held is values._held else Tensor(self._session, held, [values])
         array = as_array(values, name)
         if current.trace is not None:
-            return Tensor(self._session, current.trace.record("Identity", [array], {}), [values])
+            return Tensor(self._session, self._session.copy(array), [values])
         return Tensor(self._session, self._session.upload(array), [values])
 
     def full(self, shape: int | Sequence[int], value: float, dtype: Any = "f32") -> Tensor:
@@ -129,7 +128,7 @@ class Client:
     ) -> Any:
         """``alpha · a @ b + beta · c``, with batches and vectors as in ``numpy.matmul``.
 
-        If an operand is a `Tensor`, the product is only queued, and stays on the device. Otherwise it comes back:
+        If an operand is a `Tensor`, the product is only recorded, and stays on the device. Otherwise it comes back:
         as a PyTorch tensor if an operand is one, else as a NumPy array. `a` and `b` are promoted as in NumPy,
         and an array `c` is converted to the product's type.
 
@@ -152,12 +151,9 @@ class Client:
             factor = dtype_of(left)
             product = settings.get("output_dtype") or ("f32" if factor in _dtypes.FP8 else factor.replace("i8", "i32"))
             operands.append(operand_of(c) if isinstance(c, Tensor) else as_array(c, product))
-        if current.trace is not None:
-            return computed(session, current.trace.record("Gemm", operands, settings), sources)
         arrays = [operand for operand in operands if isinstance(operand, np.ndarray)]
-        if len(arrays) < len(operands):
-            queued = [session.to_queue(each) for each in operands]
-            return computed(session, session.lease.queue_gemm(queued, settings), sources)
+        if current.trace is not None or len(arrays) < len(operands):
+            return computed(session, session.apply("Gemm", operands, **settings), sources)
         return in_kind(receive(session.lease.gemm([lend(each) for each in arrays], settings)), sources)
 
     @overload
@@ -224,7 +220,7 @@ class Client:
         return examine(self._connection, self._terms.device, self._terms.same_host)
 
     def synchronize(self) -> None:
-        """Waits for all queued work. A command's failure shows only in the tensors that depend on it."""
+        """Waits for all recorded and queued work. An operation's failure shows only in the tensors that depend on it."""
         self._session.lease.synchronize()
 
     def reopen(self) -> None:

@@ -184,3 +184,17 @@ def _forked() -> Error:
         "this process was forked, and the connection with its tensors and graphs belongs to the parent; "
         "call telegpu.connect() in the child, or start it with multiprocessing's 'spawn' method"
     )
+
+
+def _host_state(what: str) -> Error:
+    return RequestError(
+        f"{what} is an array, and only a tensor on the device can be state that is updated in place; "
+        "upload it with gpu.tensor() first"
+    )
+
+
+def _scalar_state() -> Error:
+    return RequestError(
+        "an argument of the graph function is a computed number, which like a NumPy scalar cannot be updated in place; "
+        "make state with gpu.tensor(value), or write `a = a + b` for a new value"
+    )

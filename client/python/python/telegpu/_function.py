@@ -7,22 +7,20 @@ import functools
 import gc
 import inspect
 import types
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar, cast, overload
 
-from . import _autograd, _native, _trees, _views
-from ._arrays import in_kind, receive
+from . import _autograd, _native, _trees
+from ._arguments import Arguments, array_argument_write, split_result, split_tensors
+from ._arrays import Operand, dtype_of, in_kind, receive
 from ._cache import Cache
-from ._errors import Error, GraphError, RequestError
+from ._errors import Error, GraphError, RequestError, _scalar_state
 from ._inspection import Inspection
-from ._recording import Arguments, Recording, split_result, split_tensors
-from ._session import Session, current, refuse_while_tracing
-from ._tensor import Tensor, is_array, operand_of, session_of
-from ._trace import Trace
-from ._values import Operand, TensorBase, dtype_of
+from ._session import Session, Trace, current, refuse_while_tracing
+from ._tensor import Tensor, is_array, operand_of
 
 R = TypeVar("R")
-_CACHED_GRAPHS = 64
+_CACHED_SIGNATURES = 64
 
 
 class _Call(NamedTuple):
@@ -34,30 +32,34 @@ class _Call(NamedTuple):
     session: Session
     gives_tensors: bool
 
+    def send(self, operand: Operand) -> _native.Handle | _native.Host:
+        return self.session.to_queue(operand) if self.gives_tensors else self.session.to_run(operand)
+
+    def fetch(self, tree: _trees.Tree, results: Sequence[_native.Handle], sources: Sequence[Any]) -> Any:
+        """Waits for the launch even if it has no results, since the arrays are sent from where they lie."""
+        lease = self.session.lease
+        if not results:
+            lease.synchronize()
+        return _trees.unflatten(tree, (in_kind(receive(values), sources) for values in lease.download(results)))
+
 
 class _Frozen(NamedTuple):
     """What one run of a frozen function did, to be done again with other arguments."""
 
-    graph: _native.Graph
-    inputs: list[str]
+    function: _native.Frozen
     result: _trees.Tree
     written_arguments: list[int]
-    written_tensors: list[TensorBase]
-    views: list[TensorBase]
-    """The would-be views that the function refers to. They lose their values when their bases are written."""
-    is_pure: bool
-    """The three lists above are empty, so a call has nothing to do but launch the graph."""
+    written_tensors: list[Tensor]
     sources: list[Any]
     """The tensors that the function refers to, PyTorch's included. Any of them may require a gradient at a call."""
-    scalars: list[int]
-    """The positions of the results that NumPy would give as scalars."""
+    scalars: list[bool]
+    """For each result, whether NumPy would give it as a scalar."""
 
-    def queue(self, session: Session, operands: Sequence[Any], sources: Sequence[Any]) -> Any:
-        handles = self.graph.queue(dict(zip(self.inputs, operands, strict=True)), None, 1)
-        tensors = [Tensor(session, handle, sources) for handle in handles]
-        for at in self.scalars:
-            _views.mark_scalar(tensors[at])
-        return tensors[0] if self.result is None else _trees.unflatten(self.result, iter(tensors))
+    def tensors(self, session: Session, results: list[_native.Handle], sources: Sequence[Any]) -> Any:
+        if self.result is None:
+            return Tensor(session, results[0], sources, self.scalars[0])
+        pairs = zip(results, self.scalars, strict=True)
+        return _trees.unflatten(self.result, (Tensor(session, held, sources, is_scalar) for held, is_scalar in pairs))
 
 
 class Function(Generic[R]):
@@ -70,8 +72,7 @@ class Function(Generic[R]):
         self._function = function
         self._default_session = default_session
         self._is_frozen = frozen
-        self._graphs: Cache[_native.Graph] = Cache(_CACHED_GRAPHS)
-        self._frozen: Cache[_Frozen] = Cache(_CACHED_GRAPHS)
+        self._frozen: Cache[_Frozen] = Cache(_CACHED_SIGNATURES)
         try:
             self._parameters = list(inspect.signature(function).parameters)
         except ValueError:
@@ -87,13 +88,13 @@ class Function(Generic[R]):
         if not self._is_frozen:
             return cast("R", self._record_and_launch(self._describe(args, kwargs)))
         # The usual call, of tensors alone that have been seen before, skips the general way's microseconds.
-        held = [value._held for value in args if type(value) is Tensor and type(value._held) is _native.Handle]
+        held = [value._held for value in args if type(value) is Tensor]
         if held and len(held) == len(args) and not kwargs:
             session = args[0]._session
             signature = [(each.dtype, each.shape) for each in held]
             known = self._frozen.get((session, None, _autograd.is_disabled(), *signature))
-            if known is not None and known.is_pure and not known.graph.was_refused:
-                return cast("R", known.queue(session, held, [*args, *_markers(known.sources)]))
+            if known is not None and not known.written_arguments and not known.written_tensors:
+                return cast("R", known.tensors(session, known.function.launch(held), [*args, *_markers(known.sources)]))
         return cast("R", self._replay(self._describe(args, kwargs)))
 
     def inspect(self, /, *args: Any, **kwargs: Any) -> Inspection:
@@ -105,8 +106,7 @@ class Function(Generic[R]):
         return self._inspect(args, kwargs, True)
 
     def clear_cache(self) -> None:
-        """Frees its graphs. A frozen function runs again at the next call, and sees what it refers to afresh."""
-        self._graphs.clear()
+        """Makes a frozen function let go of what it refers to. It runs again at the next call, and sees that afresh."""
         self._frozen.clear()
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
@@ -136,113 +136,65 @@ class Function(Generic[R]):
         def stand_in(name: str, value: Any) -> Tensor:
             if isinstance(value, Tensor):
                 return value
-            return Tensor(session_of(()), trace.record("Identity", [operand_of(value)], {}), [value])
+            return Tensor(trace.session, trace.session.copy(operand_of(value)), [value])
 
         return self._run_python(stand_in, args, kwargs)
 
     def _inspect(self, args: tuple[Any, ...], kwargs: dict[str, Any], profile: bool) -> Inspection:
         refuse_while_tracing("inspect a graph")
         call = self._describe(args, kwargs)
-        session = call.session
         if self._is_frozen:
             frozen, operands = self._freeze(call)
-            inputs = dict(zip(frozen.inputs, map(session.to_run, operands), strict=True))
-            return Inspection(frozen.graph.inspect(inputs, {}, profile))
-
-        recording, result = self._record(call, updates=False)
-        trace = recording.trace
-        graph = self._graph_of(trace, [tensor._held for tensor in trace.live_tensors()])
+            return Inspection(frozen.function.inspect(list(map(call.send, operands)), profile))
+        trace = Trace(call.session, is_frozen=False)
+        with _keeping_effects(call, trace, updates=False):
+            result = self._record(call, trace)
+        recorded = trace.tape.finish()
         del result
         # What the function keeps, as in `self.w = self.w - x`, needs its values all the same.
-        self._queue(recording, updates=False)
-        return Inspection(graph.inspect(_inputs(recording, session.to_run), {}, profile))
+        recorded.launch(False)
+        return Inspection(recorded.inspect(profile))
 
-    def _record(self, call: _Call, updates: bool = True) -> tuple[Recording, Any]:
-        """Runs the function's Python. Unless it `updates`, the caller leaves out the writes to tensors from outside."""
-        recording = Recording(call.session, Trace(call.session, is_frozen=False), copies_tensors=False)
-        try:
-            with recording.active():
-                return recording, self._run_python(recording.stand_in, call.args, call.kwargs)
-        except BaseException:
-            # What it did before it raised takes effect, as it would without the decorator.
-            with contextlib.suppress(Error):
-                self._queue(recording, updates)
-            raise
-        finally:
-            if not updates:
-                recording.trace.restore_views()
+    def _record(self, call: _Call, trace: Trace) -> Any:
+        def stand_in(name: str, value: Any) -> Tensor:
+            held = trace.tape.argument(name, call.send(operand_of(value)))
+            if not isinstance(value, Tensor):
+                return Tensor(call.session, held, [value])
+            if value._is_scalar:
+                trace.scalar_arguments.add(value._held)
+            return value
+
+        return self._run_python(stand_in, call.args, call.kwargs)
 
     def _record_and_launch(self, call: _Call) -> Any:
-        recording, result = self._record(call)
-        if call.gives_tensors:
-            self._queue(recording)
-            return result
-
-        trace = recording.trace
-        try:
-            tree, leaves = split_tensors(result)
-        except GraphError:
-            self._queue(recording)
-            raise
-        # Operands take the place of the results' tensors, so that a tensor stays alive only if the function kept it.
-        operands = [operand_of(leaf) for leaf in leaves]
-        sources = [*call.leaves, *_markers(leaves)]
-        del result, leaves
-        if not operands or trace.live_tensors():
-            returned = [Tensor(call.session, trace.value_of(operand)) for operand in operands]
-            self._queue(recording)
-            arrays = [tensor.numpy() for tensor in returned]
-        else:
-            received, _ = self._graph_of(trace, operands).run(_inputs(recording, call.session.to_run), None, 1)
-            arrays = [receive(values) for _, values in received]
-        return _trees.unflatten(tree, (in_kind(array, sources) for array in arrays))
-
-    def _queue(self, recording: Recording, updates: bool = True) -> None:
-        """Launches what was recorded, and gives its values to each tensor of the trace that is still in use."""
-        trace = recording.trace
-        session = recording.session
-        tensors = cast("list[Tensor]", trace.live_tensors())
-        if not tensors and not (updates and trace.states):
-            return
-        graph = self._graph_of(trace, [tensor._held for tensor in tensors])
-        inputs = _inputs(recording, session.to_queue)
-        if not updates:
-            for name in trace.states:
-                inputs[name] = session.to_queue(session.apply("Identity", [cast("_native.Handle", inputs[name])]))
-        for tensor, handle in zip(tensors, graph.queue(inputs, None, 1), strict=True):
-            tensor._session = session
-            tensor._held = handle
-
-    def _graph_of(self, trace: Trace, results: Sequence[Operand]) -> _native.Graph:
-        outputs = trace.outputs(results)
-        key = trace.key(outputs)
-        graph = self._graphs.get(key)
-        if graph is None or graph.was_refused:
-            graph = self._graphs.put(key, trace.create_graph(outputs))
-        return graph
+        trace = Trace(call.session, is_frozen=False)
+        with _keeping_effects(call, trace, updates=True):
+            result = self._record(call, trace)
+            if not call.gives_tensors:
+                tree, leaves = split_tensors(result)
+                # A view is copied here, since that would otherwise take a launch of its own.
+                wholes = [leaf._held if leaf._held.is_whole else call.session.copy(leaf._held) for leaf in leaves]
+                sources = [*call.leaves, *_markers(leaves)]
+                del result, leaves
+        trace.tape.finish().launch(True)
+        return result if call.gives_tensors else call.fetch(tree, wholes, sources)
 
     def _replay(self, call: _Call) -> Any:
-        session = call.session
         frozen, operands = self._freeze(call)
-        written: list[Any] = [*frozen.written_tensors, *(call.leaves[at] for at in frozen.written_arguments)]
+        written = [call.leaves[at] for at in frozen.written_arguments]
         for tensor in written:
             if not isinstance(tensor, Tensor):
-                raise _views.host_state("an argument of the graph function")
-            _views.check_writable(tensor)
-        if any(_views.is_scalar(call.leaves[at]) for at in frozen.written_arguments):
-            raise _views.scalar_state()
-        _views.check_readable([*frozen.views, *call.leaves], written)
+                raise array_argument_write()
+            if tensor._is_scalar:
+                raise _scalar_state()
+            tensor._check_writable()
         sources = [*call.leaves, *_markers(frozen.sources)]
-        if call.gives_tensors:
-            result = frozen.queue(session, [session.to_queue(operand) for operand in operands], sources)
-        else:
-            received, _ = frozen.graph.run(
-                dict(zip(frozen.inputs, map(session.to_run, operands), strict=True)), None, 1
-            )
-            result = _trees.unflatten(frozen.result, (in_kind(receive(values), sources) for _, values in received))
-        for tensor in written:
+        results = frozen.function.launch(list(map(call.send, operands)))
+        for tensor in [*written, *frozen.written_tensors]:
             tensor._note_write(sources)
-        return result
+        if call.gives_tensors:
+            return frozen.tensors(call.session, results, sources)
+        return call.fetch(frozen.result, results, sources)
 
     def _freeze(self, call: _Call) -> tuple[_Frozen, list[Operand]]:
         """Finds or makes the graph for these types, shapes and plain values. It comes with the arguments' operands."""
@@ -256,48 +208,55 @@ class Function(Generic[R]):
             raise GraphError(
                 f"a frozen function's arguments that are not arrays pick the graph, so they must be hashable: {error}"
             ) from None
-        if frozen is None or frozen.graph.was_refused:
+        if frozen is None:
             frozen = self._frozen.put(key, self._trace_frozen(call))
         return frozen, operands
 
     def _trace_frozen(self, call: _Call) -> _Frozen:
-        trace = Trace(call.session, is_frozen=True)
-        recording = Recording(call.session, trace, copies_tensors=True)
-        try:
-            with recording.active():
-                tree, leaves = split_result(self._run_python(recording.stand_in, call.args, call.kwargs))
-        finally:
-            trace.restore_views()
-        outputs = trace.outputs([operand_of(leaf) for leaf in leaves])
+        session = call.session
+        trace = Trace(session, is_frozen=True)
+
+        def stand_in(name: str, value: Any) -> Tensor:
+            operand = operand_of(value)
+            # It has no sources, since each call looks at its own arguments for a gradient.
+            return Tensor(session, trace.tape.parameter(name, dtype_of(operand), operand.shape))
+
+        with trace.active():
+            tree, leaves = split_result(self._run_python(stand_in, call.args, call.kwargs))
+            trace.tape.results([session.to_queue(operand_of(leaf)) for leaf in leaves])
         trace.note_sources(leaves)
-        scalars = [at for at, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and _views.is_scalar(leaf)]
+        scalars = [isinstance(leaf, Tensor) and leaf._is_scalar for leaf in leaves]
         del leaves
-        if trace.live_tensors():
+        if trace.tape.has_live_arrays():
             # A cycle of garbage may be all that holds them.
             gc.collect()
-        if trace.live_tensors():
+        if trace.tape.has_live_arrays():
             raise GraphError(
                 "a frozen function cannot keep a tensor that it makes, as in `self.w = self.w - x`, since its Python "
                 "does not run again; update the tensor in place, return it, or leave out frozen=True"
             )
-        inputs = list(recording.given)
-        written = [at for at, name in enumerate(inputs) if name in trace.states]
-        views = _views.captured_by(trace)
-        is_pure = not (trace.states or views)
-        sources = list(trace.sources.values())
-        graph = trace.create_graph(outputs)
-        return _Frozen(graph, inputs, tree, written, trace.written_tensors, views, is_pure, sources, scalars)
+        function = trace.tape.freeze()
+        written = list(trace.written.values())
+        return _Frozen(function, tree, function.written, written, list(trace.sources.values()), scalars)
+
+
+@contextlib.contextmanager
+def _keeping_effects(call: _Call, trace: Trace, updates: bool) -> Iterator[None]:
+    """Records the block. If that raises, what it did before takes effect, as it would without the decorator."""
+    try:
+        with trace.active():
+            yield
+    except BaseException:
+        with contextlib.suppress(Error):
+            trace.tape.finish().launch(updates)
+            if not call.gives_tensors:
+                call.session.lease.synchronize()
+        raise
 
 
 def _markers(results: list[Any]) -> list[Any]:
     """Stands for the results among the sources of other values, without keeping them alive."""
     return [_autograd.TRACKED] if _autograd.tracked(results) else []
-
-
-def _inputs(
-    recording: Recording, send: Callable[[Operand], _native.Handle | _native.Host]
-) -> dict[str, _native.Handle | _native.Host]:
-    return {name: send(operand) for name, operand in recording.given.items()} | recording.trace.supplied
 
 
 @overload
@@ -311,7 +270,7 @@ def graph(*, frozen: bool = False) -> Callable[[Callable[..., R]], Function[R]]:
 def graph(function: Callable[..., R] | None = None, *, frozen: bool = False) -> Any:
     """Decorates a function of tensors, so that each call is one launch of a cached graph.
 
-    The function runs at each call, and its operations are written down rather than queued. It gives what it would give
+    The function runs at each call, and its operations are recorded apart from all others. It gives what it would give
     undecorated, but it cannot read a tensor's values. Numbers and arrays are inputs, so new values need no new graph.
 
     Args:

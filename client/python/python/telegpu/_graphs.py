@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
-from . import _dtypes, _native, _views
-from ._arrays import Array, as_array, in_kind, lend, receive
-from ._errors import RequestError
+from . import _dtypes, _native
+from ._arrays import Array, Operand, as_array, in_kind, receive
+from ._errors import RequestError, _host_state
 from ._inspection import Inspection
 from ._session import Session, refuse_while_tracing
 from ._tensor import Tensor
+from ._writes import overwritten
+
+T = TypeVar("T")
+_Sent: TypeAlias = _native.Handle | _native.Host
 
 
 class Spec(NamedTuple):
@@ -81,28 +85,14 @@ class Graph:
 
         The outputs that `out` names overwrite those tensors. The others come back, as PyTorch tensors if an input is one.
         """
-        targets = _targets(out)
-        written = self._written(inputs, out)
-        reply = self._native.run(self._lent(inputs), targets, _count(repeat))
-        for tensor in written:
-            tensor._note_write(inputs.values())
-        return outputs_of(reply, inputs)
+        return outputs_of(self._launch(self._native.run, self._session.to_run, inputs, out, repeat), inputs)
 
     def queue(
         self, inputs: Mapping[str, Any], *, out: Mapping[str, Tensor] | None = None, repeat: int = 1
     ) -> dict[str, Tensor]:
         """Launches the graph without waiting. The outputs that `out` does not name stay on the device, in new tensors."""
-        refuse_while_tracing("launch another graph")
         session = self._session
-        targets = _targets(out)
-        written = self._written(inputs, out)
-        operands = {
-            name: session.to_queue(value._held if isinstance(value, Tensor) else input_array(name, value, self._dtypes))
-            for name, value in inputs.items()
-        }
-        handles = self._native.queue(operands, targets, _count(repeat))
-        for tensor in written:
-            tensor._note_write(inputs.values())
+        handles = self._launch(self._native.queue, session.to_queue, inputs, out, repeat)
         names = [name for name in self.outputs if name not in (out or ())]
         return {name: Tensor(session, handle, inputs.values()) for name, handle in zip(names, handles, strict=True)}
 
@@ -113,40 +103,40 @@ class Graph:
 
         With `profile`, each node is also run and timed. No tensor changes.
         """
-        return Inspection(self._native.inspect(self._lent(inputs or {}), dict(dims or {}), profile))
+        operands = self._operands(inputs or {}, self._session.to_run)
+        return Inspection(self._native.inspect(operands, dict(dims or {}), profile))
 
     def __repr__(self) -> str:
         return f"<telegpu.Graph ({', '.join(self.inputs)}) -> ({', '.join(self.outputs)}) on {self._session.device}>"
 
-    def _written(self, inputs: Mapping[str, Any], out: Mapping[str, Tensor] | None) -> list[Tensor]:
-        """The tensors that a launch overwrites, once it is certain that they may be."""
-        written = list(out.values()) if out else []
-        for name in self._states:
-            if isinstance(inputs.get(name), Tensor):
-                written.append(inputs[name])
-            elif name in inputs:
-                raise _views.host_state(f"input {name!r}")
-        for tensor in written:
-            _views.check_writable(tensor)
-        return written
+    def _launch(
+        self,
+        launch: Callable[[dict[str, _Sent], dict[str, _native.Handle] | None, int], T],
+        send: Callable[[Operand], _Sent],
+        inputs: Mapping[str, Any],
+        out: Mapping[str, Tensor] | None,
+        repeat: int,
+    ) -> T:
+        operands = self._operands(inputs, send)
+        if not out and not self._states:
+            return launch(operands, None, _count(repeat))
+        targets = dict(out or {})
+        if not all(isinstance(target, Tensor) for target in targets.values()):
+            raise RequestError("out maps outputs' names to tensors on the device; make them with gpu.zeros()")
+        states = [name for name in self._states if name in inputs]
+        for name in states:
+            if not isinstance(inputs[name], Tensor):
+                raise _host_state(f"input {name!r}")
+        with overwritten([*(inputs[name] for name in states), *targets.values()], inputs.values()) as wholes:
+            operands.update(zip(states, wholes, strict=False))
+            return launch(operands, dict(zip(targets, wholes[len(states) :], strict=True)) or None, _count(repeat))
 
-    def _lent(self, inputs: Mapping[str, Any]) -> dict[str, _native.Handle | _native.Host]:
+    def _operands(self, inputs: Mapping[str, Any], send: Callable[[Operand], _Sent]) -> dict[str, _Sent]:
         refuse_while_tracing("launch another graph")
         return {
-            name: self._session.to_queue(value._held)
-            if isinstance(value, Tensor)
-            else lend(input_array(name, value, self._dtypes))
+            name: value._held if isinstance(value, Tensor) else send(input_array(name, value, self._dtypes))
             for name, value in inputs.items()
         }
-
-
-def _targets(out: Mapping[str, Tensor] | None) -> dict[str, _native.Handle] | None:
-    if out is None:
-        return None
-    try:
-        return {name: tensor._handle("launch another graph") for name, tensor in out.items()} or None
-    except AttributeError:
-        raise RequestError("out maps outputs' names to tensors on the device; make them with gpu.zeros()") from None
 
 
 def _count(repeat: int) -> int:

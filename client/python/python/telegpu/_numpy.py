@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from . import _indexing, _ops, _views
+from . import _indexing, _ops
 from ._arrays import as_array
-from ._errors import DTypeError, RequestError
+from ._errors import DTypeError, RequestError, ShapeError
 from ._tensor import NUMPY_FUNCTIONS, Tensor, arithmetic, matmul, promoted, session_of
 
 # With these values, an option that the device lacks asks for nothing.
@@ -72,7 +72,13 @@ def _reshape(a: Tensor, shape: Any = None, newshape: Any = None) -> Tensor:
 
 
 def _expand_dims(a: Tensor, axis: Any) -> Tensor:
-    return _views.mark_view(a._apply("Unsqueeze", axes=_indexing.whole_numbers(axis)), a)
+    given = _indexing.whole_numbers(axis)
+    rank = a.ndim + len(given)
+    added = {_indexing.axis_in(each, rank) for each in given}
+    if len(added) < len(given):
+        raise ShapeError(f"the axes {given} name one axis twice")
+    extents = iter(a.shape)
+    return a.reshape([1 if each in added else next(extents) for each in range(rank)])
 
 
 def _concatenate(arrays: Any, axis: int | None = 0) -> Tensor:

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from . import _dtypes, _indexing, _views
-from ._arrays import as_array, is_torch
-from ._errors import ShapeError
+from . import _dtypes, _indexing
+from ._arrays import as_array, dtype_of, is_torch
+from ._errors import ShapeError, _host_state
+from ._session import operation
 from ._tensor import Tensor, arithmetic, combine, computed, operand_of, promoted, session_of
-from ._trace import written_positions
-from ._values import dtype_of
+from ._writes import overwritten
 
 # The attributes that name a type.
 _TYPES = ("to", "dtype", "output_dtype")
@@ -31,15 +31,14 @@ def op(name: str, *operands: Any, **attributes: Any) -> Tensor:
     for key in attributes.keys() & _TYPES:
         _dtypes.refuse_ambiguous(attributes[key])
     plain = {key: _plain(value) for key, value in attributes.items()}
-    written = [operand for at, operand in enumerate(operands) if at in written_positions(name, plain)]
-    for operand in written:
-        if not isinstance(operand, Tensor):
-            raise _views.host_state(f"the operand that {name} overwrites")
-        _views.check_writable(operand)
-    result = Tensor(session, session.apply(name, given, **plain), operands)
-    for operand in written:
-        operand._note_write(operands)
-    return result
+    parsed = operation(name, tuple(operand is not None for operand in given), plain)
+    written = [operands[position] for position in parsed.written]
+    if not all(isinstance(operand, Tensor) for operand in written):
+        raise _host_state(f"the operand that {name} overwrites")
+    with overwritten(written, operands) as wholes:
+        for position, whole in zip(parsed.written, wholes, strict=True):
+            given[position] = whole
+        return Tensor(session, session.record(parsed, given)[0], operands)
 
 
 def _plain(value: Any) -> Any:
@@ -157,7 +156,7 @@ def topk(x: Tensor, k: int, axis: int = -1, *, largest: bool = True) -> tuple[Te
     """The `k` largest or least values along an axis, in order, and their positions, as ``torch.topk`` gives them."""
     session = session_of([x])
     attributes = {"k": operator.index(k), "axis": _indexing.axis_in(axis, len(x.shape)), "largest": bool(largest)}
-    values, positions = session.apply_all("TopK", 2, [operand_of(x)], attributes, None)
+    values, positions = session.record(operation("TopK", (True,), attributes, 2), [operand_of(x)])
     return Tensor(session, values, [x]), Tensor(session, positions, [])
 
 
@@ -239,16 +238,11 @@ def split(x: Tensor, parts: int | Sequence[int], axis: int = 0) -> list[Tensor]:
         if parts < 1 or extent % parts:
             raise ShapeError(f"{extent} elements do not split into {parts} equal parts; give the positions")
         parts = [extent // parts * part for part in range(1, parts)]
-    pieces = [x[(slice(None),) * axis + (slice(*ends),)] for ends in itertools.pairwise([0, *parts, extent])]
-    # Positions that go backwards give pieces that overlap.
-    if sum(piece.shape[axis] for piece in pieces) == extent:
-        _views.mark_disjoint(pieces)
-    return pieces
+    return [x[(slice(None),) * axis + (slice(*ends),)] for ends in itertools.pairwise([0, *parts, extent])]
 
 
 def broadcast_to(x: Tensor, shape: int | Sequence[int]) -> Tensor:
-    """Repeats a tensor to fill a shape."""
-    result = combine("Expand", x, shape=(extents := _indexing.whole_numbers(shape)))
-    if result.shape != extents:
-        raise ShapeError(f"a tensor of shape {x.shape} does not broadcast to {extents}")
-    return _views.mark_view(result, x) if isinstance(x, Tensor) else result
+    """Repeats a tensor to fill a shape. The result is a view that cannot be written."""
+    extents = _indexing.extents_of(shape)
+    tensor = x if isinstance(x, Tensor) else combine("Identity", x)
+    return tensor._view(lambda held: held.broadcast(extents))

@@ -9,10 +9,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from . import _dtypes
-from ._arrays import as_array
+from ._arrays import Operand, as_array, dtype_of
 from ._errors import _EXPONENT_CHECK, _NEGATIVE_POWER, DTypeError, RequestError
+from ._native import Handle
 from ._session import Session
-from ._values import Operand, Resident, dtype_of
 
 # Python's own numbers have no type until they meet the other operands.
 Untyped: TypeAlias = Operand | bool | int | float
@@ -34,7 +34,7 @@ def common(values: Sequence[Any]) -> tuple[str, list[Untyped]]:
             operands.append(value)
             numbers.append(value)
         else:
-            operand = value if isinstance(value, Resident) else as_array(value)
+            operand = value if isinstance(value, Handle) else as_array(value)
             operands.append(operand)
             names.append(dtype_of(operand))
     return _dtypes.common(names, numbers), operands
@@ -72,7 +72,7 @@ def _is_beyond(number: Untyped, operands: Sequence[Untyped]) -> bool:
 def converted(session: Session, operand: Untyped, name: str) -> Operand:
     if isinstance(operand, np.ndarray):
         return operand.astype(_dtypes.NUMPY[name], copy=False)
-    if isinstance(operand, Resident):
+    if isinstance(operand, Handle):
         return session.cast(operand, name)
     try:
         return np.array(operand if name in _dtypes.INTEGERS else float(operand), _dtypes.NUMPY[name])
@@ -95,7 +95,7 @@ def right_operand(session: Session, op: str, operand: Untyped, name: str) -> Ope
     return session.apply("Add", [result, session.apply("Gather", [zero, indices], _EXPONENT_CHECK)])
 
 
-def kept_whole(session: Session, values: Resident, name: str) -> Resident:
+def kept_whole(session: Session, values: Handle, name: str) -> Handle:
     """Converts values on the device. They cannot be looked at without waiting, so their type decides whether they fit."""
     if not _dtypes.holds(name, values.dtype):
         raise DTypeError(f"{name} cannot hold every value of {values.dtype}; convert them with astype() first")
@@ -104,7 +104,7 @@ def kept_whole(session: Session, values: Resident, name: str) -> Resident:
 
 def assigned(session: Session, values: Any, name: str) -> Operand:
     """Converts values that are to be stored in a tensor of this type. It may round a float, and lose nothing else."""
-    if isinstance(values, Resident):
+    if isinstance(values, Handle):
         return kept_whole(session, values, name)
     # A Python integer may be too large for any of NumPy's integer types, and yet fit a float.
     is_float = name not in _dtypes.INTEGERS
@@ -112,3 +112,15 @@ def assigned(session: Session, values: Any, name: str) -> Operand:
     if not is_float and array.size and dtype_of(array) not in _dtypes.INTEGERS:
         raise DTypeError(f"the tensor holds {name}, and the values are {dtype_of(array)}; convert them first")
     return as_array(array, name)
+
+
+def stored(session: Session, values: Any, name: str) -> Operand:
+    """Converts values as NumPy does when they are assigned to a subscript, which also cuts off a fraction."""
+    if isinstance(values, Handle):
+        return session.cast(values, name)
+    if type(values) not in (*_NUMBERS, list, tuple):
+        return converted(session, as_array(values), name)
+    try:
+        return np.array(values, _dtypes.NUMPY[name])
+    except (OverflowError, TypeError, ValueError) as error:
+        raise DTypeError(f"the tensor holds {name}, and cannot take these values: {error}") from None

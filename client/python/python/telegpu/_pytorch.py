@@ -245,7 +245,7 @@ class Module:
 def _depending(output: Any, weights: list[Any]) -> Any:
     """Notes that an output was computed from weights that require a gradient."""
     if isinstance(output, Tensor):
-        output._is_tracked |= bool(weights)
+        output._has_gradient |= bool(weights)
     return _autograd.guard(output, [output, *weights]) if weights and is_torch(output) else output
 
 

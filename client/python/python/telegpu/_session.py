@@ -1,26 +1,77 @@
-"""One lease, and the way from an operation to a launch."""
+"""One lease, and the tape on which its operations are recorded."""
 
 from __future__ import annotations
 
+import contextlib
 import threading
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypeAlias
 
-from . import _native
+import numpy as np
+
+from . import _autograd, _native
+from ._arrays import Array, Operand, is_torch, lend, snapshot
 from ._cache import Cache
 from ._errors import GraphError
-from ._trace import Node, Trace, result_names, with_results
-from ._uploader import Uploader
-from ._values import Operand, Resident, dtype_of, has_no_values
 
-_CACHED_OPERATIONS = 512
+# Up to this, copying an array is far quicker than waiting until it has been sent.
+_LARGEST_COPIED_BYTES = 64 << 10
+# An array of up to so many elements may decide a shape, and is written into a frozen function's graph.
+_LARGEST_LITERAL = 128
+
+# An operation with its operands. None stands for the value that is being updated.
+Step: TypeAlias = tuple[_native.Operation, Sequence[Operand | None]]
+
+_operations: Cache[_native.Operation] = Cache(4096)
+
+
+def operation(
+    name: str, is_given: tuple[bool, ...], attributes: dict[str, Any], results: int = 1, label: str | None = None
+) -> _native.Operation:
+    """Parses an operation only once. Lists in attributes are tuples."""
+    # Attributes are compared as text, since 1 equals 1.0 and 0.0 equals -0.0.
+    key = name, is_given, repr(attributes) if attributes else None, results, label
+    return _operations.get(key) or _operations.put(key, _native.Operation(name, attributes, is_given, results, label))
+
+
+def step(name: str, operands: Sequence[Operand | None], label: str | None = None, /, **attributes: Any) -> Step:
+    return operation(name, (True,) * len(operands), attributes, 1, label), operands
+
+
+class Trace:
+    """One run of a graph function, whose operations go on a tape of their own."""
+
+    def __init__(self, session: Session, is_frozen: bool) -> None:
+        self.session = session
+        self.is_frozen = is_frozen
+        self.tape = session.lease.trace(is_frozen)
+        self.scalar_arguments: set[_native.Handle] = set()
+        """What the arguments hold that NumPy would give as scalars."""
+        self.sources: dict[int, Any] = {}
+        """For a frozen trace, the tensors from outside through which a gradient would flow, by their ids."""
+        self.written: dict[int, Any] = {}
+        """The tensors from outside that the function overwrites, by their ids."""
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        try:
+            current.trace = self
+            yield
+        finally:
+            current.trace = None
+
+    def note_sources(self, sources: Iterable[Any]) -> None:
+        """The tensors themselves are kept, since any of them may come to require a gradient later."""
+        if not self.is_frozen or _autograd.is_disabled():
+            return
+        for source in sources:
+            held = getattr(source, "_held", None)
+            if is_torch(source) or (isinstance(held, _native.Handle) and not held.awaits_function):
+                self.sources[id(source)] = source
 
 
 class _Current(threading.local):
-    """While a thread runs a graph function, these are the trace and the session that it will be launched in."""
-
     trace: Trace | None = None
-    session: Session | None = None
 
 
 current = _Current()
@@ -34,81 +85,65 @@ def refuse_while_tracing(action: str) -> None:
         )
 
 
-class Session(Uploader):
+class Session:
     def __init__(self, lease: _native.Lease, server: object) -> None:
-        super().__init__(lease)
+        self.lease = lease
         self.device, self.device_name, _ = lease.describe()
-        self._operations: Cache[_native.Graph] = Cache(_CACHED_OPERATIONS)
+        self._tape = lease.tape()
         # A private server lives as long as any of its tensors.
         self._server = server
 
+    @property
+    def tape(self) -> _native.Tape:
+        """Where this thread's operations are recorded."""
+        trace = current.trace
+        return self._tape if trace is None else trace.tape
+
     def apply(
         self, op: str, operands: Sequence[Operand | None], label: str | None = None, /, **attributes: Any
-    ) -> Resident:
-        """Queues one operation, or writes it down while a function is traced. Lists in attributes are tuples."""
-        return self.apply_all(op, 1, operands, attributes, label)[0]
+    ) -> _native.Handle:
+        """Records an operation that has one result."""
+        is_given = tuple([operand is not None for operand in operands])
+        return self.record(operation(op, is_given, attributes, 1, label), operands)[0]
 
-    def apply_all(
-        self, op: str, count: int, operands: Sequence[Operand | None], attributes: dict[str, Any], label: str | None
-    ) -> Sequence[Resident]:
-        """Does what `apply` does, for an operation that has `count` results."""
-        if current.trace is not None:
-            return current.trace.record_all(op, count, operands, attributes, label)
-        names = ["" if operand is None else str(at) for at, operand in enumerate(operands)]
-        name = label or op.lower()
-        return self._queue([(name, op, names, [], with_results(attributes, name, count))], operands, None)
+    def record(self, parsed: _native.Operation, operands: Sequence[Operand | None]) -> list[_native.Handle]:
+        return self.tape.apply(parsed, self._recorded(operands))
 
-    def cast(self, operand: Resident, name: str) -> Resident:
-        return operand if operand.dtype == name else self.apply("Cast", [operand], to=name)
+    def cast(self, held: _native.Handle, name: str) -> _native.Handle:
+        return held if held.dtype == name else self.apply("Cast", [held], to=name)
 
-    def overwrite(self, target: Resident, source: Resident) -> Resident:
-        """Overwrites the target with values of its type and shape. Returns what stands for it from now on."""
-        trace = current.trace
-        if trace is None:
-            self._queue([("identity", "Identity", ["0"], [], {})], [source], target)
-        elif trace.is_input(target):
-            trace.record("Assign", [target, source], {})
-        else:
-            trace.value_of(target)
-            return trace.record("Identity", [source], {})
-        return target
+    def copy(self, operand: Operand) -> _native.Handle:
+        return self.apply("Identity", [operand])
 
-    def update(self, target: Resident, op: str, other: Operand) -> Resident:
-        """Overwrites the target with ``op(target, other)``, which is computed in the type of `other`.
+    def reshaped(self, held: _native.Handle, shape: tuple[int, ...]) -> _native.Handle:
+        """Gives a view if there is one, and else a copy."""
+        return held.reshaped(shape) or self.apply("Reshape", [held], shape=shape, allowzero=True)
 
-        It is one launch, so that no other thread's write can come between the read and the write.
-        """
-        computed = dtype_of(other)
-        if current.trace is not None:
-            result = self.apply(op, [self.cast(target, computed), other])
-            return self.overwrite(target, self.cast(result, target.dtype))
-        nodes: list[Node] = [
-            ("promoted", "Cast", ["0"], [], {"to": computed}),
-            (op.lower(), op, ["promoted", "1"], [], {}),
-            ("result", "Cast", [op.lower()], [], {"to": target.dtype}),
-        ]
-        self._queue(nodes, [target, other], target)
-        return target
+    def write(self, target: _native.Handle, source: Operand) -> None:
+        """Overwrites the target with values of its type, which broadcast to it."""
+        self.tape.write(target, self.to_queue(source))
 
-    def _queue(
-        self, nodes: list[Node], operands: Sequence[Operand | None], target: Resident | None
-    ) -> list[_native.Handle]:
-        """Launches nodes that name the operands by their positions. The last one's result may go over a target."""
-        if target is not None and not isinstance(target, _native.Handle):
-            raise has_no_values(target)
-        graph = self._graph_of(nodes, operands)
-        inputs = {str(at): self.to_queue(operand) for at, operand in enumerate(operands) if operand is not None}
-        return graph.queue(inputs, None if target is None else {nodes[-1][0]: target}, 1)
+    def update(self, target: _native.Handle, steps: Sequence[Step]) -> None:
+        """Takes the target through the steps, and writes it back. No other thread's write can come between."""
+        self.tape.update(target, [(parsed, self._recorded(operands)) for parsed, operands in steps])
 
-    def _graph_of(self, nodes: list[Node], operands: Sequence[Operand | None]) -> _native.Graph:
-        """One graph serves all operands of these types and ranks."""
-        kinds = tuple([None if operand is None else (dtype_of(operand), len(operand.shape)) for operand in operands])
-        # Attributes are compared as text, since 1 equals 1.0 and 0.0 equals -0.0.
-        key = kinds, *[(name, op, repr(attributes) if attributes else None) for name, op, _, _, attributes in nodes]
-        graph = self._operations.get(key)
-        if graph is not None and not graph.was_refused:
-            return graph
-        inputs = [
-            (str(at), kind[0], [f"{at}.{axis}" for axis in range(kind[1])]) for at, kind in enumerate(kinds) if kind
-        ]
-        return self._operations.put(key, self.lease.create_graph(inputs, nodes, result_names(nodes[-1]), {}))
+    def upload(self, array: Array) -> _native.Handle:
+        """Puts an array on the device. The array may be changed once this returns."""
+        is_large = array.nbytes > _LARGEST_COPIED_BYTES
+        return self.lease.upload(lend(array) if is_large else snapshot(array), is_large)
+
+    def to_queue(self, operand: Operand) -> _native.Handle | _native.Host:
+        """Prepares an operand for work that nobody waits for, so the caller may change an array at once."""
+        if not isinstance(operand, np.ndarray):
+            return operand
+        is_bound = operand.size > _LARGEST_LITERAL and current.trace is not None and current.trace.is_frozen
+        return self.upload(operand) if is_bound or operand.nbytes > _LARGEST_COPIED_BYTES else snapshot(operand)
+
+    def to_run(self, operand: Operand) -> _native.Handle | _native.Host:
+        """Prepares an operand for work that the caller waits for, so a large array can be sent from where it lies."""
+        if isinstance(operand, np.ndarray) and operand.nbytes > _LARGEST_COPIED_BYTES:
+            return lend(operand)
+        return self.to_queue(operand)
+
+    def _recorded(self, operands: Sequence[Operand | None]) -> list[_native.Handle | _native.Host | None]:
+        return [self.to_queue(operand) if isinstance(operand, np.ndarray) else operand for operand in operands]

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import math
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from . import _autograd, _dtypes, _indexing, _native, _promotion, _views
-from ._arrays import Array, as_array, is_torch, receive, to_torch
-from ._errors import DTypeError, RequestError, ShapeError
-from ._session import Session, current, refuse_while_tracing
-from ._values import Operand, Resident, TensorBase, Value, dtype_of, has_no_values
+from . import _autograd, _dtypes, _indexing, _promotion
+from ._arrays import Array, Operand, as_array, dtype_of, is_torch, receive, to_torch
+from ._errors import DTypeError, Error, RequestError, ShapeError, _scalar_state
+from ._native import Handle
+from ._session import Session, current, operation, refuse_while_tracing, step
+from ._subscripts import Subscript
 
 Axes = int | Sequence[int] | None
 _Method = Callable[["Tensor", ArrayLike], "Tensor"]
@@ -25,44 +25,57 @@ NUMPY_FUNCTIONS: dict[object, Callable[..., Any]] = {}
 
 def _operator(op: str) -> tuple[_Method, _Method, _Method]:
     """The method, its reflection, and its form in place."""
+    # Floats of one type need no promotion, and take a quicker way through these operators.
+    quick = None if op in ("MatMul", "Pow", "And", "Or") else operation(op, (True, True), {})
 
-    def method(a: Any, b: Any) -> Tensor:
+    def compute(session: Session, a: Any, b: Any) -> Tensor:
+        held = quick and session.tape.apply_to_floats(quick, unwrapped(a), unwrapped(b))
+        if held is not None:
+            return computed(session, held, (a, b))
         return matmul(a, b) if op == "MatMul" else arithmetic(op, a, b)
 
+    def method(self: Tensor, other: Any) -> Tensor:
+        return compute(self._session, self, other)
+
+    def reflection(self: Tensor, other: Any) -> Tensor:
+        return compute(self._session, other, self)
+
     def in_place(self: Tensor, other: Any) -> Tensor:
-        if not _views.is_scalar(self):
+        if not self._is_scalar:
             return self._update(op, other)
         if current.trace is not None and self._held in current.trace.scalar_arguments:
-            raise _views.scalar_state()
+            raise _scalar_state()
         return method(self, other)
 
-    return method, lambda self, other: method(other, self), in_place
+    return method, reflection, in_place
 
 
-class Tensor(TensorBase):
-    """An array that lives on the device, from `Client.tensor`. It is freed when nothing refers to it.
+def _element_write() -> Error:
+    return RequestError("an element that was read is a copy, as in NumPy; assign to the subscript, as in x[0, 1] = 7")
 
-    Operations follow NumPy's broadcasting and type promotion, and take arrays and numbers too. They only queue
-    work, so a failure on the device shows in the first `numpy` or `wait` that depends on it.
 
-    There are no views. Where NumPy gives one, the result is a copy that cannot be written while its base is in use,
-    and cannot be read once its base has been written. Its `copy` has neither limit.
+class Tensor:
+    """An array that lives on the device, from `Client.tensor`. It is freed when neither it nor a view of it is in use.
 
-    Where NumPy gives a scalar, as for ``x.sum()``, ``+=`` and its like make a new tensor.
+    Operations follow NumPy's broadcasting and type promotion, and take arrays and numbers too. They are recorded, and
+    run together, so a failure on the device shows in the first `numpy` or `wait` that depends on it.
+
+    Slices, transposes and reshapes are views where NumPy's are. Where NumPy gives a scalar, as for ``x.sum()``, ``+=``
+    and its like make a new tensor.
     """
 
-    __slots__ = ("_is_tracked", "_session")
+    __slots__ = ("__weakref__", "_base", "_has_gradient", "_held", "_is_scalar", "_refusal", "_session")
 
-    def __init__(self, session: Session, held: Resident, sources: Iterable[Any] = ()) -> None:
+    def __init__(self, session: Session, held: Handle, sources: Iterable[Any] = (), is_scalar: bool = False) -> None:
         self._held = held
-        self._aliasing = None
         self._session = session
-        # A tracked tensor was computed from a PyTorch tensor that requires a gradient.
-        self._is_tracked = bool(sources and _autograd.tracked(sources))
-        if type(held) is Value:
-            held.holders.append(weakref.ref(self))
-            if current.trace is not None:
-                current.trace.note_sources(sources)
+        self._is_scalar = is_scalar
+        # A view has the tensor that it was taken from here, whose next two attributes count for it too.
+        self._base: Tensor | None = None
+        self._refusal: Callable[[], Error] | None = None
+        self._has_gradient = bool(_autograd.tracked(sources))
+        if current.trace is not None:
+            current.trace.note_sources(sources)
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -91,7 +104,8 @@ class Tensor(TensorBase):
 
     def numpy(self) -> Array:
         """Waits for the values, and brings them here."""
-        return receive(self._handle("read values").download())
+        refuse_while_tracing("read values")
+        return receive(self._session.lease.download([self._held])[0])
 
     def torch(self) -> Any:
         """Waits for the values, and brings them here as a PyTorch tensor."""
@@ -108,19 +122,18 @@ class Tensor(TensorBase):
         return self.numpy().tolist()
 
     def wait(self) -> Tensor:
-        """Waits for the command that last wrote the tensor, and raises its error."""
-        self._handle("wait").wait()
+        """Waits for the operation that last wrote the tensor, and raises its error."""
+        refuse_while_tracing("wait")
+        self._session.lease.wait(self._held)
         return self
 
     def assign(self, values: ArrayLike) -> Tensor:
         """Overwrites the tensor with values that broadcast to it. They may be rounded, and must lose nothing else."""
-        _views.check_writable(self)
+        self._check_writable()
         source = _promotion.assigned(self._session, unwrapped(values), self._held.dtype)
         if not _indexing.broadcasts(source.shape, self.shape):
             raise ShapeError(f"values of shape {source.shape} do not fit in a tensor of shape {self.shape}")
-        if isinstance(source, np.ndarray) or source.shape != self.shape:
-            source = self._session.apply("Expand", [source], shape=self.shape)
-        self._held = self._session.overwrite(self._held, source)
+        self._session.write(self._held, source)
         self._note_write([values])
         return self
 
@@ -133,8 +146,11 @@ class Tensor(TensorBase):
         return self._converted("Identity")
 
     def reshape(self, *shape: int | Sequence[int]) -> Tensor:
-        """Gives the values another shape. One extent may be -1."""
-        return _views.mark_view(self._reshaped(_indexing.whole_numbers(shape)), self)
+        """Gives the values another shape. One extent may be -1. It is a view unless the elements must move."""
+        extents = _indexing.new_shape(self.shape, shape)
+        if self._held.reshaped(extents) is None:
+            return self._derived("Reshape", shape=extents, allowzero=True)
+        return self._view(lambda held: self._session.reshaped(held, extents))
 
     def transpose(self, *axes: int | Sequence[int] | None) -> Tensor:
         """Puts the axes in this order, or reverses them."""
@@ -142,8 +158,7 @@ class Tensor(TensorBase):
         order = range(self.ndim)[::-1] if is_reversal else _indexing.whole_numbers(axes)
         if len(order) != self.ndim:
             raise ShapeError(f"{len(order)} axes were given for a tensor of {self.ndim} dimensions; name each once")
-        perm = tuple(_indexing.axis_in(axis, self.ndim) for axis in order)
-        return _views.mark_view(self._apply("Transpose", perm=perm), self)
+        return self._view(lambda held: held.permuted([_indexing.axis_in(axis, self.ndim) for axis in order]))
 
     def swapaxes(self, first: int, second: int) -> Tensor:
         """Exchanges two axes."""
@@ -185,7 +200,7 @@ class Tensor(TensorBase):
     def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
         """The first position of the largest value along an axis, or among all elements."""
         if axis is None:
-            return self._reshaped((-1,)).argmax(0)._reshaped((1,) * self.ndim if keepdims else ())
+            return self.reshape(-1).argmax(0).reshape((1,) * self.ndim if keepdims else ())
         numbers = self._cast(np.int8) if self._held.dtype == "bool" else self
         return numbers._apply("ArgMax", axis=_indexing.axis_in(axis, self.ndim), keepdims=keepdims)
 
@@ -196,27 +211,29 @@ class Tensor(TensorBase):
     def cumsum(self, axis: int | None = None, dtype: Any = None) -> Tensor:
         """Running sums along an axis, or over all elements."""
         if axis is None:
-            return self._reshaped((-1,)).cumsum(0, dtype)
+            return self.reshape(-1).cumsum(0, dtype)
         sums = self._cast(dtype)._summable()._apply("CumSum", axis=_indexing.axis_in(axis, self.ndim))
         return sums._cast(dtype)
 
     def __getitem__(self, key: Any) -> Tensor:
-        """Takes numbers, slices, ``None`` and ``...``, or one array or tensor of indices among slices."""
-        subscript = _indexing.parse(key, self.shape)
-        result = self
-        if subscript.cuts:
-            axes, starts, ends, steps = zip(*subscript.cuts, strict=True)
-            result = result._apply("Slice", axes=axes, starts=starts, ends=ends, steps=steps)
-        if result.shape != tuple(subscript.shape):
-            result = result._reshaped(tuple(subscript.shape))
-        if subscript.gather:
-            return result._gathered(*subscript.gather)
-        if result is self:
-            result = self.copy()
-        return _views.mark_element(result, self) if subscript.is_element else _views.mark_view(result, self)
+        """Takes what NumPy takes. A mask on the device waits, since its values decide the result's shape."""
+        base = self._viewable()
+        subscript = base._subscript(key)
+        if not subscript.is_view:
+            return computed(self._session, subscript.gather(), [self])
+        if not subscript.is_element:
+            return base._sharing(subscript.view)
+        element = computed(self._session, self._session.copy(subscript.view), [self])
+        element._refusal = _element_write
+        return element
 
-    def __setitem__(self, key: Any, values: Any) -> NoReturn:
-        raise DTypeError("a part of a tensor cannot be assigned to; assign() the whole, or use telegpu.op('Assign')")
+    def __setitem__(self, key: Any, values: ArrayLike) -> None:
+        """Overwrites a part with values that broadcast to it, and converts them as NumPy does."""
+        if self._is_scalar:
+            raise DTypeError("a computed number is a scalar, as in NumPy, and has no part to assign to; copy it first")
+        self._check_writable()
+        self._subscript(key).write(_promotion.stored(self._session, unwrapped(values), self._held.dtype))
+        self._note_write([values])
 
     __add__, __radd__, __iadd__ = _operator("Add")
     __sub__, __rsub__, __isub__ = _operator("Sub")
@@ -285,7 +302,7 @@ class Tensor(TensorBase):
         return format(self.item(), spec)
 
     def __repr__(self) -> str:
-        place = "in a graph function" if isinstance(self._held, Value) else f"on {self.device}"
+        place = "in a graph function" if self._held.awaits_function else f"on {self.device}"
         return f"<telegpu.Tensor {self.dtype} {self.shape} {place}>"
 
     def __reduce__(self) -> NoReturn:
@@ -306,18 +323,40 @@ class Tensor(TensorBase):
             raise DTypeError(f"the device has no {function.__module__}.{function.__name__}; call numpy() first")
         return NUMPY_FUNCTIONS[function](*args, **kwargs)
 
-    def _handle(self, action: str) -> _native.Handle:
-        refuse_while_tracing(action)
-        if not isinstance(self._held, _native.Handle):
-            raise has_no_values(self._held)
-        return self._held
+    @property
+    def _is_tracked(self) -> bool:
+        """Whether its memory holds anything that was computed from a PyTorch tensor which requires a gradient."""
+        return self._owner._has_gradient
+
+    @property
+    def _owner(self) -> Tensor:
+        return self if self._base is None else self._base
+
+    def _viewable(self) -> Tensor:
+        """A scalar never changes, so it shares its memory with nothing."""
+        return self._derived("Identity") if self._is_scalar else self
+
+    def _sharing(self, held: Handle) -> Tensor:
+        view = Tensor(self._session, held)
+        view._base = self._owner
+        return view
+
+    def _view(self, take: Callable[[Handle], Handle]) -> Tensor:
+        base = self._viewable()
+        view = base._sharing(take(base._held))
+        view._is_scalar = self._is_scalar and not view.shape
+        return view
+
+    def _subscript(self, key: Any) -> Subscript:
+        items = key if isinstance(key, tuple) else (key,)
+        return Subscript(self._session, self._held, tuple(map(unwrapped, items)))
 
     def _apply(self, op: str, **attributes: Any) -> Tensor:
-        return _views.mark_scalar(self._derived(op, **attributes))
+        return computed(self._session, self._session.apply(op, [self._held], **attributes), [self])
 
     def _converted(self, op: str, **attributes: Any) -> Tensor:
         """As in NumPy, a copy of a scalar is a scalar, and a copy of an array is an array."""
-        return self._apply(op, **attributes) if _views.is_scalar(self) else self._derived(op, **attributes)
+        return self._apply(op, **attributes) if self._is_scalar else self._derived(op, **attributes)
 
     def _derived(self, op: str, **attributes: Any) -> Tensor:
         """The result can be updated in place, even if it has no dimensions."""
@@ -336,31 +375,27 @@ class Tensor(TensorBase):
                 raise ShapeError(f"the product does not have the shape {self.shape}; use @ in place of @=")
         elif not _indexing.broadcasts(operand.shape, self.shape):
             raise ShapeError(f"values of shape {operand.shape} do not fit in a tensor of shape {self.shape}")
-        _views.check_writable(self)
-        self._held = self._session.update(self._held, op, operand)
+        self._check_writable()
+        steps = [step(op, [None, operand])]
+        if result != name or op == "MatMul":
+            steps = [step("Cast", [None], to=result), *steps, step("Cast", [None], to=name)]
+        self._session.update(self._held, steps)
         self._note_write([other])
         return self
 
+    def _check_writable(self) -> None:
+        """Every way to overwrite a tensor calls this before it, and `_note_write` after it."""
+        self._held.check_writable()
+        if refusal := self._owner._refusal:
+            raise refusal()
+
     def _note_write(self, sources: Iterable[Any]) -> None:
-        """Every way to overwrite a tensor calls `_views.check_writable` before it, and this after it."""
-        _views.note_write(self)
+        owner = self._owner
+        owner._has_gradient |= bool(_autograd.tracked(sources))
         if current.trace is not None:
             current.trace.note_sources(sources)
-        if _autograd.tracked(sources):
-            self._is_tracked = True
-
-    def _gathered(self, axis: int, given: Any) -> Tensor:
-        indices = operand_of(given)
-        # An empty list has no type of its own, and NumPy's default for it is a float.
-        is_empty_list = isinstance(given, list | tuple | range) and 0 in indices.shape
-        if is_empty_list or dtype_of(indices) in ("i8", "i16", *_dtypes.UNSIGNED):
-            indices = _promotion.converted(self._session, indices, "i64")
-        if dtype_of(indices) not in ("i32", "i64"):
-            raise DTypeError(f"indices are integers, not {dtype_of(indices)}; for a mask, use telegpu.where()")
-        return computed(self._session, self._session.apply("Gather", [self._held, indices], axis=axis), [self])
-
-    def _reshaped(self, extents: tuple[int, ...]) -> Tensor:
-        return self._apply("Reshape", shape=extents, allowzero=0 in extents)
+            if not owner._held.awaits_function:
+                current.trace.written[id(owner)] = owner
 
     def _axes(self, axis: Axes) -> tuple[int, ...]:
         given = range(self.ndim) if axis is None else _indexing.whole_numbers(axis)
@@ -386,9 +421,9 @@ class Tensor(TensorBase):
         return self._apply("BitwiseNot") if self._held.dtype in _dtypes.INTEGERS else -self
 
 
-def computed(session: Session, held: Resident, sources: Iterable[Any]) -> Tensor:
+def computed(session: Session, held: Handle, sources: Iterable[Any]) -> Tensor:
     """The result of an operation for which NumPy gives a scalar in place of an array of no dimensions."""
-    return _views.mark_scalar(Tensor(session, held, sources))
+    return Tensor(session, held, sources, not held.shape)
 
 
 def is_array(value: object) -> bool:
@@ -408,9 +443,9 @@ def session_of(values: Sequence[Any]) -> Session:
     for value in values:
         if isinstance(value, Tensor):
             return value._session
-    if current.session is None:
+    if current.trace is None:
         raise RequestError("no operand is on a device; put one there with gpu.tensor()")
-    return current.session
+    return current.trace.session
 
 
 def promoted(session: Session, values: Sequence[Any], in_floats: bool = False) -> list[Operand]:
@@ -438,7 +473,8 @@ def arithmetic(op: str, a: Any, b: Any) -> Tensor:
             op = "Mul"
             operands[1] = operands[0]
         elif right == 3 and current.trace is not None:
-            operands[1] = current.trace.constant(as_array(operands[1]))
+            op = "Mul"
+            operands[1] = session.apply("Mul", [operands[0], operands[0]])
     return computed(session, session.apply(op, operands), (a, b))
 
 
@@ -453,7 +489,4 @@ def factors(session: Session, a: Any, b: Any) -> list[Operand]:
 def matmul(a: ArrayLike, b: ArrayLike) -> Tensor:
     """The product ``a @ b``, as ``numpy.matmul`` has it, but int8 gives i32. `Client.gemm` has more settings."""
     session = session_of((a, b))
-    left, right = factors(session, a, b)
-    if current.trace is not None:
-        return computed(session, current.trace.record("MatMul", [left, right], {}), (a, b))
-    return computed(session, session.lease.queue_gemm([session.to_queue(left), session.to_queue(right)], None), (a, b))
+    return computed(session, session.apply("MatMul", factors(session, a, b)), (a, b))

@@ -1,20 +1,19 @@
-"""Runs a graph function's Python once, and keeps what it did."""
+"""The arguments and the results of a graph function's Python."""
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from . import _dtypes, _native, _trees, _views
-from ._errors import GraphError
-from ._session import Session, current
-from ._tensor import Tensor, is_array, operand_of
-from ._trace import Trace, literal_of
-from ._values import Aliasing, Operand, dtype_of
+from . import _dtypes, _trees
+from ._errors import GraphError, _host_state
+from ._tensor import Tensor, is_array
+
+array_argument_write = functools.partial(_host_state, "an argument of the graph function")
 
 
 class Arguments:
@@ -47,7 +46,8 @@ class Arguments:
         finally:
             # An array that the function returns or keeps is an ordinary tensor from here on.
             for tensor in self._arrays:
-                tensor._aliasing = None
+                tensor._refusal = None
+                tensor._is_scalar = False
             self._arrays.clear()
             self._copies.clear()
 
@@ -57,7 +57,8 @@ class Arguments:
                 return value
             tensor = self._stand_in(name, value)
             if not isinstance(value, Tensor):
-                tensor._aliasing = Aliasing(is_scalar=isinstance(value, np.generic), is_host_array=True)
+                tensor._refusal = array_argument_write
+                tensor._is_scalar = isinstance(value, np.generic)
                 self._arrays.append(tensor)
             return tensor
         if not _trees.is_container(value):
@@ -81,42 +82,6 @@ def _contents(container: Any) -> list[Any]:
 
 def _are_same(first: list[Any], second: list[Any]) -> bool:
     return len(first) == len(second) and all(map(operator.is_, first, second))
-
-
-class Recording:
-    """A trace, and the inputs that the call's arguments became."""
-
-    def __init__(self, session: Session, trace: Trace, copies_tensors: bool) -> None:
-        self.session = session
-        self.trace = trace
-        self.given: dict[str, Operand] = {}
-        """The arguments that the function got a stand-in for, by the names of their inputs."""
-        self._copies_tensors = copies_tensors
-
-    def stand_in(self, name: str, value: Any) -> Tensor:
-        if isinstance(value, Tensor) and not self._copies_tensors:
-            if isinstance(value._held, _native.Handle):
-                self.trace.capture(value._held, name)
-            if _views.is_scalar(value):
-                self.trace.scalar_arguments.add(value._held)
-            return value
-        operand = operand_of(value)
-        declared = self.trace.input(name, dtype_of(operand), operand.shape)
-        self.given[declared.name] = operand
-        if isinstance(operand, np.ndarray) and not self._copies_tensors:
-            declared.literal = literal_of(operand)
-        # A frozen function looks at the arguments of each call for a gradient, so it must not keep those of the first.
-        return Tensor(self.session, declared, [] if self._copies_tensors else [value])
-
-    @contextlib.contextmanager
-    def active(self) -> Iterator[None]:
-        try:
-            current.trace = self.trace
-            current.session = self.session
-            yield
-        finally:
-            current.trace = None
-            current.session = None
 
 
 def split_result(result: Any) -> tuple[_trees.Tree, list[Any]]:

@@ -1,0 +1,98 @@
+//! Arrays on the device, as Python holds them.
+
+use std::sync::Arc;
+
+use pyo3::prelude::*;
+use pyo3::types::PyTuple;
+use telegpu_client::TensorSpec;
+use telegpu_recorder::{Array, Layout, Operand};
+
+use crate::engine::{Engine, ForkGuarded};
+use crate::error::Result;
+use crate::host::Host;
+
+/// An array on the device. Its methods give views, and record nothing.
+#[pyclass(frozen, module = "telegpu._native")]
+pub struct Handle {
+    array: ForkGuarded<Array>,
+    spec: TensorSpec,
+}
+
+#[pymethods]
+impl Handle {
+    #[getter]
+    fn dtype(&self) -> &'static str {
+        self.spec.dtype().name()
+    }
+
+    #[getter]
+    fn shape<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
+        PyTuple::new(py, self.spec.shape())
+    }
+
+    /// Whether it is all of its memory, in that memory's own shape.
+    #[getter]
+    fn is_whole(&self) -> Result<bool> {
+        Ok(self.array()?.is_whole())
+    }
+
+    /// Whether a graph function made it whose graph has not run.
+    #[getter]
+    fn awaits_function(&self) -> Result<bool> {
+        Ok(self.array()?.awaits_function())
+    }
+
+    fn check_writable(&self) -> Result<()> {
+        Ok(self.array()?.check_writable()?)
+    }
+
+    /// Each cut is an axis, a start, a count and a step.
+    fn sliced(&self, cuts: Vec<(usize, u64, u64, i64)>) -> Result<Self> {
+        let cut = |layout: Layout, (axis, start, count, step)| layout.slice(axis, start, count, step);
+        self.view(cuts.into_iter().try_fold(self.array()?.layout().clone(), cut)?)
+    }
+
+    fn permuted(&self, order: Vec<usize>) -> Result<Self> {
+        self.view(self.array()?.layout().permute(&order)?)
+    }
+
+    fn broadcast(&self, shape: Vec<u64>) -> Result<Self> {
+        self.view(self.array()?.layout().broadcast(&shape)?)
+    }
+
+    /// Gives `None` if the elements would have to be copied.
+    fn reshaped(&self, shape: Vec<u64>) -> Result<Option<Self>> {
+        self.array()?.layout().reshape(&shape)?.map(|layout| self.view(layout)).transpose()
+    }
+}
+
+impl Handle {
+    pub fn new(array: Array, engine: &Arc<Engine>) -> Self {
+        Self { spec: array.spec().clone(), array: ForkGuarded::new(array, engine) }
+    }
+
+    pub fn all(arrays: Vec<Array>, engine: &Arc<Engine>) -> Vec<Self> {
+        arrays.into_iter().map(|array| Self::new(array, engine)).collect()
+    }
+
+    pub fn array(&self) -> Result<&Array> {
+        Ok(self.array.get()?.0)
+    }
+
+    fn view(&self, layout: Layout) -> Result<Self> {
+        let (array, engine) = self.array.get()?;
+        Ok(Self::new(array.view(layout), engine))
+    }
+}
+
+/// Makes an operand from a [`Handle`] or a [`Host`].
+pub fn operand(object: &Bound<PyAny>) -> Result<Operand> {
+    match object.cast_exact::<Handle>() {
+        Ok(handle) => Ok(Operand::Array(handle.get().array()?.clone())),
+        Err(_) => Ok(Operand::Host(object.cast_exact::<Host>().map_err(PyErr::from)?.get().0.clone())),
+    }
+}
+
+pub fn operands(objects: &[Bound<PyAny>]) -> Result<Vec<Operand>> {
+    objects.iter().map(operand).collect()
+}

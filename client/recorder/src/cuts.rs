@@ -1,0 +1,65 @@
+//! Decides where a long run of operations is cut into launches.
+//!
+//! Only the operations decide, and never a clock. A cut falls where the latest operations are the same as at an earlier point,
+//! so that each launch of a loop has whole turns of it, and is the same graph as the one before.
+
+use std::hash::BuildHasher;
+
+use foldhash::quality::FixedState;
+
+use crate::program::{Kind, Value};
+
+/// With fewer values, the cost of a launch would show beside that of recording them.
+const FEWEST_VALUES: usize = 256;
+const MOST_VALUES: usize = 4096;
+/// A tape keeps the uploads that it reads, so this bounds what a program that has dropped them still holds.
+const MOST_UPLOADED_BYTES: u64 = 16 << 20;
+/// The history covers eight operations, with this many bits for each.
+const BITS_PER_OPERATION: u32 = 8;
+
+#[derive(Default)]
+pub(crate) struct Cuts {
+    history: u64,
+    history_at_start: u64,
+    /// The history at the first point where a cut was allowed. It finds a loop that began after the tape did.
+    landmark: Option<u64>,
+    seen_values: usize,
+    pub uploaded_bytes: u64,
+    words: Vec<u64>,
+}
+
+impl Cuts {
+    /// Takes in the values that are new since the last call, and says whether to cut behind them.
+    pub fn is_due(&mut self, values: &[Value]) -> bool {
+        if !self.take_in(values) {
+            return false;
+        }
+        if values.len() >= MOST_VALUES || self.uploaded_bytes > MOST_UPLOADED_BYTES {
+            return true;
+        }
+        if values.len() < FEWEST_VALUES {
+            return false;
+        }
+        let is_at_landmark = self.landmark == Some(self.history);
+        self.landmark.get_or_insert(self.history);
+        is_at_landmark || self.history == self.history_at_start
+    }
+
+    /// Starts over for a new tape, after the one that had these values.
+    pub fn restart(&mut self, values: &[Value]) {
+        self.take_in(values);
+        *self = Self { history: self.history, history_at_start: self.history, ..Self::default() };
+    }
+
+    fn take_in(&mut self, values: &[Value]) -> bool {
+        let new = &values[self.seen_values..];
+        // What is an input depends on where the last cut fell, so it must not decide the next.
+        for value in new.iter().filter(|value| !matches!(value.kind, Kind::Input(..))) {
+            self.words.clear();
+            value.describe(&mut self.words);
+            self.history = (self.history << BITS_PER_OPERATION) ^ FixedState::default().hash_one(&self.words);
+        }
+        self.seen_values = values.len();
+        !new.is_empty()
+    }
+}
