@@ -7,7 +7,7 @@ use telegpu_client::DType::{self, BF16, F16, F32, F64, I64};
 use telegpu_client::{Client, GraphBuilder, Tensor, Value};
 
 use crate::child::Child;
-use crate::{Bench, median, report};
+use crate::{Bench, geometric_mean, median, report};
 
 const REPEATS: u32 = 20;
 const SQUARE: &[u64] = &[8192, 8192];
@@ -117,7 +117,7 @@ pub async fn run(bench: &Bench) -> Result<()> {
         report(&format!("`{}` of {shape} {}", case.name, case.dtype), measured, "≤ 1.5×", ratio <= 1.5);
         ratios.push(ratio);
     }
-    let mean = (ratios.iter().map(|ratio| ratio.ln()).sum::<f64>() / ratios.len() as f64).exp();
+    let mean = geometric_mean(&ratios);
     report(
         &format!("the geometric mean of these {}", ratios.len()),
         format!("{mean:.2}×"),

@@ -23,10 +23,12 @@ impl Child {
 
     /// One of `scripts/`, under `$PYTHON` or `python3`.
     pub fn python(script: &str) -> Result<Self> {
-        Self::start(
-            Command::new(std::env::var("PYTHON").unwrap_or("python3".into()))
-                .arg(format!("scripts/{script}")),
-        )
+        Self::python_with(script, &[])
+    }
+
+    pub fn python_with(script: &str, arguments: &[&str]) -> Result<Self> {
+        let python = std::env::var("PYTHON").unwrap_or("python3".into());
+        Self::start(Command::new(python).arg(format!("scripts/{script}")).args(arguments))
     }
 
     pub fn ask(&mut self, question: &str) -> Result<f64> {

@@ -25,6 +25,7 @@ mod process;
 mod python;
 mod sharing;
 mod soak;
+mod tensors;
 mod text;
 mod throughput;
 mod transfers;
@@ -41,7 +42,7 @@ use telegpu_client::{Client, DType, GraphBuilder, GraphDef, HostTensor, Options,
 
 use process::{Daemon, command};
 
-const PARTS: &str = "latency far idle pipeline clients cached throughput transfers steady upload graphs arrays bert qwen3 shapes models text vision images files python fairness bystander beside scratch recovery soak gate search";
+const PARTS: &str = "latency far idle pipeline clients cached throughput transfers steady upload graphs arrays bert qwen3 shapes models text vision images files python tensors fairness bystander beside scratch recovery soak gate search";
 
 static HAS_MISSED: AtomicBool = AtomicBool::new(false);
 
@@ -134,6 +135,7 @@ async fn run(part: &str) -> Result<()> {
         "images" => vision::served().await,
         "files" => files::run(&bench().await?),
         "python" => python::run(&bench().await?).await,
+        "tensors" => tensors::run(&bench().await?),
         "fairness" => sharing::fairness().await,
         "bystander" => sharing::bystander().await,
         "beside" => long_graphs::beside().await,
@@ -168,6 +170,10 @@ fn square_gemm(dtype: DType, size: u64) -> GraphDef {
     let operands = ["a", "b"].map(|name| graph.input(name, dtype, [size, size]));
     graph.op("Gemm", operands).output("c");
     graph.definition()
+}
+
+fn geometric_mean(values: &[f64]) -> f64 {
+    (values.iter().map(|value| value.ln()).sum::<f64>() / values.len() as f64).exp()
 }
 
 fn median(values: Vec<f64>) -> f64 {

@@ -1,7 +1,5 @@
 //! The installed Python package against the Rust client, on one server. They take turns, so that both meet the same machine.
 
-use std::process::Command;
-
 use anyhow::{Context, Result};
 use telegpu_client::{Client, DType};
 
@@ -16,9 +14,8 @@ const SIZE: u64 = 512;
 pub async fn run(bench: &Bench) -> Result<()> {
     for same_host in [false, true] {
         let gpu = connect(&bench.daemon.address, same_host).await?;
-        let mut command = Command::new(std::env::var("PYTHON").unwrap_or("python3".into()));
-        command.args(["scripts/python_client.py", &bench.daemon.address, &gpu.transport().to_string()]);
-        let python = &mut Child::start(&mut command)?;
+        let transport = gpu.transport().to_string();
+        let python = &mut Child::python_with("python_client.py", &[&bench.daemon.address, &transport])?;
 
         let launch = resident_launch(&gpu)?;
         let graph = gpu.build_graph(&square_gemm(DType::F32, SIZE))?;
