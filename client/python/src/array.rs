@@ -36,6 +36,11 @@ impl Handle {
         Ok(self.array()?.is_whole())
     }
 
+    #[getter]
+    fn is_contiguous(&self) -> Result<bool> {
+        Ok(self.array()?.layout().is_contiguous())
+    }
+
     /// Whether a graph function made it whose graph has not run.
     #[getter]
     fn awaits_function(&self) -> Result<bool> {

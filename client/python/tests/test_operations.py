@@ -221,3 +221,10 @@ def test_the_advice_leads_to_numpys_result(gpu):
         t.astype("f32") & t
     with pytest.raises(telegpu.DTypeError, match=r"no numpy\.linalg\.norm"):
         np.linalg.norm(t)
+
+
+@pytest.mark.parametrize("compare", [np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal])
+def test_u64_and_i64_are_compared_exactly(gpu, compare):
+    unsigned, signed = np.uint64([[0], [2**53 + 1], [2**64 - 1]]), np.int64([-1, 0, 2**53, 2**53 + 1])
+    assert compare(gpu.tensor(unsigned), signed).tolist() == compare(unsigned, signed).tolist()
+    assert compare(gpu.tensor(signed), gpu.tensor(unsigned)).tolist() == compare(signed, unsigned).tolist()

@@ -107,3 +107,25 @@ def test_a_loop_holds_few_of_the_tensors_that_it_drops(backend):
         for _ in range(40):
             total += gpu.tensor(np.ones(1 << 21, np.float32)).mean()
         assert total.item() == 40
+
+
+def test_a_loop_with_random_branches_settles_too(gpu):
+    def turns(x, branches):
+        for branch in branches:
+            x = x * 0.9 + 1 if branch else x * 0.5
+        return x
+
+    branches = np.random.default_rng(0).random(16_000) < 0.5
+    x = turns(gpu.zeros(1, "f64"), branches[:12_000])
+    graphs, _ = counts(gpu)
+    assert turns(x, branches[12_000:]).item() == turns(0.0, branches)
+    assert counts(gpu)[0] - graphs < 10
+
+
+def test_a_failed_tensor_is_mended_in_its_own_memory(backend):
+    with telegpu.local(backend, flags=["--max-user-memory", "32MiB"]) as gpu:
+        x = gpu.zeros(5 << 20).wait()
+        x[gpu.tensor([1 << 30])] = 0
+        gpu.synchronize()
+        x.assign(3)
+        assert x[:2].tolist() == x[-2:].tolist() == [3, 3]

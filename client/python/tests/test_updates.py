@@ -55,10 +55,28 @@ def test_a_view_and_its_base_see_each_others_writes(gpu, view):
         assert_array_equal(actual.numpy(), expected, strict=True)
 
 
+def test_a_write_to_what_a_number_on_the_device_picks_reaches_the_base(gpu):
+    def program(u):
+        at = u.sum(1).argmax()
+        row = u[at]
+        u += 1
+        row *= 2
+        u[at][1:] = 0
+        u[at] += 5
+        return u
+
+    start = np.arange(6.0).reshape(2, 3)
+    for function in (program, gpu.graph(program), gpu.graph(program, frozen=True)):
+        assert_array_equal(function(gpu.tensor(start)).numpy(), program(start.copy()))
+
+
 def test_what_numpy_cannot_write_is_refused(gpu):
     u = gpu.zeros((2, 2))
     for write, words in [
         (lambda: np.broadcast_to(u, (2, 2, 2)).assign(7), "read-only"),
+        (lambda: np.broadcast_to(u, (1, 2, 2))[0].assign(7), "read-only"),
+        (lambda: gpu.graph(lambda v: v.T.reshape(-1).assign(7), frozen=True)(u.T), "not contiguous"),
+        (lambda: u.astype("int8").__setitem__(0, np.int64(300)), "cannot take"),
         (lambda: u[0, 1].assign(7), "assign to the subscript"),
         (lambda: u.sum().__setitem__(..., 7), "scalar"),
         (lambda: u.__setitem__(0, [1, 2, 3]), "do not fit"),

@@ -16,9 +16,17 @@ const MOST_VALUES: usize = 4096;
 const MOST_UPLOADED_BYTES: u64 = 16 << 20;
 /// The history covers eight operations, with this many bits for each.
 const BITS_PER_OPERATION: u32 = 8;
+/// A program whose launches are new graphs so many times in a row does not repeat itself, as with random branches.
+const MOST_MISSES: u32 = 64;
+/// Its next launches are then so short that they do repeat. Each time that this happens, there are twice as many.
+const SHORT_VALUES: usize = 8;
+const FIRST_SHORT_LAUNCHES: u64 = 16_384;
 
 #[derive(Default)]
 pub(crate) struct Cuts {
+    misses: u32,
+    short_launches_left: u64,
+    short_spells: u32,
     history: u64,
     history_at_start: u64,
     /// The history at the first point where a cut was allowed. It finds a loop that began after the tape did.
@@ -37,6 +45,9 @@ impl Cuts {
         if values.len() >= MOST_VALUES || self.uploaded_bytes > MOST_UPLOADED_BYTES {
             return true;
         }
+        if self.short_launches_left > 0 {
+            return values.len() >= SHORT_VALUES;
+        }
         if values.len() < FEWEST_VALUES {
             return false;
         }
@@ -48,7 +59,19 @@ impl Cuts {
     /// Starts over for a new tape, after the one that had these values.
     pub fn restart(&mut self, values: &[Value]) {
         self.take_in(values);
-        *self = Self { history: self.history, history_at_start: self.history, ..Self::default() };
+        self.history_at_start = self.history;
+        self.landmark = None;
+        self.seen_values = 0;
+        self.uploaded_bytes = 0;
+    }
+
+    pub fn note_launch(&mut self, values: usize, is_new_graph: bool) {
+        self.short_launches_left = self.short_launches_left.saturating_sub(1);
+        self.misses = if is_new_graph && values >= FEWEST_VALUES { self.misses + 1 } else { 0 };
+        if self.misses == MOST_MISSES {
+            self.short_launches_left = FIRST_SHORT_LAUNCHES << self.short_spells.min(32);
+            self.short_spells += 1;
+        }
     }
 
     fn take_in(&mut self, values: &[Value]) -> bool {

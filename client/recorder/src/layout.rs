@@ -26,6 +26,10 @@ impl Layout {
 
     /// Whether the elements lie in their order, from the storage's first one on.
     pub(crate) fn is_dense(&self) -> bool {
+        self.offset == 0 && self.is_contiguous()
+    }
+
+    pub fn is_contiguous(&self) -> bool {
         let mut inner = 1;
         let follows_inner = |(&extent, &stride): (&u64, &i64)| {
             let follows = extent == 1 || stride == inner;
@@ -33,7 +37,7 @@ impl Layout {
             follows
         };
         let is_ordered = self.spec.shape().iter().zip(&self.strides).rev().all(follows_inner);
-        self.spec.elements() == 0 || (self.offset == 0 && is_ordered)
+        self.spec.elements() == 0 || is_ordered
     }
 
     /// Takes `count` elements along an axis, from `start` on.

@@ -416,7 +416,10 @@ impl State {
             self.cuts.restart(&self.tape.values);
             let call = std::mem::replace(&mut self.tape, Tape::new(Purpose::Plain, owner)).finish();
             if !call.is_empty() {
+                let values = call.program.values.len();
+                let graphs = self.flights.graphs.created;
                 self.flights.send_plain(call, matches!(next, Next::Waits | Next::Commits));
+                self.cuts.note_launch(values, self.flights.graphs.created > graphs);
             }
         }
         match next {

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use telegpu_graph::ops::Op;
 use telegpu_graph::{Error, Result};
 
@@ -71,8 +71,11 @@ fn pieces(program: &Program) -> BTreeMap<Id, Vec<Id>> {
     // For each value, this has the piece of its readers, or the value itself once they are in several.
     let mut wanted_by = HashMap::from_iter(program.outputs.iter().map(|&output| (output, output)));
     let mut pieces = BTreeMap::<Id, Vec<Id>>::new();
-    for (id, value) in values.iter().enumerate().rev().filter(|&(id, value)| is_live[id] && !value.is_given())
-    {
+    let outputs = HashSet::from_iter(&program.outputs);
+    for (id, value) in values.iter().enumerate().rev().filter(|&(id, _)| is_live[id]) {
+        if value.is_given() || (is_one_number(value, values) && !outputs.contains(&id)) {
+            continue;
+        }
         let may_join = |&root: &Id| {
             let mut conflicts = value.operands().filter_map(|operand| writes.get(&operand)).flatten();
             matches!(values[root].kind, Kind::Store(_)) && !conflicts.any(|write| (id..root).contains(write))
@@ -97,6 +100,11 @@ fn pieces(program: &Program) -> BTreeMap<Id, Vec<Id>> {
     pieces
 }
 
+/// Each piece that reads such a broadcast has its own, which takes no memory.
+fn is_one_number(value: &Value, values: &[Value]) -> bool {
+    matches!(value.kind, Kind::View(_)) && matches!(values[value.operand(0)].kind, Kind::Number(_))
+}
+
 fn is_elementwise(value: &Value) -> bool {
     match &value.kind {
         Kind::Operation(operation) => matches!(operation.op(), Op::Elementwise(_) | Op::Cast(_)),
@@ -119,13 +127,7 @@ fn launch(
             value =
                 Value::new(value.spec.clone(), Kind::Operation(Operation::identity()), [value.operand(1)]);
         }
-        value
-            .operands
-            .iter_mut()
-            .flatten()
-            .for_each(|operand| *operand = piece.import(*operand, values, sources));
-        piece.ids.insert(id, piece.values.len());
-        piece.values.push(value);
+        piece.add(id, value, values, sources);
     }
     // Each result is paired with the value whose memory it fills.
     let results = match values[root].kind {
@@ -154,14 +156,23 @@ fn launch(
 
 impl Piece {
     fn import(&mut self, id: Id, values: &[Value], sources: &HashMap<Id, Source>) -> Id {
-        *self.ids.entry(id).or_insert_with(|| {
-            let mut value = values[id].clone();
-            if let Some(source) = sources.get(&id) {
-                value = Value::new(value.spec, Kind::Input(self.inputs.len(), None), []);
-                self.inputs.push(source.clone());
-            }
-            self.values.push(value);
-            self.values.len() - 1
-        })
+        if let Some(&own) = self.ids.get(&id) {
+            return own;
+        }
+        let mut value = values[id].clone();
+        if let Some(source) = sources.get(&id) {
+            value = Value::new(value.spec, Kind::Input(self.inputs.len(), None), []);
+            self.inputs.push(source.clone());
+        }
+        self.add(id, value, values, sources)
+    }
+
+    fn add(&mut self, id: Id, mut value: Value, values: &[Value], sources: &HashMap<Id, Source>) -> Id {
+        for operand in value.operands.iter_mut().flatten() {
+            *operand = self.import(*operand, values, sources);
+        }
+        self.ids.insert(id, self.values.len());
+        self.values.push(value);
+        self.values.len() - 1
     }
 }

@@ -132,7 +132,8 @@ impl Tape {
             );
         }
         let stretched = Layout::dense(source.spec().clone()).broadcast(target.spec().shape())?;
-        if matches!(source, Operand::Array(source) if source.is_same_view(target)) {
+        let is_itself = matches!(source, Operand::Array(source) if source.is_same_view(target));
+        if is_itself || target.spec().elements() == 0 {
             return Ok(());
         }
         let mut value = self.read(source)?;

@@ -198,3 +198,18 @@ def _scalar_state() -> Error:
         "an argument of the graph function is a computed number, which like a NumPy scalar cannot be updated in place; "
         "make state with gpu.tensor(value), or write `a = a + b` for a new value"
     )
+
+
+def _element_write() -> Error:
+    return RequestError("an element that was read is a copy, as in NumPy; assign to the subscript, as in x[0, 1] = 7")
+
+
+def _broadcast_write() -> Error:
+    return RequestError("a broadcast tensor is read-only; write to a copy()")
+
+
+def _rearranged_write() -> Error:
+    return GraphError(
+        "a frozen function cannot write to a reshape of an argument that is not contiguous, since it cannot tell "
+        "whether that is a view; pass a copy(), write to a copy(), or leave out frozen=True"
+    )

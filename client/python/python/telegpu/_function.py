@@ -91,7 +91,7 @@ class Function(Generic[R]):
         held = [value._held for value in args if type(value) is Tensor]
         if held and len(held) == len(args) and not kwargs:
             session = args[0]._session
-            signature = [(each.dtype, each.shape) for each in held]
+            signature = [(each.dtype, each.shape, each.is_contiguous) for each in held]
             known = self._frozen.get((session, None, _autograd.is_disabled(), *signature))
             if known is not None and not known.written_arguments and not known.written_tensors:
                 return cast("R", known.tensors(session, known.function.launch(held), [*args, *_markers(known.sources)]))
@@ -187,7 +187,7 @@ class Function(Generic[R]):
                 raise array_argument_write()
             if tensor._is_scalar:
                 raise _scalar_state()
-            tensor._check_writable()
+            tensor._prepare_write()
         sources = [*call.leaves, *_markers(frozen.sources)]
         results = frozen.function.launch(list(map(call.send, operands)))
         for tensor in [*written, *frozen.written_tensors]:
@@ -199,7 +199,7 @@ class Function(Generic[R]):
     def _freeze(self, call: _Call) -> tuple[_Frozen, list[Operand]]:
         """Finds or makes the graph for these types, shapes and plain values. It comes with the arguments' operands."""
         operands = [operand_of(leaf) for leaf in call.leaves]
-        signature = [(dtype_of(operand), operand.shape) for operand in operands]
+        signature = [(dtype_of(operand), operand.shape, _is_contiguous(operand)) for operand in operands]
         # A run under `no_grad()` does not show what depends on a gradient, so it cannot stand for one outside it.
         key: Hashable = call.session, call.tree, _autograd.is_disabled(), *signature
         try:
@@ -218,13 +218,17 @@ class Function(Generic[R]):
 
         def stand_in(name: str, value: Any) -> Tensor:
             operand = operand_of(value)
+            held = trace.tape.parameter(name, dtype_of(operand), operand.shape)
+            if not _is_contiguous(operand):
+                trace.rearranged.add(held)
             # It has no sources, since each call looks at its own arguments for a gradient.
-            return Tensor(session, trace.tape.parameter(name, dtype_of(operand), operand.shape))
+            return Tensor(session, held)
 
         with trace.active():
             tree, leaves = split_result(self._run_python(stand_in, call.args, call.kwargs))
             trace.tape.results([session.to_queue(operand_of(leaf)) for leaf in leaves])
         trace.note_sources(leaves)
+        trace.rearranged.clear()
         scalars = [isinstance(leaf, Tensor) and leaf._is_scalar for leaf in leaves]
         del leaves
         if trace.tape.has_live_arrays():
@@ -252,6 +256,11 @@ def _keeping_effects(call: _Call, trace: Trace, updates: bool) -> Iterator[None]
             if not call.gives_tensors:
                 call.session.lease.synchronize()
         raise
+
+
+def _is_contiguous(operand: Operand) -> bool:
+    """An array counts as contiguous, since no write can reach it."""
+    return not isinstance(operand, _native.Handle) or operand.is_contiguous
 
 
 def _markers(results: list[Any]) -> list[Any]:

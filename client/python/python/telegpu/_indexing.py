@@ -45,3 +45,8 @@ def new_shape(old: tuple[int, ...], given: Any) -> tuple[int, ...]:
     if -1 in shape or math.prod(shape) != math.prod(old):
         raise ShapeError(f"{old} cannot be reshaped to {wanted}; the count of elements must stay, and decide any -1")
     return extents_of(shape)
+
+
+def regroups(old: tuple[int, ...], new: tuple[int, ...]) -> bool:
+    """Whether the shapes differ in more than their axes of one element."""
+    return [extent for extent in old if extent != 1] != [extent for extent in new if extent != 1]

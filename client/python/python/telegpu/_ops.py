@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from . import _dtypes, _indexing
 from ._arrays import as_array, dtype_of, is_torch
-from ._errors import ShapeError, _host_state
+from ._errors import ShapeError, _broadcast_write, _host_state
 from ._session import operation
 from ._tensor import Tensor, arithmetic, combine, computed, operand_of, promoted, session_of
 from ._writes import overwritten
@@ -245,4 +245,6 @@ def broadcast_to(x: Tensor, shape: int | Sequence[int]) -> Tensor:
     """Repeats a tensor to fill a shape. The result is a view that cannot be written."""
     extents = _indexing.extents_of(shape)
     tensor = x if isinstance(x, Tensor) else combine("Identity", x)
-    return tensor._view(lambda held: held.broadcast(extents))
+    view = tensor._view(lambda held: held.broadcast(extents))
+    view._refusal = _broadcast_write
+    return view

@@ -60,6 +60,18 @@ def plan(op: str, values: Sequence[Any]) -> tuple[str, str, list[Untyped]]:
     return op, name, operands
 
 
+def compared_exactly(session: Session, op: str, operands: Sequence[Untyped]) -> Handle | None:
+    """Compares u64 with signed integers, whose common type f64 would round them. For any other case it gives None."""
+    names = [None if isinstance(each, int | float) else dtype_of(each) for each in operands]
+    if op not in _COMPARISONS or "u64" not in names or not {"i8", "i16", "i32", "i64"}.intersection(names):
+        return None
+    signed = 1 - names.index("u64")
+    is_negative = session.apply("Less", [converted(session, operands[signed], "i64"), np.array(0, np.int64)])
+    if_negative = np.array(op.startswith("Greater" if signed else "Less"))
+    otherwise = session.apply(op, [converted(session, each, "u64") for each in operands])
+    return session.apply("Where", [is_negative, if_negative, otherwise])
+
+
 def _is_beyond(number: Untyped, operands: Sequence[Untyped]) -> bool:
     """Whether it is a Python integer outside the range of an operand's integer type."""
     if type(number) is not int:
@@ -118,6 +130,8 @@ def stored(session: Session, values: Any, name: str) -> Operand:
     """Converts values as NumPy does when they are assigned to a subscript, which also cuts off a fraction."""
     if isinstance(values, Handle):
         return session.cast(values, name)
+    if isinstance(values, np.integer | np.floating):
+        values = values.item()
     if type(values) not in (*_NUMBERS, list, tuple):
         return converted(session, as_array(values), name)
     try:

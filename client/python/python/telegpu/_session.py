@@ -47,6 +47,8 @@ class Trace:
         self.tape = session.lease.trace(is_frozen)
         self.scalar_arguments: set[_native.Handle] = set()
         """What the arguments hold that NumPy would give as scalars."""
+        self.rearranged: set[_native.Handle] = set()
+        """A frozen function's stand-ins are contiguous, and these stand for arguments that are not."""
         self.sources: dict[int, Any] = {}
         """For a frozen trace, the tensors from outside through which a gradient would flow, by their ids."""
         self.written: dict[int, Any] = {}

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-import os
-import sys
-from types import EllipsisType, FrameType
+from types import EllipsisType
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -14,13 +12,11 @@ import numpy as np
 from . import _dtypes, _indexing
 from ._arrays import Operand, as_array, dtype_of, receive
 from ._errors import DTypeError, OutOfRangeError, ShapeError
+from ._lines import callers_line
 from ._native import Handle
 from ._session import Session, operation, refuse_while_tracing, step
 
 _Item: TypeAlias = int | slice | EllipsisType | Operand | None
-
-# A node's name may have 256 bytes, and a character takes up to four.
-_LONGEST_FILE_NAME = 48
 
 
 class _Pick(NamedTuple):
@@ -65,7 +61,7 @@ class Subscript:
     def gather(self) -> Handle:
         """Copies the picked elements."""
         merged = self._session.reshaped(self.view, (*self._before, math.prod(self._extents), *self._after))
-        return self._session.apply("Gather", [merged, self._positions()], _callers_line(), axis=len(self._before))
+        return self._session.apply("Gather", [merged, self._positions()], callers_line(), axis=len(self._before))
 
     def write(self, values: Operand) -> None:
         """Overwrites the selected elements with values of their type."""
@@ -135,14 +131,12 @@ class Subscript:
             return indices[0] if dtype_of(indices[0]) in ("i32", "i64") else self._as_i64(indices[0])
 
         position: Operand = _number(0)
-        is_outside: Operand = np.array(False)
-        for index, size in zip(map(self._as_i64, indices), map(_number, extents), strict=True):
-            wrapped = apply("Where", [apply("Less", [index, _number(0)]), apply("Add", [index, size]), index])
-            is_outside = apply("Or", [is_outside, apply("Less", [wrapped, _number(0)])])
-            is_outside = apply("Or", [is_outside, apply("GreaterOrEqual", [wrapped, size])])
-            position = apply("Add", [apply("Mul", [position, size]), wrapped])
-        # An index past the end of its own axis would otherwise pick from the next row.
-        return apply("Where", [is_outside, _number(math.prod(extents)), position])
+        for index, extent in zip(indices, extents, strict=True):
+            # Picking from the counting numbers checks an index against its own axis, and wraps a negative one.
+            counting = apply("Range", [_number(0), _number(extent), _number(1)])
+            checked = apply("Gather", [counting, self._as_i64(index)], callers_line())
+            position = apply("Add", [apply("Mul", [position, _number(extent)]), checked])
+        return position
 
     def _nonzero(self, mask: Operand) -> Operand:
         if isinstance(mask, np.ndarray):
@@ -163,7 +157,7 @@ class Subscript:
 
     def _scatter(self, values: Operand) -> None:
         session = self._session
-        line = _callers_line()
+        line = callers_line()
         positions = self._positions()
         shape = (*self._before, *positions.shape, *self._after)
         values = self._fitted(values, shape)
@@ -240,12 +234,3 @@ def _number(value: int) -> Operand:
 
 def _moved_first(held: Handle, start: int, count: int) -> Handle:
     return held.permuted([*range(start, start + count), *range(start), *range(start + count, len(held.shape))])
-
-
-def _callers_line() -> str:
-    """Names a node after the line that asked for it, since a bad index on the device raises only later."""
-    frame: FrameType = sys._getframe()
-    while frame.f_back is not None and frame.f_globals.get("__package__") == __package__:
-        frame = frame.f_back
-    name = os.path.basename(frame.f_code.co_filename)[-_LONGEST_FILE_NAME:]
-    return f"{name.encode(errors='replace').decode()}:{frame.f_lineno}"

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from . import _autograd, _dtypes, _indexing, _promotion
 from ._arrays import Array, Operand, as_array, dtype_of, is_torch, receive, to_torch
-from ._errors import DTypeError, Error, RequestError, ShapeError, _scalar_state
+from ._errors import DTypeError, Error, RequestError, ShapeError, _element_write, _rearranged_write, _scalar_state
 from ._native import Handle
 from ._session import Session, current, operation, refuse_while_tracing, step
 from ._subscripts import Subscript
@@ -50,10 +50,6 @@ def _operator(op: str) -> tuple[_Method, _Method, _Method]:
     return method, reflection, in_place
 
 
-def _element_write() -> Error:
-    return RequestError("an element that was read is a copy, as in NumPy; assign to the subscript, as in x[0, 1] = 7")
-
-
 class Tensor:
     """An array that lives on the device, from `Client.tensor`. It is freed when neither it nor a view of it is in use.
 
@@ -64,15 +60,17 @@ class Tensor:
     and its like make a new tensor.
     """
 
-    __slots__ = ("__weakref__", "_base", "_has_gradient", "_held", "_is_scalar", "_refusal", "_session")
+    __slots__ = ("__weakref__", "_base", "_has_gradient", "_held", "_is_scalar", "_origin", "_refusal", "_session")
 
     def __init__(self, session: Session, held: Handle, sources: Iterable[Any] = (), is_scalar: bool = False) -> None:
         self._held = held
         self._session = session
         self._is_scalar = is_scalar
-        # A view has the tensor that it was taken from here, whose next two attributes count for it too.
+        # A view has the tensor that it was taken from here, whose next three attributes count for it too.
         self._base: Tensor | None = None
         self._refusal: Callable[[], Error] | None = None
+        # What a number on the device picks is a copy, where NumPy has a view. So its writes go back to their origin.
+        self._origin: tuple[Tensor, Subscript] | None = None
         self._has_gradient = bool(_autograd.tracked(sources))
         if current.trace is not None:
             current.trace.note_sources(sources)
@@ -129,7 +127,7 @@ class Tensor:
 
     def assign(self, values: ArrayLike) -> Tensor:
         """Overwrites the tensor with values that broadcast to it. They may be rounded, and must lose nothing else."""
-        self._check_writable()
+        self._prepare_write()
         source = _promotion.assigned(self._session, unwrapped(values), self._held.dtype)
         if not _indexing.broadcasts(source.shape, self.shape):
             raise ShapeError(f"values of shape {source.shape} do not fit in a tensor of shape {self.shape}")
@@ -148,6 +146,11 @@ class Tensor:
     def reshape(self, *shape: int | Sequence[int]) -> Tensor:
         """Gives the values another shape. One extent may be -1. It is a view unless the elements must move."""
         extents = _indexing.new_shape(self.shape, shape)
+        trace = current.trace
+        if trace and self._owner._held in trace.rearranged and _indexing.regroups(self.shape, extents):
+            result = self._derived("Reshape", shape=extents, allowzero=True)
+            result._refusal = _rearranged_write
+            return result
         if self._held.reshaped(extents) is None:
             return self._derived("Reshape", shape=extents, allowzero=True)
         return self._view(lambda held: self._session.reshaped(held, extents))
@@ -219,19 +222,23 @@ class Tensor:
         """Takes what NumPy takes. A mask on the device waits, since its values decide the result's shape."""
         base = self._viewable()
         subscript = base._subscript(key)
-        if not subscript.is_view:
-            return computed(self._session, subscript.gather(), [self])
-        if not subscript.is_element:
+        if subscript.is_view and not subscript.is_element:
             return base._sharing(subscript.view)
-        element = computed(self._session, self._session.copy(subscript.view), [self])
-        element._refusal = _element_write
-        return element
+        held = self._session.copy(subscript.view) if subscript.is_view else subscript.gather()
+        result = computed(self._session, held, [self])
+        if result._is_scalar:
+            result._refusal = _element_write
+        elif not any(map(_is_index_array, key if isinstance(key, tuple) else [key])):
+            result._origin = base, subscript
+        return result
 
     def __setitem__(self, key: Any, values: ArrayLike) -> None:
         """Overwrites a part with values that broadcast to it, and converts them as NumPy does."""
         if self._is_scalar:
-            raise DTypeError("a computed number is a scalar, as in NumPy, and has no part to assign to; copy it first")
-        self._check_writable()
+            raise DTypeError(
+                "a computed number is a scalar, as in NumPy, and has no parts; make an array of it with np.copy()"
+            )
+        self._prepare_write()
         self._subscript(key).write(_promotion.stored(self._session, unwrapped(values), self._held.dtype))
         self._note_write([values])
 
@@ -339,6 +346,7 @@ class Tensor:
     def _sharing(self, held: Handle) -> Tensor:
         view = Tensor(self._session, held)
         view._base = self._owner
+        view._refusal = None if self._base is None else self._refusal
         return view
 
     def _view(self, take: Callable[[Handle], Handle]) -> Tensor:
@@ -375,7 +383,7 @@ class Tensor:
                 raise ShapeError(f"the product does not have the shape {self.shape}; use @ in place of @=")
         elif not _indexing.broadcasts(operand.shape, self.shape):
             raise ShapeError(f"values of shape {operand.shape} do not fit in a tensor of shape {self.shape}")
-        self._check_writable()
+        self._prepare_write()
         steps = [step(op, [None, operand])]
         if result != name or op == "MatMul":
             steps = [step("Cast", [None], to=result), *steps, step("Cast", [None], to=name)]
@@ -383,14 +391,22 @@ class Tensor:
         self._note_write([other])
         return self
 
-    def _check_writable(self) -> None:
+    def _prepare_write(self) -> None:
         """Every way to overwrite a tensor calls this before it, and `_note_write` after it."""
         self._held.check_writable()
-        if refusal := self._owner._refusal:
+        if refusal := self._refusal or self._owner._refusal:
             raise refusal()
+        if self._owner._origin:
+            base, subscript = self._owner._origin
+            base._prepare_write()
+            self._session.write(self._owner._held, subscript.gather())
 
     def _note_write(self, sources: Iterable[Any]) -> None:
         owner = self._owner
+        if owner._origin:
+            base, subscript = owner._origin
+            subscript.write(owner._held)
+            base._note_write(sources)
         owner._has_gradient |= bool(_autograd.tracked(sources))
         if current.trace is not None:
             current.trace.note_sources(sources)
@@ -424,6 +440,12 @@ class Tensor:
 def computed(session: Session, held: Handle, sources: Iterable[Any]) -> Tensor:
     """The result of an operation for which NumPy gives a scalar in place of an array of no dimensions."""
     return Tensor(session, held, sources, not held.shape)
+
+
+def _is_index_array(item: object) -> bool:
+    if isinstance(item, Tensor):
+        return not item._is_scalar or item._held.dtype == "bool"
+    return isinstance(item, list | tuple | range | np.ndarray | bool | np.bool_) or is_torch(item)
 
 
 def is_array(value: object) -> bool:
@@ -466,12 +488,17 @@ def arithmetic(op: str, a: Any, b: Any) -> Tensor:
     """Applies an elementwise operation of two operands, by NumPy's rules for it."""
     session = session_of((a, b))
     op, name, (left, right) = _promotion.plan(op, [unwrapped(a), unwrapped(b)])
+    if exact := _promotion.compared_exactly(session, op, [left, right]):
+        return computed(session, exact, (a, b))
     operands = [_promotion.converted(session, left, name), _promotion.right_operand(session, op, right, name)]
     # The device multiplies far more quickly than it raises to a power that it learns only at the launch.
     if op == "Pow" and isinstance(right, int | float):
         if right == 2:
             op = "Mul"
             operands[1] = operands[0]
+        elif right == 0.5:
+            op = "Sqrt"
+            del operands[1]
         elif right == 3 and current.trace is not None:
             op = "Mul"
             operands[1] = session.apply("Mul", [operands[0], operands[0]])

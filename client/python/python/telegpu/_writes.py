@@ -14,7 +14,7 @@ from ._tensor import Tensor
 def overwritten(tensors: Sequence[Tensor], sources: Collection[Any]) -> Iterator[list[Handle]]:
     """Gives what the block may overwrite in place of each tensor. For a view that is a copy, which goes back after."""
     for tensor in tensors:
-        tensor._check_writable()
+        tensor._prepare_write()
     wholes = [tensor._held if tensor._held.is_whole else tensor._session.copy(tensor._held) for tensor in tensors]
     yield wholes
     for tensor, whole in zip(tensors, wholes, strict=True):
