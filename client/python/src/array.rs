@@ -12,7 +12,7 @@ use crate::error::Result;
 use crate::host::Host;
 
 /// An array on the device. Its methods give views, and record nothing.
-#[pyclass(frozen, module = "telegpu._native")]
+#[pyclass(frozen, weakref, module = "telegpu._native")]
 pub struct Handle {
     array: ForkGuarded<Array>,
     spec: TensorSpec,
@@ -55,6 +55,11 @@ impl Handle {
     fn sliced(&self, cuts: Vec<(usize, u64, u64, i64)>) -> Result<Self> {
         let cut = |layout: Layout, (axis, start, count, step)| layout.slice(axis, start, count, step);
         self.view(cuts.into_iter().try_fold(self.array()?.layout().clone(), cut)?)
+    }
+
+    /// Gives any view of a whole array.
+    fn strided(&self, shape: Vec<u64>, strides: Vec<i64>, offset: u64) -> Result<Self> {
+        self.view(self.array()?.layout().strided(&shape, strides, offset)?)
     }
 
     fn permuted(&self, order: Vec<usize>) -> Result<Self> {

@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 use serde_json::json;
 use telegpu_client::login::{self, Login};
 use telegpu_client::{Credentials, Options};
-use telegpu_recorder::Recorder;
+use telegpu_recorder::Manner;
 use telegpu_reports::doctor::{Link, Report};
 
 use crate::engine::{Engine, ForkGuarded};
@@ -67,9 +67,7 @@ impl Connection {
         let options = self.options(device, same_host).own_kernels(own_kernels);
         let client = engine.wait(py, options.connect(&self.login.server))?;
         engine.watch_lease(&client);
-        let recorder = Recorder::new(client);
-        engine.spawn(recorder.flush_when_idle());
-        Ok(Lease(ForkGuarded::new(recorder, engine)))
+        Ok(Lease::new(client, Manner::Arrays, engine))
     }
 
     fn models(&self) -> Result<Models> {

@@ -3,9 +3,11 @@
 use std::sync::Arc;
 
 use pyo3::prelude::*;
-use telegpu_recorder::Recorder;
+use pyo3::types::{PyFloat, PyInt};
+use telegpu_graph::{HostTensor, Scalar};
+use telegpu_recorder::{Operand, Recorder};
 
-use crate::array::{Handle, operands};
+use crate::array::{Handle, operand, operands};
 use crate::engine::{Engine, ForkGuarded};
 use crate::error::Result;
 use crate::graph::Inspection;
@@ -47,6 +49,13 @@ impl Frozen {
         Ok(function.written_arguments().collect())
     }
 
+    /// Refuses arguments that share memory with what it writes.
+    fn check(&self, arguments: Vec<Bound<PyAny>>) -> Result<()> {
+        let ((_, recorder), _) = self.0.get()?;
+        let (function, arguments) = self.with(&arguments)?;
+        Ok(recorder.check(function, &arguments)?)
+    }
+
     fn launch(&self, py: Python, arguments: Vec<Bound<PyAny>>) -> Result<Vec<Handle>> {
         let ((function, recorder), engine) = self.0.get()?;
         limit_queue(py, recorder.client(), engine)?;
@@ -66,6 +75,22 @@ impl Call {
 }
 
 impl Frozen {
+    /// Gives the function, with the arguments as its operands. A number takes the type of its parameter.
+    pub fn with(&self, arguments: &[Bound<PyAny>]) -> Result<(&telegpu_recorder::Frozen, Vec<Operand>)> {
+        let ((function, _), _) = self.0.get()?;
+        let convert = |(given, spec): (&Bound<PyAny>, _)| {
+            let number = if given.is_instance_of::<PyFloat>() {
+                Scalar::Float(given.extract()?)
+            } else if given.is_instance_of::<PyInt>() {
+                Scalar::Int(given.extract()?)
+            } else {
+                return operand(given);
+            };
+            Ok(Operand::Host(HostTensor::from_scalars(spec, [number])?))
+        };
+        Ok((function, arguments.iter().zip(function.specs()).map(convert).collect::<Result<_>>()?))
+    }
+
     pub fn new(function: telegpu_recorder::Frozen, recorder: &Arc<Recorder>, engine: &Arc<Engine>) -> Self {
         Self(ForkGuarded::new((function, recorder.clone()), engine))
     }

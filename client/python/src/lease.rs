@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use pyo3::prelude::*;
 use telegpu_client::{Client, Gemm, GraphDef, Model, Pooling, Reason};
-use telegpu_recorder::Recorder;
+use telegpu_recorder::{Array, Manner, Recorder};
 
 use crate::array::Handle;
-use crate::engine::ForkGuarded;
+use crate::engine::{Engine, ForkGuarded};
 use crate::error::Result;
 use crate::graph::Graph;
 use crate::host::{Host, Received, downloaded};
@@ -43,6 +43,12 @@ impl Lease {
         Ok((client.device(), client.device_name(), client.transport().to_string()))
     }
 
+    /// Gives the same lease with a recorder of its own, for training.
+    fn for_training(&self) -> Result<Self> {
+        let (recorder, engine) = self.0.get()?;
+        Ok(Self::new(recorder.client().clone(), Manner::Training, engine))
+    }
+
     /// Gives the tape for operations outside graph functions.
     fn tape(&self) -> Result<Tape> {
         let (recorder, engine) = self.0.get()?;
@@ -69,9 +75,7 @@ impl Lease {
 
     fn download(&self, py: Python, handles: Vec<Py<Handle>>) -> Result<Vec<Received>> {
         let (recorder, engine) = self.0.get()?;
-        let arrays =
-            handles.iter().map(|handle| handle.get().array().cloned()).collect::<Result<Vec<_>>>()?;
-        let all = engine.wait(py, recorder.download(&arrays))?;
+        let all = engine.wait(py, recorder.download(&arrays(&handles)?))?;
         Ok(all.into_iter().map(|values| downloaded(py, engine, values)).collect::<PyResult<_>>()?)
     }
 
@@ -112,6 +116,21 @@ impl Lease {
         Ok(Graph::new(graph, recorder, engine, model.definition, |name| model.weights.contains_key(name)))
     }
 
+    fn begin_update(&self, py: Python, handles: Vec<Py<Handle>>) -> Result<()> {
+        let (recorder, engine) = self.0.get()?;
+        engine.wait(py, recorder.begin_update(&arrays(&handles)?))
+    }
+
+    fn flush(&self, py: Python) -> Result<()> {
+        let (recorder, engine) = self.0.get()?;
+        engine.wait(py, recorder.flush())
+    }
+
+    fn raise_failure(&self, py: Python) -> Result<()> {
+        let (recorder, engine) = self.0.get()?;
+        engine.wait(py, recorder.take_failure())
+    }
+
     fn synchronize(&self, py: Python) -> Result<()> {
         let (recorder, engine) = self.0.get()?;
         engine.wait(py, recorder.synchronize())
@@ -126,6 +145,18 @@ impl Lease {
         let (recorder, engine) = self.0.get()?;
         engine.wait(py, recorder.close())
     }
+}
+
+impl Lease {
+    pub fn new(client: Client, manner: Manner, engine: &Arc<Engine>) -> Self {
+        let recorder = Recorder::new(client, manner);
+        engine.spawn(recorder.flush_when_idle());
+        Self(ForkGuarded::new(recorder, engine))
+    }
+}
+
+fn arrays(handles: &[Py<Handle>]) -> Result<Vec<Array>> {
+    handles.iter().map(|handle| handle.get().array().cloned()).collect()
 }
 
 fn product(client: &Client, operands: &[Py<Host>], given: GemmSettings) -> Result<Gemm> {

@@ -91,6 +91,12 @@ impl Tape {
         })
     }
 
+    /// Records what a frozen function does, on arguments of which some may be Python's numbers.
+    fn inline(&self, py: Python, function: &Frozen, arguments: Vec<Bound<PyAny>>) -> Result<Vec<Handle>> {
+        let (function, arguments) = function.with(&arguments)?;
+        Ok(Handle::all(self.record(py, |tape| function.inline(tape, &arguments))?, self.engine()?))
+    }
+
     fn argument(&self, py: Python, name: &str, given: &Bound<PyAny>) -> Result<Handle> {
         let given = operand(given)?;
         Ok(Handle::new(self.record(py, |tape| tape.argument(name, &given))?, self.engine()?))
@@ -117,7 +123,7 @@ impl Tape {
 
     fn freeze(&self) -> Result<Frozen> {
         let ((recorder, _), engine) = self.0.get()?;
-        Ok(Frozen::new(telegpu_recorder::Frozen::new(self.take()?)?, recorder, engine))
+        Ok(Frozen::new(telegpu_recorder::Frozen::new(self.take()?), recorder, engine))
     }
 }
 

@@ -7,11 +7,14 @@ use std::hash::BuildHasher;
 
 use foldhash::quality::FixedState;
 
+use crate::manner::Manner;
 use crate::program::{Kind, Value};
 
 /// With fewer values, the cost of a launch would show beside that of recording them.
 const FEWEST_VALUES: usize = 256;
 const MOST_VALUES: usize = 4096;
+/// Training marks the end of each step itself, so these bounds are only for loops that have no optimiser.
+const TRAINING_VALUES: [usize; 2] = [32_768, 49_152];
 /// A tape keeps the uploads that it reads, so this bounds what a program that has dropped them still holds.
 const MOST_UPLOADED_BYTES: u64 = 16 << 20;
 /// The history covers eight operations, with this many bits for each.
@@ -38,17 +41,19 @@ pub(crate) struct Cuts {
 
 impl Cuts {
     /// Takes in the values that are new since the last call, and says whether to cut behind them.
-    pub fn is_due(&mut self, values: &[Value]) -> bool {
+    pub fn is_due(&mut self, values: &[Value], manner: Manner) -> bool {
+        let [fewest, most] =
+            if manner == Manner::Training { TRAINING_VALUES } else { [FEWEST_VALUES, MOST_VALUES] };
         if !self.take_in(values) {
             return false;
         }
-        if values.len() >= MOST_VALUES || self.uploaded_bytes > MOST_UPLOADED_BYTES {
+        if values.len() >= most || self.uploaded_bytes > MOST_UPLOADED_BYTES {
             return true;
         }
-        if self.short_launches_left > 0 {
+        if self.short_launches_left > 0 && manner == Manner::Arrays {
             return values.len() >= SHORT_VALUES;
         }
-        if values.len() < FEWEST_VALUES {
+        if values.len() < fewest {
             return false;
         }
         let is_at_landmark = self.landmark == Some(self.history);

@@ -7,21 +7,26 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use futures_util::FutureExt;
-use telegpu_client::{Bool, Client, Graph, Tensor};
-use telegpu_graph::{Error, HostTensor, Reason, Result};
+use telegpu_client::{Client, Graph, Tensor};
+use telegpu_graph::{Error, Reason, Result};
 
 use crate::array::Memory;
 use crate::graphs::{Graphs, Guard};
+use crate::manner::Manner;
 use crate::program::{Call, Source};
-use crate::replay;
+use crate::replay::{self, Failures};
 
 /// A caller that is this far ahead of the device waits. Two launches are always allowed, so that the device stays busy.
 const MOST_VALUES: usize = 16_384;
+/// Training is held back by its steps instead, of which this many hide a slow link.
+const MOST_STEPS: usize = 16;
 /// Launches in flight keep the tensors that the program has dropped.
 const MOST_BYTES: u64 = 1 << 30;
 
 pub(crate) struct Flights {
     pub graphs: Graphs,
+    pub manner: Manner,
+    pub failures: Failures,
     queue: VecDeque<Flight>,
     guard: Option<Guard>,
     /// Whether a guarded launch was sent since the program last waited. Unlike the queue's length, no timing decides that.
@@ -66,10 +71,12 @@ pub(crate) struct GraphLaunch {
 }
 
 impl Flights {
-    pub fn new(client: Client) -> Self {
+    pub fn new(client: Client, manner: Manner) -> Self {
         let graphs = Graphs::new(client);
         Self {
             graphs,
+            manner,
+            failures: Failures::default(),
             queue: VecDeque::new(),
             guard: None,
             is_guarding: false,
@@ -93,11 +100,19 @@ impl Flights {
         }
         let is_barred =
             self.queue.back().is_some_and(|last| matches!(last.proof, Proof::Unguarded(_) | Proof::Refused));
-        !is_barred && (self.queue.len() < 2 || (self.values < MOST_VALUES && self.bytes < MOST_BYTES))
+        let is_short = match self.manner {
+            Manner::Arrays => self.values < MOST_VALUES,
+            Manner::Training => self.queue.len() < MOST_STEPS,
+        };
+        !is_barred && (self.queue.len() < 2 || (is_short && self.bytes < MOST_BYTES))
     }
 
     /// `is_awaited` says that the caller waits for the launch next. It then needs no guard unless it has state.
     pub fn send_plain(&mut self, call: Call, is_awaited: bool) {
+        if call.update.is_some() && !self.failures.witnesses.is_empty() {
+            // Only in pieces does an update wait to hear whether those before it have failed.
+            return self.push(Work::Plain(call), Proof::Refused);
+        }
         let proof = if is_awaited && !self.is_guarding && call.program.written.is_empty() {
             self.graphs.launch(&call, None).and_then(|()| call.outputs[0].tensor()).map(Proof::Unguarded)
         } else {
@@ -171,13 +186,7 @@ impl Flights {
     }
 
     fn launch_guarded(&mut self, call: &Call) -> Result<Proof> {
-        let mut guard = match self.guard.clone() {
-            Some(guard) => guard,
-            None => {
-                let cleared = || self.graphs.client.upload(&HostTensor::new([1], [Bool::from(false)])?);
-                Guard { flag: cleared()?, proof: cleared()? }
-            }
-        };
+        let mut guard = self.guard.clone().map_or_else(|| Guard::new(&self.graphs.client), Ok)?;
         self.graphs.launch(call, Some(&mut guard))?;
         self.is_guarding = true;
         Ok(Proof::Guarded(self.guard.insert(guard).proof.clone()))
@@ -213,7 +222,10 @@ impl Flights {
 
     fn replay(&mut self, work: Work) {
         match work {
-            Work::Plain(call) => replay::in_pieces(call, &mut self.graphs),
+            Work::Plain(call) => {
+                let failures = (self.manner == Manner::Training).then_some(&mut self.failures);
+                replay::in_pieces(call, &mut self.graphs, failures);
+            }
             Work::Function(call) => {
                 if let Err(error) = self.graphs.launch(&call, None) {
                     replay::fail(&call, &error);

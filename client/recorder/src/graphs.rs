@@ -7,8 +7,8 @@ use foldhash::HashSet;
 use foldhash::fast::RandomState;
 use futures_util::FutureExt;
 use lru::LruCache;
-use telegpu_client::{BoundGraph, Client, Graph, Operand, Tensor};
-use telegpu_graph::{Error, Result};
+use telegpu_client::{Bool, BoundGraph, Client, Graph, Operand, Tensor};
+use telegpu_graph::{Error, HostTensor, Result};
 
 use crate::definition::{self, Ports};
 use crate::program::{Call, Id, Program, Signature};
@@ -37,6 +37,13 @@ pub(crate) struct Guard {
     pub flag: Tensor,
     /// An output of the latest launch, which holds that launch's error if there was one.
     pub proof: Tensor,
+}
+
+impl Guard {
+    pub fn new(client: &Client) -> Result<Self> {
+        let cleared = || client.upload(&HostTensor::new([1], [Bool::from(false)])?);
+        Ok(Self { flag: cleared()?, proof: cleared()? })
+    }
 }
 
 impl Graphs {

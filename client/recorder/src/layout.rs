@@ -40,6 +40,21 @@ impl Layout {
         self.spec.elements() == 0 || is_ordered
     }
 
+    /// Gives any view of a storage that this layout covers densely.
+    pub fn strided(&self, shape: &[u64], strides: Vec<i64>, offset: u64) -> Result<Self> {
+        let spec = self.spec.reshaped(shape)?;
+        let reaches = shape
+            .iter()
+            .zip(&strides)
+            .map(|(&extent, &stride)| (i128::from(extent) - 1) * i128::from(stride));
+        let is_inside = || reaches.sum::<i128>() + i128::from(offset) < self.spec.elements().into();
+        let is_valid = strides.len() == shape.len() && strides.iter().all(|&stride| stride >= 0);
+        if !is_valid || (spec.elements() > 0 && !is_inside()) {
+            refuse!(IndexOutOfRange, "the view of shape {} reaches outside its storage", Dims(shape));
+        }
+        Ok(Self::new(spec, strides, offset))
+    }
+
     /// Takes `count` elements along an axis, from `start` on.
     pub fn slice(&self, axis: usize, start: u64, count: u64, step: i64) -> Result<Self> {
         let mut shape = self.spec.shape().to_vec();

@@ -72,6 +72,8 @@ pub struct Call {
     pub(crate) outputs: Vec<Arc<Memory>>,
     /// The storages that a function reads. They must count as in use until the operations that make them have been sent.
     pub(crate) kept: Vec<Arc<Storage>>,
+    /// The values from this one on are an update, which is stored whole or not at all.
+    pub(crate) update: Option<Id>,
 }
 
 impl Value {
@@ -204,6 +206,10 @@ impl Source {
 }
 
 impl Call {
+    pub(crate) fn new(program: Program, inputs: Vec<Source>, outputs: Vec<Arc<Memory>>) -> Self {
+        Self { program: Arc::new(program), inputs, outputs, kept: Vec::new(), update: None }
+    }
+
     /// Whether it neither gives nor changes anything that is still in use.
     pub fn is_empty(&self) -> bool {
         self.outputs.is_empty() && self.program.written.is_empty()

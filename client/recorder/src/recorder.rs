@@ -15,6 +15,7 @@ use crate::array::{Array, Operand};
 use crate::cuts::Cuts;
 use crate::flights::{Flights, GraphLaunch};
 use crate::frozen::Frozen;
+use crate::manner::Manner;
 use crate::program::{Call, Source, does_nothing};
 use crate::tape::{Purpose, Tape};
 
@@ -55,12 +56,12 @@ enum Next {
 
 impl Recorder {
     /// Spawn [`flush_when_idle`](Self::flush_when_idle) with it.
-    pub fn new(client: Client) -> Arc<Self> {
+    pub fn new(client: Client, manner: Manner) -> Arc<Self> {
         let number = RECORDERS.fetch_add(1, Relaxed);
         let state = State {
             tape: Tape::new(Purpose::Plain, number),
             cuts: Cuts::default(),
-            flights: Flights::new(client.clone()),
+            flights: Flights::new(client.clone(), manner),
             recordings: 0,
             is_watched: false,
             ending: None,
@@ -82,7 +83,8 @@ impl Recorder {
                 tokio::time::sleep(IDLE).await;
                 let Some(recorder) = recorder.upgrade() else { return };
                 let recordings = recorder.state.lock().recordings;
-                if seen.replace(recordings) != Some(recordings) {
+                if seen.replace(recordings) != Some(recordings) || recorder.state.lock().tape.update.is_some()
+                {
                     continue;
                 }
                 // The caller meets an error of the lease at its next read.
@@ -132,8 +134,8 @@ impl Recorder {
 
     /// Says whether to [`flush`](Self::flush) before the next recording.
     pub fn is_due(&self) -> bool {
-        let State { tape, cuts, .. } = &mut *self.state.lock();
-        cuts.is_due(&tape.values)
+        let State { tape, cuts, flights, .. } = &mut *self.state.lock();
+        tape.update.is_none() && cuts.is_due(&tape.values, flights.manner)
     }
 
     /// Records on the recorder's own tape. No other thread's operation comes between those that `work` records.
@@ -154,6 +156,42 @@ impl Recorder {
     /// Sends what has been recorded. It waits only if the caller is far ahead of the device.
     pub async fn flush(&self) -> Result<()> {
         self.send(Next::GoesOn, |_| Ok(())).await
+    }
+
+    /// Makes the writes from here to the next flush succeed or fail together. If they fail, these arrays are as they are now.
+    pub async fn begin_update(&self, arrays: &[Array]) -> Result<()> {
+        let has_written = |tape: &Tape| arrays.iter().any(|array| tape.has_written(array));
+        if has_written(&self.state.lock().tape) {
+            self.flush().await?;
+        }
+        self.record(|tape| {
+            tape.update.get_or_insert(tape.values.len());
+            Ok(())
+        })
+    }
+
+    /// In training, returns the first error of the launches that are known to have failed since the last call.
+    pub async fn take_failure(&self) -> Result<()> {
+        let witnesses = self.state.lock().flights.failures.witnesses.clone();
+        let count = witnesses.len();
+        let first_error = async {
+            for witness in witnesses {
+                witness?.ready().await?;
+            }
+            Ok(())
+        };
+        let outcome = first_error.await;
+        let failures = &mut self.state.lock().flights.failures;
+        // If another launch has run again meanwhile, the next call looks at that one too.
+        if failures.witnesses.len() == count {
+            *failures = Default::default();
+        }
+        outcome
+    }
+
+    /// Refuses arguments that share memory with what the function writes.
+    pub fn check(&self, function: &Frozen, arguments: &[Operand]) -> Result<()> {
+        function.check(arguments, self.number)
     }
 
     /// Queues a function's call behind what has been recorded.
@@ -409,7 +447,9 @@ impl Recorder {
 impl State {
     /// Returns `false` if the oldest flight must end first.
     fn try_to_send(&mut self, next: Next, owner: u64) -> bool {
-        if !self.tape.values.is_empty() {
+        if self.tape.values.is_empty() {
+            self.tape.update = None;
+        } else {
             if !self.flights.has_room() {
                 return false;
             }

@@ -7,11 +7,13 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
+use futures_util::FutureExt;
+use telegpu_client::Tensor;
 use telegpu_graph::ops::Op;
 use telegpu_graph::{Error, Result};
 
 use crate::array::Memory;
-use crate::graphs::Graphs;
+use crate::graphs::{Graphs, Guard};
 use crate::operation::Operation;
 use crate::program::{Call, Id, Kind, Program, Source, Value};
 
@@ -23,16 +25,27 @@ struct Piece {
     ids: HashMap<Id, Id>,
 }
 
-pub(crate) fn in_pieces(Call { program, inputs, outputs, .. }: Call, graphs: &mut Graphs) {
+/// What training knows of the launches that have run again, since their state does not show a failure.
+#[derive(Default)]
+pub(crate) struct Failures {
+    /// One of these holds an error if any piece has failed.
+    pub witnesses: Vec<Result<Tensor>>,
+    /// A write that fails leaves an old value, which no update may take for a new one. So it fails this guard of all updates.
+    updates: Option<Guard>,
+}
+
+/// With `failures`, a write that fails leaves its tensor as it was.
+pub(crate) fn in_pieces(call: Call, graphs: &mut Graphs, mut failures: Option<&mut Failures>) {
+    let Call { program, inputs, outputs, update, .. } = call;
     let values = &program.values;
-    let pieces = pieces(&program);
+    let pieces = pieces(&program, update);
     let mut last_readers = HashMap::default();
     for (&root, members) in &pieces {
         last_readers
             .extend(members.iter().flat_map(|&id| values[id].operands()).map(|operand| (operand, root)));
     }
     let mut sources =
-        HashMap::from_iter(program.outputs.iter().copied().zip(outputs.into_iter().map(Source::Memory)));
+        HashMap::from_iter(program.outputs.iter().copied().zip(outputs.iter().cloned().map(Source::Memory)));
     for (id, value) in values.iter().enumerate() {
         if let Kind::Input(position, _) = value.kind {
             sources.insert(id, inputs[position].clone());
@@ -41,12 +54,41 @@ pub(crate) fn in_pieces(Call { program, inputs, outputs, .. }: Call, graphs: &mu
     // Each tensor is freed behind its last reader, since the launch may have failed for want of memory.
     drop(inputs);
     for (root, members) in pieces {
-        launch(values, root, &members, &mut sources, graphs);
+        match failures.as_deref_mut().filter(|_| spares(values, root, &members, &sources)) {
+            Some(failures) => {
+                let is_update = update.is_some_and(|first| values[root].operand(1) >= first);
+                let proof = failures.launch(&call_of(values, &members, &sources), is_update, graphs);
+                failures.witnesses.push(proof);
+            }
+            None => launch(values, root, &members, &mut sources, graphs),
+        }
         for operand in members.iter().flat_map(|&id| values[id].operands()) {
             if last_readers[&operand] == root {
                 sources.remove(&operand);
             }
         }
+    }
+    if let Some(failures) = failures {
+        failures.witnesses.extend(outputs.iter().map(|memory| memory.tensor()));
+    }
+}
+
+impl Failures {
+    /// Returns the proof of the call's success.
+    fn launch(&mut self, call: &Call, is_update: bool, graphs: &mut Graphs) -> Result<Tensor> {
+        let updates = match &mut self.updates {
+            Some(guard) => guard,
+            none => none.insert(Guard::new(&graphs.client)?),
+        };
+        if is_update {
+            graphs.launch(call, Some(updates))?;
+            return Ok(updates.proof.clone());
+        }
+        let mut own = Guard::new(&graphs.client)?;
+        graphs.launch(call, Some(&mut own))?;
+        let nothing = Call::new(Program::new(Vec::new(), Vec::new()), Vec::new(), Vec::new());
+        graphs.launch(&nothing, Some(&mut Guard { flag: updates.flag.clone(), proof: own.proof.clone() }))?;
+        Ok(own.proof)
     }
 }
 
@@ -60,9 +102,15 @@ pub(crate) fn fail(call: &Call, error: &Error) {
 }
 
 /// Groups the values by the one at which they run. A write takes in the elementwise work that only it needs, so that an update
-/// in place needs no further memory.
-fn pieces(program: &Program) -> BTreeMap<Id, Vec<Id>> {
+/// in place needs no further memory. All writes of the values from `update` on are one piece.
+fn pieces(program: &Program, update: Option<Id>) -> BTreeMap<Id, Vec<Id>> {
     let values = &program.values;
+    let is_of_update = |id: Id| {
+        matches!(values[id].kind, Kind::Store(_))
+            && update.is_some_and(|first| values[id].operand(1) >= first)
+    };
+    let last_of_update = (0..values.len()).rfind(|&id| is_of_update(id));
+    let own_root = |id: Id| last_of_update.filter(|_| is_of_update(id)).unwrap_or(id);
     let is_live = program.live_values();
     let mut writes = HashMap::<Id, Vec<Id>>::default();
     for (id, value) in values.iter().enumerate() {
@@ -78,7 +126,8 @@ fn pieces(program: &Program) -> BTreeMap<Id, Vec<Id>> {
         }
         let may_join = |&root: &Id| {
             let mut conflicts = value.operands().filter_map(|operand| writes.get(&operand)).flatten();
-            matches!(values[root].kind, Kind::Store(_)) && !conflicts.any(|write| (id..root).contains(write))
+            let comes_between = |&write: &Id| (id..root).contains(&own_root(write));
+            matches!(values[root].kind, Kind::Store(_)) && !conflicts.any(comes_between)
         };
         let root = match &value.kind {
             Kind::Result(_) => value.operand(0),
@@ -86,7 +135,7 @@ fn pieces(program: &Program) -> BTreeMap<Id, Vec<Id>> {
                 .get(&id)
                 .copied()
                 .filter(|root| is_elementwise(value) && may_join(root))
-                .unwrap_or(id),
+                .unwrap_or(own_root(id)),
         };
         pieces.entry(root).or_default().push(id);
         for operand in value.operands() {
@@ -110,6 +159,26 @@ fn is_elementwise(value: &Value) -> bool {
         Kind::Operation(operation) => matches!(operation.op(), Op::Elementwise(_) | Op::Cast(_)),
         kind => matches!(kind, Kind::View(_)),
     }
+}
+
+/// A tensor that was never made has nothing to spare, and only a plain overwrite can mend it.
+fn spares(values: &[Value], root: Id, members: &[Id], sources: &HashMap<Id, Source>) -> bool {
+    let is_store = |id: Id| matches!(values[id].kind, Kind::Store(_));
+    let has_failed = || match &sources[&values[root].operand(0)] {
+        Source::Memory(memory) => {
+            memory.tensor().map_or(true, |tensor| matches!(tensor.ready().now_or_never(), Some(Err(_))))
+        }
+        Source::Host(_) => false,
+    };
+    is_store(root) && (members.iter().filter(|&&id| is_store(id)).count() > 1 || !has_failed())
+}
+
+fn call_of(values: &[Value], members: &[Id], sources: &HashMap<Id, Source>) -> Call {
+    let mut piece = Piece::default();
+    for &id in members {
+        piece.add(id, values[id].clone(), values, sources);
+    }
+    Call::new(Program::new(piece.values, Vec::new()), piece.inputs, Vec::new())
 }
 
 fn launch(
@@ -143,7 +212,7 @@ fn launch(
     });
     let outputs: Vec<Arc<Memory>> = outputs.collect();
     let program = Program::new(piece.values, results.iter().map(|(id, _)| piece.ids[id]).collect());
-    let call = Call { program: Arc::new(program), inputs: piece.inputs, outputs, kept: Vec::new() };
+    let call = Call::new(program, piece.inputs, outputs);
     let outcome: Result<()> = match call.outputs.first().filter(|_| overwrites).map(|memory| memory.tensor())
     {
         Some(Ok(target)) => graphs.launch_over(&call, &target),

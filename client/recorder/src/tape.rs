@@ -40,6 +40,7 @@ pub struct Tape {
     results: Vec<Id>,
     /// The values before this one may have read memory that an operation has overwritten since.
     latest_state: Id,
+    pub(crate) update: Option<Id>,
 }
 
 /// What the tape knows of one storage.
@@ -66,6 +67,7 @@ impl Tape {
             parameters: Vec::new(),
             results: Vec::new(),
             latest_state: 0,
+            update: None,
         }
     }
 
@@ -209,11 +211,41 @@ impl Tape {
                 *output = self.identity(*output);
             }
         }
-        let program = Arc::new(Program::new(self.values, outputs));
-        Call { program, inputs: self.inputs, outputs: memories, kept: self.kept }
+        let call = Call::new(Program::new(self.values, outputs), self.inputs, memories);
+        Call { kept: self.kept, update: self.update, ..call }
     }
 
-    fn push(&mut self, spec: TensorSpec, kind: Kind, operands: impl IntoIterator<Item = Id>) -> Id {
+    /// Lists the storages that the tape has made and that are still in use, in the order of their outputs.
+    pub(crate) fn made_storages(&self) -> Vec<Arc<Storage>> {
+        self.slots
+            .iter()
+            .filter(|slot| slot.input.is_none())
+            .filter_map(|slot| slot.storage.upgrade())
+            .collect()
+    }
+
+    /// Whether the tape has a value for the array that its memory lacks.
+    pub(crate) fn has_written(&self, array: &Array) -> bool {
+        let slot = self.positions.get(&array.storage.memory.address()).map(|&slot| &self.slots[slot]);
+        slot.is_some_and(|slot| slot.input != Some(slot.value))
+    }
+
+    /// Gives a new value to a storage that a frozen function has made, and that may have none yet.
+    pub(crate) fn renew(&mut self, storage: Arc<Storage>, value: Id) -> Result<()> {
+        let array = Array::of(storage);
+        if array.awaits_function() && !self.has_written(&array) {
+            self.add_slot(&array.storage, None, value);
+            return Ok(());
+        }
+        self.write_value(&array, value)
+    }
+
+    pub(crate) fn push(
+        &mut self,
+        spec: TensorSpec,
+        kind: Kind,
+        operands: impl IntoIterator<Item = Id>,
+    ) -> Id {
         self.values.push(Value::new(spec, kind, operands));
         self.values.len() - 1
     }
@@ -246,7 +278,7 @@ impl Tape {
         Ok(id)
     }
 
-    fn array_of(&mut self, value: Id) -> Array {
+    pub(crate) fn array_of(&mut self, value: Id) -> Array {
         let array = Array::new(self.values[value].spec.clone(), self.owner, self.purpose != Purpose::Plain);
         self.add_slot(&array.storage, None, value);
         array
@@ -275,7 +307,7 @@ impl Tape {
         Ok(self.add_slot(storage, Some(input), input))
     }
 
-    fn read(&mut self, operand: &Operand) -> Result<Id> {
+    pub(crate) fn read(&mut self, operand: &Operand) -> Result<Id> {
         let array = match operand {
             Operand::Array(array) => array,
             Operand::Host(values) => return Ok(self.read_host(values)),
@@ -306,7 +338,7 @@ impl Tape {
     }
 
     /// `value` has the target's type and shape.
-    fn write_value(&mut self, target: &Array, value: Id) -> Result<()> {
+    pub(crate) fn write_value(&mut self, target: &Array, value: Id) -> Result<()> {
         target.check_writable()?;
         let slot = self.slot_of(target)?;
         let value = self.computed(value);
