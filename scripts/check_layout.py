@@ -121,11 +121,14 @@ class RustCrate:
 
 def python_imports(package: Path) -> Imports:
     imports: Imports = {}
-    for file in package.glob("*.py"):
+    for file in package.rglob("*.py"):
         nodes = [node for node in ast.walk(ast.parse(file.read_text())) if isinstance(node, ast.ImportFrom)]
-        relative = [node for node in nodes if node.level == 1]
-        names = {node.module or alias.name for node in relative for alias in node.names}
-        imports[file] = {package / f"{name}.py" for name in names}
+        imports[file] = {
+            file.parents[node.level - 1] / f"{(node.module or alias.name).replace('.', '/')}.py"
+            for node in nodes
+            if node.level
+            for alias in node.names
+        }
     return imports
 
 

@@ -111,6 +111,9 @@ stage_text() { pytest tests/text/test_architectures.py -k "not an_export"; }
 
 stage_python() { pytest client/python; }
 
+# The examples are left out, since one of them needs the hub.
+stage_training() { pytest tests/training --ignore tests/training/test_examples.py; }
+
 stage_service() { pytest -s tests/deploy/test_service.py; }
 
 stage_bench() {
@@ -129,7 +132,7 @@ fi
 stages=("$@")
 if ((${#stages[@]} == 0)); then
     stages=(demo doctor suite boundaries:cublaslt boundaries:cublas cublas examples masked no_pools minilm decoders python service)
-    stages+=(standard networks:cudnn networks:no_cudnn text)
+    stages+=(standard networks:cudnn networks:no_cudnn text training)
     stages+=($(seq --format 'sanitizer:%g' $SANITIZER_SHARDS))
     stages+=($(printf 'bench:%s\n' hop planning $(gpu-kit/targets --list)))
 fi

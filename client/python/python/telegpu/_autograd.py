@@ -56,7 +56,7 @@ def _barrier() -> Any:
     def backward(context: Any, gradient: Any) -> NoReturn:
         raise GradientError(
             "backward() reached a result of telegpu, which computes no gradients; "
-            "compute that part in PyTorch, or detach() the result if it is meant as a constant"
+            "use the device of telegpu.torch, or detach() the result if it is meant as a constant"
         )
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}

@@ -7,12 +7,16 @@ import sys
 import sysconfig
 from types import FrameType
 
-# A node's name may have 256 bytes, and a character takes up to four.
-_LONGEST_FILE_NAME = 48
+from ._session import current
+
+# A node's name may have 256 bytes, a character takes up to four, and some words may follow.
+_LONGEST_FILE_NAME = 40
 _LIBRARIES = (os.path.dirname(__file__), sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"))
 
 
 def callers_line() -> str:
+    if current.trace is not None:
+        current.trace.names_line = True
     frame: FrameType = sys._getframe()
     while frame.f_back is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
         frame = frame.f_back

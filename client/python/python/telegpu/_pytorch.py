@@ -291,4 +291,6 @@ def _refuse_training(module: Any) -> None:
         is_random = isinstance(layer, torch.nn.modules.dropout._DropoutNd) and layer.p > 0
         if layer.training and (is_random or isinstance(layer, torch.nn.modules.batchnorm._BatchNorm)):
             kind = type(layer).__name__
-            raise GraphError(f"the {kind} {name!r} is in training mode, and telegpu does not train; call eval() first")
+            raise GraphError(
+                f"the {kind} {name!r} is in training mode, and module() does not train; call eval(), or use telegpu.torch"
+            )

@@ -51,16 +51,19 @@ class Trace:
         """A frozen function's stand-ins are contiguous, and these stand for arguments that are not."""
         self.sources: dict[int, Any] = {}
         """For a frozen trace, the tensors from outside through which a gradient would flow, by their ids."""
+        self.names_line = False
+        """Whether a node is named after the script's line, so that the trace stands for no other line."""
         self.written: dict[int, Any] = {}
         """The tensors from outside that the function overwrites, by their ids."""
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
+        outer = current.trace
         try:
             current.trace = self
             yield
         finally:
-            current.trace = None
+            current.trace = outer
 
     def note_sources(self, sources: Iterable[Any]) -> None:
         """The tensors themselves are kept, since any of them may come to require a gradient later."""

@@ -73,7 +73,11 @@ class Subscript:
         if is_even and len(self._picks) == 1 and self._picks[0].is_mask:
             self._fill(self._picks[0].operand, values)
         else:
-            self._scatter(values)
+            self._scatter(values, "none")
+
+    def add(self, values: Operand) -> None:
+        """Adds values to the picked elements, as often as each is picked."""
+        self._scatter(values, "add")
 
     def _cut(self, held: Handle, items: list[_Item], dots: int) -> tuple[Handle, list[int]]:
         """Takes the view, and notes the picks. It also gives the view's axes that they pick from."""
@@ -155,7 +159,7 @@ class Subscript:
         mask = self._reshaped(mask, (*self._extents, *[1] * len(self._after)))
         self._session.update(self.view, [step("Where", [mask, values, None])])
 
-    def _scatter(self, values: Operand) -> None:
+    def _scatter(self, values: Operand, reduction: str) -> None:
         session = self._session
         line = callers_line()
         positions = self._positions()
@@ -171,7 +175,7 @@ class Subscript:
         rows = session.reshaped(_moved_first(spread, place, len(positions.shape)), (count, *row))
         positions = self._reshaped(positions, (count,))
         total = math.prod(self._extents)
-        if varies and not all(pick.is_mask for pick in self._picks):
+        if varies and reduction == "none" and not all(pick.is_mask for pick in self._picks):
             # A GPU writes in any order. So where an index repeats, each write gets the last value, which NumPy keeps.
             turns = session.apply("Range", [_number(0), _number(count), _number(1)])
             zeros = session.apply("Expand", [_number(0)], shape=(total,))
@@ -180,7 +184,7 @@ class Subscript:
         target = _moved_first(self.view, place, len(self._extents))
         steps = [
             step("Reshape", [None], shape=(total, *row), allowzero=True),
-            step("ScatterND", [None, self._reshaped(positions, (count, 1)), rows], line),
+            step("ScatterND", [None, self._reshaped(positions, (count, 1)), rows], line, reduction=reduction),
             step("Reshape", [None], shape=target.shape, allowzero=True),
         ]
         session.update(target, steps)

@@ -1,0 +1,100 @@
+"""A function of PyTorch's tensors that has run once, and can be recorded again as one operation."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from .._errors import GraphError
+from .._native import Handle
+from .._session import Trace
+from ._device import NAME, device
+from ._storage import Geometry, held_of, name_of, new_storage
+
+
+class _Result(NamedTuple):
+    geometry: Geometry
+    position: int
+    """Of its storage, among the new ones or among the arguments."""
+    is_argument: bool
+
+
+def is_on_device(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.device.type == NAME
+
+
+def signature_of(leaves: Sequence[Any]) -> tuple[Any, ...]:
+    """All that a recording depends on."""
+    return tuple(map(_signature, leaves))
+
+
+def _signature(leaf: Any) -> tuple[Any, ...]:
+    if isinstance(leaf, torch.Tensor):
+        return leaf.dtype, leaf.shape, leaf.stride()
+    # As numbers, 0.0 would equal -0.0.
+    return type(leaf), leaf.hex() if type(leaf) is float else leaf
+
+
+class Recording:
+    """The arguments are tensors on the device, which may be others at each replay, and values that may not."""
+
+    def __init__(self, function: Callable[..., Any], arguments: Sequence[Any]) -> None:
+        self._device = device()
+        self._positions = [at for at, each in enumerate(arguments) if isinstance(each, torch.Tensor)]
+        self._orders = [Geometry.of(arguments[at]).order for at in self._positions]
+        self._storages: list[tuple[torch.dtype, int]] = []
+        trace = Trace(self._device.session, is_frozen=True)
+        with trace.active():
+            self._run(trace, function, arguments)
+        self._function = trace.tape.freeze()
+
+    def operands(self, arguments: Sequence[Any]) -> list[Handle]:
+        pairs = zip(self._positions, self._orders, strict=True)
+        return [held_of(arguments[at]).permuted(order) for at, order in pairs]
+
+    def check(self, arguments: Sequence[Any]) -> None:
+        self._function.check(self.operands(arguments))
+
+    def replay(self, arguments: Sequence[Any]) -> Any:
+        made = self._device.session.tape.inline(self._function, self.operands(arguments))
+        storages = [new_storage(held, *kind) for held, kind in zip(made, self._storages, strict=True)]
+
+        def built(result: Any) -> Any:
+            if not isinstance(result, _Result):
+                return result
+            if not result.is_argument:
+                return result.geometry.over(storages[result.position])
+            base = arguments[result.position]
+            offset = result.geometry.offset + base.storage_offset()
+            return result.geometry._replace(offset=offset).over(base.untyped_storage())
+
+        return tree_unflatten(list(map(built, self._results)), self._structure)
+
+    def _run(self, trace: Trace, function: Callable[..., Any], arguments: Sequence[Any]) -> None:
+        """Its variables go when it returns, so that the recording keeps only what the function has kept."""
+        stand_ins = list(arguments)
+        places: dict[Handle, tuple[int, bool]] = {}
+        for at, order in zip(self._positions, self._orders, strict=True):
+            geometry = Geometry.of(arguments[at])
+            held = trace.tape.parameter("input", name_of(geometry.dtype), [geometry.shape[axis] for axis in order])
+            stand_ins[at] = geometry.packed().holding(held)
+            # Only then does a view of the stand-in have the strides of the same view of the argument.
+            if geometry.packed().strides == geometry.strides:
+                places[held] = at, True
+        leaves, self._structure = tree_flatten(function(*stand_ins))
+        self._results: list[Any] = []
+        for leaf in leaves:
+            if isinstance(leaf, torch.Tensor) and not is_on_device(leaf):
+                raise GraphError("the function returns a tensor that is not on the device, which would never change")
+            storage = leaf.untyped_storage() if is_on_device(leaf) else None
+            if storage is None or not storage.held.awaits_function:
+                self._results.append(leaf)
+                continue
+            if storage.held not in places:
+                places[storage.held] = len(self._storages), False
+                self._storages.append((storage.kind, storage.nbytes()))
+                trace.tape.results([storage.held])
+            self._results.append(_Result(Geometry.of(leaf), *places[storage.held]))
