@@ -158,6 +158,8 @@ def test_generate_gives_the_cpus_tokens(make_model):
 
 
 def test_the_trainer_saves_and_resumes(tmp_path, monkeypatch):
+    # The trainer prefers a card of its own machine, which a laptop does not have.
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     model = bert()
     data = [{"input_ids": x, "labels": x[0] % 4} for _ in range(8) for x in tokens()]
 

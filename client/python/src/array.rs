@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use pyo3::prelude::*;
-use pyo3::types::PyTuple;
+use pyo3::types::{PySlice, PyTuple};
 use telegpu_client::TensorSpec;
 use telegpu_recorder::{Array, Layout, Operand};
 
@@ -55,6 +55,24 @@ impl Handle {
     fn sliced(&self, cuts: Vec<(usize, u64, u64, i64)>) -> Result<Self> {
         let cut = |layout: Layout, (axis, start, count, step)| layout.slice(axis, start, count, step);
         self.view(cuts.into_iter().try_fold(self.array()?.layout().clone(), cut)?)
+    }
+
+    /// Takes the usual subscript, of nothing but slices, and gives `None` for any other.
+    fn subscript(&self, key: &Bound<PyAny>) -> Result<Option<Self>> {
+        let items = match key.cast_exact::<PyTuple>() {
+            Ok(items) => Vec::from_iter(items),
+            Err(_) => vec![key.clone()],
+        };
+        let mut layout = self.array()?.layout().clone();
+        for (axis, item) in items.iter().enumerate() {
+            let (Ok(slice), Some(&extent)) = (item.cast_exact::<PySlice>(), self.spec.shape().get(axis))
+            else {
+                return Ok(None);
+            };
+            let taken = slice.indices(extent as isize)?;
+            layout = layout.slice(axis, taken.start as u64, taken.slicelength as u64, taken.step as i64)?;
+        }
+        (!items.is_empty()).then(|| self.view(layout)).transpose()
     }
 
     /// Gives any view of a whole array.

@@ -220,6 +220,8 @@ class Tensor:
 
     def __getitem__(self, key: Any) -> Tensor:
         """Takes what NumPy takes. A mask on the device waits, since its values decide the result's shape."""
+        if view := self._held.subscript(key):
+            return self._sharing(view)
         base = self._viewable()
         subscript = base._subscript(key)
         if subscript.is_view and not subscript.is_element:
@@ -239,7 +241,12 @@ class Tensor:
                 "a computed number is a scalar, as in NumPy, and has no parts; make an array of it with np.copy()"
             )
         self._prepare_write()
-        self._subscript(key).write(_promotion.stored(self._session, unwrapped(values), self._held.dtype))
+        source = _promotion.stored(self._session, unwrapped(values), self._held.dtype)
+        view = self._held.subscript(key)
+        if view and source.shape == view.shape:
+            self._session.write(view, source)
+        else:
+            self._subscript(key).write(source)
         self._note_write([values])
 
     __add__, __radd__, __iadd__ = _operator("Add")

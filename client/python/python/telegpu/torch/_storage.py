@@ -97,7 +97,14 @@ def loaded_storage(on_host: Any) -> Any:
 
 
 def whole_of(storage: Any, dtype: torch.dtype) -> Handle:
-    if storage.kind is None:
+    try:
+        kind = storage.kind
+    except AttributeError:
+        raise RuntimeError(
+            f"Expected all tensors to be on the same device, but found {DEVICE} and {storage.device}; "
+            "a tensor can move between those only through the CPU"
+        ) from None
+    if kind is None:
         storage.held = upload(as_array(torch.empty(0, dtype=dtype, device="cpu").set_(storage.on_host)))
         storage.kind = dtype
         del storage.on_host
