@@ -106,6 +106,8 @@ def name_of(entry):
 
 def main():
     warnings.simplefilter("ignore")
+    # Some entries would otherwise go on to a card of this machine, which a forked child cannot use.
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
     torch.set_num_threads(1)
     most, shard, shards = map(int, sys.argv[1:4])
     entries = [entry for entry in op_db if torch.float32 in entry.supported_dtypes("cpu")]
