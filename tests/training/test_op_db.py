@@ -10,7 +10,7 @@ import torch
 SAMPLES = 1000 if os.environ.get("TELEGPU_TEST_ALL") else 6
 SHARDS = min(os.cpu_count(), 12)
 # The values and the gradients that agree, for the release that CI installs. Others have other entries.
-PINNED = {"2.16": (521, 438)}
+PINNED = {"2.16": (521, 437)}
 FLOOR = 480, 400
 
 

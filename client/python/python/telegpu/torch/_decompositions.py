@@ -120,7 +120,8 @@ def embedding_renorm(table: Tensor, index: Tensor, most: float, order: float) ->
 
 @into(DECOMPOSITIONS, "_cdist_forward")
 def cdist(a: Tensor, b: Tensor, order: float, mode: int | None) -> Tensor:
-    return torch.linalg.vector_norm(a[..., None, :] - b[..., None, :, :], order, -1)
+    differences = a[..., None, :] - b[..., None, :, :]
+    return torch.linalg.vector_norm(differences, order, -1) if differences.numel() else differences.sum(-1)
 
 
 into(COMPOSITES, "searchsorted.Scalar")(

@@ -168,7 +168,10 @@ def _antialiased(reach: int) -> Callable[..., _Taps]:
 
 @lowers("grid_sampler_3d")
 def grid_sample(x: Tensor, grid: Tensor, mode: int, padding: int, aligns_corners: bool) -> Tensor:
-    settings = {"mode": ("linear", "nearest")[mode], "padding_mode": ("zeros", "border", "reflection")[padding]}
+    settings = {
+        "mode": ("linear", "nearest", "cubic")[mode],
+        "padding_mode": ("zeros", "border", "reflection")[padding],
+    }
     return op("GridSample", x, grid, align_corners=aligns_corners, **settings)
 
 
