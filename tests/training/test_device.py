@@ -4,19 +4,18 @@ import copy
 import io
 import pickle
 import textwrap
-import types
 
 import pytest
 import safetensors.torch
 import telegpu
 import telegpu.torch
 import torch
+from comparing import DEVICE, on_both
 from torch import nn
 from torch.nn import functional
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-DEVICE = "telegpu"
 OPTIMISERS = [
     "Adadelta",
     "Adafactor",
@@ -33,13 +32,6 @@ OPTIMISERS = [
     "Rprop",
     "SGD",
 ]
-
-
-def on_both(program, **tolerances):
-    torch.manual_seed(0)
-    expected = program("cpu")
-    torch.manual_seed(0)
-    assert_close(program(DEVICE), expected, check_device=False, **tolerances)
 
 
 def test_writes_through_views_reach_their_base_and_its_gradient():
@@ -202,198 +194,6 @@ def test_an_upload_keeps_the_values_that_it_was_given():
         assert moved.sum().item() == size
 
 
-def test_mistakes_raise_at_once():
-    x = torch.zeros(2, 3, device=DEVICE)
-    for mistake, kind, words in [
-        (lambda: x + torch.zeros(3), RuntimeError, "same device"),
-        (lambda: torch.zeros(()).add_(x.sum()), RuntimeError, "same device"),
-        (lambda: x @ x, RuntimeError, "reduction dim|cannot be multiplied"),
-        (lambda: x @ x.t().half(), RuntimeError, "dtype"),
-        (lambda: x.long().add_(0.5), RuntimeError, "cast|not possible"),
-        (lambda: x.long().mul_(0.5), RuntimeError, "cast"),
-        (lambda: x[:1].expand(2, 3).add_(1), telegpu.RequestError, "read-only"),
-        (lambda: x.to("telegpu:1"), RuntimeError, "no device telegpu:1"),
-        (lambda: x.view(torch.int32) + 1, NotImplementedError, "cannot view"),
-        (lambda: torch.linalg.svd(x), NotImplementedError, "no operator aten._linalg_svd"),
-    ]:
-        with pytest.raises(kind, match=words):
-            mistake()
-    assert (x + 1).sum().item() == 6
-
-
-def test_the_cpu_computes_a_missing_operator_only_if_asked_and_warns_once():
-    x = torch.randn(3, 3) + 3 * torch.eye(3)
-    telegpu.torch.allow_cpu_fallback()
-    try:
-        with pytest.warns(UserWarning, match="CPU computes") as warned:
-            results = [torch.linalg.inv(x.to(DEVICE)) for _ in range(2)]
-    finally:
-        telegpu.torch.allow_cpu_fallback(False)
-    assert len({str(each.message) for each in warned}) == len(warned) and results[1].device.type == DEVICE
-    assert_close(results[1].cpu(), x.inverse())
-
-
-@pytest.mark.parametrize("is_captured", [False, True])
-@pytest.mark.parametrize("good_steps", [0, 3])
-@pytest.mark.parametrize("cause", ["memory", "label", "negative label"])
-def test_a_failed_step_leaves_the_parameters_intact(limited, cause, good_steps, is_captured):
-    def train(place):
-        torch.manual_seed(0)
-        model = nn.Sequential(nn.Linear(2, 4096), nn.Tanh(), nn.Linear(4096, 3)).to(place)
-        optimiser = torch.optim.AdamW(model.parameters())
-
-        def step(x, y):
-            optimiser.zero_grad()
-            functional.cross_entropy(model(x), y).backward()
-            optimiser.step()
-
-        run = telegpu.torch.capture(step) if is_captured and place == DEVICE else step
-        x, y = torch.randn(20_000, 2).to(place), torch.randint(3, [20_000]).to(place)
-        for _ in range(good_steps):
-            run(x[:8], y[:8])
-        if place == DEVICE:
-            before = copy.deepcopy(model.state_dict())
-            bad = {"memory": (x, y), "label": (x[:8], y[:8] + 3), "negative label": (x[:8], y[:8] * 0 - 1)}[cause]
-            expected = (
-                (torch.OutOfMemoryError, "quota")
-                if cause == "memory"
-                else (IndexError, r'test_device\.py:\d+": the index (-1|[345]) .* use 0 to 2')
-            )
-            with pytest.raises(expected[0], match=expected[1]):
-                run(*bad)
-                telegpu.torch.synchronize()
-            assert_close(model.state_dict(), before, rtol=0, atol=0)
-        for _ in range(3):
-            run(x[:8], y[:8])
-        return model(x[:8]).detach()
-
-    actual = train(DEVICE)
-    assert actual.isfinite().all()
-    # An optimiser that counts its steps on the CPU has counted the failed one too.
-    if is_captured or not good_steps:
-        assert_close(actual.cpu(), train("cpu"), rtol=1e-3, atol=1e-3)
-
-
-def test_a_failure_that_nobody_reads_is_raised_once_and_spares_other_work():
-    x = torch.ones(3, device=DEVICE)
-    telegpu.torch.synchronize()
-    innocent = x * 2
-    x += x[torch.tensor([0, 1, 9])]
-    with pytest.raises(IndexError):
-        innocent.cpu()
-    assert innocent.tolist() == [2, 2, 2] and x.tolist() == [1, 1, 1]
-
-
-def test_a_captured_step_follows_what_the_script_changes():
-    def program(place):
-        model, x = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)).to(place), torch.randn(12, 4).to(place)
-        optimiser = torch.optim.SGD(model.parameters(), 0.1, 0.9)
-        carried = [torch.zeros(4, device=place)]
-
-        def step(x):
-            optimiser.zero_grad()
-            y = model(x + carried[0])
-            y.sin().sum().backward()
-            optimiser.step()
-            return y.detach()
-
-        run = telegpu.torch.capture(step) if place == DEVICE else step
-        seen = []
-        for change in [
-            lambda: None,
-            lambda: optimiser.param_groups[0].update(lr=0.01),
-            model.eval,
-            lambda: optimiser.load_state_dict(copy.deepcopy(optimiser.state_dict())),
-            lambda: carried.insert(0, carried.pop() + 1),
-        ]:
-            change()
-            seen += [(run(x[at : at + 4]), model[0].weight.grad.clone()) for at in (0, 4, 8)]
-        return seen
-
-    on_both(program, rtol=1e-3, atol=1e-4)
-
-
-@pytest.mark.parametrize("where", ["step outside", "accumulation", "all inside"])
-def test_a_captured_step_keeps_track_of_gradients(where):
-    def program(place):
-        weights = [torch.zeros(1, device=place, requires_grad=True) for _ in range(2)]
-        optimiser = torch.optim.SGD(weights, 1.0)
-
-        def step(x, updates):
-            if where == "all inside":
-                optimiser.zero_grad()
-            ((weights[0] + weights[1]) * x).sum().backward()
-            if updates:
-                optimiser.step()
-            if updates and where == "accumulation":
-                optimiser.zero_grad()
-
-        run = telegpu.torch.capture(step) if place == DEVICE else step
-        seen = []
-        for turn, size in enumerate([4, 4, 4, 4, 2, 4, 4, 2] * 3):
-            weights[1].requires_grad_(not 10 < turn < 16)
-            run(torch.ones(size), {"step outside": False, "accumulation": turn % 3 == 0, "all inside": True}[where])
-            seen += [None if each.grad is None else each.grad.clone() for each in weights]
-            if where == "step outside":
-                optimiser.step()
-                optimiser.zero_grad()
-        return seen, [each.detach() for each in weights]
-
-    on_both(program)
-
-
-def test_a_captured_function_refuses_what_it_could_not_follow():
-    for function, argument, words in [
-        (lambda x: types.SimpleNamespace(y=x * 2), torch.ones(1), "result cannot be"),
-        (lambda batch: batch.x * 2, types.SimpleNamespace(x=torch.ones(1)), "argument cannot be"),
-        (lambda x: x.add_(1), torch.ones(1), "argument on the CPU"),
-    ]:
-        captured = telegpu.torch.capture(function)
-        with pytest.raises(telegpu.GraphError, match=words):
-            captured(argument)
-            captured(argument)
-
-
-def test_no_optimiser_takes_the_gradients_that_a_failed_step_has_left():
-    weights = [nn.Parameter(torch.ones(1, 2, device=DEVICE)) for _ in range(2)]
-    optimisers = [torch.optim.SGD([each], 0.1, 0.9) for each in weights]
-
-    def step(label):
-        for optimiser in optimisers:
-            optimiser.zero_grad(set_to_none=False)
-        functional.cross_entropy(weights[0] * weights[1], torch.tensor([label]).to(DEVICE)).backward()
-        for optimiser in optimisers:
-            optimiser.step()
-        telegpu.torch.synchronize()
-
-    step(0)
-    step(0)
-    before = [each.tolist() for each in weights]
-    with pytest.raises(IndexError):
-        step(7)
-    assert [each.tolist() for each in weights] == before
-    step(0)
-    assert all(each.tolist() != old for each, old in zip(weights, before, strict=True))
-
-
-def test_a_step_before_a_second_backward_pass_is_noticed():
-    weight, x = (torch.ones(1, device=DEVICE, requires_grad=True) for _ in range(2))
-    loss = (weight * x).sum()
-    loss.backward(retain_graph=True)
-    torch.optim.SGD([weight], 1.0).step()
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        loss.backward()
-
-
-def test_values_that_make_no_sense_raise():
-    for mistake, words in [
-        (lambda: torch.full([3], torch.nan, device=DEVICE).multinomial(1), "weights must be finite"),
-        (lambda: functional.binary_cross_entropy(*torch.tensor([0.5, 2], device=DEVICE)), "between 0 and 1"),
-    ]:
-        with pytest.raises(RuntimeError, match=rf"test_device.py:\d+: .*{words}"):
-            mistake().item()
-
-
 def test_bytes_and_masks():
     def program(place):
         x = torch.tensor([0, 100, 255], dtype=torch.uint8).to(place)
@@ -414,16 +214,6 @@ def test_pickle_and_the_older_format():
     assert_close(torch.load(file, map_location=DEVICE, weights_only=False), x.to(DEVICE))
 
 
-def test_a_captured_function_runs_twice_draws_anew_and_cannot_read():
-    calls = []
-    noisy = telegpu.torch.capture(lambda x: calls.append(1) or x + torch.rand_like(x))
-    assert len({noisy(torch.zeros(1)).item() for _ in range(5)}) == 5 and len(calls) == 2
-    reading = telegpu.torch.capture(lambda x: x.item())
-    reading(torch.zeros(1))
-    with pytest.raises(telegpu.GraphError, match="cannot read"):
-        reading(torch.zeros(1))
-
-
 def test_memory_is_flat_over_2000_steps(limited):
     def resident_mib(process):
         with open(f"/proc/{process}/statm") as file:
@@ -441,40 +231,6 @@ def test_memory_is_flat_over_2000_steps(limited):
             telegpu.torch.synchronize()
             marks.append([resident_mib("self"), resident_mib(limited.server.pid)])
     assert all(after - before < 16 for before, after in zip(*marks, strict=True)), marks
-
-
-def test_ctrl_c_and_a_lost_server_raise_and_python_goes_on(python):
-    program = """
-        import os, random, signal, threading, torch, telegpu, telegpu.torch
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        gpu = telegpu.local("cpu")
-        telegpu.torch.use(gpu)
-        model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Tanh(), torch.nn.Linear(4, 1)).to("telegpu")
-        optimiser = torch.optim.Adam(model.parameters())
-
-        def step():
-            optimiser.zero_grad()
-            loss = model(torch.ones(2, 4, device="telegpu")).square().sum()
-            loss.backward()
-            optimiser.step()
-            return loss
-
-        step()
-        for _ in range(200):
-            try:
-                threading.Timer(0.005 + random.random() / 200, os.kill, [os.getpid(), signal.SIGINT]).start()
-                while True:
-                    step()
-            except KeyboardInterrupt:
-                pass
-        print(step().item() < 1)
-        gpu.close()
-        try:
-            step().item()
-        except telegpu.Error as error:
-            print(type(error).__name__)
-    """
-    assert python("-c", textwrap.dedent(program)).split() == ["True", "LeaseLostError"]
 
 
 def test_a_script_for_cuda_runs_unchanged(python, tmp_path):
