@@ -92,6 +92,12 @@ mod nvrtc {
 
     #[test]
     #[ignore = "needs NVRTC"]
+    fn the_gradients_of_attention_compile() {
+        compile_also_for(&[90], &crate::gradients::ATTENTIONS.map(|case| case.definition()));
+    }
+
+    #[test]
+    #[ignore = "needs NVRTC"]
     fn sorts_compile() {
         let sort = |(number, (shape, axis, k)): (usize, (&[u64], usize, u64))| {
             crate::sorting::definition([F16, I8, F64][number % 3], shape, axis, k, number % 2 == 0)

@@ -28,7 +28,7 @@ pub const CONVOLUTIONS: [(&[u64], &[u64], u64); 8] = [
 ];
 
 /// The padding is half of the kernel, so a stride of 1 keeps the extents.
-fn result_shape((x, w, stride): (&[u64], &[u64], u64)) -> Vec<u64> {
+pub fn result_shape((x, w, stride): (&[u64], &[u64], u64)) -> Vec<u64> {
     [x[0], w[0]].into_iter().chain(x[2..].iter().map(|extent| extent.div_ceil(stride))).collect()
 }
 

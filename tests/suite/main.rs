@@ -17,6 +17,7 @@ mod files;
 mod fused_loops;
 mod gemm;
 mod generated_source;
+mod gradients;
 mod graphs;
 mod inspection;
 mod kernels;

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::attributes::Attributes;
 use super::elementwise::check_broadcasts;
+use super::inputs::check_one_number;
 use super::signature::{Resolved, Role, Row, Signature};
 use super::type_rule::{Accepts, common_dtype};
 use super::{Cost, Inputs};
@@ -19,6 +20,7 @@ pub struct Attention {
     key_heads: Option<i64>,
     /// Whether the mask may repeat Q, K and V, as it does where attention is spelled out with `Add`.
     broadcasts: bool,
+    dropout: f64,
     packed: Option<PackedAttributes>,
 }
 
@@ -30,6 +32,7 @@ struct PackedAttributes {
 }
 
 const MAX_LENGTH_POSITION: usize = 4;
+const DROPOUT_KEY_POSITION: usize = 4;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct AttentionShape {
@@ -44,6 +47,10 @@ pub struct AttentionShape {
     pub packing: Option<Packing>,
     /// Whether infinities act as in a plain softmax, where a query that may see no key gives NaN and not zeros.
     pub has_plain_softmax: bool,
+    /// The chance that a weight is left out. If there is one, the last operand is the key of the random numbers.
+    pub dropout: f64,
+    /// Whether the work is that of `AttentionGradient`.
+    pub is_gradient: bool,
 }
 
 /// The positions hold several sequences, and a query sees only the keys of its own.
@@ -58,7 +65,29 @@ pub struct Packing {
 
 impl Attention {
     fn parse(given: &mut Attributes) -> Result<Self> {
-        Ok(Self { broadcasts: given.flag("broadcast")?, ..Self::parse_common(given)? })
+        Ok(Self { broadcasts: given.flag("broadcast")?, ..Self::parse_trained(given)? })
+    }
+
+    pub(super) fn parse_trained(given: &mut Attributes) -> Result<Self> {
+        let dropout = given.number("dropout", 0.0)?;
+        if !(0.0..1.0).contains(&dropout) {
+            refuse!(InvalidGraph, "dropout is {dropout}; make it at least 0, and less than 1");
+        }
+        Ok(Self { dropout, ..Self::parse_common(given)? })
+    }
+
+    fn check_dropout_key(&self, inputs: &Inputs) -> Result<()> {
+        match (inputs.get(DROPOUT_KEY_POSITION).filter(|_| self.packed.is_none()), self.dropout > 0.0) {
+            (None, false) => Ok(()),
+            (Some(key), true) => {
+                common_dtype(&[key.spec.dtype()], Accepts::Integers)?;
+                check_one_number("the dropout's key", &key.spec)
+            }
+            _ => refuse!(
+                InvalidGraph,
+                "dropout needs an integer key as the input behind the mask; give both or neither"
+            ),
+        }
     }
 
     fn parse_packed(given: &mut Attributes) -> Result<Self> {
@@ -78,6 +107,7 @@ impl Attention {
             heads: given.int("q_num_heads")?,
             key_heads: given.int("kv_num_heads")?,
             broadcasts: false,
+            dropout: 0.0,
             packed: None,
         })
     }
@@ -113,10 +143,11 @@ impl Signature for Attention {
     type Work = Box<AttentionShape>;
 
     const ROWS: &[Row<Self>] =
-        &[("Attention", 3..=4, Attention::parse), ("PackedAttention", 4..=5, Attention::parse_packed)];
+        &[("Attention", 3..=5, Attention::parse), ("PackedAttention", 4..=5, Attention::parse_packed)];
 
     fn resolve(&self, inputs: &Inputs) -> Result<(TensorSpec, Resolved<Self::Work>)> {
         let dtype = common_dtype(&inputs.dtypes()[..3], Accepts::Floats)?;
+        self.check_dropout_key(inputs)?;
         let shapes = [0, 1, 2].map(|position| inputs.spec(position).shape());
         let has_merged_heads = shapes[0].len() == 3;
         let by_head = |shape: &[u64], heads: Option<i64>| match (
@@ -191,12 +222,14 @@ impl Signature for Attention {
             scale,
             packing,
             has_plain_softmax: false,
+            dropout: self.dropout,
+            is_gradient: false,
         };
         Ok((result, Resolved::Computed(Box::new(shape))))
     }
 
     fn role(&self, position: usize) -> Role {
-        if position == MAX_LENGTH_POSITION { Role::Value } else { Role::Data }
+        if position == MAX_LENGTH_POSITION && self.packed.is_some() { Role::Value } else { Role::Data }
     }
 
     fn can_fail(&self) -> bool {
@@ -220,7 +253,9 @@ impl AttentionShape {
     }
 
     pub fn flops(&self) -> f64 {
-        2.0 * self.scores() * (self.q[3] as f64 + self.v[3] as f64)
+        // The gradients take seven products, where the result takes two.
+        let passes = if self.is_gradient { 3.5 } else { 1.0 };
+        2.0 * passes * self.scores() * (self.q[3] as f64 + self.v[3] as f64)
     }
 
     pub(super) fn cost(&self, dtype: DType) -> Cost {
@@ -229,9 +264,11 @@ impl AttentionShape {
             .map(|shape| shape.iter().map(|&extent| extent as f64).product::<f64>())
             .iter()
             .sum();
+        // Each of the three gradients has its share of the work.
+        let shares = if self.is_gradient { 3.0 } else { 1.0 };
         Cost {
             dtype,
-            flops: self.flops(),
+            flops: self.flops() / shares,
             bytes_moved: BYTES_PER_SCORE * self.scores() + 16.0 * operands,
             products: 2.0 * self.k[0] as f64 * self.k[1] as f64,
         }

@@ -7,10 +7,10 @@ use serde::{Deserialize, Serialize};
 use super::attributes::Attributes;
 use super::signature::{Resolved, Signature};
 use super::{
-    Activation, ArrangementOp, Attention, Cast, CheckMask, CheckOverflow, Choice, ConvolutionOp, Einsum,
-    Elementwise, Gemm, Generator, GridSample, Inputs, Kernel, Movement, Normalization, PoolOp, Primitive,
-    QuantizationOp, RandomOp, RecurrentOp, ReductionOp, ResizeOp, Role, Rotary, ScatterOp, SelectionOp,
-    SortingOp, StateOp, StridedOp,
+    Activation, ArrangementOp, Attention, AttentionGradient, Cast, CheckMask, CheckOverflow, Choice,
+    ConvolutionOp, Einsum, Elementwise, Gemm, Generator, GridSample, Inputs, Kernel, Movement, Normalization,
+    PoolOp, Primitive, QuantizationOp, RandomOp, RecurrentOp, ReductionOp, ResizeOp, Role, Rotary, ScatterOp,
+    SelectionOp, SortingOp, StateOp, StridedOp,
 };
 use crate::{DType, Known, Part, Result, TensorSpec};
 
@@ -74,6 +74,7 @@ families! {
     Reduction(ReductionOp) => Primitive::Reduction,
     Sorting(SortingOp) => Primitive::Sorting,
     Attention(Attention) => Primitive::Attention,
+    AttentionGradient(AttentionGradient) => Primitive::Attention,
     Movement(Movement) => Primitive::Move,
     Strided(StridedOp) => |primitive| primitive,
     Activation(Activation) => Primitive::Activation,

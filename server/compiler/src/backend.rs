@@ -25,7 +25,7 @@ pub trait Compiler: Send + Sync + 'static {
         false
     }
 
-    /// Whether a plan may hold that convolution, which is not transposed, as one step.
+    /// Whether a plan may hold that convolution as one step.
     fn has_convolution(&self, _: &Convolution) -> bool {
         false
     }

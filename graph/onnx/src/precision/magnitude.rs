@@ -120,9 +120,12 @@ impl Magnitude {
             | Op::Random(_)
             | Op::Recurrent(_)
             | Op::Selection(_) => Self::ORDINARY,
-            Op::CheckMask(_) | Op::Generator(_) | Op::Sorting(_) | Op::State(_) | Op::Kernel(_) => {
-                Self::ORDINARY
-            }
+            Op::CheckMask(_)
+            | Op::Generator(_)
+            | Op::Sorting(_)
+            | Op::State(_)
+            | Op::Kernel(_)
+            | Op::AttentionGradient(_) => Self::ORDINARY,
         }
     }
 

@@ -104,16 +104,51 @@ pub struct AttentionStep {
     pub operands: Vec<Access>,
     /// One f32 that scales the scores further.
     pub factor: Option<Place>,
+    /// The random numbers of a dropout, as [`Draws`] describes them.
+    pub draws: Option<Place>,
+    /// For the gradients, this has the attention's result and that one's gradient, whose rows are like those of Q.
+    pub backward: Vec<Access>,
     pub output: Access,
+}
+
+/// A dropout has one dense row of u32 for each head. A weight stays if the product of its query's and its key's, which
+/// wraps, is at least the threshold.
+#[derive(Clone, Copy)]
+pub struct Draws {
+    /// The queries' numbers come first. Both kinds are padded to whole tiles.
+    pub first_key: u64,
+    pub count: u64,
+    pub threshold: u32,
+}
+
+impl Draws {
+    pub fn of(shape: &AttentionShape) -> Self {
+        const LARGEST_TILE: u64 = 128;
+        let [queries, keys] = [shape.q[2], shape.k[2]].map(|count| count.next_multiple_of(LARGEST_TILE));
+        Self { first_key: queries, count: queries + keys, threshold: (shape.dropout * 2_f64.powi(32)) as u32 }
+    }
 }
 
 impl AttentionStep {
     pub fn mask(&self) -> Option<&Access> {
         self.operands.get(3).filter(|_| self.shape.packing.is_none())
     }
+
+    /// The gradients of Q, K and V follow one another in the output, each as batch × positions × heads × width.
+    pub fn gradients(&self) -> [Access; 3] {
+        let mut start = 0;
+        [self.shape.q, self.shape.k, self.shape.v].map(|[batch, heads, positions, width]| {
+            let mut position = Affine::dense(&[batch, positions, heads, width]);
+            position.strides.swap(1, 2);
+            position.offset = start;
+            start += (batch * heads * positions * width) as i64;
+            Access { position, ..self.output }
+        })
+    }
 }
 
-/// `activation(input ⋆ weights + residual + bias)`. Every tensor is dense, and has its channels last.
+/// `activation(input ⋆ weights + residual + bias)`. Every tensor is dense, and has its channels last. Only a forward
+/// convolution has more than two operands.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ConvolutionStep {
     pub shape: Convolution,

@@ -78,6 +78,7 @@ pub enum Primitive {
     /// The operands are those of a [`SuppressionStep`](super::SuppressionStep).
     Suppression,
     /// Q, K, V and perhaps a mask or the bounds of packed sequences are given by batch, head, position and width.
+    /// Then come those of the other operands of an [`AttentionStep`](super::AttentionStep) that it has, in their order.
     Attention(Box<Attention>),
     Kernel(Box<KernelLaunch>),
     /// Fails the launch where the first operand is true, and reports the second, which broadcasts.

@@ -33,9 +33,9 @@ fn of_step(step: &Step) -> usize {
         Step::Loops(loops) => held(loops) + loops.iter().map(of_loop).sum::<usize>(),
         Step::Gemm(gemm) => size_of_val(&**gemm),
         Step::Attention(attention) => {
-            let accesses = attention.operands.iter().chain([&attention.output]);
+            let accesses = attention.operands.iter().chain(&attention.backward).chain([&attention.output]);
             let strides: usize = accesses.map(|access| held(&access.position.strides)).sum();
-            size_of_val(&**attention) + held(&attention.operands) + strides
+            size_of_val(&**attention) + held(&attention.operands) + held(&attention.backward) + strides
         }
         Step::Convolution(step) => size_of_val(&**step) + held(&step.shape.slides),
         Step::Scatter(step) => size_of_val(&**step),

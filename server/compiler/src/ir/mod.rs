@@ -17,7 +17,7 @@ mod text;
 pub use affine::Affine;
 pub(crate) use affine::Obstacle;
 pub use calls::{
-    AttentionStep, ConvolutionStep, GemmStep, KernelStep, Matrices, ScatterStep, SuppressionStep,
+    AttentionStep, ConvolutionStep, Draws, GemmStep, KernelStep, Matrices, ScatterStep, SuppressionStep,
 };
 pub use line_passes::LinePass;
 pub use loops::{Access, Axis, Failure, Load, Loop, Op, Reducer, Register, Store, Value, register_domain};

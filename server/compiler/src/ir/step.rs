@@ -50,13 +50,14 @@ macro_rules! walk {
                 $visit(output, true);
             }
             Step::Attention(attention) => {
-                for operand in $($borrow)+ attention.operands {
+                let AttentionStep { operands, factor, draws, backward, output, .. } = $($borrow)+ **attention;
+                for operand in operands.into_iter().chain(backward) {
                     $visit($($borrow)+ operand.place, false);
                 }
-                if let Some(place) = $($borrow)+ attention.factor {
+                for place in factor.into_iter().chain(draws) {
                     $visit(place, false);
                 }
-                $visit($($borrow)+ attention.output.place, true);
+                $visit($($borrow)+ output.place, true);
             }
             Step::Convolution(convolution) => {
                 let ConvolutionStep { input, weights, residual, bias, output, .. } = $($borrow)+ **convolution;

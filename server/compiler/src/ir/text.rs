@@ -4,6 +4,8 @@ use std::fmt::{self, Display, Formatter};
 
 use telegpu_graph::Domain;
 
+use telegpu_graph::ops::Direction;
+
 use super::{Access, Affine, Loop, Matrices, Op, Place, Plan, Segment, Step, Value, register_domain};
 
 impl Display for Plan {
@@ -45,6 +47,11 @@ impl Display for Step {
             return writeln!(f, " -> {}", gemm.output);
         }
         if let Step::Convolution(step) = self {
+            match step.shape.direction {
+                Direction::Forward => {}
+                Direction::Transposed => write!(f, ", transposed,")?,
+                Direction::OfWeights => write!(f, ", for the weights' gradient,")?,
+            }
             write!(f, " of {} and {}", step.input, step.weights)?;
             step.residual.iter().try_for_each(|residual| write!(f, ", plus {residual}"))?;
             step.bias.iter().try_for_each(|bias| write!(f, ", bias {bias}"))?;

@@ -40,14 +40,34 @@ struct Decomposer<'a> {
     concrete: &'a Concrete,
     /// The tensor of each value that has been decomposed.
     tensors: Vec<Option<Tensor>>,
-    /// The results of each operation that computes several together, by its group.
-    results: HashMap<u32, Vec<Tensor>>,
+    results: Results,
     must_round: Vec<bool>,
     has_failed: Option<Tensor>,
     attention: AttentionOptions<'a>,
     has_convolution: HasConvolution<'a>,
     /// The attention that ends at each of these values, and that is decomposed as a whole.
     spelled_out: HashMap<ValueId, SpelledOut>,
+}
+
+/// The results of each operation that computes several together, by its group.
+#[derive(Default)]
+struct Results(HashMap<u32, Vec<Tensor>>);
+
+impl Results {
+    /// Returns one result of such an operation. It is decomposed once, for the first of them that lives.
+    fn one_of(
+        &mut self,
+        graph: &Graph,
+        value: ValueId,
+        decompose: impl FnOnce() -> Result<Vec<Tensor>>,
+    ) -> Result<Tensor> {
+        let part = graph.node(value).map_or(Part::ONLY, |node| node.part);
+        let results = match self.0.entry(part.group) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(unknown) => unknown.insert(decompose()?),
+        };
+        Ok(results[usize::from(part.index)])
+    }
 }
 
 /// `aliased` marks the outputs that share their buffer with an input, and `is_ordered` the nodes that must stay
@@ -65,7 +85,7 @@ pub fn decompose(
         graph,
         concrete,
         tensors: vec![None; concrete.values.len()],
-        results: HashMap::default(),
+        results: Results::default(),
         has_failed: None,
         must_round: rounding::compared_values(graph, concrete),
         spelled_out: SpelledOut::find_all(graph, concrete, is_ordered, &attention),
@@ -185,7 +205,7 @@ impl Decomposer<'_> {
             }
             Resolved::Reduction(reduction) => reduction::decompose(builder, reduction, operands),
             Resolved::Sorting(sort) => {
-                self.one_of(value, |builder| sorting::decompose(builder, sort, operands[0]))
+                self.results.one_of(self.graph, value, || sorting::decompose(builder, sort, operands[0]))
             }
             Resolved::Activation(activation) => activation::decompose(builder, *activation, operands),
             Resolved::Convolution(shape) => {
@@ -201,30 +221,21 @@ impl Decomposer<'_> {
             Resolved::Quantization(kind) => quantization::decompose(builder, *kind, operands, spec.dtype()),
             Resolved::Random(random) => random::decompose(builder, *random, operands.first().copied(), spec),
             Resolved::Rotary(rotary) => rotary::decompose(builder, *rotary, operands),
-            Resolved::Recurrent(layer) => {
-                self.one_of(value, |builder| recurrent::decompose(builder, name, layer, operands))
-            }
+            Resolved::Recurrent(layer) => self
+                .results
+                .one_of(self.graph, value, || recurrent::decompose(builder, name, layer, operands)),
             Resolved::Selection(kind) => {
-                self.one_of(value, |builder| selection::decompose(builder, *kind, operands))
+                self.results.one_of(self.graph, value, || selection::decompose(builder, *kind, operands))
+            }
+            Resolved::Attention(shape) if shape.is_gradient => {
+                let options = &mut self.attention;
+                let decompose = || attention::gradient::decompose(builder, shape, operands, options);
+                self.results.one_of(self.graph, value, decompose)
             }
             Resolved::Attention(shape) => {
                 attention::decompose(builder, name, shape, operands, None, &mut self.attention)
             }
         }
-    }
-
-    /// Returns one result of an operation that has several. It is decomposed once, for the first of them that lives.
-    fn one_of(
-        &mut self,
-        value: ValueId,
-        decompose: impl FnOnce(&mut Builder) -> Result<Vec<Tensor>>,
-    ) -> Result<Tensor> {
-        let part = self.graph.node(value).map_or(Part::ONLY, |node| node.part);
-        let results = match self.results.entry(part.group) {
-            Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(unknown) => unknown.insert(decompose(&mut self.builder)?),
-        };
-        Ok(results[usize::from(part.index)])
     }
 
     /// A folded value gets its tensor only once something reads it.

@@ -20,13 +20,7 @@ pub fn decompose(
     key: Option<Tensor>,
     result: &TensorSpec,
 ) -> Result<Tensor> {
-    // Seeds and keys are mixed first, so that neighbouring ones do not give the same numbers at other positions.
-    let seed = builder.fill(Scalar::Unsigned(seed), &TensorSpec::new(DType::U64, [])?)?;
-    let mut state = mixed(builder, of(seed))?;
-    if let Some(key) = key {
-        let key = builder.reshape(key, &[])?;
-        state = mixed(builder, of(state) + (of(key).to(DType::U64) + 1_u64) * INCREMENT)?;
-    }
+    let state = state(builder, seed, key)?;
     let positions = builder.positions(result.shape())?;
     let dtype = result.dtype();
     let mut uniform = |draws: u64, draw: u64, dtype: DType| -> Result<Formula> {
@@ -44,6 +38,23 @@ pub fn decompose(
         }
     };
     builder.compute(formula.to(dtype))
+}
+
+/// Gives random u32.
+pub fn words(builder: &mut Builder, key: Tensor, shape: &[u64]) -> Result<Formula> {
+    let state = state(builder, 0, Some(key))?;
+    let positions = builder.positions(shape)?;
+    let bits = mixed(builder, (of(positions).to(DType::U64) + 1_u64) * INCREMENT + state)?;
+    Ok(of(bits).with(ShiftRight, 32_u64).to(DType::U32))
+}
+
+/// Seeds and keys are mixed first, so that neighbouring ones do not give the same numbers at other positions.
+fn state(builder: &mut Builder, seed: u64, key: Option<Tensor>) -> Result<Tensor> {
+    let seed = builder.fill(Scalar::Unsigned(seed), &TensorSpec::new(DType::U64, [])?)?;
+    let state = mixed(builder, of(seed))?;
+    let Some(key) = key else { return Ok(state) };
+    let key = builder.reshape(key, &[])?;
+    mixed(builder, of(state) + (of(key).to(DType::U64) + 1_u64) * INCREMENT)
 }
 
 fn mixed(builder: &mut Builder, bits: Formula) -> Result<Tensor> {

@@ -1,7 +1,7 @@
 //! Moves a bias, a residual and an activation into the GEMM or the convolution that they follow.
 
 use telegpu_graph::Scalar;
-use telegpu_graph::ops::Elementwise;
+use telegpu_graph::ops::{Direction, Elementwise};
 
 use crate::ir::dataflow::{Dataflow, Epilogue, Primitive, Tensor};
 use crate::ops::is_row;
@@ -63,7 +63,9 @@ fn extend(flow: &Dataflow, product: Tensor, function: Elementwise, other: Tensor
         Primitive::Gemm(gemm) => {
             (&gemm.epilogue, weights.shape()[if gemm.trans_b { 1 } else { 2 }], weights.dtype().is_half())
         }
-        Primitive::Convolution(shape, epilogue) if !shape.is_depthwise() => {
+        Primitive::Convolution(shape, epilogue)
+            if shape.direction == Direction::Forward && !shape.is_depthwise() =>
+        {
             (&**epilogue, shape.filters, false)
         }
         _ => return None,

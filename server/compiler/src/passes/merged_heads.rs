@@ -13,7 +13,8 @@ pub fn run(flow: &mut Dataflow) {
         let attention = &mut earlier[source];
         let Primitive::Attention(call) = &mut attention.op else { continue };
         let shape = &mut call.shape;
-        if uses[source] > 1 || shape.has_merged_heads || attention.is_boundary || transpose.is_boundary {
+        let has_own_order = shape.has_merged_heads || shape.is_gradient;
+        if uses[source] > 1 || has_own_order || attention.is_boundary || transpose.is_boundary {
             continue;
         }
         let mut swapped_shape = attention.spec.shape().to_vec();

@@ -53,7 +53,10 @@ struct Layout {
 impl Problem {
     /// Returns `None` if our own kernel is about as quick, or if cuDNN would not give the same results.
     pub fn of(step: &AttentionStep, target: &Target) -> Option<Self> {
-        let AttentionStep { shape, operands, factor, output } = step;
+        let AttentionStep { shape, operands, factor, output, .. } = step;
+        if shape.is_gradient || shape.dropout > 0.0 {
+            return None;
+        }
         // cuDNN hides a key by scaling minus infinity, and compares scores before it scales them.
         let has_usual_scale = factor.is_none() && (1e-6..=1e3).contains(&shape.scale);
         // cuDNN gives zeros for a query that sees no key, where a plain softmax gives NaN.

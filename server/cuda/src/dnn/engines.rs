@@ -64,14 +64,13 @@ impl Problem {
 
     /// Returns a tensor's extents as they lie in memory, with the channels last.
     pub fn extents(&self, id: i64) -> Vec<u64> {
-        let Convolution { batch, channels, filters, groups, .. } = self.shape;
-        let (first, extent, last): (_, fn(&Slide) -> u64, _) = match id {
-            INPUT => (batch, |slide| slide.length, channels),
-            WEIGHTS => (filters, |slide| slide.taps, channels / groups),
-            BIAS => (1, |_| 1, filters),
-            _ => (batch, |slide| slide.steps, filters),
-        };
-        [first].into_iter().chain(self.slides().iter().map(extent)).chain([last]).collect()
+        let [input, weights, output] = Convolution { slides: self.slides(), ..self.shape.clone() }.extents();
+        match id {
+            INPUT => input,
+            WEIGHTS => weights,
+            BIAS => [vec![1; output.len() - 1], vec![self.shape.filters]].concat(),
+            _ => output,
+        }
     }
 
     fn tensor(&self, id: i64) -> Result<Tensor> {
@@ -96,6 +95,7 @@ impl Problem {
         };
         let mut graph = Operations::default();
         let mut value = graph.convolve(
+            self.shape.direction,
             &self.tensor(INPUT)?,
             &self.tensor(WEIGHTS)?,
             &self.slides(),

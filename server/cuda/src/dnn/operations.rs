@@ -1,11 +1,11 @@
 //! Builds a graph of cuDNN's operations.
 
 use cudarc::cudnn::sys::cudnnBackendAttributeName_t::{self as Name, *};
-use cudarc::cudnn::sys::cudnnBackendDescriptorType_t::*;
+use cudarc::cudnn::sys::cudnnBackendDescriptorType_t::{self, *};
 use cudarc::cudnn::sys::cudnnDataType_t::{self, *};
 use cudarc::cudnn::sys::cudnnPointwiseMode_t::{self, *};
 use cudarc::cudnn::sys::{cudnnConvolutionMode_t, cudnnNanPropagation_t, cudnnReduceTensorOp_t};
-use telegpu_graph::ops::Slide;
+use telegpu_graph::ops::{Direction, Slide};
 use telegpu_graph::{DType, Result, dense_strides};
 
 use super::descriptor::{Descriptor, Handle};
@@ -81,8 +81,9 @@ impl Operations {
 
     pub fn convolve(
         &mut self,
+        direction: Direction,
         input: &Tensor,
-        weights: &Tensor,
+        second: &Tensor,
         slides: &[Slide],
         result: Tensor,
     ) -> Result<Tensor> {
@@ -95,13 +96,14 @@ impl Operations {
             .with_all(CUDNN_ATTR_CONVOLUTION_FILTER_STRIDES, &along(|slide| slide.stride as i64))?
             .with_all(CUDNN_ATTR_CONVOLUTION_PRE_PADDINGS, &along(|slide| slide.before))?
             .with_all(CUDNN_ATTR_CONVOLUTION_POST_PADDINGS, &along(|slide| slide.after))?;
-        let operation = Descriptor::new(CUDNN_BACKEND_OPERATION_CONVOLUTION_FORWARD_DESCRIPTOR)?
-            .with(CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_CONV_DESC, &settings.finished()?)?
-            .with(CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_X, &input.descriptor)?
-            .with(CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_W, &weights.descriptor)?
-            .with(CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_Y, &result.descriptor)?
-            .with(CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_ALPHA, &1.0_f32)?
-            .with(CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_BETA, &0.0_f32)?;
+        let (kind, [of_settings, of_input, of_second, of_result, alpha, beta]) = convolution_names(direction);
+        let operation = Descriptor::new(kind)?
+            .with(of_settings, &settings.finished()?)?
+            .with(of_input, &input.descriptor)?
+            .with(of_second, &second.descriptor)?
+            .with(of_result, &result.descriptor)?
+            .with(alpha, &1.0_f32)?
+            .with(beta, &0.0_f32)?;
         self.add(operation, result)
     }
 
@@ -199,6 +201,45 @@ impl Operations {
             .with(CUDNN_ATTR_OPERATIONGRAPH_HANDLE, handle)?
             .with_all(CUDNN_ATTR_OPERATIONGRAPH_OPS, &self.0)?
             .finished()
+    }
+}
+
+/// Gives the kind of operation, and its names for the settings, the two operands, the result, alpha and beta.
+fn convolution_names(direction: Direction) -> (cudnnBackendDescriptorType_t, [Name; 6]) {
+    match direction {
+        Direction::Forward => (
+            CUDNN_BACKEND_OPERATION_CONVOLUTION_FORWARD_DESCRIPTOR,
+            [
+                CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_CONV_DESC,
+                CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_X,
+                CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_W,
+                CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_Y,
+                CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_ALPHA,
+                CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_BETA,
+            ],
+        ),
+        Direction::Transposed => (
+            CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_DATA_DESCRIPTOR,
+            [
+                CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_CONV_DESC,
+                CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_DY,
+                CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_W,
+                CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_DX,
+                CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_ALPHA,
+                CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_BETA,
+            ],
+        ),
+        Direction::OfWeights => (
+            CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_FILTER_DESCRIPTOR,
+            [
+                CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_CONV_DESC,
+                CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_X,
+                CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_DY,
+                CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_DW,
+                CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_ALPHA,
+                CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_BETA,
+            ],
+        ),
     }
 }
 

@@ -74,13 +74,15 @@ const RULES: &[(&str, usize, usize, Rule)] = &[
 ];
 
 /// These are telegpu's operations that the standard lacks.
-const OWN: [&str; 15] = [
+const OWN: [&str; 17] = [
     "AsStrided",
     "AsStridedScatter",
     "Assign",
     "AssignStrided",
+    "AttentionGradient",
     "CheckMask",
     "CheckOverflow",
+    "ConvWeightGradient",
     "Donate",
     "Kernel",
     "MaxPoolIndices",

@@ -1,5 +1,7 @@
 //! Attention as one library call, or else as two batched GEMMs around a softmax.
 
+mod dropout;
+pub mod gradient;
 mod packed;
 mod pieces;
 mod repeated_heads;
@@ -96,11 +98,11 @@ pub fn decompose(
     let [q, k, v] = [0, 1, 2].map(|position| by_head[position]);
     let bounds = shape.packing.map(|packing| options.bounds(builder, name, packing, queries, operands[3]));
     let bounds = bounds.transpose()?;
+    let (mask, draws) =
+        if bounds.is_some() { (None, None) } else { mask_and_draws(builder, shape, &operands[3..])? };
     if (options.has_attention)(shape, dtype) {
-        if let Some(last) = bounds.map(|bounds| bounds.narrow).or(operands.get(3).copied()) {
-            by_head.push(with_four_axes(builder, last)?);
-        }
-        by_head.extend(factor);
+        let bounds = bounds.map(|bounds| with_four_axes(builder, bounds.narrow)).transpose()?;
+        by_head.extend([bounds.or(mask), factor, draws].into_iter().flatten());
         let stored = if shape.has_merged_heads {
             [batch, queries, heads, value_width]
         } else {
@@ -118,16 +120,23 @@ pub fn decompose(
     let mixed = match bounds {
         Some(bounds) => packed::attend(builder, shape, [q, k, v], bounds.wide, &mut options.spare_pieces)?,
         None => {
-            let mask = operands.get(3).map(|&mask| with_four_axes(builder, mask)).transpose()?;
-            pieces::attend(
-                builder,
-                shape,
-                Operands { q, k, v, mask, factor, spans: None },
-                &mut options.spare_pieces,
-            )?
+            let operands = Operands { q, k, v, mask, factor, spans: None, draws };
+            pieces::attend(builder, shape, operands, &mut options.spare_pieces)?
         }
     };
     if shape.has_merged_heads { builder.permute(mixed, &SWAP_HEADS) } else { Ok(mixed) }
+}
+
+/// Takes the optional operands: perhaps a mask, and then a key if there is dropout.
+fn mask_and_draws(
+    builder: &mut Builder,
+    shape: &AttentionShape,
+    optional: &[Tensor],
+) -> Result<(Option<Tensor>, Option<Tensor>)> {
+    let (mask, key) = optional.split_at(optional.len() - usize::from(shape.dropout > 0.0));
+    let mask = mask.first().map(|&mask| with_four_axes(builder, mask)).transpose()?;
+    let draws = key.first().map(|&key| dropout::draw(builder, shape, key)).transpose()?;
+    Ok((mask, draws))
 }
 
 fn with_four_axes(builder: &mut Builder, tensor: Tensor) -> Result<Tensor> {

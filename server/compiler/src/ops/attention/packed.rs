@@ -74,6 +74,7 @@ pub fn attend(
         *span = builder.reshape(repeated, &[batch * blocks.count, 1, blocks.length, 1])?;
     }
     let operands = Operands {
+        draws: None,
         factor: None,
         q: Blocks { before: 0, after: 0, ..blocks }.windows(builder, q)?,
         k: blocks.windows(builder, k)?,

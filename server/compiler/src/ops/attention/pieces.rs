@@ -6,6 +6,7 @@ use telegpu_graph::ops::Elementwise::{Add, And, Equal, Less, LessOrEqual, Mul, S
 use telegpu_graph::ops::{AttentionShape, Gemm};
 use telegpu_graph::{DType, Result, TensorSpec};
 
+use super::dropout;
 use crate::ir::Reducer;
 use crate::ir::dataflow::Tensor;
 use crate::ops::builder::Builder;
@@ -27,6 +28,7 @@ pub struct Operands {
     pub factor: Option<Tensor>,
     /// For each query, the first key that it may see, and the one past the last.
     pub spans: Option<[Tensor; 2]>,
+    pub draws: Option<Tensor>,
 }
 
 /// Every piece but the first is taken from `spare_pieces`.
@@ -36,23 +38,42 @@ pub fn attend(
     mut operands: Operands,
     spare_pieces: &mut u64,
 ) -> Result<Tensor> {
-    let [batch, heads, queries, _] = shape.q;
-    let wide = builder.dtype(operands.q).accumulator();
-    let score_bytes = TensorSpec::new(wide, [batch, heads, queries, shape.k[2]])?.bytes();
-    let pieces = score_bytes.div_ceil(PIECE_BYTES).min(MOST_PIECES).min(*spare_pieces + 1);
-    *spare_pieces -= pieces - 1;
-    let piece = queries.div_ceil(pieces);
+    let dtype = builder.dtype(operands.q);
     operands.q = widened(builder, operands.q)?;
     operands.k = widened(builder, operands.k)?;
     let mut mixed = Vec::new();
-    for first in (0..queries).step_by(piece as usize) {
-        mixed.push(attend_to_piece(builder, shape, operands, first..queries.min(first + piece))?);
+    for queries in cut(shape, dtype, spare_pieces)? {
+        let weights = weights(builder, shape, operands, queries.clone(), dtype, dtype.is_half())?;
+        let kept = dropout::apply(builder, shape, operands.draws, queries, weights)?;
+        let mut extents = builder.shape(kept);
+        let v = builder.slice(operands.v, 2, 0..extents[3])?;
+        let kept = grouped(builder, shape, kept)?;
+        let product = gemm::decompose(builder, &Gemm::default(), &[kept, v], false)?;
+        extents[3] = shape.v[3];
+        mixed.push(builder.reshape(product, &extents)?);
     }
     builder.concat(&mixed, 2)
 }
 
+/// Lists the queries of each piece.
+pub fn cut(shape: &AttentionShape, dtype: DType, spare_pieces: &mut u64) -> Result<Vec<Range<u64>>> {
+    let [batch, heads, queries, _] = shape.q;
+    let score_bytes = TensorSpec::new(dtype.accumulator(), [batch, heads, queries, shape.k[2]])?.bytes();
+    let pieces = score_bytes.div_ceil(PIECE_BYTES).min(MOST_PIECES).min(*spare_pieces + 1);
+    *spare_pieces -= pieces - 1;
+    let piece = queries.div_ceil(pieces);
+    Ok((0..queries).step_by(piece as usize).map(|first| first..queries.min(first + piece)).collect())
+}
+
+/// The query heads that share a key head are neighbours, so they are just more rows.
+pub fn grouped(builder: &mut Builder, shape: &AttentionShape, by_head: Tensor) -> Result<Tensor> {
+    let extents = builder.shape(by_head);
+    let key_heads = shape.k[1];
+    builder.reshape(by_head, &[extents[0], key_heads, extents[1] / key_heads * extents[2], extents[3]])
+}
+
 /// The scores of 16-bit operands are in f32, which a mask's range and digits need.
-fn widened(builder: &mut Builder, operand: Tensor) -> Result<Tensor> {
+pub fn widened(builder: &mut Builder, operand: Tensor) -> Result<Tensor> {
     if builder.dtype(operand).size() > 2 {
         return Ok(operand);
     }
@@ -63,31 +84,30 @@ fn widened(builder: &mut Builder, operand: Tensor) -> Result<Tensor> {
     builder.map(Sub, DType::F32, &[x, zero])
 }
 
-/// Computes the result for some of the queries.
-fn attend_to_piece(
+/// Computes the weights of some of the queries, up to the last key that any of them may see.
+///
+/// TF32 holds every 16-bit value exactly, so for such operands the tensor cores lose nothing.
+pub fn weights(
     builder: &mut Builder,
     shape: &AttentionShape,
     operands: Operands,
     queries: Range<u64>,
+    dtype: DType,
+    tf32: bool,
 ) -> Result<Tensor> {
-    let [batch, heads, _, width] = shape.q;
-    let [_, key_heads, all_keys, value_width] = shape.v;
+    let [batch, heads, ..] = shape.q;
+    let all_keys = shape.k[2];
     let count = queries.end - queries.start;
     let keys = if shape.is_causal { all_keys.min(queries.end) } else { all_keys };
     let q = builder.slice(operands.q, 2, queries.clone())?;
     let k = builder.slice(operands.k, 2, 0..keys)?;
-    let v = builder.slice(operands.v, 2, 0..keys)?;
-    let dtype = builder.dtype(v);
     let wide = dtype.accumulator();
-    // The query heads that share a key head are neighbours, so they are just more rows.
-    let grouped = |columns| [batch, key_heads, heads / key_heads * count, columns];
 
     let mut scaled = Gemm::default();
     scaled.alpha = shape.scale;
     scaled.trans_b = true;
-    // TF32 holds every 16-bit value exactly, so the tensor cores lose nothing here.
-    scaled.tf32 = wide != dtype;
-    let q = builder.reshape(q, &grouped(width))?;
+    scaled.tf32 = tf32;
+    let q = grouped(builder, shape, q)?;
     let scores = gemm::decompose(builder, &scaled, &[q, k], false)?;
     let mut scores = builder.reshape(scores, &[batch, heads, count, keys])?;
     if let Some(factor) = operands.factor {
@@ -121,18 +141,15 @@ fn attend_to_piece(
         scores = builder.map(Where, wide, &[is_seen, scores, hidden])?;
     }
 
-    let weights = if shape.has_plain_softmax {
-        softmax(builder, dtype, scores, &[3])?
+    if shape.has_plain_softmax {
+        softmax(builder, dtype, scores, &[3])
     } else {
-        weights(builder, dtype, scores, hidden)?
-    };
-    let weights = builder.reshape(weights, &grouped(keys))?;
-    let mixed = gemm::decompose(builder, &Gemm::default(), &[weights, v], false)?;
-    builder.reshape(mixed, &[batch, heads, count, value_width])
+        lenient_softmax(builder, dtype, scores, hidden)
+    }
 }
 
 /// This is a softmax in which a query that may see no key gives zeros.
-fn weights(builder: &mut Builder, dtype: DType, scores: Tensor, hidden: Tensor) -> Result<Tensor> {
+fn lenient_softmax(builder: &mut Builder, dtype: DType, scores: Tensor, hidden: Tensor) -> Result<Tensor> {
     let wide = dtype.accumulator();
     let largest = builder.reduce(Reducer::Max, wide, scores, &[3])?;
     let sees_nothing = builder.map(Equal, DType::Bool, &[largest, hidden])?;

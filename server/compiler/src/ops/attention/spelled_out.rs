@@ -125,6 +125,8 @@ impl Search<'_> {
             operands,
             absorbed,
             shape: AttentionShape {
+                dropout: 0.0,
+                is_gradient: false,
                 q: [batch, heads, queries, width],
                 k: [batch, shared_heads, keys, width],
                 v: [batch, shared_heads, keys, value_width],

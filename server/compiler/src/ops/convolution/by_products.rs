@@ -3,7 +3,7 @@
 use telegpu_graph::ops::{Convolution, Gemm, Slide};
 use telegpu_graph::{Result, Scalar};
 
-use super::parts::{Operands, joined, result_spec, with_bias};
+use super::parts::{Operands, joined, result_spec, summed, with_bias};
 use crate::ir::dataflow::{Primitive, Tensor};
 use crate::ops::builder::Builder;
 use crate::ops::gemm;
@@ -12,12 +12,52 @@ use crate::ops::gemm;
 const PIECE_BYTES: f64 = (128 << 20) as f64;
 const MOST_PIECES: f64 = 256.0;
 
-pub fn convolve(builder: &mut Builder, shape: &Convolution, operands: Operands) -> Result<Tensor> {
+fn pieces(shape: &Convolution) -> u64 {
     let taps = shape.slides.iter().map(|slide| slide.taps as f64).product::<f64>();
-    let pixels = (result_spec(shape)?.elements() / shape.filters) as f64;
+    let pixels = shape.batch as f64 * shape.slides.iter().map(|slide| slide.steps as f64).product::<f64>();
     let bytes = pixels * taps * shape.channels as f64 * shape.dtype.size() as f64;
-    let pieces = if taps == 1.0 { 1 } else { (bytes / PIECE_BYTES).ceil().min(MOST_PIECES) as u64 };
+    if taps == 1.0 { 1 } else { (bytes / PIECE_BYTES).ceil().min(MOST_PIECES) as u64 }
+}
 
+/// Each group has one product, of its gradient with its windows.
+pub fn of_weights(
+    builder: &mut Builder,
+    shape: &Convolution,
+    input: Tensor,
+    gradient: Tensor,
+) -> Result<Tensor> {
+    let Convolution { batch, filters, groups, .. } = *shape;
+    let mut attributes = Gemm::default();
+    attributes.trans_a = true;
+    attributes.tf32 = shape.tf32;
+    let images = batch.div_ceil(pieces(shape));
+    let mut terms = Vec::new();
+    for start in (0..batch).step_by(images as usize) {
+        let images = start..batch.min(start + images);
+        let input = builder.slice(input, 0, images.clone())?;
+        let gradient = builder.slice(gradient, 0, images)?;
+        let pixels = builder.spec(gradient).elements() / filters;
+        let by_pixel = builder.reshape(gradient, &[pixels, groups, filters / groups])?;
+        let by_group = builder.permute(by_pixel, &[1, 0, 2])?;
+        let rows = rows_by_group(builder, shape, input, pixels)?;
+        terms.push(gemm::decompose(builder, &attributes, &[by_group, rows], true)?);
+    }
+    let sum = summed(builder, &terms)?;
+    builder.reshape(sum, result_spec(shape)?.shape())
+}
+
+/// Gives the windows as groups × pixels × a group's terms.
+fn rows_by_group(builder: &mut Builder, shape: &Convolution, input: Tensor, pixels: u64) -> Result<Tensor> {
+    let Convolution { channels, groups, .. } = *shape;
+    let taps: u64 = shape.along(|slide| slide.taps).iter().product();
+    let windows = builder.windows(input, 1, &shape.slides, Scalar::Int(0))?;
+    let by_tap = builder.reshape(windows, &[pixels, taps, groups, channels / groups])?;
+    let by_group = builder.permute(by_tap, &[2, 0, 1, 3])?;
+    builder.reshape(by_group, &[groups, pixels, taps * channels / groups])
+}
+
+pub fn convolve(builder: &mut Builder, shape: &Convolution, operands: Operands) -> Result<Tensor> {
+    let pieces = pieces(shape);
     let mut by_batch = Vec::new();
     let images = shape.batch.div_ceil(pieces);
     let first = shape.slides[0];
@@ -50,8 +90,8 @@ fn multiply(
     attributes.trans_b = true;
     attributes.tf32 = shape.tf32;
 
-    let windows = builder.windows(input, 1, &shape.slides, Scalar::Int(0))?;
     if groups == 1 {
+        let windows = builder.windows(input, 1, &shape.slides, Scalar::Int(0))?;
         let rows = builder.reshape(windows, &[pixels, terms])?;
         let weights = builder.reshape(weights, &[filters, terms])?;
         let operands = Vec::from_iter([rows, weights].into_iter().chain(bias));
@@ -63,9 +103,7 @@ fn multiply(
         }
         return builder.reshape(product, spec.shape());
     }
-    let by_tap = builder.reshape(windows, &[pixels, taps, groups, channels / groups])?;
-    let by_group = builder.permute(by_tap, &[2, 0, 1, 3])?;
-    let rows = builder.reshape(by_group, &[groups, pixels, terms])?;
+    let rows = rows_by_group(builder, shape, input, pixels)?;
     let weights = builder.reshape(weights, &[groups, filters / groups, terms])?;
     let products = gemm::decompose(builder, &attributes, &[rows, weights], true)?;
     let by_pixel = builder.permute(products, &[1, 0, 2])?;

@@ -1,28 +1,23 @@
 //! Convolution, as a library call, as GEMMs or as a loop. All of them work with the channels last.
 
+mod by_library;
 mod by_products;
 mod parts;
 mod transposed;
 
 use telegpu_graph::ops::Elementwise::Mul;
-use telegpu_graph::ops::{Convolution, Slide};
+use telegpu_graph::ops::{Convolution, Direction, Slide};
 use telegpu_graph::{DType, Result, Scalar};
 
 use super::builder::Builder;
 use crate::ir::Reducer;
-use crate::ir::dataflow::{self, Primitive, Tensor};
-use parts::{Operands, joined, result_spec, with_bias};
+use crate::ir::dataflow::Tensor;
+use by_library::CHANNELS_OF_AN_IMAGE;
+pub use by_library::HasConvolution;
+use parts::{Operands, result_spec, with_bias};
 
-/// Says whether a back end can run that convolution as one step.
-pub type HasConvolution<'a> = &'a dyn Fn(&Convolution) -> bool;
-
-/// The library runs in the worker that all users share, so it gets no tensor whose offsets might overflow 32 bits.
-const MOST_ELEMENTS_IN_A_CALL: u64 = 1 << 30;
 /// Below this, a depthwise convolution is quicker as a loop, which also takes in the activation after it.
 const LEAST_DEPTHWISE_FLOPS_IN_A_CALL: f64 = 6e7;
-/// Tensor cores take 16-bit channels in eights, and libraries have kernels for the four of an image.
-const CHANNELS_IN_A_VECTOR: u64 = 8;
-const CHANNELS_OF_AN_IMAGE: u64 = 4;
 
 pub fn decompose(
     builder: &mut Builder,
@@ -32,16 +27,38 @@ pub fn decompose(
 ) -> Result<Tensor> {
     let input = builder.channels_last(operands[0])?;
     let bias = operands.get(2).copied();
-    let result = if shape.is_transposed {
-        let (forward, weights) = transposed::as_forward(builder, shape, operands[1])?;
-        let phases = convolve(builder, &forward, Operands { input, weights, bias: None }, has_convolution)?;
-        let result = transposed::interleave(builder, shape, phases)?;
-        with_bias(builder, result, bias)?
-    } else {
-        let weights = builder.channels_last(operands[1])?;
-        convolve(builder, shape, Operands { input, weights, bias }, has_convolution)?
+    let second = builder.channels_last(operands[1])?;
+    let given = Operands { input, weights: second, bias };
+    let result = match shape.direction {
+        Direction::Forward => convolve(builder, shape, given, has_convolution)?,
+        Direction::Transposed => {
+            let direct = by_library::transposed(builder, shape, given, has_convolution)?;
+            let result =
+                direct.map_or_else(|| by_phases(builder, shape, input, operands[1], has_convolution), Ok)?;
+            with_bias(builder, result, bias)?
+        }
+        Direction::OfWeights => {
+            let direct = by_library::of_weights(builder, shape, input, second, has_convolution)?;
+            builder.flow.lacks_a_library |= direct.is_none() && shape.dtype != DType::F64;
+            let result = direct.map_or_else(|| by_products::of_weights(builder, shape, input, second), Ok)?;
+            // Weights are no image, and what follows works on tensors that have their channels first.
+            let last = shape.slides.len() + 1;
+            return builder.permute(result, &Vec::from_iter([0, last].into_iter().chain(1..last)));
+        }
     };
     builder.channels_first(result)
+}
+
+fn by_phases(
+    builder: &mut Builder,
+    shape: &Convolution,
+    input: Tensor,
+    weights: Tensor,
+    has_convolution: HasConvolution,
+) -> Result<Tensor> {
+    let (forward, weights) = transposed::as_forward(builder, shape, weights)?;
+    let phases = convolve(builder, &forward, Operands { input, weights, bias: None }, has_convolution)?;
+    transposed::interleave(builder, shape, phases)
 }
 
 fn convolve(
@@ -55,7 +72,7 @@ fn convolve(
         return by_products::convolve(builder, shape, operands);
     }
     if !is_small_depthwise && shape.dtype != DType::F64 {
-        if let Some(result) = by_library(builder, shape, operands, has_convolution)? {
+        if let Some(result) = by_library::forward(builder, shape, operands, has_convolution)? {
             return Ok(result);
         }
         builder.flow.lacks_a_library = true;
@@ -76,51 +93,6 @@ fn is_one_product(shape: &Convolution) -> bool {
     shape.groups == 1
         && shape.slides.iter().all(is_tiling)
         && (is_pointwise || shape.channels <= CHANNELS_OF_AN_IMAGE)
-}
-
-fn by_library(
-    builder: &mut Builder,
-    shape: &Convolution,
-    Operands { input, weights, bias }: Operands,
-    has_convolution: HasConvolution,
-) -> Result<Option<Tensor>> {
-    let channels = match shape.channels {
-        channels if shape.groups > 1 || !shape.dtype.is_half() => channels,
-        ..=CHANNELS_OF_AN_IMAGE => CHANNELS_OF_AN_IMAGE,
-        channels => channels.next_multiple_of(CHANNELS_IN_A_VECTOR),
-    };
-    let pixels = builder.spec(input).elements() / shape.channels;
-    let largest = pixels.saturating_mul(channels).max(result_spec(shape)?.elements());
-    let images = MOST_ELEMENTS_IN_A_CALL / (largest / shape.batch);
-    if images == 0 {
-        return Ok(None);
-    }
-    let piece_at =
-        |start: u64| Convolution { batch: images.min(shape.batch - start), channels, ..shape.clone() };
-    if !has_convolution(&piece_at(0)) || !has_convolution(&piece_at((shape.batch - 1) / images * images)) {
-        return Ok(None);
-    }
-
-    let last = shape.slides.len() + 1;
-    let input = builder.pad(input, last, channels)?;
-    let weights = builder.pad(weights, last, channels / shape.groups)?;
-    // Libraries have no quick depthwise kernels with an epilogue.
-    let [own_bias, later_bias] = if shape.is_depthwise() { [None, bias] } else { [bias, None] };
-    let mut pieces = Vec::new();
-    for start in (0..shape.batch).step_by(images as usize) {
-        let shape = piece_at(start);
-        let input = builder.slice(input, 0, start..start + shape.batch)?;
-        let operands = Vec::from_iter([input, weights].into_iter().chain(own_bias));
-        let spec = result_spec(&shape)?;
-        let epilogue = dataflow::Epilogue { bias: own_bias.map(|_| 2), ..Default::default() };
-        pieces.push(builder.add(
-            Primitive::Convolution(Box::new(shape), Box::new(epilogue)),
-            &operands,
-            spec,
-        ));
-    }
-    let result = joined(builder, &pieces, 0)?;
-    with_bias(builder, result, later_bias).map(Some)
 }
 
 fn by_loop(

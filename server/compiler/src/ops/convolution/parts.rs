@@ -16,14 +16,17 @@ pub struct Operands {
 }
 
 pub fn result_spec(shape: &Convolution) -> Result<TensorSpec> {
-    TensorSpec::new(
-        shape.dtype,
-        [&[shape.batch], &shape.along(|slide| slide.steps)[..], &[shape.filters]].concat(),
-    )
+    let [.., result] = shape.extents();
+    TensorSpec::new(shape.dtype, result)
 }
 
 pub fn with_bias(builder: &mut Builder, result: Tensor, bias: Option<Tensor>) -> Result<Tensor> {
     bias.map_or(Ok(result), |bias| builder.compute(of(result) + bias))
+}
+
+/// Adds up the gradients of the weights from pieces of a batch.
+pub fn summed(builder: &mut Builder, pieces: &[Tensor]) -> Result<Tensor> {
+    pieces[1..].iter().try_fold(pieces[0], |sum, &piece| builder.compute(of(sum) + piece))
 }
 
 /// One piece stays as it is, so that it can take in the work that follows.

@@ -3,7 +3,7 @@
 //! With the stride `s`, the positions that leave the remainder `r` get only the taps `r`, `r + s` and so on. So each
 //! such *phase* is a convolution with a stride of 1. All phases run as the filters of one, and are interleaved after it.
 
-use telegpu_graph::ops::{Convolution, Slide};
+use telegpu_graph::ops::{Convolution, Direction, Slide};
 use telegpu_graph::{Result, Scalar};
 
 use crate::ir::Affine;
@@ -44,7 +44,10 @@ pub fn as_forward(
         .reshape(weights, &[groups, channels / groups, all_filters / groups, taps.iter().product()])?;
     let by_filter = builder.permute(by_group, &[0, 2, 3, 1])?;
     let weights = builder.reshape(by_filter, &[&[all_filters], &taps[..], &[channels / groups]].concat())?;
-    Ok((Convolution { filters: all_filters, slides, is_transposed: false, ..shape.clone() }, weights))
+    Ok((
+        Convolution { filters: all_filters, slides, direction: Direction::Forward, ..shape.clone() },
+        weights,
+    ))
 }
 
 fn phase_of(slide: &Slide) -> Slide {

@@ -85,16 +85,26 @@ impl Lowering<'_> {
         Attention { shape, has_factor, .. }: &Attention,
     ) -> Step {
         let node = &self.flow.nodes[tensor];
-        let (operands, factor) = node.operands.split_at(node.operands.len() - usize::from(*has_factor));
-        let factor = factor.first().map(|&factor| self.dense(factor));
+        let mut operands = node.operands.clone();
+        let backward = operands.split_off(operands.len() - if shape.is_gradient { 2 } else { 0 });
+        let backward = backward.into_iter().map(|operand| self.by_head(operand, true)).collect();
+        let draws = operands.pop_if(|_| shape.dropout > 0.0).map(|draws| self.dense(draws));
+        let factor = operands.pop_if(|_| *has_factor).map(|factor| self.dense(factor));
         let operands = operands.iter().enumerate();
         let operands = operands.map(|(position, &operand)| self.by_head(operand, position < 3)).collect();
-        let mut position = Affine::dense(node.spec.shape());
+        let mut position = Affine::dense(if shape.is_gradient { &shape.q } else { node.spec.shape() });
         if shape.has_merged_heads {
             position.strides.swap(1, 2);
         }
         let output = Access { place: self.store(tensor).place, dtype: node.spec.dtype(), position };
-        Step::Attention(Box::new(AttentionStep { shape: shape.clone(), operands, factor, output }))
+        Step::Attention(Box::new(AttentionStep {
+            shape: shape.clone(),
+            operands,
+            factor,
+            draws,
+            backward,
+            output,
+        }))
     }
 
     /// An axis of extent 1 gets the stride 0, so that it broadcasts.

@@ -18,11 +18,11 @@ INLINE void await_tiles() {
     __syncthreads();
 }
 
-// A warp keeps its queries in registers. Past the last one, it repeats that.
-struct Queries {
+// The rows of an operand that a block keeps, such as its queries. A warp has its own in registers, and repeats the last past the end.
+template <int SLOT> struct OwnRows {
     unsigned parts[WIDTH / 16][4];
 
-    INLINE Queries(const unsigned short *start, i64 stride, int rows, int columns) {
+    INLINE OwnRows(const unsigned short *start, i64 stride, int rows, int columns) {
         FOR(half, 2) {
             const unsigned short *row = start + min(own_row() + 8 * half, rows - 1) * stride + own_column();
             FOR(tile, WIDTH / 8) parts[tile / 2][tile % 2 * 2 + half] = 8 * tile < columns ? __ldg((const unsigned *)(row + 8 * tile)) : 0;
@@ -42,7 +42,7 @@ INLINE void multiply(float (&sums)[4], const unsigned (&a)[4], unsigned b_low, u
     asm volatile("ldmatrix.sync.aligned.m8n8.x4" FORM ".shared.b16 {%0,%1,%2,%3}, [%4];" \
         : "=r"(TARGET[0]), "=r"(TARGET[1]), "=r"(TARGET[2]), "=r"(TARGET[3]) : "r"(unsigned(__cvta_generic_to_shared(ROW))) : "memory")
 
-template <typename Work> INLINE void find_scores(Scores &scores, const Queries &q, Tile &k, Work meanwhile) {
+template <int SLOT, typename Work> INLINE void find_scores(Scores &scores, const OwnRows<SLOT> &q, Tile &k, Work meanwhile) {
     meanwhile();
     unsigned lane = threadIdx.x % WARP;
     FOR(tile, KEYS / 8) FOR(i, 4) scores[tile][i] = 0;

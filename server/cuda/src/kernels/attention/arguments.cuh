@@ -30,6 +30,15 @@ enum Cover : unsigned char {
     ALL_ZERO,
 };
 
+// What the gradients of K and V need to know of a query.
+struct alignas(16) Summary {
+    // A weight is 2 to the power of `(score - most) * LOG2_E + log_share`.
+    float most, log_share;
+    // The weighted mean of the gradients of its weights.
+    float mean;
+    unsigned draw;
+};
+
 struct Arguments {
     Operand q, k, v, mask, output;
     int heads, heads_per_key_head, queries, keys, width;
@@ -45,8 +54,17 @@ struct Arguments {
     union {
         Partial *partials;
         Cover *covers;
+        Summary *summaries;
     };
     const float *factor;
+    // With HAS_DROPOUT, each head has `draws_per_head` numbers, for its queries and then for its keys.
+    const unsigned *draws;
+    unsigned first_key_draw, draws_per_head, threshold;
+    // The weights that stay are multiplied by this.
+    float boost;
+
+    INLINE const unsigned *draws_of(unsigned batch, unsigned head) const { return draws + (i64(batch) * heads + head) * draws_per_head; }
+    INLINE bool keeps(unsigned draw, unsigned other) const { return !HAS_DROPOUT || draw * other >= threshold; }
 };
 
 #define HIDDEN __uint_as_float(0xFF800000)

@@ -2,19 +2,6 @@
 //
 // A block takes some queries of one head, and walks the keys in tiles. It copies the next tile while it works on one.
 
-INLINE unsigned narrow(float low, float high) {
-    unsigned pair;
-    asm("cvt.rn." ELEMENT "x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
-    return pair;
-}
-
-// Reads what the mask adds to a thread's scores in one of its rows. Past the last key, it repeats the last.
-INLINE void read_mask(Scores &added, int half, const Mask *row, int first, int last_column) {
-    int column = first + own_column();
-    if (first + KEYS - 1 <= last_column) FOR(tile, KEYS / 8) FOR(i, 2) added[tile][2 * half + i] = addend((row + column)[8 * tile + i]);
-    else FOR(tile, KEYS / 8) FOR(i, 2) added[tile][2 * half + i] = addend(row[min(column + 8 * tile + i, last_column)]);
-}
-
 // The sequence that a block works on, and the first of its queries that the block takes.
 struct Sequence {
     int start, queries, keys, first_query;
@@ -81,9 +68,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) KERNEL(cons
     int turn = 0;
     int first = next_tile(begin);
     fetch(turn, first);
-    Queries q(rows_of(arguments.q, head) + own.first_query * arguments.q.row_stride, arguments.q.row_stride, own.queries - own.first_query, arguments.width);
+    OwnRows<0> q(rows_of(arguments.q, head) + own.first_query * arguments.q.row_stride, arguments.q.row_stride, own.queries - own.first_query, arguments.width);
 
     float scale = HAS_FACTOR ? arguments.scale * __ldg(arguments.factor) : arguments.scale;
+    const unsigned *draws = arguments.draws_of(batch, head);
+    unsigned own_draws[2] = {};
+    if (HAS_DROPOUT) FOR(half, 2) own_draws[half] = __ldg(draws + own_query + 8 * half);
     Softmax softmax;
     float mixed[WIDTH / 8][4] = {};
 #pragma unroll 1
@@ -117,8 +107,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) KERNEL(cons
         });
 
         if (__any_sync(~0u, softmax.decay[0] != 1 || softmax.decay[1] != 1)) FOR(tile, WIDTH / 8) FOR(i, 4) mixed[tile][i] *= softmax.decay[i / 2];
+        drop(scores, arguments, own_draws, draws + arguments.first_key_draw + first);
         unsigned weights[KEYS / 16][4];
-        FOR(tile, KEYS / 8) FOR(half, 2) weights[tile / 2][tile % 2 * 2 + half] = narrow(scores[tile][2 * half], scores[tile][2 * half + 1]);
+        pack(weights, scores);
         mix(mixed, weights, v_tiles[turn]);
         first = following;
         turn ^= 1;
@@ -140,10 +131,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) KERNEL(cons
                 partial.total = total;
             }
         } else {
-            float share = share_of(total);
-            unsigned short *row = rows_of(arguments.output, head) + query * arguments.output.row_stride;
-            FOR(tile, WIDTH / 8) if (8 * tile < arguments.width)
-                *(unsigned *)(row + 8 * tile + own_column()) = narrow(mixed[tile][2 * half] * share, mixed[tile][2 * half + 1] * share);
+            float share = HAS_DROPOUT ? share_of(total) * arguments.boost : share_of(total);
+            write_row(rows_of(arguments.output, head) + query * arguments.output.row_stride, arguments.width, mixed, half, share);
         }
     }
 }

@@ -33,13 +33,13 @@ INLINE void await_tiles() {
     __syncthreads();
 }
 
-// The block's queries lie behind the tiles of K and V.
-struct Queries {
-    INLINE Queries(const unsigned short *start, i64 stride, int rows, int columns) {
+// The rows of an operand that a block keeps, such as its queries. They lie in a slot behind the tiles.
+template <int SLOT> struct OwnRows {
+    INLINE OwnRows(const unsigned short *start, i64 stride, int rows, int columns) {
         Fetcher(start, stride, rows, columns).fetch<QUERIES_PER_BLOCK>(panels(), 0);
     }
 
-    static INLINE Panels<QUERIES_PER_BLOCK> &panels() { return *reinterpret_cast<Panels<QUERIES_PER_BLOCK> *>(shared_tiles() + 4); }
+    static INLINE Panels<QUERIES_PER_BLOCK> &panels() { return reinterpret_cast<Panels<QUERIES_PER_BLOCK> *>(shared_tiles() + 4)[SLOT]; }
 };
 
 // A product has 64×64 sums, over 16 terms.
@@ -72,12 +72,12 @@ template <int TILES> INLINE void await_products(float (&sums)[TILES][4]) {
 }
 
 // The tensor cores work while `meanwhile` runs.
-template <typename Work> INLINE void find_scores(Scores &scores, const Queries &, Tile &k, Work meanwhile) {
+template <int SLOT, typename Work> INLINE void find_scores(Scores &scores, const OwnRows<SLOT> &, Tile &k, Work meanwhile) {
     // The shuffle tells the compiler that all threads of a warp have the same row.
     unsigned row = THREADS > 128 ? __shfl_sync(~0u, threadIdx.x / 128 * 64, 0) : 0;
     begin_products();
-    multiply<false>(scores, Queries::panels().matrix(row, 0), k.matrix(0, 0));
-    FOR(part, WIDTH / 16) if (part > 0) multiply<true>(scores, Queries::panels().matrix(row, 16 * part), k.matrix(0, 16 * part));
+    multiply<false>(scores, OwnRows<SLOT>::panels().matrix(row, 0), k.matrix(0, 0));
+    FOR(part, WIDTH / 16) if (part > 0) multiply<true>(scores, OwnRows<SLOT>::panels().matrix(row, 16 * part), k.matrix(0, 16 * part));
     end_products();
     meanwhile();
     await_products(scores);

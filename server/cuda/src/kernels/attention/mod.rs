@@ -1,16 +1,16 @@
 //! Launches `attend.cu`. Before it, `survey.cu` may look over the mask. After it, `join.cu` joins the parts of a query
-//! whose keys several blocks have shared.
+//! whose keys several blocks have shared. The gradients take `of_queries.cu`, and then `of_keys.cu`.
 
 mod variant;
 
-use telegpu_compiler::ir::{Access, AttentionStep, Place};
+use telegpu_compiler::ir::{Access, AttentionStep, Draws, Place};
 use telegpu_graph::DType;
 use telegpu_graph::ops::AttentionShape;
 
 use crate::codegen::ELEMENTS;
 use crate::launch::{Arguments, Binding, Launch, Launches, Source};
 use crate::target::Target;
-use variant::{MOST_WIDTH, Variant};
+use variant::{MOST_WIDTH, MOST_WIDTH_OF_GRADIENTS, Variant};
 
 const OLDEST_SM: i32 = 80;
 const FEWEST_QUERIES_PER_BLOCK: u64 = 64;
@@ -34,10 +34,11 @@ pub fn supports(shape: &AttentionShape, dtype: DType, sm: i32) -> bool {
         && matches!(dtype, DType::F16 | DType::BF16)
         && width == value_width
         && width.is_multiple_of(8)
-        && width <= MOST_WIDTH
+        && width <= if shape.is_gradient { MOST_WIDTH_OF_GRADIENTS } else { MOST_WIDTH }
         && (1..=MAX_POSITIONS).contains(&shape.keys_per_query())
         && (1..=if shape.packing.is_some() { MAX_PACKED_POSITIONS } else { MAX_POSITIONS }).contains(&queries)
         && i32::try_from(blocks(shape, FEWEST_QUERIES_PER_BLOCK)).is_ok()
+        && (!shape.is_gradient || i32::try_from(blocks_of_keys(shape)).is_ok())
 }
 
 fn blocks(shape: &AttentionShape, queries_per_block: u64) -> u64 {
@@ -47,7 +48,41 @@ fn blocks(shape: &AttentionShape, queries_per_block: u64) -> u64 {
     (batch * heads).saturating_mul(queries.div_ceil(queries_per_block) + further_blocks)
 }
 
+fn blocks_of_keys(shape: &AttentionShape) -> u64 {
+    let [batch, key_heads, keys, _] = shape.k;
+    (batch * key_heads).saturating_mul(keys.div_ceil(FEWEST_QUERIES_PER_BLOCK))
+}
+
 pub fn launches(step: &AttentionStep, target: &Target) -> Launches {
+    if step.shape.is_gradient { of_gradients(step, target) } else { of_result(step, target) }
+}
+
+fn of_gradients(step: &AttentionStep, target: &Target) -> Launches {
+    const SUMMARY_BYTES: u64 = 16;
+    let variant = Variant::of_gradients(step, target);
+    let mut arguments = arguments(step, 1, step.shape.k[2]);
+    step.backward.iter().chain(&step.gradients()).for_each(|operand| push_operand(&mut arguments, operand));
+    let launch = |kind, text: &str, blocks: u64| {
+        let headers = [&[ELEMENTS, include_str!("arguments.cuh")], &variant.headers()[..]].concat();
+        let headers = [&headers[..], &[include_str!("gradients.cuh")]].concat();
+        Launch {
+            source: Source::new(kind, constants(step, variant, false, false), headers, text.to_owned()),
+            grid: [blocks as u32, 1],
+            threads: variant.threads as u32,
+            shared_bytes: variant.dynamic_shared_bytes(2) as u32,
+            arguments: arguments.clone(),
+        }
+    };
+    let blocks = blocks(&step.shape, variant.queries());
+    let of_queries = launch("attention_of_queries", include_str!("of_queries.cu"), blocks);
+    let of_keys = launch("attention_of_keys", include_str!("of_keys.cu"), blocks_of_keys(&step.shape));
+    Launches {
+        launches: vec![of_queries, of_keys],
+        workspace_bytes: blocks * variant.queries() * SUMMARY_BYTES,
+    }
+}
+
+fn of_result(step: &AttentionStep, target: &Target) -> Launches {
     let step = &with_groups_as_queries(step.clone());
     let variant = Variant::choose(step, target);
     let [batch, heads, queries, _] = step.shape.q;
@@ -68,10 +103,9 @@ pub fn launches(step: &AttentionStep, target: &Target) -> Launches {
             arguments: arguments.clone(),
         }
     };
-    let headers = [include_str!("tiles.cuh"), variant.products(), include_str!("softmax.cuh")];
     let attend = Launch {
-        shared_bytes: variant.dynamic_shared_bytes() as u32,
-        ..launch("attention", &headers, include_str!("attend.cu"), [blocks, parts], variant.threads)
+        shared_bytes: variant.dynamic_shared_bytes(1) as u32,
+        ..launch("attention", &variant.headers(), include_str!("attend.cu"), [blocks, parts], variant.threads)
     };
     if let Some(covers) = covers {
         let survey = launch("attention_survey", &[], include_str!("survey.cu"), [covers, 1], variant.threads);
@@ -87,7 +121,7 @@ pub fn launches(step: &AttentionStep, target: &Target) -> Launches {
 }
 
 fn arguments(step: &AttentionStep, parts: u64, keys_per_part: u64) -> Arguments {
-    let AttentionStep { shape, operands, factor, output } = step;
+    let AttentionStep { shape, operands, factor, draws, output, .. } = step;
     let [_, heads, queries, width] = shape.q;
     let [_, key_heads, keys, _] = shape.k;
     let mut arguments = Arguments::default();
@@ -106,6 +140,12 @@ fn arguments(step: &AttentionStep, parts: u64, keys_per_part: u64) -> Arguments 
     }
     arguments.push_bound(Binding::Address(Place::Workspace, 0));
     arguments.push_bound(Binding::Address(factor.unwrap_or(output.place), 0));
+    arguments.push_bound(Binding::Address(draws.unwrap_or(output.place), 0));
+    let Draws { first_key, count, threshold } = Draws::of(shape);
+    for number in [first_key as u32, count as u32, threshold] {
+        arguments.push(&number.to_le_bytes());
+    }
+    arguments.push(&((1.0 - shape.dropout).recip() as f32).to_le_bytes());
     arguments
 }
 
@@ -121,12 +161,13 @@ fn constants(step: &AttentionStep, variant: Variant, is_split: bool, is_surveyed
     };
     let has_mask = step.mask().is_some();
     let has_factor = step.factor.is_some();
+    let has_dropout = step.draws.is_some();
     let is_packed = packing.is_some();
     let has_window = step.shape.window().is_some();
     format!(
         "#define Element {element}\n#define ELEMENT \"{dtype}\"\n#define Mask {mask_type}\n\
          constexpr int WIDTH = {width}, KEYS = {keys}, THREADS = {threads}, BLOCKS_PER_SM = {blocks_per_sm};\n\
-         constexpr bool HAS_MASK = {has_mask}, HAS_FACTOR = {has_factor}, IS_CAUSAL = {is_causal}, IS_PACKED = {is_packed};\n\
+         constexpr bool HAS_MASK = {has_mask}, HAS_FACTOR = {has_factor}, HAS_DROPOUT = {has_dropout}, IS_CAUSAL = {is_causal}, IS_PACKED = {is_packed};\n\
          constexpr bool HAS_PLAIN_SOFTMAX = {has_plain_softmax}, IS_SPLIT = {is_split}, IS_SURVEYED = {is_surveyed}, HAS_WINDOW = {has_window};\n"
     )
 }
@@ -146,7 +187,12 @@ fn with_groups_as_queries(mut step: AttentionStep) -> AttentionStep {
     let AttentionStep { shape, operands, output, .. } = &mut step;
     let [batch, heads, queries, width] = shape.q;
     let key_heads = shape.k[1];
-    if queries == 1 && heads > key_heads && !shape.is_causal && shape.packing.is_none() {
+    if queries == 1
+        && heads > key_heads
+        && !shape.is_causal
+        && shape.packing.is_none()
+        && shape.dropout == 0.0
+    {
         let group = heads / key_heads;
         shape.q = [batch, key_heads, group, width];
         let (q, others) = operands.split_at_mut(1);
@@ -161,7 +207,7 @@ fn with_groups_as_queries(mut step: AttentionStep) -> AttentionStep {
 /// Splits the keys if the queries alone would leave most of the card idle, as one query against a long cache does.
 fn keys_per_part(shape: &AttentionShape, parts_to_fill: u64) -> u64 {
     let keys = shape.k[2];
-    if shape.is_causal || shape.packing.is_some() || keys < FEWEST_SPLIT_KEYS {
+    if shape.is_causal || shape.packing.is_some() || shape.dropout > 0.0 || keys < FEWEST_SPLIT_KEYS {
         return keys;
     }
     let parts = parts_to_fill.clamp(1, MOST_PARTS);

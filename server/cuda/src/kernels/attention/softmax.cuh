@@ -20,6 +20,38 @@ INLINE float largest(const Scores &scores, int half) {
     return most;
 }
 
+INLINE unsigned narrow(float low, float high) {
+    unsigned pair;
+    asm("cvt.rn." ELEMENT "x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+    return pair;
+}
+
+// Reads what the mask adds to a thread's scores in one of its rows. Past the last key, it repeats the last.
+INLINE void read_mask(Scores &added, int half, const Mask *row, int first, int last_column) {
+    int column = first + own_column();
+    if (first + KEYS - 1 <= last_column) FOR(tile, KEYS / 8) FOR(i, 2) added[tile][2 * half + i] = addend((row + column)[8 * tile + i]);
+    else FOR(tile, KEYS / 8) FOR(i, 2) added[tile][2 * half + i] = addend(row[min(column + 8 * tile + i, last_column)]);
+}
+
+// Rounds a tile of numbers to the form in which `mix` takes them.
+INLINE void pack(unsigned (&pairs)[KEYS / 16][4], const Scores &numbers) {
+    FOR(tile, KEYS / 8) FOR(half, 2) pairs[tile / 2][tile % 2 * 2 + half] = narrow(numbers[tile][2 * half], numbers[tile][2 * half + 1]);
+}
+
+// Writes one of a thread's two rows of sums, times a factor.
+INLINE void write_row(unsigned short *row, int width, const float (&sums)[WIDTH / 8][4], int half, float factor) {
+    FOR(tile, WIDTH / 8) if (8 * tile < width)
+        *(unsigned *)(row + 8 * tile + own_column()) = narrow(sums[tile][2 * half] * factor, sums[tile][2 * half + 1] * factor);
+}
+
+// Zeroes the numbers of the weights that dropout leaves out. `of_keys` points to the draw of the tile's first key.
+INLINE void drop(Scores &numbers, const Arguments &arguments, const unsigned (&of_queries)[2], const unsigned *of_keys) {
+    if (HAS_DROPOUT) FOR(tile, KEYS / 8) {
+        uint2 pair = __ldg(reinterpret_cast<const uint2 *>(of_keys + 8 * tile + own_column()));
+        FOR(i, 4) if (!arguments.keeps(of_queries[i / 2], i % 2 ? pair.y : pair.x)) numbers[tile][i] = 0;
+    }
+}
+
 // Returns a score with its scale and its mask.
 INLINE float masked(float score, float scale, float added, bool is_hidden) {
     // Before a plain softmax, a mask of numbers is simply added, and a score of minus infinity counts as one.

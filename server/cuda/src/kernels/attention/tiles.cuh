@@ -1,5 +1,10 @@
 // Copies tiles of Q, K and V to shared memory, while the block works on earlier ones.
 
+// Starts to copy 16 bytes to shared memory, of which those past `bytes` become zero.
+INLINE void start_copy(void *target, const void *source, int bytes) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(unsigned(__cvta_generic_to_shared(target))), "l"(source), "r"(bytes) : "memory");
+}
+
 // The part of an operand that one thread copies: a column of 16 bytes, in every few rows.
 struct Fetcher {
     static constexpr unsigned ROWS_IN_A_ROUND = THREADS / (WIDTH / 8);
@@ -19,8 +24,7 @@ struct Fetcher {
         const unsigned short *from = source + first * stride;
         FOR(round, ROWS / ROWS_IN_A_ROUND) {
             unsigned short *target = tile.at(row() + round * ROWS_IN_A_ROUND, column());
-            int bytes = int(round * ROWS_IN_A_ROUND) < rows_left - first ? 16 : 0;
-            asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(unsigned(__cvta_generic_to_shared(target))), "l"(from), "r"(bytes) : "memory");
+            start_copy(target, from, int(round * ROWS_IN_A_ROUND) < rows_left - first ? 16 : 0);
             from += ROWS_IN_A_ROUND * stride;
         }
     }

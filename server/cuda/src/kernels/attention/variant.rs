@@ -6,6 +6,8 @@ use crate::target::Target;
 
 /// The widest heads that any variant takes.
 pub const MOST_WIDTH: u64 = 256;
+/// The gradients of K and V for wider heads would not fit in a thread's registers.
+pub const MOST_WIDTH_OF_GRADIENTS: u64 = 128;
 /// From this many queries on, blocks that share each tile among more of them are quicker.
 const MANY_QUERIES: u64 = 1024;
 
@@ -42,18 +44,32 @@ impl Variant {
         Self { is_for_hopper, width, keys, threads, blocks_per_sm }
     }
 
+    pub fn of_gradients(step: &AttentionStep, target: &Target) -> Self {
+        let Self { is_for_hopper, width, .. } = Self::choose(step, target);
+        let [keys, blocks_per_sm] = match (is_for_hopper, width) {
+            (true, 64) | (false, 32) => [64, 3],
+            (true, _) => [64, 2],
+            (false, 64) => [32, 3],
+            (false, _) => [16, 2],
+        };
+        Self { is_for_hopper, width, keys, threads: 128, blocks_per_sm }
+    }
+
     /// A warp takes 16 queries.
     pub fn queries(self) -> u64 {
         self.threads / 2
     }
 
-    /// Returns the size of the queries and of two tiles each of K and V, if the kernel does not declare it itself.
-    pub fn dynamic_shared_bytes(self) -> u64 {
-        let rows = if self.is_for_hopper { self.queries() + 4 * self.keys } else { 0 };
+    /// Returns the size of a block's own rows of so many operands, and of two tiles each of the two operands that it walks,
+    /// if the kernel does not declare that itself.
+    pub fn dynamic_shared_bytes(self, own_operands: u64) -> u64 {
+        let rows = if self.is_for_hopper { own_operands * self.queries() + 4 * self.keys } else { 0 };
         rows * self.width * size_of::<u16>() as u64
     }
 
-    pub fn products(self) -> &'static str {
-        if self.is_for_hopper { include_str!("hopper.cuh") } else { include_str!("ampere.cuh") }
+    pub fn headers(self) -> [&'static str; 3] {
+        let products =
+            if self.is_for_hopper { include_str!("hopper.cuh") } else { include_str!("ampere.cuh") };
+        [include_str!("tiles.cuh"), products, include_str!("softmax.cuh")]
     }
 }
