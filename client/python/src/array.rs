@@ -75,11 +75,6 @@ impl Handle {
         (!items.is_empty()).then(|| self.view(layout)).transpose()
     }
 
-    /// Gives any view of a whole array.
-    fn strided(&self, shape: Vec<u64>, strides: Vec<i64>, offset: u64) -> Result<Self> {
-        self.view(self.array()?.layout().strided(&shape, strides, offset)?)
-    }
-
     fn permuted(&self, order: Vec<usize>) -> Result<Self> {
         self.view(self.array()?.layout().permute(&order)?)
     }
@@ -107,9 +102,16 @@ impl Handle {
         Ok(self.array.get()?.0)
     }
 
+    pub fn spec(&self) -> &TensorSpec {
+        &self.spec
+    }
+
+    pub fn of_same_lease(&self, array: Array) -> Result<Self> {
+        Ok(Self::new(array, self.array.get()?.1))
+    }
+
     fn view(&self, layout: Layout) -> Result<Self> {
-        let (array, engine) = self.array.get()?;
-        Ok(Self::new(array.view(layout), engine))
+        self.of_same_lease(self.array()?.view(layout))
     }
 }
 

@@ -3,11 +3,10 @@
 use std::sync::Arc;
 
 use pyo3::prelude::*;
-use pyo3::types::{PyFloat, PyInt};
 use telegpu_graph::{HostTensor, Scalar};
 use telegpu_recorder::{Operand, Recorder};
 
-use crate::array::{Handle, operand, operands};
+use crate::array::{Handle, operands};
 use crate::engine::{Engine, ForkGuarded};
 use crate::error::Result;
 use crate::graph::Inspection;
@@ -20,6 +19,12 @@ pub struct Call(ForkGuarded<(telegpu_recorder::Call, Arc<Recorder>)>);
 /// What a frozen function does at each call.
 #[pyclass(frozen, module = "telegpu._native")]
 pub struct Frozen(ForkGuarded<(telegpu_recorder::Frozen, Arc<Recorder>)>);
+
+pub enum Argument {
+    Operand(Operand),
+    /// It takes the type of its parameter.
+    Number(Scalar),
+}
 
 #[pymethods]
 impl Call {
@@ -51,9 +56,8 @@ impl Frozen {
 
     /// Refuses arguments that share memory with what it writes.
     fn check(&self, arguments: Vec<Bound<PyAny>>) -> Result<()> {
-        let ((_, recorder), _) = self.0.get()?;
-        let (function, arguments) = self.with(&arguments)?;
-        Ok(recorder.check(function, &arguments)?)
+        let ((function, recorder), _) = self.0.get()?;
+        Ok(recorder.check(function, &operands(&arguments)?)?)
     }
 
     fn launch(&self, py: Python, arguments: Vec<Bound<PyAny>>) -> Result<Vec<Handle>> {
@@ -75,20 +79,14 @@ impl Call {
 }
 
 impl Frozen {
-    /// Gives the function, with the arguments as its operands. A number takes the type of its parameter.
-    pub fn with(&self, arguments: &[Bound<PyAny>]) -> Result<(&telegpu_recorder::Frozen, Vec<Operand>)> {
+    /// Gives the function, with the arguments as its operands.
+    pub fn with(&self, arguments: Vec<Argument>) -> Result<(&telegpu_recorder::Frozen, Vec<Operand>)> {
         let ((function, _), _) = self.0.get()?;
-        let convert = |(given, spec): (&Bound<PyAny>, _)| {
-            let number = if given.is_instance_of::<PyFloat>() {
-                Scalar::Float(given.extract()?)
-            } else if given.is_instance_of::<PyInt>() {
-                Scalar::Int(given.extract()?)
-            } else {
-                return operand(given);
-            };
-            Ok(Operand::Host(HostTensor::from_scalars(spec, [number])?))
+        let convert = |(argument, spec)| match argument {
+            Argument::Operand(operand) => Ok(operand),
+            Argument::Number(number) => Ok(Operand::Host(HostTensor::from_scalars(spec, [number])?)),
         };
-        Ok((function, arguments.iter().zip(function.specs()).map(convert).collect::<Result<_>>()?))
+        Ok((function, arguments.into_iter().zip(function.specs()).map(convert).collect::<Result<_>>()?))
     }
 
     pub fn new(function: telegpu_recorder::Frozen, recorder: &Arc<Recorder>, engine: &Arc<Engine>) -> Self {

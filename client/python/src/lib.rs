@@ -12,6 +12,7 @@ mod operation;
 mod queue;
 mod served;
 mod tape;
+mod torch;
 
 use pyo3::prelude::*;
 
@@ -45,6 +46,8 @@ mod _native {
     use crate::served::{Models, ServedModel};
     #[pymodule_export]
     use crate::tape::Tape;
+    #[pymodule_export]
+    use crate::torch::{Macro, Macros, contents_at, hold, replace_contents, view_of};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

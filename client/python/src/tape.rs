@@ -12,7 +12,7 @@ use telegpu_recorder::{Array, Operand, Recorder};
 use crate::array::{Handle, operand, operands};
 use crate::engine::{Engine, ForkGuarded};
 use crate::error::Result;
-use crate::function::{Call, Frozen};
+use crate::function::{Argument, Call, Frozen};
 use crate::operation::Operation;
 use crate::queue::limit_queue;
 
@@ -91,10 +91,9 @@ impl Tape {
         })
     }
 
-    /// Records what a frozen function does, on arguments of which some may be Python's numbers.
+    /// Records what a frozen function does.
     fn inline(&self, py: Python, function: &Frozen, arguments: Vec<Bound<PyAny>>) -> Result<Vec<Handle>> {
-        let (function, arguments) = function.with(&arguments)?;
-        Ok(Handle::all(self.record(py, |tape| function.inline(tape, &arguments))?, self.engine()?))
+        self.record_function(py, function, operands(&arguments)?.into_iter().map(Argument::Operand).collect())
     }
 
     fn argument(&self, py: Python, name: &str, given: &Bound<PyAny>) -> Result<Handle> {
@@ -135,6 +134,16 @@ impl Tape {
     pub fn of_function(recorder: &Arc<Recorder>, engine: &Arc<Engine>, is_frozen: bool) -> Self {
         let tape = Box::new(Mutex::new(Some(recorder.trace(is_frozen))));
         Self(ForkGuarded::new((recorder.clone(), Kind::OfAFunction(tape)), engine))
+    }
+
+    pub fn record_function(
+        &self,
+        py: Python,
+        function: &Frozen,
+        arguments: Vec<Argument>,
+    ) -> Result<Vec<Handle>> {
+        let (function, operands) = function.with(arguments)?;
+        Ok(Handle::all(self.record(py, |tape| function.inline(tape, &operands))?, self.engine()?))
     }
 
     fn engine(&self) -> Result<&Arc<Engine>> {

@@ -11,7 +11,7 @@ connects as `telegpu.connect` would, unless `use` gives it a client. docs/guides
 from . import _backend
 
 # isort: split
-from . import _autocast, _compile, _optimisers, _patches, _registry
+from . import _attention, _autocast, _compile, _optimisers, _patches, _registry
 from ._capture import Captured, capture
 from ._device import manual_seed, synchronize, use
 from ._generators import get_rng_state, set_rng_state
@@ -30,6 +30,7 @@ __all__ = [
 
 vars(_backend.module).update(get_rng_state=get_rng_state, set_rng_state=set_rng_state)
 _registry.register()
+_attention.register()
 _autocast.register()
 _optimisers.register()
 _patches.apply()

@@ -10,6 +10,7 @@ import torch
 
 from ._device import NAME
 from ._lowerings.table import operators
+from ._storage import DEVICE
 
 _IN_16_BITS = """
     _convolution convolution conv1d conv2d conv3d conv1d.padding conv2d.padding conv3d.padding conv_transpose1d
@@ -29,6 +30,7 @@ _IN_F32 = """
 """
 _IN_THE_WIDEST = "addcdiv addcmul atan2 bilinear cross dot vdot grid_sampler index_put tensordot scatter_add"
 
+_CONVERTED_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 _AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)
 _operators = torch.library.Library("aten", "IMPL")
 _all_namespaces = torch.library.Library("_", "IMPL")
@@ -54,14 +56,13 @@ def _widest(args: tuple[Any, ...]) -> torch.dtype:
 
 
 def _is_eligible(value: Any) -> bool:
-    is_float = isinstance(value, torch.Tensor) and value.is_floating_point()
-    return is_float and value.dtype is not torch.float64 and value.device.type == NAME
+    return isinstance(value, torch.Tensor) and value.dtype in _CONVERTED_TYPES and value.device == DEVICE
 
 
 def _converted(value: Any, dtype: torch.dtype) -> Any:
     if type(value) is list:
-        return [_converted(item, dtype) for item in value]
-    return value.to(dtype) if _is_eligible(value) else value
+        return [_converted(item, dtype) for item in value] if value and type(value[0]) is not int else value
+    return value.to(dtype) if _is_eligible(value) and value.dtype is not dtype else value
 
 
 def _converting(op: Any, choose: Callable[[tuple[Any, ...]], torch.dtype], /, *args: Any, **kwargs: Any) -> Any:

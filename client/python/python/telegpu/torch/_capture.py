@@ -17,15 +17,17 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from .._cache import Cache
 from .._errors import GraphError
+from .._inspection import Inspection
 from .._native import Handle
 from .._session import current
-from ._device import NAME, device, raising_failures
+from ._device import NAME, Device, device, raising_failures
 from ._optimisers import parameters_on_device
 from ._recording import Recording, signature_of
-from ._storage import Watch, watching
+from ._storage import Watch, contents_of, watching
 
 R = TypeVar("R")
 _CACHED_SIGNATURES = 16
+_CACHED_RATES = 16
 # After so many recordings in a row that served only once, the caller is told why the step is slow.
 _FRUITLESS_RECORDINGS = 5
 
@@ -73,10 +75,7 @@ class Captured(Generic[R]):
             self._has_run = True
             return result
 
-        rates = [torch.tensor(float(group["lr"]), device=NAME) for group in self._groups_with_free_rates()]
-        arguments = [*rates, *moved]
-        settings = self._settings()
-        key = device(), structure, signature_of(arguments), settings, *[leaf.grad is None for leaf in self._leaves]
+        arguments, settings, key = self._call(moved, structure)
         step = self._steps.get(key)
         if step is not None and step.is_current():
             self._recordings_in_a_row = 0
@@ -94,6 +93,24 @@ class Captured(Generic[R]):
             for leaf, gradient in step.new_gradients:
                 leaf.grad = gradient
         return cast("R", result)
+
+    def inspect(self, /, *args: Any, profile: bool = False, **kwargs: Any) -> Inspection:
+        """Describes the graph of a call with such arguments, without taking a step. A profile also times each kernel."""
+        given, structure = tree_flatten((args, kwargs))
+        arguments, _, key = self._call([_as_argument(each) for each in given], structure)
+        step = self._steps.get(key)
+        if step is None:
+            raise GraphError("the function has not been recorded for such arguments; call it three times first")
+        return step.recording.inspect(arguments, profile)
+
+    def _call(self, moved: list[Any], structure: Any) -> tuple[list[Any], Hashable, Hashable]:
+        """Gives a recording's arguments, the present settings, and all that decides which recording fits."""
+        on = device()
+        rates = [_on_device(on, float(group["lr"])) for group in self._groups_with_free_rates()]
+        arguments = [*rates, *moved]
+        settings = self._settings()
+        lacks_gradient = [leaf.grad is None for leaf in self._leaves]
+        return arguments, settings, (on, structure, signature_of(arguments), settings, *lacks_gradient)
 
     def _groups(self) -> list[dict[str, Any]]:
         return [group for optimiser in self._optimisers for group in optimiser.param_groups]
@@ -135,7 +152,7 @@ class Captured(Generic[R]):
             watching() as watch,
         ):
             yield watch
-        outside = [leaf for leaf in watch.leaves.values() if not leaf.untyped_storage().held.awaits_function]
+        outside = [leaf for leaf in watch.leaves.values() if not contents_of(leaf.untyped_storage()).awaits_function]
         self._leaves.update((leaf, None) for leaf in outside)
         watch.leaves.clear()
 
@@ -183,8 +200,14 @@ def capture(function: Callable[..., R]) -> Captured[R]:
     return Captured(function)
 
 
+@functools.lru_cache(maxsize=_CACHED_RATES)
+def _on_device(on: Device, rate: float) -> torch.Tensor:
+    """A rate that stays the same is uploaded only once."""
+    return torch.tensor(rate, device=NAME)
+
+
 def _storage_of(gradient: torch.Tensor | None) -> Handle | None:
-    return None if gradient is None else getattr(gradient.untyped_storage(), "held", None)
+    return None if gradient is None or gradient.is_cpu else contents_of(gradient.untyped_storage())
 
 
 def _settings_of(group: dict[str, Any]) -> dict[str, Any]:

@@ -11,7 +11,8 @@ from torch.utils._pytree import tree_leaves
 
 from .._cache import Cache
 from ._device import NAME, device
-from ._recording import Recording, is_on_device, signature_of
+from ._recording import Recording, signature_of
+from ._storage import is_on_device
 
 _CACHED_SIGNATURES = 64
 

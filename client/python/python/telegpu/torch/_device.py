@@ -7,16 +7,15 @@ import os
 import re
 import threading
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import torch
 
-from .._arrays import Array, receive
-from .._cache import Cache
+from .._arrays import Array, as_array, receive
 from .._client import Client, connect
 from .._errors import Error, GraphError, OutOfMemoryError, OutOfRangeError
-from .._native import Handle
+from .._lines import callers_line
+from .._native import Handle, Host, Macros
 from .._session import Session, current
 from ._interrupts import guard_ctrl_c
 
@@ -27,7 +26,6 @@ _MOVED_INDEX = re.compile(FROM_ZERO + r'[_\d]*": the index (-?\d+) lies outside 
 # This stands between the line and the rule in the name of a node that checks values.
 RULE = " needs: "
 _BROKEN_RULE = re.compile(f'node "(.*?){RULE}(.*?)(_\\d+)?"')
-_CACHED_MACROS = 16_384
 
 
 class Device:
@@ -36,7 +34,7 @@ class Device:
         self.client = client
         self.process = os.getpid()
         self.session = Session(client._session.lease.for_training(), client.server)
-        self.macros: Cache[Any] = Cache(_CACHED_MACROS)
+        self.macros = Macros(_from_host, callers_line)
         # Each draw advances this on the device, so a recording that runs again draws new numbers.
         self.random_state = self.session.upload(_state_of(seed))
 
@@ -119,6 +117,10 @@ def raising_failures() -> Iterator[Session]:
             raise RuntimeError(f"{found[1]}: {found[2]}") from None
         error.args = (_MOVED_INDEX.sub(_as_given, str(error)),)
         raise
+
+
+def _from_host(tensor: torch.Tensor) -> Handle | Host:
+    return device().session.to_queue(as_array(tensor))
 
 
 def _as_given(found: re.Match[str]) -> str:

@@ -7,23 +7,23 @@ PyTorch's shape inference nor its decompositions run again.
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import threading
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
 from .. import _native
 from .._arrays import as_array
-from .._lines import callers_line
 from .._session import Trace
 from .._tensor import Tensor
-from ._device import Device, device
+from ._device import device
 from ._lowerings import Lowering, conformed, on_meta
 from ._missing import MissingOperator, run_missing
-from ._storage import Geometry, held_of, name_of, value_of
+from ._storage import Geometry, held_of, name_of, value_of, watches
 
 _NUMBERS = (bool, int, float)
 _VARIABLE_TYPES = ("number", "Optional[number]", "List[number]", "Tensor", "Optional[Tensor]", "float")
@@ -31,17 +31,9 @@ _VARIABLE_TYPES = ("number", "Optional[number]", "List[number]", "Tensor", "Opti
 _TAKES_HOST_INDICES = ("aten::index", "aten::_unsafe_index", "aten::_index_put_impl_")
 
 
-class _Macro(NamedTuple):
-    function: _native.Frozen
-    results: list[Geometry | None]
-    structure: Any
-    """How the results are nested, or None if there is just one."""
-    names_line: bool
-
-
 class _Tracing(threading.local):
     def __init__(self) -> None:
-        self.keys: set[Hashable] = set()
+        self.keys: set[bytes] = set()
 
 
 _tracing = _Tracing()
@@ -71,54 +63,23 @@ class Kernel:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         on = device()
-        parts: list[Any] = [self, torch.get_default_dtype(), *kwargs]
-        operands: list[Any] = []
-        self._describe(enumerate(args), parts, operands)
-        if kwargs:
-            self._describe(kwargs.items(), parts, operands)
-        key: Hashable = tuple(parts)
-        macro = on.macros.get(key)
-        if macro is not None and macro.names_line:
-            macro = on.macros.get((key, callers_line()))
-        if macro is None:
-            try:
-                macro = on.macros.put(key, self._trace(on, key, args, kwargs))
-            except MissingOperator as error:
-                return run_missing(self._op, args, kwargs, error)
-            if macro.names_line:
-                on.macros.put((key, callers_line()), macro)
-        made = on.session.tape.inline(macro.function, operands)
+        for watch in watches:
+            watch.note((args, kwargs))
+        try:
+            results = on.macros.run(on.session.tape, self, self._variables, torch.get_default_dtype(), args, kwargs)
+        except MissingOperator as error:
+            return run_missing(self._op, args, kwargs, error)
         if self._is_in_place:
             return args[0]
         if self._writes_a_list:
             # For a single tensor, PyTorch itself notes the write, by which autograd finds a stale value.
             torch.autograd.graph.increment_version(args[0])
-        if macro.structure is None and made:
-            return macro.results[0].holding(made[0])
-        handles = iter(made)
-        return tree_unflatten([each and each.holding(next(handles)) for each in macro.results], macro.structure)
+        return results
 
-    def _describe(self, arguments: Iterable[tuple[Any, Any]], key: list[Any], operands: list[Any]) -> None:
-        """Puts what decides the macro into the key, and the rest among the operands."""
-        for name, value in arguments:
-            kind = type(value)
-            if isinstance(value, torch.Tensor):
-                is_on_host = value.is_cpu
-                key += value.dtype, value.shape, value.stride(), is_on_host
-                operands.append(device().session.to_queue(as_array(value)) if is_on_host else held_of(value))
-            elif kind is list or kind is tuple:
-                key.append(len(value))
-                self._describe([(name, item) for item in value], key, operands)
-            elif name in self._variables and kind in _NUMBERS:
-                key.append(kind)
-                operands.append(value)
-            else:
-                # As numbers, 0.0 would equal -0.0, and NaN not even itself.
-                key += kind, value.hex() if kind is float else value
-
-    def _trace(self, on: Device, key: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Macro:
+    def trace(self, key: bytes, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _native.Macro:
+        """Makes the macro for a signature that is new."""
         self._check_devices(args, kwargs)
-        trace = Trace(on.session, is_frozen=True)
+        trace = Trace(device().session, is_frozen=True)
         with _once(key, self._op), torch._C._DisableAutocast(), torch._C.DisableTorchFunction():
             metas = tree_map(on_meta, (args, kwargs))
             expected = self._infer(self._op, metas)
@@ -129,8 +90,9 @@ class Kernel:
             results = [None if leaf is None else Geometry.of(leaf).packed() for leaf in leaves]
             with trace.active():
                 self._record(trace, args, kwargs, like, results)
-        is_single = isinstance(expected, torch.Tensor)
-        return _Macro(trace.tape.freeze(), results, None if is_single else structure, trace.names_line)
+        axes = [each and list(zip(each.shape, each.strides, strict=True)) for each in results]
+        nest = _nesting(expected, structure)
+        return _native.Macro(trace.tape.freeze(), [] if self._is_in_place else axes, nest, trace.names_line)
 
     def _infer(self, op: Any, metas: tuple[Any, Any]) -> Any:
         """PyTorch checks the arguments, and gives the results' types, shapes and strides."""
@@ -191,8 +153,16 @@ class Kernel:
             )
 
 
+def _nesting(results: Any, structure: Any) -> Callable[[list[Any]], Any] | None:
+    if results is None or isinstance(results, torch.Tensor):
+        return None
+    if all(each is None or isinstance(each, torch.Tensor) for each in results):
+        return list if isinstance(results, list) else tuple
+    return functools.partial(tree_unflatten, treespec=structure)
+
+
 @contextlib.contextmanager
-def _once(key: Hashable, op: Any) -> Iterator[None]:
+def _once(key: bytes, op: Any) -> Iterator[None]:
     """PyTorch decomposes some operators into a primitive that it then computes with the same operator."""
     if key in _tracing.keys:
         raise MissingOperator(op)

@@ -7,17 +7,22 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from .._arrays import as_array
+from .._arrays import as_array, snapshot
+from .._dtypes import NUMPY
 from .._errors import ShapeError
+from .._native import Handle, Host, Operation
+from .._session import operation
 from ._decompositions import COMPOSITES, into
 from ._device import NAME, device
 from ._lowerings.table import operators
-from ._storage import CPU_KEYS, Geometry, held_of, name_of, new_storage, to_host, upload, whole_of, zeros
+from ._storage import CPU_KEYS, DEVICE, Geometry, contents_of, fill_storage, held_of, name_of, to_host, upload
 
 aten = torch.ops.aten
+_CACHED_SHAPES = 1024
 
 # The CPU's kernels for these touch no data.
 for _op in operators("view as_strided _reshape_alias unfold is_set_to set_.source_Tensor"):
@@ -34,8 +39,23 @@ def _check_options(device: torch.device | None = None, layout: torch.layout | No
 @into(COMPOSITES, "empty.memory_format")
 def empty(shape: Sequence[int], *, dtype: Any = None, memory_format: Any = None, **options: Any) -> Tensor:
     _check_options(**options)
-    result = Geometry.of(torch.empty(shape, dtype=dtype, memory_format=memory_format, device="meta"))
-    return result.holding(zeros(result.dtype, [result.shape[axis] for axis in result.order]))
+    return _blank(_geometry(tuple(shape), dtype or torch.get_default_dtype(), memory_format))
+
+
+@functools.lru_cache(maxsize=_CACHED_SHAPES)
+def _geometry(shape: tuple[int, ...], dtype: torch.dtype, memory_format: Any) -> Geometry:
+    return Geometry.of(torch.empty(shape, dtype=dtype, memory_format=memory_format, device="meta"))
+
+
+def _blank(packed: Geometry) -> Tensor:
+    """Its zeros cost nothing if they are overwritten before they are sent."""
+    return packed.holding(device().session.tape.apply(*_zeros(packed))[0])
+
+
+@functools.lru_cache(maxsize=_CACHED_SHAPES)
+def _zeros(packed: Geometry) -> tuple[Operation, list[Host]]:
+    shape = tuple(packed.shape[axis] for axis in packed.order)
+    return operation("Expand", (True,), {"shape": shape}), [snapshot(np.zeros((), NUMPY[name_of(packed.dtype)]))]
 
 
 @into(COMPOSITES, "empty_strided")
@@ -44,9 +64,9 @@ def empty_strided(shape: Sequence[int], strides: Sequence[int], *, dtype: Any = 
     model = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
     result = Geometry.of(model)
     if result == result.packed():
-        return result.holding(zeros(result.dtype, [result.shape[axis] for axis in result.order]))
-    size = model.untyped_storage().nbytes()
-    return result.over(new_storage(zeros(model.dtype, [size // model.itemsize]), model.dtype, size))
+        return _blank(result)
+    count = model.untyped_storage().nbytes() // model.itemsize
+    return result.over(_blank(Geometry(model.dtype, (count,), (1,))).untyped_storage())
 
 
 into(COMPOSITES, "_efficientzerotensor")(torch.zeros)
@@ -54,8 +74,8 @@ into(COMPOSITES, "_efficientzerotensor")(torch.zeros)
 
 @into(COMPOSITES, "set_.source_Storage_storage_offset")
 def set_storage(x: Tensor, storage: Any, offset: int, shape: Sequence[int], strides: Sequence[int] = ()) -> Tensor:
-    if storage.device.type == NAME and storage.kind is None:
-        whole_of(storage, x.dtype)
+    if storage.device.type == NAME and not isinstance(contents_of(storage), Handle):
+        fill_storage(storage, contents_of(storage), x.dtype)
     return aten.set_.source_Storage_storage_offset.redispatch(CPU_KEYS, x, storage, offset, shape, strides)
 
 
@@ -104,8 +124,11 @@ def moving(on_device: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Extends the kernel that converts a tensor on the device to one that also moves it there, or back."""
 
     def move(x: Tensor, *, non_blocking: bool = False, pin_memory: bool | None = None, **options: Any) -> Tensor:
-        _check_options(**options)
+        # Autocast converts so many tensors that the usual case is worth taking first.
         place = options.pop("device", None) or x.device
+        if place == DEVICE == x.device and options.get("layout") in (None, torch.strided):
+            return on_device(x, **options)
+        _check_options(place, **options)
         if place.type == NAME and x.device.type == NAME:
             return on_device(x, **options)
         if place.type != NAME:

@@ -10,7 +10,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from .._errors import Error
 from .._session import current
-from ._device import NAME, raising_failures, synchronize
+from ._device import raising_failures, synchronize
+from ._storage import contents_of, is_on_device
 
 # For each optimiser in the midst of a step, this has how many parameters had state before it.
 _counts: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
@@ -22,17 +23,16 @@ def register() -> None:
 
 
 def parameters_on_device(optimiser: Any) -> list[torch.Tensor]:
-    return [each for group in optimiser.param_groups for each in group["params"] if each.device.type == NAME]
+    return [each for group in optimiser.param_groups for each in group["params"] if is_on_device(each)]
 
 
 def _before_step(optimiser: Any, args: Any, kwargs: Any) -> None:
     parameters = parameters_on_device(optimiser)
     if not parameters or current.trace is not None:
         return
-    states = [each for state in optimiser.state.values() for each in state.values() if isinstance(each, torch.Tensor)]
-    tensors = parameters + [each for each in states if each.device.type == NAME]
+    states = [each for state in optimiser.state.values() for each in state.values() if is_on_device(each)]
     with raising_failures() as session:
-        session.lease.begin_update([each.untyped_storage().held for each in tensors])
+        session.lease.begin_update([contents_of(each.untyped_storage()) for each in parameters + states])
     _counts[optimiser] = len(optimiser.state)
 
 

@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 
+from .._native import Handle
 from ._device import NAME, device, synchronize
-from ._storage import loaded_storage, new_storage, to_host, whole_of
+from ._storage import contents_of, fill_storage, loaded_storage, new_storage, to_host, type_of
 
 
 class _AnyGenerator(type(torch.Generator)):  # type: ignore[misc]
@@ -57,23 +58,21 @@ def _on_own_storages(name: str, replacement: Callable[..., Any]) -> None:
 
 
 def _to_host(storage: Any) -> Any:
-    return storage.on_host.clone() if storage.kind is None else to_host(storage.held).untyped_storage()
+    contents = contents_of(storage)
+    return to_host(contents).untyped_storage() if isinstance(contents, Handle) else contents.clone()
 
 
 def _clone(storage: Any) -> Any:
-    if storage.kind is None:
-        return loaded_storage(storage.on_host)
-    return new_storage(device().session.copy(whole_of(storage, storage.kind)), storage.kind, storage.nbytes())
+    contents = contents_of(storage)
+    return new_storage(device().session.copy(contents)) if isinstance(contents, Handle) else loaded_storage(contents)
 
 
 def _set_from_file(storage: Any, *args: Any) -> Any:
     """Pickle and PyTorch's older format make the tensors first, and read their values afterwards."""
     on_host = torch.UntypedStorage(storage.nbytes(), device="cpu")
     on_host._set_from_file(*args)
-    if storage.kind is None:
-        storage.on_host = on_host
-    else:
-        storage.held = whole_of(loaded_storage(on_host), storage.kind)
+    contents = contents_of(storage)
+    fill_storage(storage, on_host, type_of(contents) if isinstance(contents, Handle) else None)
     return storage
 
 

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,10 +12,11 @@ import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from .._errors import GraphError
+from .._inspection import Inspection
 from .._native import Handle
 from .._session import Trace
-from ._device import NAME, device
-from ._storage import Geometry, held_of, name_of, new_storage
+from ._device import device
+from ._storage import Geometry, contents_of, held_of, is_on_device, name_of, new_storage
 
 
 class _Result(NamedTuple):
@@ -20,10 +24,8 @@ class _Result(NamedTuple):
     position: int
     """Of its storage, among the new ones or among the arguments."""
     is_argument: bool
-
-
-def is_on_device(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.device.type == NAME
+    is_alone: bool = False
+    """Whether it is packed in a new storage that no other result shares."""
 
 
 def signature_of(leaves: Sequence[Any]) -> tuple[Any, ...]:
@@ -45,7 +47,6 @@ class Recording:
         self._device = device()
         self._positions = [at for at, each in enumerate(arguments) if isinstance(each, torch.Tensor)]
         self._orders = [Geometry.of(arguments[at]).order for at in self._positions]
-        self._storages: list[tuple[torch.dtype, int]] = []
         trace = Trace(self._device.session, is_frozen=True)
         with trace.active():
             self._run(trace, function, arguments)
@@ -58,15 +59,20 @@ class Recording:
     def check(self, arguments: Sequence[Any]) -> None:
         self._function.check(self.operands(arguments))
 
+    def inspect(self, arguments: Sequence[Any], profile: bool) -> Inspection:
+        return Inspection(self._function.inspect(self.operands(arguments), profile))
+
     def replay(self, arguments: Sequence[Any]) -> Any:
         made = self._device.session.tape.inline(self._function, self.operands(arguments))
-        storages = [new_storage(held, *kind) for held, kind in zip(made, self._storages, strict=True)]
+        storage_at = functools.cache(lambda position: new_storage(made[position]))
 
         def built(result: Any) -> Any:
             if not isinstance(result, _Result):
                 return result
+            if result.is_alone:
+                return result.geometry.holding(made[result.position])
             if not result.is_argument:
-                return result.geometry.over(storages[result.position])
+                return result.geometry.over(storage_at(result.position))
             base = arguments[result.position]
             offset = result.geometry.offset + base.storage_offset()
             return result.geometry._replace(offset=offset).over(base.untyped_storage())
@@ -86,15 +92,20 @@ class Recording:
                 places[held] = at, True
         leaves, self._structure = tree_flatten(function(*stand_ins))
         self._results: list[Any] = []
+        made: list[Handle] = []
+        uses = Counter(contents_of(leaf.untyped_storage()) for leaf in leaves if is_on_device(leaf))
         for leaf in leaves:
             if isinstance(leaf, torch.Tensor) and not is_on_device(leaf):
                 raise GraphError("the function returns a tensor that is not on the device, which would never change")
-            storage = leaf.untyped_storage() if is_on_device(leaf) else None
-            if storage is None or not storage.held.awaits_function:
+            whole = contents_of(leaf.untyped_storage()) if is_on_device(leaf) else None
+            if whole is None or not whole.awaits_function:
                 self._results.append(leaf)
                 continue
-            if storage.held not in places:
-                places[storage.held] = len(self._storages), False
-                self._storages.append((storage.kind, storage.nbytes()))
-                trace.tape.results([storage.held])
-            self._results.append(_Result(Geometry.of(leaf), *places[storage.held]))
+            if whole not in places:
+                places[whole] = len(made), False
+                made.append(whole)
+            position, is_argument = places[whole]
+            geometry = Geometry.of(leaf)
+            is_all = geometry == geometry.packed() and leaf.numel() == math.prod(whole.shape)
+            self._results.append(_Result(geometry, position, is_argument, is_all and uses[whole] == 1 and not is_argument))
+        trace.tape.results(made)

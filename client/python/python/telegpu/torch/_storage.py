@@ -1,17 +1,16 @@
-"""PyTorch's tensors on the device. Each is a plain tensor, whose storage has no data and carries a handle instead."""
+"""PyTorch's tensors on the device. Each is a plain tensor, whose storage has no data and stands for a handle."""
 
 from __future__ import annotations
 
 import contextlib
-import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
+from torch.utils._pytree import tree_leaves
 
-from .. import _dtypes
+from .. import _dtypes, _native
 from .._arrays import Array, as_array, snapshot, to_torch
 from .._native import Handle
 from .._session import current
@@ -25,10 +24,7 @@ DEVICE = torch.device(NAME, 0)
 CPU_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 
 _create_tensor = torch._C._acc.create_empty_tensor
-_create_storage = torch._C._construct_storage_from_data_pointer
 _set_storage = torch.ops.aten.set_.source_Storage_storage_offset._handle.redispatch_boxed
-# Libraries tell storages apart by their addresses. These never repeat, and lie above all real ones.
-_addresses = itertools.count(1 << 56, 1 << 12)
 
 
 class Watch(NamedTuple):
@@ -37,8 +33,14 @@ class Watch(NamedTuple):
     storages: set[Handle]
     leaves: dict[int, torch.Tensor]
 
+    def note(self, values: Any) -> None:
+        for tensor in filter(is_on_device, tree_leaves(values)):
+            self.storages.add(contents_of(tensor.untyped_storage()))
+            owners = [each for each in (tensor, tensor._base) if each is not None]
+            self.leaves.update({id(each): each for each in owners if each.is_leaf and each.requires_grad})
 
-_watch: Watch | None = None
+
+watches: list[Watch] = []
 
 
 class Geometry(NamedTuple):
@@ -75,64 +77,51 @@ class Geometry(NamedTuple):
 
     def holding(self, held: Handle) -> torch.Tensor:
         """Makes a packed tensor, of whose elements `held` has all in their order in memory."""
-        return self.over(new_storage(held, self.dtype, math.prod(self.shape) * self.dtype.itemsize))
+        tensor: torch.Tensor = _native.hold(held, held.dtype, self.shape, self.strides)
+        return tensor
 
 
 def name_of(dtype: torch.dtype) -> str:
     return _dtypes.name_of(dtype)
 
 
-def new_storage(held: Handle | None, dtype: torch.dtype | None, size: int) -> Any:
-    storage = _create_storage(next(_addresses), DEVICE, size)
-    storage.held = held
-    storage.kind = dtype
-    return storage
+def type_of(held: Handle) -> torch.dtype:
+    return getattr(torch, _dtypes.NUMPY[held.dtype].name)
+
+
+def is_on_device(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.device == DEVICE
+
+
+def new_storage(held: Handle) -> Any:
+    return _native.hold(held, held.dtype, [math.prod(held.shape)], [1]).untyped_storage()
 
 
 def loaded_storage(on_host: Any) -> Any:
     """PyTorch loads bytes before it says their type, so they are uploaded only when a tensor is set to them."""
-    storage = new_storage(None, None, on_host.nbytes())
-    storage.on_host = on_host
-    return storage
+    return _native.hold(on_host, "u8", [on_host.nbytes()], [1]).untyped_storage()
 
 
-def whole_of(storage: Any, dtype: torch.dtype) -> Handle:
-    try:
-        kind = storage.kind
-    except AttributeError:
-        raise RuntimeError(
-            f"Expected all tensors to be on the same device, but found {DEVICE} and {storage.device}; "
-            "a tensor can move between those only through the CPU"
-        ) from None
-    if kind is None:
-        storage.held = upload(as_array(torch.empty(0, dtype=dtype, device="cpu").set_(storage.on_host)))
-        storage.kind = dtype
-        del storage.on_host
-    if storage.kind is not dtype:
-        raise NotImplementedError(
-            f"the device cannot view {storage.kind} as {dtype}; convert it with to(), or view a copy on the CPU"
-        )
-    if _watch is not None:
-        _watch.storages.add(storage.held)
-    held: Handle = storage.held
-    return held
+def contents_of(storage: Any) -> Any:
+    """Gives the handle of all its elements, or else the storage on the CPU that it was loaded into."""
+    return _native.contents_at(storage.data_ptr())
+
+
+def fill_storage(storage: Any, on_host: Any, dtype: torch.dtype | None) -> None:
+    """Without a type, the bytes stay on the CPU."""
+    if dtype is not None:
+        on_host = upload(as_array(torch.empty(0, dtype=dtype, device="cpu").set_(on_host)))
+    _native.replace_contents(storage.data_ptr(), on_host)
 
 
 def held_of(tensor: torch.Tensor) -> Handle:
-    whole = whole_of(tensor.untyped_storage(), tensor.dtype)
-    if _watch is not None:
-        leaves = [each for each in (tensor, tensor._base) if each is not None and each.is_leaf and each.requires_grad]
-        _watch.leaves.update({id(each): each for each in leaves})
-    return whole.strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+    for watch in watches:
+        watch.note(tensor)
+    return _native.view_of(tensor)
 
 
 def value_of(tensor: torch.Tensor) -> Tensor:
     return Tensor(device().session, held_of(tensor))
-
-
-def zeros(dtype: torch.dtype, shape: Sequence[int]) -> Handle:
-    """They cost nothing if they are overwritten before they are sent."""
-    return device().session.apply("Expand", [np.zeros((), _dtypes.NUMPY[name_of(dtype)])], shape=tuple(shape))
 
 
 def upload(array: Array) -> Handle:
@@ -152,9 +141,8 @@ def to_host(held: Handle) -> torch.Tensor:
 
 @contextlib.contextmanager
 def watching() -> Iterator[Watch]:
-    global _watch
     try:
-        _watch = Watch(set(), {})
-        yield _watch
+        watches.append(Watch(set(), {}))
+        yield watches[-1]
     finally:
-        _watch = None
+        watches.pop()

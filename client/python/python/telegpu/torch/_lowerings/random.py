@@ -17,12 +17,17 @@ from .reductions import searchsorted, sort
 from .table import full, is_float, lowers, requiring, widened
 
 
-def _drawn(name: str, shape: Sequence[int], dtype: Any) -> Tensor:
+def next_key() -> Tensor:
+    """Gives the key for one draw, and advances the device's state."""
     on = device()
     state = Tensor(on.session, on.random_state)
-    numbers = op(name, None, state, shape=tuple(shape), dtype=dtype)
+    key = state.copy()
     state += 1
-    return numbers
+    return key
+
+
+def _drawn(name: str, shape: Sequence[int], dtype: Any) -> Tensor:
+    return op(name, None, next_key(), shape=tuple(shape), dtype=dtype)
 
 
 def _uniform(shape: Sequence[int], dtype: Any = "f32") -> Tensor:
