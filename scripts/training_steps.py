@@ -1,13 +1,15 @@
-"""Training steps for the benchmark's `training` part: bf16 autocast and AdamW, with each batch from host memory.
+"""Training steps for the benchmark: bf16 autocast and AdamW, with each batch from host memory.
 
-With a server's address as its argument it trains on telegpu, and without one on CUDA. One process cannot have both.
+Its argument is the device, "telegpu" or "cuda". One process cannot have both.
 """
 
 # PyTorch is optional, so its types cannot be named.
 # ruff: noqa: ANN401
 
+import gc
 import statistics
 import sys
+import time
 from typing import Any
 
 import torch
@@ -16,7 +18,9 @@ from torch import nn
 
 ROUNDS = 3
 SECONDS_A_ROUND = 0.5
-PLACE = "telegpu" if sys.argv[1:] else "cuda"
+WARM_UP_SECONDS = 2
+STEPS_BETWEEN_READS = 50
+PLACE = sys.argv[1]
 
 
 def model_and_batch(name: str) -> tuple[Any, Any, Any]:
@@ -35,40 +39,83 @@ def model_and_batch(name: str) -> tuple[Any, Any, Any]:
     return torchvision.models.resnet50(), torch.randn(64, 3, 224, 224), torch.randint(1000, [64])
 
 
-def seconds(name: str, way: str) -> float:
-    """The time of one step."""
-    torch.manual_seed(0)
-    model, x, y = model_and_batch(name)
-    model.to(PLACE)
-    optimiser = torch.optim.AdamW(model.parameters(), 1e-4)
+class Training:
+    def __init__(self, name: str, way: str) -> None:
+        torch.manual_seed(0)
+        self.name = name
+        model, self.x, self.y = model_and_batch(name)
+        model.to(PLACE)
+        self.optimiser = torch.optim.AdamW(model.parameters(), 1e-4)
+        backend = "telegpu" if PLACE == "telegpu" else "inductor"
+        self.model = torch.compile(model, backend=backend) if way == "compiled" else model
+        self.run = telegpu.torch.capture(self.step) if way == "captured" else self.step
+        self.first_loss = self.steps(1)
 
-    def step(x: Any, y: Any) -> Any:
-        optimiser.zero_grad()
+    def step(self, x: Any, y: Any) -> Any:
+        self.optimiser.zero_grad()
         with torch.autocast(PLACE, torch.bfloat16):
-            loss = model(x, labels=y).loss if name == "GPT-2" else nn.functional.cross_entropy(model(x), y)
+            is_from_hub = self.name == "GPT-2"
+            loss = self.model(x, labels=y).loss if is_from_hub else nn.functional.cross_entropy(self.model(x), y)
         loss.backward()
-        optimiser.step()
+        self.optimiser.step()
         return loss.detach()
 
-    run = telegpu.torch.capture(step) if way == "captured" else step
+    def steps(self, count: int) -> float:
+        for number in range(1, count + 1):
+            loss = self.run(self.x.to(PLACE), self.y.to(PLACE))
+            if number % STEPS_BETWEEN_READS == 0:
+                loss.item()
+        return float(loss)
 
-    def steps(count: int) -> float:
-        losses = [run(x.to(PLACE), y.to(PLACE)) for _ in range(count)]
-        return float(losses[-1])
 
-    first = steps(1)
-    steps(5)
-    count = max(round(SECONDS_A_ROUND / seconds_for(lambda: steps(4)) * 4), 3)
+trainings: list[Training] = []
+
+
+def use(address: str, token: str | None = None) -> float:
+    trainings.clear()
+    telegpu.torch.use(telegpu.connect(address, token=token, same_host=False))
+    return 0
+
+
+def prepare(name: str, way: str) -> float:
+    """Takes the steps that compile and tune, and gives the seconds until the first has ended."""
+    trainings.clear()
+    gc.collect()
+    first = seconds_for(lambda: trainings.append(Training(name, way)))
+    trainings[0].steps(5)
+    rate(WARM_UP_SECONDS)
+    if PLACE == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+    return first
+
+
+def seconds(least_steps: str = "3") -> float:
+    """The time of one step."""
+    steps = trainings[0].steps
+    count = max(round(SECONDS_A_ROUND / seconds_for(lambda: steps(4)) * 4), int(least_steps))
     result = statistics.median(seconds_for(lambda: steps(count)) for _ in range(ROUNDS)) / count
-    if not steps(1) < first:
-        sys.exit(f"the loss of {name} has not fallen")
+    if not steps(1) < trainings[0].first_loss:
+        sys.exit(f"the loss of {trainings[0].name} has not fallen")
     return result
+
+
+def rate(duration: str | float) -> float:
+    """The steps a second, over about that many seconds."""
+    start = time.perf_counter()
+    count = 0
+    while time.perf_counter() - start < float(duration):
+        trainings[0].steps(STEPS_BETWEEN_READS // 2)
+        count += STEPS_BETWEEN_READS // 2
+    return count / (time.perf_counter() - start)
+
+
+def peak_bytes() -> float:
+    """The most that CUDA's tensors have taken since `prepare`."""
+    return float(torch.cuda.max_memory_allocated())
 
 
 if __name__ == "__main__":
     if PLACE == "telegpu":
         import telegpu.torch
-
-        telegpu.torch.use(telegpu.connect(sys.argv[1], same_host=False))
     torch.backends.cudnn.benchmark = True
-    answer_questions([seconds])
+    answer_questions([use, prepare, seconds, rate, peak_bytes])

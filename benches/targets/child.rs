@@ -2,18 +2,20 @@
 
 use std::io::{BufRead, BufReader, Write};
 use std::process::{ChildStdout, Command, Stdio};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::{Context, Result};
 
 pub struct Child {
     process: std::process::Child,
-    answers: BufReader<ChildStdout>,
+    answers: Arc<Mutex<BufReader<ChildStdout>>>,
 }
 
 impl Child {
     pub fn start(command: &mut Command) -> Result<Self> {
         let mut process = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
-        Ok(Self { answers: BufReader::new(process.stdout.take().context("no output")?), process })
+        let answers = BufReader::new(process.stdout.take().context("no output")?);
+        Ok(Self { answers: Arc::new(Mutex::new(answers)), process })
     }
 
     /// PyTorch, NumPy, grpcio and Arrow Flight.
@@ -40,10 +42,20 @@ impl Child {
     }
 
     pub fn answer(&mut self) -> Result<f64> {
-        let mut line = String::new();
-        self.answers.read_line(&mut line)?;
-        line.trim().parse().context("a child process gave no figure")
+        figure(&self.answers)
     }
+
+    /// Waits on another thread.
+    pub async fn answer_later(&mut self) -> Result<f64> {
+        let answers = self.answers.clone();
+        tokio::task::spawn_blocking(move || figure(&answers)).await?
+    }
+}
+
+fn figure(answers: &Mutex<BufReader<ChildStdout>>) -> Result<f64> {
+    let mut line = String::new();
+    answers.lock().unwrap_or_else(PoisonError::into_inner).read_line(&mut line)?;
+    line.trim().parse().context("a child process gave no figure")
 }
 
 impl Drop for Child {

@@ -15,7 +15,8 @@ use crate::{Bench, connect, median, memory, operands, report};
 const ONE_WAY: Duration = Duration::from_millis(5);
 const IDLE_TIME: Duration = Duration::from_secs(4);
 
-pub async fn far(bench: &Bench) -> Result<()> {
+/// Gives an address that leads to the server, with a round trip of 10 ms.
+pub async fn far_address(bench: &Bench) -> Result<String> {
     let listener = TcpListener::bind("127.0.0.1:0").await?;
     let (address, server) = (listener.local_addr()?.to_string(), bench.daemon.address.clone());
     tokio::spawn(async move {
@@ -25,7 +26,11 @@ pub async fn far(bench: &Bench) -> Result<()> {
             tokio::spawn(async { tokio::join!(delay(from_near, to_far), delay(from_far, to_near)) });
         }
     });
-    let gpu = connect(&address, false).await?;
+    Ok(address)
+}
+
+pub async fn far(bench: &Bench) -> Result<()> {
+    let gpu = connect(&far_address(bench).await?, false).await?;
     let ([x, w], connection) = (operands(DType::F32, 64)?, gpu.connection());
     let w = gpu.upload(&w)?;
     let round_trip = median(sample(20, async || Ok(connection.server_info().await.map(drop)?)).await?);

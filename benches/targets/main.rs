@@ -43,7 +43,7 @@ use telegpu_client::{Client, DType, GraphBuilder, GraphDef, HostTensor, Options,
 
 use process::{Daemon, command};
 
-const PARTS: &str = "latency far idle pipeline clients cached throughput transfers steady upload graphs arrays bert qwen3 shapes models text vision images files python tensors training fairness bystander beside scratch recovery soak gate search";
+const PARTS: &str = "latency far idle pipeline clients cached throughput transfers steady upload graphs arrays bert qwen3 shapes models text vision images files python tensors training compiled students fairness bystander beside scratch recovery soak gate search";
 
 static HAS_MISSED: AtomicBool = AtomicBool::new(false);
 
@@ -137,7 +137,9 @@ async fn run(part: &str) -> Result<()> {
         "files" => files::run(&bench().await?),
         "python" => python::run(&bench().await?).await,
         "tensors" => tensors::run(&bench().await?),
-        "training" => training::run(&bench().await?),
+        "training" => training::against_eager().await,
+        "compiled" => training::against_compiled().await,
+        "students" => training::students(),
         "fairness" => sharing::fairness().await,
         "bystander" => sharing::bystander().await,
         "beside" => long_graphs::beside().await,
