@@ -13,6 +13,7 @@ use crate::array::{Handle, operand, operands};
 use crate::engine::{Engine, ForkGuarded};
 use crate::error::Result;
 use crate::function::{Argument, Call, Frozen};
+use crate::host::{Received, downloaded};
 use crate::operation::Operation;
 use crate::queue::limit_queue;
 
@@ -109,6 +110,15 @@ impl Tape {
     fn results(&self, py: Python, given: Vec<Bound<PyAny>>) -> Result<()> {
         let given = operands(&given)?;
         self.record(py, |tape| given.iter().try_for_each(|result| tape.result(result)))
+    }
+
+    /// Gives an array's values while a function is recorded, if they are the same in each of its launches.
+    fn constant(&self, py: Python, handle: &Handle) -> Result<Option<Received>> {
+        let array = handle.array()?;
+        let Some(aside) = self.record(py, |tape| Ok(tape.aside(array)))? else { return Ok(None) };
+        let ((recorder, _), engine) = self.0.get()?;
+        let values = engine.wait(py, recorder.download_aside(aside))?;
+        Ok(Some(downloaded(py, engine, values)?))
     }
 
     fn has_live_arrays(&self, py: Python) -> Result<bool> {

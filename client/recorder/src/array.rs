@@ -1,6 +1,8 @@
 //! Arrays, and the memory that they share.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
 use telegpu_client::Tensor;
@@ -32,9 +34,13 @@ pub(crate) struct Storage {
     pub is_traced: bool,
 }
 
-/// It is empty until the launch that computes it has been queued.
 #[derive(Default)]
-pub(crate) struct Memory(Mutex<Option<Result<Tensor>>>);
+pub(crate) struct Memory {
+    /// It is empty until the launch that computes it has been queued.
+    contents: Mutex<Option<Result<Tensor>>>,
+    /// Whether its values came from the host, and no tape has written them since.
+    is_as_uploaded: AtomicBool,
+}
 
 impl Array {
     pub(crate) fn new(spec: TensorSpec, owner: u64, is_traced: bool) -> Self {
@@ -106,11 +112,19 @@ impl Operand {
 
 impl Memory {
     pub fn set(&self, contents: Result<Tensor>) {
-        *self.0.lock() = Some(contents);
+        *self.contents.lock() = Some(contents);
     }
 
     pub fn contents(&self) -> Option<Result<Tensor>> {
-        self.0.lock().clone()
+        self.contents.lock().clone()
+    }
+
+    pub fn is_as_uploaded(&self) -> bool {
+        self.is_as_uploaded.load(Relaxed)
+    }
+
+    pub fn set_as_uploaded(&self, is_so: bool) {
+        self.is_as_uploaded.store(is_so, Relaxed);
     }
 
     pub fn tensor(&self) -> Result<Tensor> {

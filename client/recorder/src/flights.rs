@@ -30,7 +30,7 @@ pub(crate) struct Flights {
     queue: VecDeque<Flight>,
     guard: Option<Guard>,
     /// Whether a guarded launch was sent since the program last waited. Unlike the queue's length, no timing decides that.
-    is_guarding: bool,
+    pub is_guarding: bool,
     /// The number of the next flight.
     pub sent: u64,
     pub replays: u64,

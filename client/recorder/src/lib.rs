@@ -6,6 +6,7 @@
 //! again in pieces, so that a failure reaches only what depends on it.
 
 mod array;
+mod aside;
 mod cuts;
 mod definition;
 mod flights;
@@ -20,6 +21,7 @@ mod replay;
 mod tape;
 
 pub use array::{Array, Operand};
+pub use aside::Aside;
 pub use frozen::Frozen;
 pub use layout::Layout;
 pub use manner::Manner;

@@ -12,6 +12,7 @@ use telegpu_graph::{Error, HostTensor, Reason, Result};
 use tokio::sync::Notify;
 
 use crate::array::{Array, Operand};
+use crate::aside::Aside;
 use crate::cuts::Cuts;
 use crate::flights::{Flights, GraphLaunch};
 use crate::frozen::Frozen;
@@ -110,7 +111,13 @@ impl Recorder {
     /// Only queues the upload, so the values must stay as they are from then on.
     pub fn upload(&self, values: &HostTensor) -> Result<Array> {
         self.state.lock().cuts.uploaded_bytes += values.spec().bytes();
-        Ok(self.adopt(self.client.upload(values)?))
+        self.queue_upload(values)
+    }
+
+    fn queue_upload(&self, values: &HostTensor) -> Result<Array> {
+        let array = self.adopt(self.client.upload(values)?);
+        array.storage.memory.set_as_uploaded(true);
+        Ok(array)
     }
 
     /// Returns once the values have arrived. The device runs what has been recorded meanwhile.
@@ -119,7 +126,7 @@ impl Recorder {
         let sent = self.send(Next::GoesOn, |state| Ok(state.flights.sent)).await?;
         self.confirm(sent.saturating_sub(1)).await?;
         let attempt = async || {
-            let array = self.adopt(self.client.upload(values)?);
+            let array = self.queue_upload(values)?;
             array.storage.memory.tensor()?.ready().await.map(|()| array)
         };
         match attempt().await {
@@ -305,8 +312,22 @@ impl Recorder {
         self.inspect(&function.bind(&wholes, self.number).0, profiles).await
     }
 
+    /// Runs work that was taken off a tape, and brings its result here.
+    pub async fn download_aside(&self, Aside { call, result }: Aside) -> Result<HostTensor> {
+        self.client.room().await?;
+        self.state.lock().flights.graphs.launch(&call, None)?;
+        result.storage.memory.tensor()?.download().await
+    }
+
     /// Brings the arrays' values here, in one round trip.
     pub async fn download(&self, arrays: &[Array]) -> Result<Vec<HostTensor>> {
+        let aside = self.state.lock().aside(arrays);
+        // A failure shows again on the usual way, which knows what else it concerns.
+        if let Some(aside) = aside
+            && let Ok(values) = self.download_aside(aside).await
+        {
+            return Ok(vec![values]);
+        }
         let in_order = |array: &Array| {
             array.check_owner(self.number)?;
             let is_all = array.layout.is_dense() && array.spec().elements() == array.storage.spec.elements();
@@ -445,6 +466,13 @@ impl Recorder {
 }
 
 impl State {
+    /// Only in training does nothing but a tape write an array. And without a step under way, there is nothing to pass.
+    fn aside(&mut self, arrays: &[Array]) -> Option<Aside> {
+        let [array] = arrays else { return None };
+        let is_worthwhile = self.flights.manner == Manner::Training && self.flights.is_guarding;
+        (is_worthwhile && self.ending.is_none()).then(|| self.tape.aside(array))?
+    }
+
     /// Returns `false` if the oldest flight must end first.
     fn try_to_send(&mut self, next: Next, owner: u64) -> bool {
         if self.tape.values.is_empty() {

@@ -25,10 +25,10 @@ pub(crate) enum Purpose {
 }
 
 pub struct Tape {
-    purpose: Purpose,
+    pub(crate) purpose: Purpose,
     owner: u64,
     pub(crate) values: Vec<Value>,
-    inputs: Vec<Source>,
+    pub(crate) inputs: Vec<Source>,
     slots: Vec<Slot>,
     /// The position of each storage's slot, by the address of its memory.
     positions: HashMap<usize, usize>,
@@ -198,7 +198,12 @@ impl Tape {
         for slot in std::mem::take(&mut self.slots) {
             match slot.input {
                 _ if slot.storage.strong_count() == 0 && !slot.is_parameter => {}
-                Some(input) => self.store(input, slot.value, &mut uses),
+                Some(input) => {
+                    if slot.value != input {
+                        slot.memory.set_as_uploaded(false);
+                    }
+                    self.store(input, slot.value, &mut uses);
+                }
                 None => {
                     outputs.push(slot.value);
                     memories.push(slot.memory);
@@ -250,7 +255,7 @@ impl Tape {
         self.values.len() - 1
     }
 
-    fn input(&mut self, spec: TensorSpec, source: Source, name: Option<Arc<str>>) -> Id {
+    pub(crate) fn input(&mut self, spec: TensorSpec, source: Source, name: Option<Arc<str>>) -> Id {
         self.inputs.push(source);
         self.push(spec, Kind::Input(self.inputs.len() - 1, name), [])
     }
@@ -307,13 +312,17 @@ impl Tape {
         Ok(self.add_slot(storage, Some(input), input))
     }
 
+    /// Gives the present value of the array's whole storage.
+    pub(crate) fn value_of(&mut self, array: &Array) -> Result<Id> {
+        self.slot_of(array).map(|slot| self.slots[slot].value)
+    }
+
     pub(crate) fn read(&mut self, operand: &Operand) -> Result<Id> {
         let array = match operand {
             Operand::Array(array) => array,
             Operand::Host(values) => return Ok(self.read_host(values)),
         };
-        let slot = self.slot_of(array)?;
-        let whole = self.slots[slot].value;
+        let whole = self.value_of(array)?;
         Ok(if array.is_whole() {
             whole
         } else {

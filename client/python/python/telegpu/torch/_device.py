@@ -89,6 +89,8 @@ def synchronize(device: object = None) -> None:
 
 def download(held: Handle) -> Array:
     if current.trace is not None:
+        if constant := current.trace.tape.constant(held):
+            return receive(constant)
         raise GraphError(
             "a captured or compiled function cannot read a tensor's values, as item(), a mask or an `if` does, since "
             "nothing runs until it returns; return the tensor, and read it outside"

@@ -1,0 +1,77 @@
+//! Takes a little work off a tape, so that its result can be read without waiting for the rest.
+//!
+//! Libraries check their inputs at the start of each step, as by `mask.all()`. If such a read waited for the step before, the
+//! device would then stand idle while the next one is recorded.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::array::{Array, Operand};
+use crate::program::{Call, Id, Kind, Source};
+use crate::tape::{Purpose, Tape};
+
+/// The work stays on its tape too, so it must be too little to matter if it runs twice.
+const MOST_VALUES: usize = 128;
+const MOST_BYTES: u64 = 16 << 20;
+
+/// A launch that gives an array's present values, and that depends on no other launch.
+pub struct Aside {
+    pub(crate) call: Call,
+    pub(crate) result: Array,
+}
+
+impl Tape {
+    /// Gives `None` if the values take much work, or depend on what a launch has made. In a function, which may run
+    /// again, they may depend on no tensor from outside at all.
+    pub fn aside(&mut self, array: &Array) -> Option<Aside> {
+        let root = self.value_of(array).ok()?;
+        let mut side = Tape::new(Purpose::Plain, array.storage.owner);
+        let mut ids = BTreeMap::new();
+        for id in self.needed_for(root)? {
+            let mut value = self.values[id].clone();
+            value.operands.iter_mut().flatten().for_each(|operand| *operand = ids[operand]);
+            ids.insert(id, side.values.len());
+            match value.kind {
+                Kind::Input(position, _) => _ = side.input(value.spec, self.inputs[position].clone(), None),
+                _ => side.values.push(value),
+            }
+        }
+        let view = side.array_of(ids[&root]).view(array.layout.clone());
+        let result = side.copy(&Operand::Array(view)).ok()?;
+        Some(Aside { call: side.finish(), result })
+    }
+
+    fn needed_for(&self, root: Id) -> Option<BTreeSet<Id>> {
+        let mut needed = BTreeSet::new();
+        let mut pending = vec![root];
+        let mut bytes: u64 = 0;
+        while let Some(id) = pending.pop() {
+            let value = &self.values[id];
+            if !needed.insert(id) {
+                continue;
+            }
+            bytes = bytes.saturating_add(value.spec.bytes());
+            let is_free = match &value.kind {
+                &Kind::Input(position, _) => self.purpose == Purpose::Plain && self.inputs[position].is_from_host(),
+                _ => value.written().next().is_none(),
+            };
+            if !is_free || needed.len() > MOST_VALUES || bytes > MOST_BYTES {
+                return None;
+            }
+            pending.extend(value.operands());
+            // An operation's results stand together.
+            if let Kind::Operation(operation) = &value.kind {
+                pending.extend(id + 1..id + usize::from(operation.results()));
+            }
+        }
+        Some(needed)
+    }
+}
+
+impl Source {
+    fn is_from_host(&self) -> bool {
+        match self {
+            Source::Memory(memory) => memory.is_as_uploaded(),
+            Source::Host(_) => true,
+        }
+    }
+}
