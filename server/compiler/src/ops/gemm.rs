@@ -14,7 +14,7 @@ const ROW_BYTES: u64 = 16;
 const SHORTEST_PADDED_SIDE: u64 = 256;
 const LEAST_PADDED_MULTIPLICATIONS: f64 = (1 << 29) as f64;
 /// A larger matrix is not copied only to gain speed, since the memory may not be there.
-const MOST_PADDED_ELEMENTS: u64 = 1 << 28;
+const MOST_PADDED_ELEMENTS: u64 = 1 << 30;
 /// A library gives each matrix of a batch a whole block of threads. Up to this many multiplications, a loop is quicker.
 const MOST_LOOPED_MULTIPLICATIONS: u64 = 512;
 const LEAST_LOOPED_BATCH: u64 = 256;

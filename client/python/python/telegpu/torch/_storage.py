@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -30,7 +31,7 @@ _set_storage = torch.ops.aten.set_.source_Storage_storage_offset._handle.redispa
 class Watch(NamedTuple):
     """What a block has read or written: the storages, and by their ids the tensors that collect gradients."""
 
-    storages: set[Handle]
+    storages: weakref.WeakSet[Handle]
     leaves: dict[int, torch.Tensor]
 
     def note(self, values: Any) -> None:
@@ -142,7 +143,7 @@ def to_host(held: Handle) -> torch.Tensor:
 @contextlib.contextmanager
 def watching() -> Iterator[Watch]:
     try:
-        watches.append(Watch(set(), {}))
+        watches.append(Watch(weakref.WeakSet(), {}))
         yield watches[-1]
     finally:
         watches.pop()

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._ops import op, where
+from ..._ops import broadcast_to, op, where
 from ..._tensor import Tensor
 from .convolution import Ints, window_of
 from .indexing import scatter
@@ -61,7 +61,7 @@ def _gathered(gradient: Tensor, x: Tensor, indices: Tensor, strides: Ints, paddi
     total = full((), 0, widened(gradient).dtype)
     for starts in itertools.product(*map(range, overlaps)):
         cuts = [cut for start, count in zip(starts, runs, strict=True) for cut in (slice(start, start + count), None)]
-        term, chosen = (each[(..., *cuts)] for each in padded)
+        term, chosen = (broadcast_to(each[(..., *cuts)], (*outer, *positions.shape)) for each in padded)
         total = total + where(chosen == positions, widened(term), 0)
     whole = total._cast(x.dtype).reshape([*outer, *(count * stride for count, stride in zip(runs, strides, strict=True))])
     return whole[(..., *(slice(pad, pad + length) for pad, length in zip(padding, lengths, strict=True)))]
