@@ -13,6 +13,7 @@ use crate::transformer_parts::step_of;
 on_both_backends!(
     a_convolutions_gradients_are_exact_on_small_integers,
     an_attentions_gradients_agree_with_f64,
+    a_surveyed_mask_gives_the_gradients_of_one_for_each_head,
     dropout_leaves_out_each_weight_by_itself,
     gradients_of_other_shapes_are_refused,
 );
@@ -142,11 +143,15 @@ impl Case {
     }
 
     pub fn definition(&self) -> GraphDef {
+        self.with_mask_of(&self.added().shape)
+    }
+
+    fn with_mask_of(&self, mask_shape: &[u64]) -> GraphDef {
         let builder = GraphBuilder::default();
         let shapes = self.shapes();
         let [q, k, v, gradient] =
             [0, 1, 2, 3].map(|at| Some(builder.input(&format!("x{at}"), self.dtype, shapes[at])));
-        let mask = self.mask.map(|dtype| builder.input("x4", dtype, self.added().shape));
+        let mask = self.mask.map(|dtype| builder.input("x4", dtype, mask_shape.iter().copied()));
         let key = (self.dropout > 0.0).then(|| builder.ints(&[7]));
         let node = |name, inputs: &[_]| {
             builder
@@ -240,6 +245,44 @@ async fn an_attentions_gradients_agree_with_f64(backend: Backend) {
             let largest = expected.values.iter().fold(0.0, |largest, value| value.abs().max(largest));
             let tolerance = expected.map(|_| 2.0 * largest * step_of(case.dtype).max(1e-6));
             expected.assert_near(result, &tolerance, &format!("result {number} of {case:?}"));
+        }
+    }
+}
+
+/// f64 would take too long for so many scores. A mask for each head is read in full, as in the test above.
+async fn a_surveyed_mask_gives_the_gradients_of_one_for_each_head(backend: Backend) {
+    let server = Server::start(backend, "");
+    let gpu = server.client().await;
+    let random = &mut StdRng::seed_from_u64(3);
+    let [queries, keys] = if backend == Backend::Cuda { [601, 650] } else { [61, 65] };
+    for width in [24, 64] {
+        let case = Case {
+            heads: [2, 12, 4],
+            sizes: [queries, keys, width],
+            mask: Some(Bool),
+            dropout: 0.1,
+            ..PLAIN
+        };
+        let operands = case.shapes().map(|shape| Array::uniform(random, BF16, &shape).tensor(BF16));
+        let mut results = Vec::new();
+        for heads in [1, 12] {
+            // The second entry is padded at both ends, so some blocks have no tile at all.
+            let is_seen =
+                |at: &[u64]| at[3] <= at[2] && (at[0] == 0 || (keys / 4..keys / 2).contains(&at[3]));
+            let mask = Array::from_fn(&[2, heads, queries, keys], |at| is_seen(at).into());
+            let definition = case.with_mask_of(&mask.shape);
+            results.push(run(&gpu, &definition, operands.iter().cloned().chain([mask.tensor(Bool)])).await);
+        }
+        for (surveyed, whole) in results[0].iter().zip(&results[1]) {
+            let whole = Array {
+                shape: whole.shape().to_vec(),
+                values: whole.scalars().map(|value| value.to()).collect(),
+            };
+            whole.assert_near(
+                surveyed,
+                &whole.map(|value| (value.abs() + 0.1) * step_of(BF16)),
+                &format!("{case:?}"),
+            );
         }
     }
 }

@@ -18,6 +18,8 @@ const MOST_PADDED_ELEMENTS: u64 = 1 << 30;
 /// A library gives each matrix of a batch a whole block of threads. Up to this many multiplications, a loop is quicker.
 const MOST_LOOPED_MULTIPLICATIONS: u64 = 512;
 const LEAST_LOOPED_BATCH: u64 = 256;
+/// An operand's view is looked for behind this many reshapes.
+const LONGEST_CHAIN: usize = 8;
 
 /// `may_fuse` allows a C that is one row to be added by the library's epilogue, and tiny products to become a loop.
 pub fn decompose(
@@ -60,6 +62,7 @@ pub fn decompose(
     if may_fuse && product.is_a_batch_of_tiny_ones() {
         return product.looped(builder, c);
     }
+    product.undo_odd_transposition(builder)?;
     let is_padded = product.gains_from_padding();
     if let Some(c) = c {
         let is_bias = may_fuse && attributes.beta == 1.0 && is_row(builder.spec(c), &shape.result, shape.n);
@@ -162,6 +165,25 @@ impl Product<'_> {
         [(m, trans_a), (n, true), (k, !trans_a || trans_b)].map(|(extent, is_row_length)| {
             if is_row_length { extent.next_multiple_of(ROW_BYTES / element_bytes as u64) } else { extent }
         })
+    }
+
+    /// If A is a transposed view, its rows in memory are m long, so it is m that may need padding.
+    fn undo_odd_transposition(&mut self, builder: &mut Builder) -> Result<()> {
+        let nodes = &builder.flow.nodes;
+        let reshaped = |&tensor: &Tensor| {
+            matches!(nodes[tensor].op, Primitive::Reshape).then(|| nodes[tensor].operands[0])
+        };
+        let mut chain = std::iter::successors(Some(self.operands[0]), reshaped).take(LONGEST_CHAIN);
+        let is_transposed = chain.any(|tensor| match (&nodes[tensor].op, nodes[tensor].spec.shape()) {
+            (Primitive::View(position), &[.., rows, _]) => position.strides.ends_with(&[1, rows as i64]),
+            _ => false,
+        });
+        let is_odd = self.shape.result.dtype().is_half() && !(self.shape.m * 2).is_multiple_of(ROW_BYTES);
+        if is_transposed && is_odd && !self.gemm.trans_a && self.shape.m >= SHORTEST_PADDED_SIDE {
+            self.operands[0] = builder.permute(self.operands[0], &[0, 2, 1])?;
+            self.gemm.trans_a = true;
+        }
+        Ok(())
     }
 
     fn gains_from_padding(&self) -> bool {

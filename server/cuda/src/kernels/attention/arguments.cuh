@@ -30,15 +30,6 @@ enum Cover : unsigned char {
     ALL_ZERO,
 };
 
-// What the gradients of K and V need to know of a query.
-struct alignas(16) Summary {
-    // A weight is 2 to the power of `(score - most) * LOG2_E + log_share`.
-    float most, log_share;
-    // The weighted mean of the gradients of its weights.
-    float mean;
-    unsigned draw;
-};
-
 struct Arguments {
     Operand q, k, v, mask, output;
     int heads, heads_per_key_head, queries, keys, width;
@@ -54,7 +45,6 @@ struct Arguments {
     union {
         Partial *partials;
         Cover *covers;
-        Summary *summaries;
     };
     const float *factor;
     // With HAS_DROPOUT, each head has `draws_per_head` numbers, for its queries and then for its keys.
@@ -81,3 +71,8 @@ INLINE int rows_of_covers(const Arguments &arguments) {
     return arguments.mask.row_stride ? (arguments.queries + QUERIES_PER_BLOCK - 1) / QUERIES_PER_BLOCK : 1;
 }
 INLINE int covers_in_a_row(const Arguments &arguments) { return (arguments.keys + KEYS - 1) / KEYS; }
+
+INLINE const Cover *covers_of(const Arguments &arguments, unsigned batch, int block) {
+    unsigned row = (arguments.mask.batch_stride ? batch * rows_of_covers(arguments) : 0) + (arguments.mask.row_stride ? block : 0);
+    return arguments.covers + i64(row) * covers_in_a_row(arguments);
+}

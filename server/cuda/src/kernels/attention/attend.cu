@@ -42,8 +42,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) KERNEL(cons
         end = min(end, own.first_query + QUERIES_PER_BLOCK + arguments.window);
     }
 
-    unsigned cover_row = (arguments.mask.batch_stride ? batch * rows_of_covers(arguments) : 0) + (arguments.mask.row_stride ? block : 0);
-    const Cover *covers = arguments.covers + i64(cover_row) * covers_in_a_row(arguments);
+    const Cover *covers = covers_of(arguments, batch, block);
     auto cover_at = [&](int first) { return IS_SURVEYED ? covers[unsigned(first) / KEYS] : HAS_MASK ? VARIED : ALL_ZERO; };
     // Faint keys count only for a query that sees no others, so they are left for a second walk, which is seldom needed.
     bool takes_faint = false;

@@ -1,7 +1,17 @@
 // What the two kernels of the gradients share. Each sum belongs to one thread, so they need no atomics.
 
+// What the gradients of K and V need to know of a query.
+struct alignas(16) Summary {
+    // A weight is 2 to the power of `(score - most) * LOG2_E + log_share`.
+    float most, log_share;
+    // The weighted mean of the gradients of its weights.
+    float mean;
+    unsigned draw;
+};
+
 struct Gradients : Arguments {
     Operand result, of_result, of_q, of_k, of_v;
+    Summary *summaries;
 
     INLINE int blocks_of_queries() const { return (queries + QUERIES_PER_BLOCK - 1) / QUERIES_PER_BLOCK; }
 

@@ -60,25 +60,52 @@ pub fn launches(step: &AttentionStep, target: &Target) -> Launches {
 fn of_gradients(step: &AttentionStep, target: &Target) -> Launches {
     const SUMMARY_BYTES: u64 = 16;
     let variant = Variant::of_gradients(step, target);
+    let covers = covers(step, variant);
+    let first_summary = covers.unwrap_or(0).next_multiple_of(SUMMARY_BYTES);
     let mut arguments = arguments(step, 1, step.shape.k[2]);
     step.backward.iter().chain(&step.gradients()).for_each(|operand| push_operand(&mut arguments, operand));
-    let launch = |kind, text: &str, blocks: u64| {
-        let headers = [&[ELEMENTS, include_str!("arguments.cuh")], &variant.headers()[..]].concat();
-        let headers = [&headers[..], &[include_str!("gradients.cuh")]].concat();
-        Launch {
-            source: Source::new(kind, constants(step, variant, false, false), headers, text.to_owned()),
-            grid: [blocks as u32, 1],
-            threads: variant.threads as u32,
-            shared_bytes: variant.dynamic_shared_bytes(2) as u32,
-            arguments: arguments.clone(),
-        }
+    arguments.push_bound(Binding::Address(Place::Workspace, first_summary as i64));
+    let family = Family { constants: constants(step, variant, false, covers.is_some()), arguments };
+
+    let headers = [&variant.headers()[..], &[include_str!("gradients.cuh")]].concat();
+    let launch = |kind, text, blocks| Launch {
+        shared_bytes: variant.dynamic_shared_bytes(2) as u32,
+        ..family.launch(kind, &headers, text, [blocks, 1], variant.threads)
     };
     let blocks = blocks(&step.shape, variant.queries());
-    let of_queries = launch("attention_of_queries", include_str!("of_queries.cu"), blocks);
-    let of_keys = launch("attention_of_keys", include_str!("of_keys.cu"), blocks_of_keys(&step.shape));
-    Launches {
-        launches: vec![of_queries, of_keys],
-        workspace_bytes: blocks * variant.queries() * SUMMARY_BYTES,
+    let mut launches = Vec::from_iter(covers.map(|covers| family.survey(covers, variant)));
+    launches.push(launch("attention_of_queries", include_str!("of_queries.cu"), blocks));
+    launches.push(launch("attention_of_keys", include_str!("of_keys.cu"), blocks_of_keys(&step.shape)));
+    Launches { launches, workspace_bytes: first_summary + blocks * variant.queries() * SUMMARY_BYTES }
+}
+
+/// What the kernels of one step share.
+struct Family {
+    constants: String,
+    arguments: Arguments,
+}
+
+impl Family {
+    fn launch(
+        &self,
+        kind: &'static str,
+        headers: &[&'static str],
+        text: &str,
+        grid: [u64; 2],
+        threads: u64,
+    ) -> Launch {
+        let headers = [&[ELEMENTS, include_str!("arguments.cuh")], headers].concat();
+        Launch {
+            source: Source::new(kind, self.constants.clone(), headers, text.to_owned()),
+            grid: grid.map(|blocks| blocks as u32),
+            threads: threads as u32,
+            shared_bytes: 0,
+            arguments: self.arguments.clone(),
+        }
+    }
+
+    fn survey(&self, covers: u64, variant: Variant) -> Launch {
+        self.launch("attention_survey", &[], include_str!("survey.cu"), [covers, 1], variant.threads)
     }
 }
 
@@ -92,30 +119,25 @@ fn of_result(step: &AttentionStep, target: &Target) -> Launches {
     let covers = covers(step, variant).filter(|_| parts == 1);
 
     let arguments = arguments(step, parts, keys_per_part);
-    let constants = constants(step, variant, parts > 1, covers.is_some());
-    let launch = |kind, headers: &[&'static str], text: &str, grid: [u64; 2], threads: u64| {
-        let headers = [&[ELEMENTS, include_str!("arguments.cuh")], headers].concat();
-        Launch {
-            source: Source::new(kind, constants.clone(), headers, text.to_owned()),
-            grid: grid.map(|blocks| blocks as u32),
-            threads: threads as u32,
-            shared_bytes: 0,
-            arguments: arguments.clone(),
-        }
-    };
+    let family = Family { constants: constants(step, variant, parts > 1, covers.is_some()), arguments };
     let attend = Launch {
         shared_bytes: variant.dynamic_shared_bytes(1) as u32,
-        ..launch("attention", &variant.headers(), include_str!("attend.cu"), [blocks, parts], variant.threads)
+        ..family.launch(
+            "attention",
+            &variant.headers(),
+            include_str!("attend.cu"),
+            [blocks, parts],
+            variant.threads,
+        )
     };
     if let Some(covers) = covers {
-        let survey = launch("attention_survey", &[], include_str!("survey.cu"), [covers, 1], variant.threads);
-        return Launches { launches: vec![survey, attend], workspace_bytes: covers };
+        return Launches { launches: vec![family.survey(covers, variant), attend], workspace_bytes: covers };
     }
     if parts == 1 {
         return Launches { launches: vec![attend], workspace_bytes: 0 };
     }
     let rows = batch * heads * queries;
-    let join = launch("attention_join", &[], include_str!("join.cu"), [rows, 1], variant.width);
+    let join = family.launch("attention_join", &[], include_str!("join.cu"), [rows, 1], variant.width);
     let partial_bytes = (variant.width + 2) * size_of::<f32>() as u64;
     Launches { launches: vec![attend, join], workspace_bytes: rows * parts * partial_bytes }
 }

@@ -10,7 +10,19 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) KERNEL(cons
     unsigned batch = blockIdx.x % all_heads / key_heads;
     unsigned key_head = blockIdx.x % all_heads % key_heads;
     int own_key = first_key + own_row();
-    int begin = IS_CAUSAL ? first_key : 0;
+    // The survey's tiles lie the other way, so this block's keys may span several.
+    auto cover_at = [&](int first) {
+        if (!IS_SURVEYED) return HAS_MASK ? VARIED : ALL_ZERO;
+        const Cover *covers = covers_of(arguments, batch, first / QUERIES_PER_BLOCK);
+        Cover cover = covers[first_key / KEYS];
+        FOR(part, QUERIES_PER_BLOCK / KEYS) if (covers[min(first_key / KEYS + part, covers_in_a_row(arguments) - 1)] != cover) return VARIED;
+        return cover;
+    };
+    auto next_tile = [&](int first) {
+        while (IS_SURVEYED && first < arguments.queries && cover_at(first) == ALL_HIDDEN) first += KEYS;
+        return first;
+    };
+    int begin = next_tile(IS_CAUSAL ? first_key : 0);
     unsigned last_head = (key_head + 1) * arguments.heads_per_key_head - 1;
 
     Tile *q_tiles = shared_tiles();
@@ -37,15 +49,17 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) KERNEL(cons
         unsigned own_draws[2] = {};
         if (HAS_DROPOUT) FOR(half, 2) own_draws[half] = __ldg(arguments.draws_of(batch, head) + arguments.first_key_draw + own_key + 8 * half);
 #pragma unroll 1
-        for (int first = begin; first < arguments.queries; first += KEYS, turn ^= 1) {
-            bool is_last = first + KEYS >= arguments.queries;
+        for (int first = begin; first < arguments.queries; turn ^= 1) {
+            int following = next_tile(first + KEYS);
+            bool is_last = following >= arguments.queries;
+            bool has_mask = cover_at(first) != ALL_ZERO;
             await_tiles();
             Scores weights;
-            find_scores(weights, k, q_tiles[turn], [&] { fetch(turn ^ 1, head + is_last, is_last ? begin : first + KEYS); });
-            if (HAS_MASK || (IS_CAUSAL && first < first_key + QUERIES_PER_BLOCK)) FOR(tile, KEYS / 8) FOR(i, 4) {
+            find_scores(weights, k, q_tiles[turn], [&] { fetch(turn ^ 1, head + is_last, is_last ? begin : following); });
+            if (has_mask || (IS_CAUSAL && first < first_key + QUERIES_PER_BLOCK)) FOR(tile, KEYS / 8) FOR(i, 4) {
                 int query = first + 8 * tile + own_column() + i % 2;
                 int key = own_key + 8 * (i / 2);
-                float added = HAS_MASK ? addend(arguments.mask_row(batch, head, query)[min(key, arguments.last_mask_column)]) : 0;
+                float added = has_mask ? addend(arguments.mask_row(batch, head, query)[min(key, arguments.last_mask_column)]) : 0;
                 weights[tile][i] = masked(weights[tile][i], arguments.scale, added, IS_CAUSAL && key > query);
             } else {
                 FOR(tile, KEYS / 8) FOR(i, 4) weights[tile][i] *= arguments.scale;
@@ -70,6 +84,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) KERNEL(cons
             pack(of_scores, slopes);
             mix(of_v, kept, gradient_tiles[turn]);
             mix(of_k, of_scores, q_tiles[turn]);
+            first = following;
         }
     }
     // A block that has taken no tile may still be copying its keys.

@@ -41,7 +41,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) KERNEL(cons
         k.fetch<KEYS>(k_tiles[turn], first);
         v.fetch<KEYS>(v_tiles[turn], first);
     };
-    fetch(0, 0);
+    const Cover *covers = covers_of(arguments, batch, first_query / QUERIES_PER_BLOCK);
+    auto cover_at = [&](int first) { return IS_SURVEYED ? covers[unsigned(first) / KEYS] : HAS_MASK ? VARIED : ALL_ZERO; };
+    auto next_tile = [&](int first) {
+        while (IS_SURVEYED && first < end && cover_at(first) == ALL_HIDDEN) first += KEYS;
+        return first;
+    };
+    int first = next_tile(0);
+    fetch(0, first);
     int rows = arguments.queries - first_query;
     OwnRows<0> q(row_of(arguments.q, batch, head, first_query), arguments.q.row_stride, rows, arguments.width);
     OwnRows<1> of_result(row_of(arguments.of_result, batch, head, first_query), arguments.of_result.row_stride, rows, arguments.width);
@@ -55,19 +62,21 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) KERNEL(cons
     Softmax softmax;
     float sums[WIDTH / 8][4] = {};
 #pragma unroll 1
-    for (int first = 0, turn = 0; first < end; first += KEYS, turn ^= 1) {
+    for (int turn = 0; first < end; turn ^= 1) {
+        int following = next_tile(first + KEYS);
+        bool has_mask = cover_at(first) != ALL_ZERO;
         Scores added;
-        if (HAS_MASK) FOR(half, 2) read_mask(added, half, arguments.mask_row(batch, head, own_query + 8 * half), first, arguments.last_mask_column);
+        if (has_mask) FOR(half, 2) read_mask(added, half, arguments.mask_row(batch, head, own_query + 8 * half), first, arguments.last_mask_column);
         await_tiles();
         Scores weights;
-        find_scores(weights, q, k_tiles[turn], [&] { fetch(turn ^ 1, first + KEYS); });
+        find_scores(weights, q, k_tiles[turn], [&] { fetch(turn ^ 1, following); });
         bool is_cut = first + KEYS > (IS_CAUSAL ? min(end, first_query + 1) : end);
-        softmax.take(weights, arguments.scale, is_cut || HAS_MASK, [&] {
+        softmax.take(weights, arguments.scale, is_cut || has_mask, [&] {
             FOR(half, 2) {
                 int seen = (IS_CAUSAL ? min(own_query + 8 * half + 1, end) : end) - first - own_column();
                 FOR(tile, KEYS / 8) FOR(i, 2) {
                     float &score = weights[tile][2 * half + i];
-                    score = masked(score, arguments.scale, HAS_MASK ? added[tile][2 * half + i] : 0, 8 * tile + i >= seen);
+                    score = masked(score, arguments.scale, has_mask ? added[tile][2 * half + i] : 0, 8 * tile + i >= seen);
                 }
             }
         });
@@ -80,7 +89,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) KERNEL(cons
         unsigned of_scores[KEYS / 16][4];
         pack(of_scores, slopes);
         mix(sums, of_scores, k_tiles[turn]);
+        first = following;
     }
+    // A block that has taken no tile may still be copying its queries.
+    await_own_copies();
 
     FOR(half, 2) FOR(step, 2) softmax.total[half] += __shfl_xor_sync(~0u, softmax.total[half], 1 << step);
     FOR(half, 2) {
