@@ -51,7 +51,9 @@ impl Tape {
             }
             bytes = bytes.saturating_add(value.spec.bytes());
             let is_free = match &value.kind {
-                &Kind::Input(position, _) => self.purpose == Purpose::Plain && self.inputs[position].is_from_host(),
+                &Kind::Input(position, _) => {
+                    self.purpose == Purpose::Plain && self.inputs[position].is_from_host()
+                }
                 _ => value.written().next().is_none(),
             };
             if !is_free || needed.len() > MOST_VALUES || bytes > MOST_BYTES {

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from ..._ops import broadcast_to, op, where
+from ..._ops import op, where
 from ..._tensor import Tensor
 from .convolution import Ints, window_of
 from .indexing import scatter
@@ -57,13 +56,18 @@ def _gathered(gradient: Tensor, x: Tensor, indices: Tensor, strides: Ints, paddi
         positions = positions * lengths[axis] + (own - padding[axis])
     behind = [max(count - steps, 0) for count, steps in zip(runs, gradient.shape[-axes:], strict=True)]
     margins = np.array([*[0] * len(outer), *(each - 1 for each in overlaps), *[0] * len(outer), *behind])
-    padded = [op("Pad", each, margins) for each in (gradient, indices)]
-    total = full((), 0, widened(gradient).dtype)
-    for starts in itertools.product(*map(range, overlaps)):
-        cuts = [cut for start, count in zip(starts, runs, strict=True) for cut in (slice(start, start + count), None)]
-        term, chosen = (broadcast_to(each[(..., *cuts)], (*outer, *positions.shape)) for each in padded)
-        total = total + where(chosen == positions, widened(term), 0)
-    whole = total._cast(x.dtype).reshape([*outer, *(count * stride for count, stride in zip(runs, strides, strict=True))])
+    cuts = [extent for pair in zip(runs, strides, strict=True) for extent in pair]
+
+    def in_windows(values: Tensor) -> Tensor:
+        padded = op("Pad", values, margins)
+        steps = [math.prod(padded.shape[axis + 1 :]) for axis in range(padded.ndim)]
+        spatial = steps[-axes:]
+        moves = [*steps[:-axes], *(move for step in spatial for move in (step, 0)), *spatial]
+        return op("AsStrided", padded, shape=[*outer, *cuts, *overlaps], strides=moves)
+
+    is_chosen = in_windows(indices._cast("i32")) == positions._cast("i32").reshape(cuts + [1] * axes)
+    total = where(is_chosen, in_windows(gradient), 0).sum(list(range(-axes, 0)))
+    whole = total.reshape([*outer, *(count * stride for count, stride in zip(runs, strides, strict=True))])
     return whole[(..., *(slice(pad, pad + length) for pad, length in zip(padding, lengths, strict=True)))]
 
 
@@ -73,7 +77,8 @@ def _max_pool_backward(axes: int) -> Callable[..., Tensor]:
     ) -> Tensor:
         taps, strides, padding, dilations = (per_axis(each, axes) for each in (taps, strides or taps, padding, dilations))
         overlaps = [(taps[axis] - 1) * dilations[axis] // strides[axis] + 1 for axis in range(axes)]
-        if math.prod(overlaps) > _MOST_WINDOWS:
+        # Volumes would need more axes than a tensor may have.
+        if axes > 2 or math.prod(overlaps) > _MOST_WINDOWS or math.prod(x.shape[-axes:]) >= 1 << 30:
             return _scattered(axes, gradient, x, indices)
         return _gathered(gradient, x, indices, strides, padding, overlaps)
 
