@@ -29,7 +29,7 @@ def gpu(server):
 @pytest.fixture
 def counts():
     """Gives the graphs made so far, and their launches."""
-    return lambda: telegpu.torch._device.device().session.lease.counts()
+    return lambda: telegpu._aten._device.device().session.lease.counts()
 
 
 @pytest.fixture

@@ -82,14 +82,14 @@ def test_a_loop_is_one_launch_of_one_graph_while_its_rate_changes(counts):
     for turn in range(44):
         if turn == 4:
             graphs, launches = counts()
-            macros = len(telegpu.torch._device.device().macros)
+            macros = len(telegpu._aten._device.device().macros)
         optimiser.zero_grad()
         model(x.to(DEVICE)).square().mean().backward()
         optimiser.step()
         schedule.step()
     # A stall of this machine looks like an idle caller, and makes a cut of its own.
     assert counts()[0] - graphs <= 4 and counts()[1] - launches <= 42
-    assert len(telegpu.torch._device.device().macros) == macros
+    assert len(telegpu._aten._device.device().macros) == macros
 
 
 def test_the_gradient_scaler_skips_a_step_that_overflows():

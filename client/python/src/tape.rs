@@ -121,6 +121,11 @@ impl Tape {
         Ok(Some(downloaded(py, engine, values)?))
     }
 
+    fn has_written(&self, py: Python, handle: &Handle) -> Result<bool> {
+        let array = handle.array()?;
+        self.record(py, |tape| Ok(tape.has_written(array)))
+    }
+
     fn has_live_arrays(&self, py: Python) -> Result<bool> {
         self.record(py, |tape| Ok(tape.has_live_arrays()))
     }

@@ -230,7 +230,7 @@ impl Tape {
     }
 
     /// Whether the tape has a value for the array that its memory lacks.
-    pub(crate) fn has_written(&self, array: &Array) -> bool {
+    pub fn has_written(&self, array: &Array) -> bool {
         let slot = self.positions.get(&array.storage.memory.address()).map(|&slot| &self.slots[slot]);
         slot.is_some_and(|slot| slot.input != Some(slot.value))
     }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Sequence
@@ -84,6 +85,13 @@ def _are_same(first: list[Any], second: list[Any]) -> bool:
     return len(first) == len(second) and all(map(operator.is_, first, second))
 
 
+@dataclasses.dataclass(frozen=True)
+class Kept:
+    """A part of a function's result that each call gives back as it is."""
+
+    value: Any
+
+
 def split_result(result: Any) -> tuple[_trees.Tree, list[Any]]:
     """The tensors and arrays in a result that has to be built again around other values, and the rest of it."""
     return _trees.flatten(result, _is_result)
@@ -95,7 +103,7 @@ def split_tensors(result: Any) -> tuple[_trees.Tree, list[Tensor]]:
 
 
 def _is_result(value: object) -> bool:
-    is_plain = value is None or isinstance(value, bool | int | float | str) or _trees.is_container(value)
+    is_plain = value is None or isinstance(value, bool | int | float | str | Kept) or _trees.is_container(value)
     if not (is_array(value) or is_plain):
         raise GraphError(f"the function returns a {type(value).__name__}; return tensors, in tuples, lists or dicts")
     return is_array(value)

@@ -205,15 +205,14 @@ class Client:
     def module(
         self, module: Any, *, precision: Any = None, dynamic_axes: Sequence[int] = (), frozen: bool = False
     ) -> Module:
-        """Runs a ``torch.nn.Module`` on the device: ``gpu.module(model)(x)``. Keep it, as exporting takes seconds.
+        """Runs a ``torch.nn.Module`` on the device: ``gpu.module(model)(x)``. Keep it, since it holds the weights there.
 
         Args:
-            precision: As for `load`.
-            dynamic_axes: The arguments' axes whose extents vary, such as ``[0]`` for the batch. One export then
-                serves all extents for which the module takes the same branches.
-            frozen: Promises that the module does not change, so that a call need not compare it with its export.
+            precision: ``"f16"`` or ``"bf16"`` runs its products in that type, as autocast does.
+            dynamic_axes: It has no effect, since any axis may vary.
+            frozen: Promises that the module does not change, so that a call need not compare it with a copy.
         """
-        return Module(self._current_session, self.load, module, precision, dynamic_axes, frozen)
+        return Module(self._current_session, module, precision, frozen)
 
     def doctor(self) -> Report:
         """Checks this client's server, as `telegpu.doctor` does."""

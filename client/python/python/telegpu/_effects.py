@@ -6,6 +6,7 @@ import collections
 import contextlib
 import pickle
 import random
+import sys
 import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -23,12 +24,12 @@ _UNSET = object()
 def refused(root: object) -> Iterator[None]:
     """Raises if the block changes anything that the root leads to, or draws a random number on the host.
 
-    It undoes the changes, since they may hold the exporter's tensors, which have no values.
+    It undoes the changes, since they may hold a recording's tensors, which have no values.
     """
     objects = [value for value, _ in _snapshot.walk(root)]
     places = [_Place(owner, names, _read(owner, names)) for value in objects for owner, names in _owners(value)]
     arrays = [(value, value.copy()) for value in objects if isinstance(value, np.ndarray) and value.flags.writeable]
-    tensors = [(value, _stamp(value)) for value in objects if is_torch(value)]
+    tensors = [(value, _stamp(value)) for value in objects if is_torch(value) and (value.is_cpu or value.is_cuda)]
     draws = _random_states(objects)
     try:
         yield
@@ -44,33 +45,15 @@ def refused(root: object) -> Iterator[None]:
         raise changes_state(changes[0])
     if _random_states(objects) != draws:
         raise GraphError(
-            "the module draws from `random` or `numpy.random` when it runs, and the device would repeat the first "
-            "draw; draw outside it, and pass the values in as a tensor"
+            "the module draws a random number on this machine when it runs, and the device would repeat the first "
+            "draw; draw on an argument's device, as torch.rand_like(x) does, or pass the values in as a tensor"
         )
 
 
-@contextlib.contextmanager
-def writes_undone(tensors: list[Any]) -> Iterator[None]:
-    """The exporter stands in only for parameters and buffers, so a write to another tensor really happens."""
-    stamps = [_stamp(tensor) for tensor in tensors]
-    kept = [(tensor, stamp, tensor.detach().clone()) for tensor, stamp in zip(tensors, stamps, strict=True) if stamp]
-    try:
-        yield
-    finally:
-        for tensor, stamp, values in kept:
-            if _stamp(tensor) != stamp:
-                tensor.data.copy_(values)
-
-
 def _stamp(tensor: Any) -> tuple[int, int] | None:
-    """It changes when the tensor gets other memory, as by ``tensor.data = ...``, or when a real one is written.
-
-    The export itself reports the writes to its stand-ins, and names them.
-    """
-    from torch._subclasses.fake_tensor import is_fake
-
+    """It changes when the tensor gets other memory, as by ``tensor.data = ...``, or when it is written."""
     try:
-        return tensor.untyped_storage()._cdata, 0 if is_fake(tensor) else tensor._version
+        return tensor.untyped_storage()._cdata, tensor._version
     except (RuntimeError, ValueError):
         # A sparse or lazy tensor has no storage, and one from inference mode has no version.
         return None
@@ -170,4 +153,8 @@ def _derived_weights(owner: Any) -> list[str | None]:
 def _random_states(objects: list[Any]) -> list[bytes]:
     kinds = random.Random, np.random.Generator, np.random.RandomState
     own = [value for value in objects if isinstance(value, kinds) and not isinstance(value, random.SystemRandom)]
+    torch = sys.modules["torch"]
+    generators = [torch.default_generator, *(value for value in objects if isinstance(value, torch.Generator))]
+    generators += torch.cuda.default_generators
+    own += [each.get_state().numpy() for each in generators]
     return [pickle.dumps(state) for state in (random.getstate(), np.random.get_state(legacy=False), *own)]

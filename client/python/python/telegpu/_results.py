@@ -15,27 +15,27 @@ from ._errors import GraphError
 Builder: TypeAlias = Callable[[Iterator[Any]], Any]
 
 
-def take_apart(result: Any, tensors: list[Any]) -> Builder:
+def take_apart(result: Any, tensors: list[Any], is_traced: Callable[[Any], bool]) -> Builder:
     """Appends the result's tensors to the list, in the order in which the builder takes their values."""
     from torch.utils._pytree import tree_flatten, tree_unflatten
 
     leaves, structure = tree_flatten(result)
-    builders = [_take_leaf(leaf, tensors) for leaf in leaves]
+    builders = [_take_leaf(leaf, tensors, is_traced) for leaf in leaves]
     return lambda outputs: tree_unflatten([build(outputs) for build in builders], structure)
 
 
-def _take_leaf(leaf: Any, tensors: list[Any]) -> Builder:
+def _take_leaf(leaf: Any, tensors: list[Any], is_traced: Callable[[Any], bool]) -> Builder:
     if is_torch(leaf):
         tensors.append(leaf)
         return next
     kind = type(leaf)
     is_record = dataclasses.is_dataclass(kind) or kind is types.SimpleNamespace
     if is_record and not isinstance(leaf, dict):
-        build = take_apart(_snapshot.attributes_of(leaf), tensors)
+        build = take_apart(_snapshot.attributes_of(leaf), tensors, is_traced)
         return lambda outputs: _record(kind, build(outputs))
-    value = _fixed(leaf)
-    if any(_lacks_values(part) for part, _ in _snapshot.walk(value)):
-        value = Unavailable(kind.__name__)
+    # There is no telling what an iterator holds.
+    lacks_values = any(is_traced(part) or isinstance(part, Iterator) for part, _ in _snapshot.walk(leaf))
+    value = Unavailable(kind.__name__) if lacks_values else leaf
     return lambda outputs: value
 
 
@@ -45,24 +45,6 @@ def _record(kind: Any, attributes: dict[str, Any]) -> Any:
     for name, value in attributes.items():
         object.__setattr__(record, name, value)
     return record
-
-
-def _fixed(result: Any) -> Any:
-    """A number that follows from a dynamic extent is fixed, which makes its value a condition of the export."""
-    import torch
-
-    for symbolic, plain in [(torch.SymInt, int), (torch.SymFloat, float), (torch.SymBool, bool)]:
-        if isinstance(result, symbolic):
-            return plain(result)
-    return result
-
-
-def _lacks_values(value: Any) -> bool:
-    """An iterator counts too, since there is no telling what it holds."""
-    import torch
-    from torch._subclasses.fake_tensor import is_fake
-
-    return isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool | Iterator) or is_fake(value)
 
 
 class Unavailable:

@@ -8,14 +8,11 @@ Importing this registers the device ``"telegpu"``, and the ``torch.compile`` bac
 connects as `telegpu.connect` would, unless `use` gives it a client. docs/guides/training.md is the manual.
 """
 
-from . import _backend
-
-# isort: split
-from . import _attention, _autocast, _compile, _optimisers, _patches, _registry
+from .._aten._device import manual_seed, synchronize, use
+from .._aten._generators import get_rng_state, set_rng_state
+from .._aten._missing import allow_cpu_fallback
+from . import _compile, _name, _optimisers, _patches
 from ._capture import Captured, capture
-from ._device import manual_seed, synchronize, use
-from ._generators import get_rng_state, set_rng_state
-from ._missing import allow_cpu_fallback
 
 __all__ = [
     "Captured",
@@ -28,10 +25,7 @@ __all__ = [
     "use",
 ]
 
-vars(_backend.module).update(get_rng_state=get_rng_state, set_rng_state=set_rng_state)
-_registry.register()
-_attention.register()
-_autocast.register()
+_name.register()
 _optimisers.register()
 _patches.apply()
 _compile.register()

@@ -15,15 +15,16 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from .._aten._device import Device, ReadWhileRecording, device, raising_failures
+from .._aten._recording import Recording, announced, signature_of
+from .._aten._storage import Watch, contents_of, watching
 from .._cache import Cache
 from .._errors import GraphError
 from .._inspection import Inspection
 from .._native import Handle
 from .._session import current
-from ._device import NAME, Device, device, raising_failures
+from ._name import NAME
 from ._optimisers import parameters_on_device
-from ._recording import Recording, signature_of
-from ._storage import Watch, contents_of, watching
 
 R = TypeVar("R")
 _CACHED_SIGNATURES = 16
@@ -80,7 +81,13 @@ class Captured(Generic[R]):
         if step is not None and step.is_current():
             self._recordings_in_a_row = 0
         else:
-            step = self._record(arguments, structure)
+            self._note_recording()
+            try:
+                step = self._record(arguments, structure)
+            except ReadWhileRecording:
+                # This is not the first try, since a library's shortcuts make a quicker step where they can be taken.
+                with announced():
+                    step = self._record(arguments, structure)
             # A call that has changed more than tensors, as by making an optimiser's state, cannot stand for another.
             if self._settings() == settings:
                 self._steps.put(key, step)
@@ -156,7 +163,7 @@ class Captured(Generic[R]):
         self._leaves.update((leaf, None) for leaf in outside)
         watch.leaves.clear()
 
-    def _record(self, arguments: list[Any], structure: Any) -> _Step:
+    def _note_recording(self) -> None:
         self._recordings_in_a_row += 1
         if self._recordings_in_a_row == _FRUITLESS_RECORDINGS:
             warnings.warn(
@@ -164,6 +171,8 @@ class Captured(Generic[R]):
                 "numbers, an optimiser's settings change, or it uploads or replaces a tensor that it reads",
                 stacklevel=3,
             )
+
+    def _record(self, arguments: list[Any], structure: Any) -> _Step:
         groups = self._groups_with_free_rates()
 
         def run(*stand_ins: Any) -> Any:

@@ -9,10 +9,11 @@ import torch
 import torch._dynamo
 from torch.utils._pytree import tree_leaves
 
+from .._aten._device import device
+from .._aten._recording import Recording, signature_of
+from .._aten._storage import is_on_device
 from .._cache import Cache
-from ._device import NAME, device
-from ._recording import Recording, signature_of
-from ._storage import is_on_device
+from ._name import NAME
 
 _CACHED_SIGNATURES = 64
 

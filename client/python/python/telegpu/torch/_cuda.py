@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from . import _backend
-from ._device import NAME
+from .._aten import _backend
+from ._name import NAME
 
 _SHARED = """
     device_count current_device set_device device get_device_name synchronize empty_cache manual_seed manual_seed_all

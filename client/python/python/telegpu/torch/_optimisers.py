@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from .._aten._device import raising_failures, synchronize
+from .._aten._storage import contents_of, is_on_device
 from .._errors import Error
 from .._session import current
-from ._device import raising_failures, synchronize
-from ._storage import contents_of, is_on_device
 
 # For each optimiser in the midst of a step, this has how many parameters had state before it.
 _counts: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()

@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 
+from .._aten._device import device, synchronize
+from .._aten._storage import contents_of, fill_storage, loaded_storage, new_storage, to_host, type_of
 from .._native import Handle
-from ._device import NAME, device, synchronize
-from ._storage import contents_of, fill_storage, loaded_storage, new_storage, to_host, type_of
+from ._name import NAME
 
 
 class _AnyGenerator(type(torch.Generator)):  # type: ignore[misc]

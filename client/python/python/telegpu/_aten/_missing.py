@@ -10,7 +10,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 from .._session import current
-from ._device import NAME
+from ._device import DEVICE
 
 _is_allowed = os.environ.get("TELEGPU_CPU_FALLBACK") == "1"
 _warned: set[str] = set()
@@ -48,7 +48,9 @@ def run_missing(op: Any, args: Any, kwargs: Any, cause: MissingOperator | None =
             for original, changed in zip(*map(tree_leaves, pair), strict=True):
                 if original is not None:
                     originals[id(changed)] = original.resize_(changed.shape).copy_(changed)
-    return tree_map(lambda value: originals[id(value)] if id(value) in originals else _moved(value, NAME), result)
+    return tree_map(
+        lambda value: originals[id(value)] if id(value) in originals else _moved(value, DEVICE.type), result
+    )
 
 
 def _moved(value: Any, place: str) -> Any:

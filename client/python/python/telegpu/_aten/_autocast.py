@@ -8,9 +8,8 @@ from typing import Any
 
 import torch
 
-from ._device import NAME
+from ._device import DEVICE
 from ._lowerings.table import operators
-from ._storage import DEVICE
 
 _IN_16_BITS = """
     _convolution convolution conv1d conv2d conv3d conv1d.padding conv2d.padding conv3d.padding conv_transpose1d
@@ -44,7 +43,7 @@ def register() -> None:
 
 
 def _narrow(args: tuple[Any, ...]) -> torch.dtype:
-    return torch.get_autocast_dtype(NAME)
+    return torch.get_autocast_dtype(DEVICE.type)
 
 
 def _single(args: tuple[Any, ...]) -> torch.dtype:

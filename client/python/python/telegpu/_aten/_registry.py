@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from . import _memory, _reading
 from ._decompositions import COMPOSITES, DECOMPOSITIONS
-from ._device import NAME
+from ._device import DEVICE
 from ._generators import with_generator
 from ._kernel import Kernel
 from ._lowerings import LOWERINGS
@@ -128,4 +128,4 @@ def _other_operator(op: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _can_take_data(tensor: torch.Tensor, other: torch.Tensor) -> bool:
-    return all(each.layout is torch.strided and each.device.type in ("cpu", NAME) for each in (tensor, other))
+    return all(each.layout is torch.strided and each.device.type in ("cpu", DEVICE.type) for each in (tensor, other))

@@ -75,7 +75,9 @@ def _max_pool_backward(axes: int) -> Callable[..., Tensor]:
     def backward(
         gradient: Tensor, x: Tensor, taps: Ints, strides: Ints, padding: Ints, dilations: Ints, _: bool, indices: Tensor
     ) -> Tensor:
-        taps, strides, padding, dilations = (per_axis(each, axes) for each in (taps, strides or taps, padding, dilations))
+        taps, strides, padding, dilations = (
+            per_axis(each, axes) for each in (taps, strides or taps, padding, dilations)
+        )
         overlaps = [(taps[axis] - 1) * dilations[axis] // strides[axis] + 1 for axis in range(axes)]
         # Volumes would need more axes than a tensor may have.
         if axes > 2 or math.prod(overlaps) > _MOST_WINDOWS or math.prod(x.shape[-axes:]) >= 1 << 30:

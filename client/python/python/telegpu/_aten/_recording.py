@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
+import sys
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +16,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from .._errors import GraphError
 from .._inspection import Inspection
 from .._native import Handle
-from .._session import Trace
+from .._session import Trace, current
 from ._device import device
 from ._storage import Geometry, contents_of, held_of, is_on_device, name_of, new_storage
 
@@ -26,6 +28,25 @@ class _Result(NamedTuple):
     is_argument: bool
     is_alone: bool = False
     """Whether it is packed in a new storage that no other result shares."""
+
+
+@contextlib.contextmanager
+def announced() -> Iterator[None]:
+    """Tells libraries that values cannot be read, as CUDA does while it captures.
+
+    They then leave out shortcuts, such as dropping a mask that hides nothing. PyTorch itself would go on to ask for streams.
+    """
+    original = torch.cuda.is_current_stream_capturing
+
+    def is_capturing() -> bool:
+        caller = sys._getframe(1).f_globals.get("__name__", "")
+        return current.trace is not None and caller.partition(".")[0] != "torch"
+
+    try:
+        torch.cuda.is_current_stream_capturing = is_capturing
+        yield
+    finally:
+        torch.cuda.is_current_stream_capturing = original
 
 
 def signature_of(leaves: Sequence[Any]) -> tuple[Any, ...]:
@@ -107,5 +128,7 @@ class Recording:
             position, is_argument = places[whole]
             geometry = Geometry.of(leaf)
             is_all = geometry == geometry.packed() and leaf.numel() == math.prod(whole.shape)
-            self._results.append(_Result(geometry, position, is_argument, is_all and uses[whole] == 1 and not is_argument))
+            self._results.append(
+                _Result(geometry, position, is_argument, is_all and uses[whole] == 1 and not is_argument)
+            )
         trace.tape.results(made)

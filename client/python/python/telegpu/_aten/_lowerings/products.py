@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 from ..._tensor import Tensor
-from .table import lowers, widened
+from .table import checked, lowers, widened
 
 
-@lowers("mm bmm dot vdot mv")
 def product(a: Tensor, b: Tensor) -> Tensor:
     if a.dtype != b.dtype:
         raise RuntimeError(f"the factors of a product must have the same dtype, but got {a.dtype} and {b.dtype}")
     return a @ b
 
 
+lowers("mm bmm dot vdot mv")(lambda a, b: checked(product(a, b)))
+
+
 @lowers("addmm baddbmm addmv")
 def add_product(addend: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
-    return _combined(addend, product(a, b), beta, alpha)
+    # A row is a bias, which joins the product. Any other addend may be a mask, whose infinities are no overflow.
+    if addend.ndim == 1:
+        return checked(_combined(addend, product(a, b), beta, alpha))
+    return _combined(addend, checked(product(a, b)), beta, alpha)
 
 
 @lowers("addbmm")

@@ -1,4 +1,4 @@
-"""The lease behind the device ``"telegpu"``, and the points at which its failures are raised."""
+"""The lease behind the device, and the points at which its failures are raised."""
 
 from __future__ import annotations
 
@@ -17,9 +17,10 @@ from .._errors import Error, GraphError, OutOfMemoryError, OutOfRangeError
 from .._lines import callers_line
 from .._native import Handle, Host, Macros
 from .._session import Session, current
-from ._interrupts import guard_ctrl_c
+from ._interrupts import ctrl_c_guarded, guard_ctrl_c
 
-NAME = "telegpu"
+# Its type reads "telegpu" once that name has been given.
+DEVICE = torch.device("privateuseone", 0)
 # This ends the name of a node whose negative indices have been moved below its axis, so that they fail.
 FROM_ZERO = " from 0"
 _MOVED_INDEX = re.compile(FROM_ZERO + r'[_\d]*": the index (-?\d+) lies outside an axis of (\d+); use -?\d+')
@@ -28,17 +29,32 @@ RULE = " needs: "
 _BROKEN_RULE = re.compile(f'node "(.*?){RULE}(.*?)(_\\d+)?"')
 
 
+class ReadWhileRecording(GraphError):
+    def __init__(self) -> None:
+        super().__init__(
+            "code that runs as one graph cannot read a tensor's values, as item(), a mask or an `if` does, since nothing "
+            "runs until it returns; choose between values with torch.where, or return the tensor and read it outside"
+        )
+
+
 class Device:
-    def __init__(self, client: Client, seed: int) -> None:
-        guard_ctrl_c()
-        self.client = client
+    def __init__(self, session: Session, owner: Client | None = None, checks_overflow: bool = False) -> None:
+        self.session = session
+        # A client ends its lease when it goes.
+        self._owner = owner
+        self.checks_overflow = checks_overflow
+        """Whether a product in f16 fails if its result is not finite. In training, a gradient scaler looks for that."""
         self.process = os.getpid()
-        self.session = Session(client._session.lease.for_training(), client.server)
         self.macros = Macros(_from_host, callers_line)
         # Each draw advances this on the device, so a recording that runs again draws new numbers.
-        self.random_state = self.session.upload(_state_of(seed))
+        self.random_state = self.session.upload(_state_of(initial_seed()))
 
 
+class _StandIn(threading.local):
+    device: Device | None = None
+
+
+_stand_in = _StandIn()
 _lock = threading.Lock()
 _device: Device | None = None
 _seed: int | None = None
@@ -46,16 +62,34 @@ _seed: int | None = None
 
 def device() -> Device:
     global _device
+    if _stand_in.device is not None:
+        return _stand_in.device
     if _device is None:
         with _lock:
-            _device = _device or Device(connect(), initial_seed())
+            _device = _device or _for_training(connect())
     return _device
 
 
 def use(client: Client) -> None:
     """Makes the device compute on this client's lease. Tensors from an earlier one can no longer be used."""
     global _device
-    _device = Device(client, initial_seed())
+    _device = _for_training(client)
+
+
+def _for_training(client: Client) -> Device:
+    guard_ctrl_c()
+    return Device(Session(client._session.lease.for_training(), client.server), client)
+
+
+@contextlib.contextmanager
+def standing_in(other: Device) -> Iterator[None]:
+    """Makes this thread's operators go to another lease for a while."""
+    try:
+        _stand_in.device = other
+        with ctrl_c_guarded():
+            yield
+    finally:
+        _stand_in.device = None
 
 
 def is_initialized() -> bool:
@@ -91,10 +125,7 @@ def download(held: Handle) -> Array:
     if current.trace is not None:
         if constant := current.trace.tape.constant(held):
             return receive(constant)
-        raise GraphError(
-            "a captured or compiled function cannot read a tensor's values, as item(), a mask or an `if` does, since "
-            "nothing runs until it returns; return the tensor, and read it outside"
-        )
+        raise ReadWhileRecording
     with raising_failures() as session:
         return receive(session.lease.download([held])[0])
 

@@ -16,12 +16,11 @@ from .._arrays import Array, as_array, snapshot, to_torch
 from .._native import Handle
 from .._session import current
 from .._tensor import Tensor
-from ._device import NAME, device, download, raising_failures
+from ._device import DEVICE, device, download, raising_failures
 
 # Up to this size, copying a batch takes less time than the round trip that would show it to have been sent.
 _LARGEST_COPIED_BYTES = 16 << 20
 
-DEVICE = torch.device(NAME, 0)
 CPU_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 
 _create_tensor = torch._C._acc.create_empty_tensor

@@ -1,4 +1,4 @@
-"""``torch.telegpu``, the module through which PyTorch asks about the device. Importing this names the device."""
+"""The module through which PyTorch asks about the device."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ import types
 from typing import Any
 
 import torch
-from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from . import _device
+from .._errors import UnsupportedError
+from . import _device, _generators
 
-module = types.ModuleType(f"torch.{_device.NAME}")
+module = types.ModuleType("torch.telegpu")
 
 
 class _Guard(torch._C._acc.DeviceGuard):  # type: ignore[misc]
@@ -32,16 +32,26 @@ vars(module).update(
     current_device=lambda: 0,
     set_device=lambda device: None,
     device=_Selection,
-    get_device_name=lambda device=None: _device.device().client.device_name,
+    get_device_name=lambda device=None: _device.device().session.device_name,
     synchronize=_device.synchronize,
     empty_cache=lambda: None,
     manual_seed=_device.manual_seed,
     manual_seed_all=_device.manual_seed,
     initial_seed=_device.initial_seed,
+    get_rng_state=_generators.get_rng_state,
+    set_rng_state=_generators.set_rng_state,
     get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16],
     is_bf16_supported=lambda including_emulation=True: True,
     # Without this, checkpointing would not restore the random state, and would draw another dropout.
     _initialized=True,
     _is_in_bad_fork=lambda: False,
 )
-_setup_privateuseone_for_python_backend(_device.NAME, module, device_guard=_Guard())
+guard = _Guard()
+
+
+def register() -> None:
+    if not torch._C._acc.register_python_privateuseone_device_guard(guard):
+        raise UnsupportedError(
+            "PyTorch has room for one extension's device, and another has taken it; do not import that"
+        )
+    torch._register_device_module(_device.DEVICE.type, module)

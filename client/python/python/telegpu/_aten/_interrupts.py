@@ -6,9 +6,10 @@ signal is sent again until it lands in this package's code, or until that has pl
 
 from __future__ import annotations
 
+import contextlib
 import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -23,8 +24,8 @@ class _Handler:
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         module = "" if frame is None else frame.f_globals.get("__name__", "")
-        # Autocast runs above autograd, which is what asks.
-        is_safe = module.startswith("telegpu.") and not module.endswith("._autocast")
+        # These modules run above autograd, which is what asks.
+        is_safe = module.startswith("telegpu.") and not module.endswith(("._autocast", "._attention", "._modules"))
         self._tries += 1
         if is_safe or self._tries >= _TRIES:
             self._tries = 0
@@ -40,3 +41,14 @@ def guard_ctrl_c() -> None:
         return
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGINT, _Handler(handler))
+
+
+@contextlib.contextmanager
+def ctrl_c_guarded() -> Iterator[None]:
+    before = signal.getsignal(signal.SIGINT)
+    try:
+        guard_ctrl_c()
+        yield
+    finally:
+        if signal.getsignal(signal.SIGINT) is not before and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGINT, before)

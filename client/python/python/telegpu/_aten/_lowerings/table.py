@@ -18,7 +18,7 @@ from ... import _dtypes
 from ..._lines import callers_line
 from ..._ops import broadcast_to, op
 from ..._tensor import Tensor
-from .._device import RULE
+from .._device import RULE, device
 from .._storage import Geometry
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -88,6 +88,10 @@ def requiring(is_valid: Tensor, x: Tensor, rule: str) -> Tensor:
     index = (~is_valid)._cast("i32")._reduce("ReduceMax", None, False) > 0
     zero = session.apply("Gather", [np.zeros(1, x.dtype), index._cast("i32")._held], callers_line() + RULE + rule)
     return x + Tensor(session, zero)
+
+
+def checked(product: Tensor) -> Tensor:
+    return op("CheckOverflow", product) if device().checks_overflow and product._held.dtype == "f16" else product
 
 
 def counting(count: int) -> Tensor:

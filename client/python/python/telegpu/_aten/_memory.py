@@ -17,9 +17,9 @@ from .._errors import ShapeError
 from .._native import Handle, Host, Operation
 from .._session import operation
 from ._decompositions import COMPOSITES, into
-from ._device import NAME, device
+from ._device import DEVICE, device
 from ._lowerings.table import operators
-from ._storage import CPU_KEYS, DEVICE, Geometry, contents_of, fill_storage, held_of, name_of, to_host, upload
+from ._storage import CPU_KEYS, Geometry, contents_of, fill_storage, held_of, name_of, to_host, upload
 
 aten = torch.ops.aten
 _CACHED_SHAPES = 1024
@@ -30,7 +30,7 @@ for _op in operators("view as_strided _reshape_alias unfold is_set_to set_.sourc
 
 
 def _check_options(device: torch.device | None = None, layout: torch.layout | None = None, **others: Any) -> None:
-    if device is not None and device.type == NAME and device.index:
+    if device is not None and device.type == DEVICE.type and device.index:
         raise RuntimeError(f"there is no device {device}; pick the server's card with telegpu.connect(device=...)")
     if layout not in (None, torch.strided):
         raise NotImplementedError(f"the device telegpu has no tensors of the layout {layout}; use dense ones")
@@ -74,7 +74,7 @@ into(COMPOSITES, "_efficientzerotensor")(torch.zeros)
 
 @into(COMPOSITES, "set_.source_Storage_storage_offset")
 def set_storage(x: Tensor, storage: Any, offset: int, shape: Sequence[int], strides: Sequence[int] = ()) -> Tensor:
-    if storage.device.type == NAME and not isinstance(contents_of(storage), Handle):
+    if storage.device.type == DEVICE.type and not isinstance(contents_of(storage), Handle):
         fill_storage(storage, contents_of(storage), x.dtype)
     return aten.set_.source_Storage_storage_offset.redispatch(CPU_KEYS, x, storage, offset, shape, strides)
 
@@ -101,7 +101,7 @@ def resize(x: Tensor, shape: Sequence[int], *, memory_format: Any = None) -> Ten
 
 @into(COMPOSITES, "copy_")
 def copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
-    if target.device.type != NAME:
+    if target.device.type != DEVICE.type:
         return target.copy_(_negated_if(source.is_neg(), to_host(held_of(source))))
     if source.is_meta:
         raise NotImplementedError("Cannot copy out of meta tensor; no data!")
@@ -129,9 +129,9 @@ def moving(on_device: Callable[..., Tensor]) -> Callable[..., Tensor]:
         if place == DEVICE == x.device and options.get("layout") in (None, torch.strided):
             return on_device(x, **options)
         _check_options(place, **options)
-        if place.type == NAME and x.device.type == NAME:
+        if place.type == DEVICE.type and x.device.type == DEVICE.type:
             return on_device(x, **options)
-        if place.type != NAME:
+        if place.type != DEVICE.type:
             result = Geometry.of(x).packed()
             values = to_host(held_of(x).permuted(result.order)).as_strided(result.shape, result.strides)
             return aten._to_copy(values, device=place, **options) if options or place.type != "cpu" else values

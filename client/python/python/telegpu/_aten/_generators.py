@@ -9,7 +9,7 @@ import torch
 
 from .._errors import GraphError
 from .._session import current
-from ._device import device
+from ._device import DEVICE, device
 from ._storage import Geometry, held_of
 
 
@@ -22,7 +22,7 @@ def get_rng_state(device_index: object = None) -> torch.Tensor:
 def set_rng_state(state: torch.Tensor, device_index: object = None) -> None:
     """Takes what `get_rng_state` gave, from any device."""
     on = device()
-    on.session.write(on.random_state, held_of(state.to("telegpu")))
+    on.session.write(on.random_state, held_of(state.to(DEVICE)))
 
 
 def with_generator(kernel: Callable[..., Any]) -> Callable[..., Any]:

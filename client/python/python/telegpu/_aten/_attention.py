@@ -43,7 +43,7 @@ def _fit(q: Tensor, k: Tensor, v: Tensor, may_share_heads: bool) -> bool:
         return False
     if 0 in (*q.shape, *v.shape) or k.shape[:3] != v.shape[:3] or q.shape[::3] != k.shape[::3]:
         return False
-    return q.shape[1] % k.shape[1] == 0 if may_share_heads else q.shape[1] == k.shape[1]
+    return bool(q.shape[1] % k.shape[1] == 0 if may_share_heads else q.shape[1] == k.shape[1])
 
 
 def _fits(mask: Tensor, q: Tensor, k: Tensor) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from ..._ops import op
 from ..._tensor import Tensor
 from .indexing import constant_pad
-from .table import lowers, per_axis
+from .table import checked, lowers, per_axis
 
 Ints = Sequence[int]
 
@@ -37,8 +37,9 @@ def convolution(
     operands = [x, weight] if bias is None else [x, weight, bias]
     window = window_of(x.ndim - 2, strides, padding, dilations)
     if not is_transposed:
-        return op("Conv", *operands, group=groups, **window)
-    return op("ConvTranspose", *operands, group=groups, output_padding=per_axis(output_padding, x.ndim - 2), **window)
+        return checked(op("Conv", *operands, group=groups, **window))
+    extras = per_axis(output_padding, x.ndim - 2)
+    return checked(op("ConvTranspose", *operands, group=groups, output_padding=extras, **window))
 
 
 @lowers("convolution_backward")
