@@ -1,4 +1,4 @@
-"""Compares the f32 entries of PyTorch's op_db on the device with the CPU, and prints a line of JSON for each.
+"""Compares the f32 entries of PyTorch's op_db on the device with PyTorch's own, and prints a line of JSON for each.
 
 Usage: op_db.py SAMPLES SHARD SHARDS [NAME...]. It connects as telegpu.connect() does.
 """
@@ -8,47 +8,21 @@ import os
 import sys
 import warnings
 
+import reference
 import telegpu
 import telegpu.torch
 import torch
-from torch.testing._internal.common_methods_invocations import op_db
-from torch.utils._pytree import tree_leaves, tree_map
+from entries import ENTRIES, name_of, run
 
 # Their values are random or undefined, so only their shapes and types are compared.
 UNDEFINED = ("empty", "rand", "dropout", "bernoulli", "multinomial", "normal", "uniform", "cauchy", "exponential")
 UNDEFINED += ("geometric", "rrelu", "fractional_max_pool", "resize_")
-# Where elements tie, any may be the one. Outside training, a batch norm's statistics are empty only on the CPU.
-FIRST_RESULT_ONLY = ("median", "nanmedian", "kthvalue", "topk", "mode", "native_batch_norm", "_native_batch_norm_legit")
 # An entry gets the last of these that any of its samples has.
 VERDICTS = ["untested", "shaped", "agrees", "refused"]
 
 
 class Disagreement(Exception):
     pass
-
-
-def moved(value, device, needs_gradient):
-    if not isinstance(value, torch.Tensor):
-        return device if isinstance(value, str | torch.device) and str(value) == "cpu" else value
-    # The whole storage moves, since some entries reach outside their views.
-    whole = (
-        value.detach().as_strided([value.untyped_storage().nbytes() // value.itemsize], [1], 0).to(device, copy=True)
-    )
-    copy = whole.as_strided(value.shape, value.stride(), value.storage_offset()).detach()
-    return copy.requires_grad_(needs_gradient and value.requires_grad)
-
-
-def run(entry, sample, device, needs_gradient):
-    given = tree_map(lambda value: moved(value, device, needs_gradient), (sample.input, sample.args, sample.kwargs))
-    # This one takes its positions from the CPU on any device.
-    arguments = sample.args if entry.name == "tensor_split" else given[1]
-    results = tree_leaves(entry.op(given[0], *arguments, **given[2]))
-    if not needs_gradient:
-        return results[:1] if entry.name in FIRST_RESULT_ONLY else results
-    inputs = [each for each in tree_leaves(given) if isinstance(each, torch.Tensor) and each.requires_grad]
-    outputs = [each for each in results if isinstance(each, torch.Tensor) and each.requires_grad]
-    weights = [torch.arange(each.numel()).cos().view(each.shape).to(each.device, each.dtype) for each in outputs]
-    return torch.autograd.grad(outputs, inputs, weights, materialize_grads=True) if outputs else []
 
 
 def drops_out(entry, sample):
@@ -59,13 +33,23 @@ def drops_out(entry, sample):
 
 def compare(entry, sample, needs_gradient):
     """Returns the verdict, unless that is a disagreement."""
+    case = name_of(entry), (sample.input, sample.args, sample.kwargs), needs_gradient
     try:
-        expected = run(entry, sample, "cpu", needs_gradient)
+        on_cpu = run("cpu", *case)
     except Exception:  # noqa: BLE001 (some entries are only for other devices)
         return "untested"
-    actual = [
-        each.cpu() if isinstance(each, torch.Tensor) else each for each in run(entry, sample, "telegpu", needs_gradient)
-    ]
+    actual = run("telegpu", *case)
+    if reference.PLACE == "cpu":
+        return judge(entry, sample, needs_gradient, actual, on_cpu)
+    try:
+        return judge(entry, sample, needs_gradient, actual, reference.on_reference(run, *case))
+    except Exception as error:  # noqa: BLE001 (CUDA lacks some entries, and differs from the CPU in others)
+        found = judge(entry, sample, needs_gradient, actual, on_cpu)
+        print(f"only the CPU is the reference for {case[0]}: {str(error)[:100]!r}", flush=True)
+        return found
+
+
+def judge(entry, sample, needs_gradient, actual, expected):
     is_undefined = any(word in entry.name for word in UNDEFINED) or drops_out(entry, sample)
     if is_undefined:
         actual, expected = ([(each.shape, str(each.dtype)) for each in side] for side in (actual, expected))
@@ -100,18 +84,15 @@ def verdict(entry, most, needs_gradient):
     return outcome
 
 
-def name_of(entry):
-    return ".".join(filter(None, [entry.name, entry.variant_test_name]))
-
-
 def main():
     warnings.simplefilter("ignore")
     # Some entries would otherwise go on to a card of this machine, which a forked child cannot use.
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     torch.set_num_threads(1)
     most, shard, shards = map(int, sys.argv[1:4])
-    entries = [entry for entry in op_db if torch.float32 in entry.supported_dtypes("cpu")]
-    left = [entry for entry in entries if name_of(entry) in sys.argv[4:] or not sys.argv[4:]][shard::shards]
+    left = [entry for name, entry in ENTRIES.items() if name in sys.argv[4:] or not sys.argv[4:]][shard::shards]
+    if reference.PLACE != "cpu":
+        reference.process()
     # A child works until it crashes, so a crash loses one entry.
     while left:
         reading, writing = os.pipe()

@@ -2,12 +2,15 @@
 
 import copy
 import types
+import weakref
 
 import pytest
 import telegpu
 import telegpu.torch
 import torch
 from comparing import DEVICE, on_both
+from models import bert, tokens
+from telegpu._aten._storage import contents_of
 from torch import nn
 
 
@@ -89,3 +92,51 @@ def test_a_captured_function_runs_twice_draws_anew_and_cannot_read():
     reading(torch.zeros(1))
     with pytest.raises(telegpu.GraphError, match="cannot read"):
         reading(torch.zeros(1))
+
+
+def test_a_captured_function_may_read_a_constant_and_keeps_no_activations():
+    seen = []
+
+    def function(x):
+        doubled = x * 2
+        seen.append(weakref.ref(contents_of(doubled.untyped_storage())))
+        result = doubled + torch.arange(4, device=DEVICE).sum().item()
+        del doubled
+        assert seen[-1]() is None
+        return result
+
+    captured = telegpu.torch.capture(function)
+    assert [captured(torch.tensor([turn])).item() for turn in range(4)] == [6, 8, 10, 12]
+    assert len(seen) == 2
+
+
+def test_a_library_that_looks_at_its_mask_can_be_captured():
+    original, ids = bert(), tokens()
+
+    def program(place):
+        model = copy.deepcopy(original).to(place)
+        optimiser = torch.optim.SGD(model.parameters(), 0.5)
+
+        def step(ids, mask):
+            optimiser.zero_grad()
+            loss = model(ids, mask, labels=ids[:, 0] % 4).loss
+            loss.backward()
+            optimiser.step()
+            return loss.detach()
+
+        run = telegpu.torch.capture(step) if place == DEVICE else step
+        return [run(ids, (torch.arange(12) < length).expand(4, -1).long()) for length in (12, 12, 12, 3, 7)]
+
+    on_both(program, rtol=1e-4, atol=1e-5)
+
+
+def test_inspecting_a_step_does_not_take_it():
+    total = torch.zeros(3, device=DEVICE)
+    step = telegpu.torch.capture(lambda x: total.add_(x.sin()))
+    with pytest.raises(telegpu.GraphError, match="not been recorded"):
+        step.inspect(torch.ones(3))
+    for _ in range(3):
+        step(torch.ones(3))
+    report = step.inspect(torch.ones(3), profile=True)
+    assert "Sin" in {node.op for node in report.written} and any(node.time_us for node in report.running)
+    torch.testing.assert_close(total.cpu(), 3 * torch.ones(3).sin())

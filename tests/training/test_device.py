@@ -92,6 +92,32 @@ def test_a_loop_is_one_launch_of_one_graph_while_its_rate_changes(counts):
     assert len(telegpu._aten._device.device().macros) == macros
 
 
+def test_a_look_at_an_upload_gives_its_present_values():
+    weight = torch.zeros(3, device=DEVICE, requires_grad=True)
+    optimiser = torch.optim.SGD([weight], 1.0)
+    kept = torch.zeros(1).to(DEVICE)
+    for turn in range(6):
+        x = torch.full([3], float(turn)).to(DEVICE)
+        optimiser.zero_grad()
+        loss = (weight * x).sum()
+        assert (x + 1).sum().item() == 3 * turn + 3
+        loss.backward()
+        kept += 1
+        optimiser.step()
+    # A step has written this upload, so a look at it must wait.
+    assert (kept * 2).item() == 12 and weight.tolist() == [-15] * 3
+
+
+def test_attention_is_one_operator_and_its_gradient_sees_the_same_dropout():
+    q, k = (torch.randn(1, 1, 64, 8).to(DEVICE) for _ in range(2))
+    v = torch.eye(64)[None, None].to(DEVICE).requires_grad_()
+    weights = functional.scaled_dot_product_attention(q, k, v, dropout_p=0.5)
+    assert "Efficient" in weights.grad_fn.name() and 0.45 < (weights == 0).float().mean() < 0.55
+    weights.backward(v.detach())
+    assert_close(v.grad.cpu(), weights.detach().cpu().mT)
+    assert not torch.equal(weights, functional.scaled_dot_product_attention(q, k, v, dropout_p=0.5))
+
+
 def test_the_gradient_scaler_skips_a_step_that_overflows():
     def program(place):
         model, x = nn.Linear(3, 2).to(place), torch.randn(4, 3).to(place)

@@ -3,6 +3,8 @@
 import re
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -23,6 +25,10 @@ def test_a_hub_model_is_fine_tuned(python):
     assert "trained on telegpu:0" in printed and last_number(printed) > 0.8
 
 
-def test_the_manual(python):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/guides/training.md").read_text(), re.DOTALL)
-    assert blocks and python("-c", "\n".join(blocks)).startswith("loss")
+@pytest.mark.parametrize("page", ["start", "guides"])
+def test_the_manual(python, page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page / "training.md").read_text(), re.DOTALL)
+    printed = python("-c", "\n".join(blocks))
+    # The guide's code checks its own loss.
+    assert last_number(printed) < 0.3 if page == "start" else "assert loss" in blocks[-1]

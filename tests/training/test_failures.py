@@ -95,6 +95,19 @@ def test_a_failure_that_nobody_reads_is_raised_once_and_spares_other_work():
     assert innocent.tolist() == [2, 2, 2] and x.tolist() == [1, 1, 1]
 
 
+def test_a_look_at_an_upload_does_not_wait_for_the_step_before():
+    weight = torch.zeros(1, 2, device=DEVICE, requires_grad=True)
+    optimiser = torch.optim.SGD([weight], 1.0)
+    for label in (0, 0, 7):
+        telegpu.torch.synchronize()
+        functional.cross_entropy(weight, torch.tensor([label]).to(DEVICE)).backward()
+        optimiser.step()
+    # A read that waited would raise the step's failure.
+    assert torch.ones(3).to(DEVICE).sum().item() == 3
+    with pytest.raises(IndexError):
+        telegpu.torch.synchronize()
+
+
 def test_no_optimiser_takes_the_gradients_that_a_failed_step_has_left():
     weights = [nn.Parameter(torch.ones(1, 2, device=DEVICE)) for _ in range(2)]
     optimisers = [torch.optim.SGD([each], 0.1, 0.9) for each in weights]

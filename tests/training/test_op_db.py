@@ -1,4 +1,4 @@
-"""PyTorch's own table of operators and sample inputs, against the CPU."""
+"""PyTorch's own table of operators and sample inputs, against PyTorch's own device."""
 
 import json
 import os
@@ -19,7 +19,9 @@ def test_no_entry_is_wrong_and_most_agree(python):
         outputs = pool.map(
             lambda shard: python(Path(__file__).with_name("op_db.py"), SAMPLES, shard, SHARDS), range(SHARDS)
         )
-        entries = [json.loads(line) for output in outputs for line in output.splitlines() if line.startswith("{")]
+        lines = [line for output in outputs for line in output.splitlines()]
+    entries = [json.loads(line) for line in lines if line.startswith("{")]
+    print(*(line for line in lines if line.startswith("only the CPU")), sep="\n")
     parts = "values", "gradients"
     assert [
         (each["name"], each[part]) for each in entries for part in parts if each[part][0] in ("wrong", "crashed")
