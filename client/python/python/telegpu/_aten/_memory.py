@@ -116,6 +116,11 @@ def copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     return target
 
 
+@functools.lru_cache(maxsize=_CACHED_SHAPES)
+def _packed(geometry: Geometry) -> tuple[Geometry, list[int]]:
+    return geometry.packed(), geometry.order
+
+
 def _negated_if(is_negated: bool, values: Tensor) -> Tensor:
     return -values if is_negated else values
 
@@ -141,8 +146,8 @@ def moving(on_device: Callable[..., Tensor]) -> Callable[..., Tensor]:
         dtype = options.pop("dtype", None) or x.dtype
         if dtype.itemsize < x.itemsize or options.get("memory_format") not in (None, torch.preserve_format):
             x = aten._to_copy(x, dtype=dtype, **options)
-        result = Geometry.of(x).packed()
-        moved = result.holding(upload(as_array(x.permute(result.order))))
+        result, order = _packed(Geometry.of(x))
+        moved = result.holding(upload(as_array(x if x.is_contiguous() else x.permute(order))))
         return moved if dtype is x.dtype else on_device(moved, dtype=dtype)
 
     return move

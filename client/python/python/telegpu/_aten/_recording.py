@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
 import sys
 from collections import Counter
@@ -77,15 +76,15 @@ class Recording:
         pairs = zip(self._positions, self._orders, strict=True)
         return [held_of(arguments[at]).permuted(order) for at, order in pairs]
 
-    def check(self, arguments: Sequence[Any]) -> None:
-        self._function.check(self.operands(arguments))
+    def check(self, operands: list[Handle]) -> None:
+        self._function.check(operands)
 
     def inspect(self, arguments: Sequence[Any], profile: bool) -> Inspection:
         return Inspection(self._function.inspect(self.operands(arguments), profile))
 
-    def replay(self, arguments: Sequence[Any]) -> Any:
-        made = self._device.session.tape.inline(self._function, self.operands(arguments))
-        storage_at = functools.cache(lambda position: new_storage(made[position]))
+    def replay(self, arguments: Sequence[Any], operands: list[Handle]) -> Any:
+        made = self._device.session.tape.inline(self._function, operands)
+        shared = {position: new_storage(made[position]) for position in self._shared}
 
         def built(result: Any) -> Any:
             if not isinstance(result, _Result):
@@ -93,7 +92,7 @@ class Recording:
             if result.is_alone:
                 return result.geometry.holding(made[result.position])
             if not result.is_argument:
-                return result.geometry.over(storage_at(result.position))
+                return result.geometry.over(shared[result.position])
             base = arguments[result.position]
             offset = result.geometry.offset + base.storage_offset()
             return result.geometry._replace(offset=offset).over(base.untyped_storage())
@@ -132,3 +131,5 @@ class Recording:
                 _Result(geometry, position, is_argument, is_all and uses[whole] == 1 and not is_argument)
             )
         trace.tape.results(made)
+        results = [each for each in self._results if isinstance(each, _Result)]
+        self._shared = {each.position for each in results if not each.is_alone and not each.is_argument}

@@ -7,7 +7,7 @@ import functools
 import numbers
 import warnings
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import torch
@@ -17,7 +17,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from .._aten._device import Device, ReadWhileRecording, device, raising_failures
 from .._aten._recording import Recording, announced, signature_of
-from .._aten._storage import Watch, contents_of, watching
+from .._aten._storage import Watch, contents_of, is_on_device, watching
 from .._cache import Cache
 from .._errors import GraphError
 from .._inspection import Inspection
@@ -64,11 +64,11 @@ class Captured(Generic[R]):
     def __call__(self, /, *args: Any, **kwargs: Any) -> R:
         if current.trace is not None:
             return self._function(*args, **kwargs)
-        given, structure = tree_flatten((args, kwargs))
+        given, structure = _flattened(args, kwargs)
         moved = [_as_argument(each) for each in given]
         if not self._has_run:
             versions = [(own, own._version) for own, each in zip(moved, given, strict=True) if own is not each]
-            args, kwargs = tree_unflatten(moved, structure)
+            args, kwargs = _unflattened(moved, structure)
             with self._observing():
                 result = self._function(*args, **kwargs)
             if any(own._version != version for own, version in versions):
@@ -89,13 +89,14 @@ class Captured(Generic[R]):
                 with announced():
                     step = self._record(arguments, structure)
             # A call that has changed more than tensors, as by making an optimiser's state, cannot stand for another.
-            if self._settings() == settings:
+            if self._settings(list(self._leaves)) == settings:
                 self._steps.put(key, step)
-        step.recording.check(arguments)
+        operands = step.recording.operands(arguments)
+        step.recording.check(operands)
         with raising_failures() as session:
             session.lease.flush()
             session.lease.begin_update([])
-            result = step.recording.replay(arguments)
+            result = step.recording.replay(arguments, operands)
             session.lease.flush()
             for leaf, gradient in step.new_gradients:
                 leaf.grad = gradient
@@ -103,7 +104,7 @@ class Captured(Generic[R]):
 
     def inspect(self, /, *args: Any, profile: bool = False, **kwargs: Any) -> Inspection:
         """Describes the graph of a call with such arguments, without taking a step. A profile also times each kernel."""
-        given, structure = tree_flatten((args, kwargs))
+        given, structure = _flattened(args, kwargs)
         arguments, _, key = self._call([_as_argument(each) for each in given], structure)
         step = self._steps.get(key)
         if step is None:
@@ -115,8 +116,9 @@ class Captured(Generic[R]):
         on = device()
         rates = [_on_device(on, float(group["lr"])) for group in self._groups_with_free_rates()]
         arguments = [*rates, *moved]
-        settings = self._settings()
-        lacks_gradient = [leaf.grad is None for leaf in self._leaves]
+        leaves = list(self._leaves)
+        settings = self._settings(leaves)
+        lacks_gradient = [leaf.grad is None for leaf in leaves]
         return arguments, settings, (on, structure, signature_of(arguments), settings, *lacks_gradient)
 
     def _groups(self) -> list[dict[str, Any]]:
@@ -126,13 +128,13 @@ class Captured(Generic[R]):
         """These optimisers take their learning rate as a tensor, so a new one needs no new recording."""
         return [group for group in self._groups() if group.get("capturable")]
 
-    def _settings(self) -> Hashable:
+    def _settings(self, leaves: list[torch.Tensor]) -> Hashable:
         """What a script changes between steps, and the function reads."""
         return (
             repr([_settings_of(group) for group in self._groups()]),
             tuple([len(optimiser.state) for optimiser in self._optimisers]),
             tuple([module.training for module in self._modules]),
-            tuple([(id(leaf), leaf.requires_grad) for leaf in self._leaves]),
+            tuple([(id(leaf), leaf.requires_grad) for leaf in leaves]),
             torch.is_grad_enabled(),
             torch.is_autocast_enabled(NAME) and torch.get_autocast_dtype(NAME),
         )
@@ -176,7 +178,7 @@ class Captured(Generic[R]):
         groups = self._groups_with_free_rates()
 
         def run(*stand_ins: Any) -> Any:
-            args, kwargs = tree_unflatten(stand_ins[len(groups) :], structure)
+            args, kwargs = _unflattened(stand_ins[len(groups) :], structure)
             with _rates_replaced(groups, stand_ins):
                 result = self._function(*args, **kwargs)
             for each in tree_leaves(result):
@@ -207,6 +209,18 @@ def capture(function: Callable[..., R]) -> Captured[R]:
     and may be on the CPU. docs/guides/training.md says what else may change.
     """
     return Captured(function)
+
+
+def _flattened(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], Any]:
+    """The usual call, of tensors alone, has no structure. Finding one takes a tenth of a small step's time."""
+    if not kwargs and all(type(each) is torch.Tensor for each in args):
+        return list(args), None
+    leaves, structure = tree_flatten((args, kwargs))
+    return leaves, structure
+
+
+def _unflattened(leaves: Sequence[Any], structure: Any) -> Any:
+    return (leaves, {}) if structure is None else tree_unflatten(leaves, structure)
 
 
 @functools.lru_cache(maxsize=_CACHED_RATES)
@@ -240,7 +254,7 @@ def _as_argument(value: Any) -> Any:
         raise GraphError(
             "no gradient reaches an argument of a captured function; detach it, or refer to it from inside"
         )
-    return value.to(NAME)
+    return value if is_on_device(value) else value.to(NAME)
 
 
 def _count_on_device(optimiser: Any) -> None:

@@ -39,7 +39,7 @@ def _compiled(graph: Any, examples: Any) -> Callable[[list[Any]], Any]:
             return graph(*arguments)
         key = device(), signature_of(arguments)
         recording = recordings.get(key) or recordings.put(key, Recording(graph, arguments))
-        return recording.replay(arguments)
+        return recording.replay(arguments, recording.operands(arguments))
 
     run._boxed_call = True  # type: ignore[attr-defined]
     return run
