@@ -52,7 +52,7 @@ pub async fn far(bench: &Bench) -> Result<()> {
 async fn delay(mut source: OwnedReadHalf, mut target: OwnedWriteHalf) {
     let (wire, mut arrivals) = tokio::sync::mpsc::unbounded_channel::<(Instant, Vec<u8>)>();
     let read = async move {
-        let mut bytes = vec![0; 1 << 16];
+        let mut bytes = vec![0; 1 << 20];
         while let Ok(count @ 1..) = source.read(&mut bytes).await {
             drop(wire.send((Instant::now() + ONE_WAY, bytes[..count].to_vec())));
         }

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::{Duration, Instant};
 
 use telegpu_graph::{Error, Reason, Result, TensorSpec, refuse};
+use telegpu_proto::http2;
 use telegpu_proto::v1::lease_service_client::LeaseServiceClient;
 use telegpu_proto::v1::{OpenLeaseRequest, OpenLeaseResponse};
 use tokio::sync::{OnceCell, SetOnce, mpsc, oneshot};
@@ -118,6 +119,13 @@ impl Lease {
 
     pub fn new_handle(&self) -> u64 {
         self.next_handle.fetch_add(1, Relaxed)
+    }
+
+    /// Whether a tensor would wait for the window of the commands' stream, and keep later commands waiting. On a long link,
+    /// that window is the limit, and a transfer brings one of its own.
+    pub fn would_hold_up(&self, spec: &TensorSpec) -> bool {
+        const WINDOW: u64 = http2::STREAM_WINDOW as u64;
+        spec.bytes() >= WINDOW / 8 && self.commands.unanswered_bytes() >= WINDOW / 2
     }
 
     pub fn inline_room(&self) -> InlineRoom {

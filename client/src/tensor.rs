@@ -38,7 +38,7 @@ impl Tensor {
 
     pub(crate) fn upload(lease: &Arc<Lease>, values: &HostTensor) -> Result<Self> {
         let handle = lease.new_handle();
-        let origin = if lease.inline_room().take(values.spec()) {
+        let origin = if lease.inline_room().take(values.spec()) && !lease.would_hold_up(values.spec()) {
             let request = CreateTensorRequest { handle, tensor: Some(values.into()), ..Default::default() };
             lease
                 .commands

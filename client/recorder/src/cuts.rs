@@ -17,6 +17,8 @@ const MOST_VALUES: usize = 4096;
 const TRAINING_VALUES: [usize; 2] = [32_768, 49_152];
 /// A tape keeps the uploads that it reads, so this bounds what a program that has dropped them still holds.
 const MOST_UPLOADED_BYTES: u64 = 16 << 20;
+/// A batch must not cut its step.
+const TRAINING_UPLOADED_BYTES: u64 = 256 << 20;
 /// The history covers eight operations, with this many bits for each.
 const BITS_PER_OPERATION: u32 = 8;
 /// A program whose launches are new graphs so many times in a row does not repeat itself, as with random branches.
@@ -47,7 +49,9 @@ impl Cuts {
         if !self.take_in(values) {
             return false;
         }
-        if values.len() >= most || self.uploaded_bytes > MOST_UPLOADED_BYTES {
+        let most_bytes =
+            if manner == Manner::Training { TRAINING_UPLOADED_BYTES } else { MOST_UPLOADED_BYTES };
+        if values.len() >= most || self.uploaded_bytes > most_bytes {
             return true;
         }
         if self.short_launches_left > 0 && manner == Manner::Arrays {

@@ -22,6 +22,8 @@ const MOST_VALUES: usize = 16_384;
 const MOST_STEPS: usize = 16;
 /// Launches in flight keep the tensors that the program has dropped.
 const MOST_BYTES: u64 = 1 << 30;
+/// Their uploads take memory from the start, where their outputs take it only once they run.
+const MOST_UPLOADED_BYTES: u64 = 64 << 20;
 
 pub(crate) struct Flights {
     pub graphs: Graphs,
@@ -43,6 +45,7 @@ struct Flight {
     proof: Proof,
     values: usize,
     bytes: u64,
+    uploaded_bytes: u64,
 }
 
 enum Work {
@@ -102,7 +105,10 @@ impl Flights {
             self.queue.back().is_some_and(|last| matches!(last.proof, Proof::Unguarded(_) | Proof::Refused));
         let is_short = match self.manner {
             Manner::Arrays => self.values < MOST_VALUES,
-            Manner::Training => self.queue.len() < MOST_STEPS,
+            Manner::Training => {
+                let uploaded_bytes: u64 = self.queue.iter().map(|flight| flight.uploaded_bytes).sum();
+                self.queue.len() < MOST_STEPS && uploaded_bytes < MOST_UPLOADED_BYTES
+            }
         };
         !is_barred && (self.queue.len() < 2 || (is_short && self.bytes < MOST_BYTES))
     }
@@ -120,6 +126,11 @@ impl Flights {
         };
         // The pieces will show which operation it is that cannot be sent.
         self.push(Work::Plain(call), proof.unwrap_or(Proof::Refused));
+    }
+
+    /// Notes how much was uploaded for the latest flight.
+    pub fn note_uploads(&mut self, bytes: u64) {
+        self.queue.back_mut().into_iter().for_each(|flight| flight.uploaded_bytes = bytes);
     }
 
     /// A call with effects of its own must wait until no launch is in flight.
@@ -210,7 +221,7 @@ impl Flights {
         self.values += values;
         self.bytes += bytes;
         self.sent += 1;
-        self.queue.push_back(Flight { work, proof, values, bytes });
+        self.queue.push_back(Flight { work, proof, values, bytes, uploaded_bytes: 0 });
     }
 
     fn land(&mut self) -> Option<Work> {

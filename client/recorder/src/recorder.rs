@@ -481,12 +481,14 @@ impl State {
             if !self.flights.has_room() {
                 return false;
             }
+            let uploaded_bytes = self.cuts.uploaded_bytes;
             self.cuts.restart(&self.tape.values);
             let call = std::mem::replace(&mut self.tape, Tape::new(Purpose::Plain, owner)).finish();
             if !call.is_empty() {
                 let values = call.program.values.len();
                 let graphs = self.flights.graphs.created;
                 self.flights.send_plain(call, matches!(next, Next::Waits | Next::Commits));
+                self.flights.note_uploads(uploaded_bytes);
                 self.cuts.note_launch(values, self.flights.graphs.created > graphs);
             }
         }

@@ -202,6 +202,11 @@ impl Commands {
         if state.ending.is_some() { 0 } else { state.queue.len() }
     }
 
+    /// Counts the host memory that the unanswered commands bring.
+    pub fn unanswered_bytes(&self) -> u64 {
+        self.state.lock().queue.bytes()
+    }
+
     /// Waits until the server has answered the commands so far, less the `newest`.
     ///
     /// Their tickets would not do, since one may hold the error of a connection that has come back since.

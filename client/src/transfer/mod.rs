@@ -28,7 +28,8 @@ use context::{TransferContext, interrupted};
 use stripe::Stripe;
 use striping::{Reader, Writer, stripes};
 
-const TRANSFERS_AT_ONCE: usize = 4;
+/// A small transfer takes a round trip, so on a long link this many of them set the pace.
+const TRANSFERS_AT_ONCE: usize = 8;
 
 /// How many bytes of a lease's chunked transfers have moved, and how many there are in all.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]

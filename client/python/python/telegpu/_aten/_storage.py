@@ -12,14 +12,16 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from .. import _dtypes, _native
-from .._arrays import Array, as_array, snapshot, to_torch
+from .._arrays import Array, as_array, lend, snapshot, to_torch
 from .._native import Handle
 from .._session import current
 from .._tensor import Tensor
 from ._device import DEVICE, device, download, raising_failures
 
-# Up to this size, copying a batch takes less time than the round trip that would show it to have been sent.
-_LARGEST_COPIED_BYTES = 16 << 20
+# Up to this size, a batch is copied, and travels while its step is recorded. A larger one would double too much memory.
+_LARGEST_COPIED_BYTES = 128 << 20
+# From this size on, PyTorch's copy is the quicker, since it takes several threads.
+_SMALLEST_SHARED_COPY_BYTES = 4 << 20
 
 CPU_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 
@@ -128,8 +130,11 @@ def upload(array: Array) -> Handle:
     session = device().session
     if current.trace is not None:
         return session.copy(array)
-    if array.nbytes <= _LARGEST_COPIED_BYTES:
+    if array.nbytes < _SMALLEST_SHARED_COPY_BYTES:
         return session.lease.upload(snapshot(array), False)
+    if array.nbytes <= _LARGEST_COPIED_BYTES:
+        copy = torch.from_numpy(array.view(f"i{array.itemsize}")).clone(memory_format=torch.contiguous_format)
+        return session.lease.upload(lend(copy.numpy().view(array.dtype)), False)
     with raising_failures():
         return session.upload(array)
 
