@@ -232,6 +232,12 @@ def test_bytes_and_masks():
     assert torch.tensor([0, 255], dtype=torch.uint8, device=DEVICE).clamp(-1, 256).tolist() == [0, 255]
 
 
+def test_a_storage_can_be_moved_while_it_is_loaded(tmp_path):
+    torch.save(torch.arange(3.0), tmp_path / "x")
+    x = torch.load(tmp_path / "x", map_location=lambda storage, _: storage.to(device=torch.device(DEVICE)))
+    assert x.device.type == DEVICE and x.tolist() == [0, 1, 2] and x.untyped_storage().new().nbytes() == 0
+
+
 def test_pickle_and_the_older_format():
     x, file = torch.arange(4.0), io.BytesIO()
     assert_close(pickle.loads(pickle.dumps(x.to(DEVICE))), x.to(DEVICE))

@@ -113,9 +113,11 @@ impl Tape {
     }
 
     /// Gives an array's values while a function is recorded, if they are the same in each of its launches.
-    fn constant(&self, py: Python, handle: &Handle) -> Result<Option<Received>> {
+    fn constant(&self, py: Python, handle: &Handle, are_uploads_fixed: bool) -> Result<Option<Received>> {
         let array = handle.array()?;
-        let Some(aside) = self.record(py, |tape| Ok(tape.aside(array)))? else { return Ok(None) };
+        let Some(aside) = self.record(py, |tape| Ok(tape.aside(array, are_uploads_fixed)))? else {
+            return Ok(None);
+        };
         let ((recorder, _), engine) = self.0.get()?;
         let values = engine.wait(py, recorder.download_aside(aside))?;
         Ok(Some(downloaded(py, engine, values)?))

@@ -143,9 +143,25 @@ def fills_its_own_tensor(module, x):
     return result * torch.arange(2, device=module.buffer.device), torch.ones(1)
 
 
+def reshapes_its_own_tensors(module, x):
+    turned, result = torch.arange(4.0).view(2, 2), torch.empty(0)
+    torch.add(x @ turned, 1, out=result)
+    turned.t_().unsqueeze_(0)
+    return turned + result, turned.shape[0], result
+
+
+def casts_for_itself(module, x):
+    with torch.autocast("cpu", torch.bfloat16):
+        return x[None] @ module.buffer[:, None]
+
+
 @pytest.mark.parametrize(
     "function",
     [
+        reshapes_its_own_tensors,
+        casts_for_itself,
+        lambda module, x: x if x.device == module.buffer.device else -x,
+        lambda module, x: x.view(module.buffer.long().sum(), -1)[module.plain > 0] if module.plain[0] > 0 else x,
         fills_its_own_tensor,
         lambda module, x: x.to("cpu").cpu().to(module.buffer.device, torch.float64).type_as(module.plain),
         lambda module, x: x * module.buffer[0:1].shape[0] * module.plain.tolist()[0] if len(module.buffer) else x,
@@ -158,6 +174,43 @@ def test_a_module_may_mix_its_arguments_with_tensors_of_this_machine(gpu, functi
     remote = gpu.module(model)
     for x in torch.randn(2, 2):
         assert_close(remote(x), model(x))
+
+
+def test_a_tensor_that_is_passed_twice_is_one_object(gpu):
+    remote, x = gpu.module(Calling(lambda module, x, y: x if x is y else x - y)), torch.ones(2)
+    assert [remote(x, y).sum() for y in (x, x.clone(), x)] == [2, 0, 2]
+
+
+def test_a_write_through_numpy_is_refused(gpu):
+    def function(module, x):
+        values = np.ones(2, "f")
+        first = x + (shared := torch.from_numpy(values))
+        values += 1
+        return first + shared
+
+    with pytest.raises(telegpu.GraphError, match="through NumPy"):
+        gpu.module(Calling(function))(torch.ones(2))
+
+
+@pytest.mark.parametrize("place", [lambda x: "cpu", lambda x: x.device.type])
+def test_a_block_without_autocast_stays_in_f32(gpu, place):
+    class Exact(nn.Linear):
+        def forward(self, x):
+            with torch.autocast(place(x), enabled=False):
+                return super().forward(x)
+
+    model, x = Exact(9, 9), torch.randn(9)
+    assert_close(gpu.module(model, precision="bf16")(x), model(x))
+
+
+def test_sequences_are_packed_by_lengths_in_a_list(gpu):
+    class Packed(nn.LSTM):
+        def forward(self, x, lengths):
+            packed = nn.utils.rnn.pack_padded_sequence(x, lengths, enforce_sorted=False)
+            return nn.utils.rnn.pad_packed_sequence(super().forward(packed)[0])[0]
+
+    model, x = Packed(3, 4), torch.randn(5, 2, 3)
+    assert_close(gpu.module(model)(x, [2, 5]), model(x, [2, 5]))
 
 
 def test_a_module_leaves_pytorch_as_it_was():
@@ -392,7 +445,7 @@ class Transformer(nn.Module):
         super().__init__()
         self.words, self.positions = nn.Embedding(100, 64), nn.Parameter(torch.randn(32, 64))
         layer = nn.TransformerEncoderLayer(64, 4, 128, activation="gelu", batch_first=True)
-        self.encoder, self.head = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False), nn.Linear(64, 10)
+        self.encoder, self.head = nn.TransformerEncoder(layer, 2), nn.Linear(64, 10)
 
     def forward(self, ids, padding):
         x = self.words(ids) + self.positions[: ids.shape[1]]
@@ -410,7 +463,8 @@ def test_a_transformer_at_several_sizes(gpu):
         ids, padding = texts(*size)
         with torch.no_grad():
             actual = remote(ids, padding)
-        assert_close(actual, exact(ids, padding).float(), atol=2e-5, rtol=1e-4)
+        # PyTorch's quick way gives other values for the padding.
+        assert_close(actual[~padding], exact(ids, padding).float()[~padding], atol=2e-5, rtol=1e-4)
 
 
 @pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])

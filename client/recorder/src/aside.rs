@@ -20,13 +20,13 @@ pub struct Aside {
 }
 
 impl Tape {
-    /// Gives `None` if the values take much work, or depend on what a launch has made. In a function, which may run
-    /// again, they may depend on no tensor from outside at all.
-    pub fn aside(&mut self, array: &Array) -> Option<Aside> {
+    /// Gives `None` if the values take much work, or depend on a tensor from outside. With `takes_uploads`, they may
+    /// depend on one that no launch has written.
+    pub fn aside(&mut self, array: &Array, takes_uploads: bool) -> Option<Aside> {
         let root = self.value_of(array).ok()?;
         let mut side = Tape::new(Purpose::Plain, array.storage.owner);
         let mut ids = BTreeMap::new();
-        for id in self.needed_for(root)? {
+        for id in self.needed_for(root, takes_uploads)? {
             let mut value = self.values[id].clone();
             value.operands.iter_mut().flatten().for_each(|operand| *operand = ids[operand]);
             ids.insert(id, side.values.len());
@@ -40,7 +40,7 @@ impl Tape {
         Some(Aside { call: side.finish(), result })
     }
 
-    fn needed_for(&self, root: Id) -> Option<BTreeSet<Id>> {
+    fn needed_for(&self, root: Id, takes_uploads: bool) -> Option<BTreeSet<Id>> {
         let mut needed = BTreeSet::new();
         let mut pending = vec![root];
         let mut bytes: u64 = 0;
@@ -51,9 +51,7 @@ impl Tape {
             }
             bytes = bytes.saturating_add(value.spec.bytes());
             let is_free = match &value.kind {
-                &Kind::Input(position, _) => {
-                    self.purpose == Purpose::Plain && self.inputs[position].is_from_host()
-                }
+                &Kind::Input(position, _) => takes_uploads && self.inputs[position].is_from_host(),
                 _ => value.written().next().is_none(),
             };
             if !is_free || needed.len() > MOST_VALUES || bytes > MOST_BYTES {

@@ -470,7 +470,7 @@ impl State {
     fn aside(&mut self, arrays: &[Array]) -> Option<Aside> {
         let [array] = arrays else { return None };
         let is_worthwhile = self.flights.manner == Manner::Training && self.flights.is_guarding;
-        (is_worthwhile && self.ending.is_none()).then(|| self.tape.aside(array))?
+        (is_worthwhile && self.ending.is_none()).then(|| self.tape.aside(array, true))?
     }
 
     /// Returns `false` if the oldest flight must end first.

@@ -25,7 +25,7 @@ pub(crate) enum Purpose {
 }
 
 pub struct Tape {
-    pub(crate) purpose: Purpose,
+    purpose: Purpose,
     owner: u64,
     pub(crate) values: Vec<Value>,
     pub(crate) inputs: Vec<Source>,

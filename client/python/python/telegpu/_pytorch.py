@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import importlib.util
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from . import _autograd, _dtypes, _trees
@@ -47,7 +48,8 @@ class Module:
         if name not in _PRECISIONS:
             raise RequestError(f"a module cannot run in {name}; give the precision f16 or bf16")
         self._current_session = current_session
-        self._module = module
+        # What `torch.compile` has wrapped around a module is of no use here.
+        self._module = getattr(module, "_orig_mod", module)
         self._precision = getattr(torch, _PRECISIONS[name] or "", None)
         self._is_frozen = frozen
         self._forms: Cache[_Form] = Cache(_CACHED_FORMS)
@@ -82,13 +84,17 @@ class Module:
             self._session = self._current_session()
             self.refresh()
         tensors = self._take_in_changes()
-        tree, arrays = _trees.flatten((args, kwargs), is_array)
-        facts = facts_of(tree)
+        tree, leaves = _trees.flatten((args, kwargs), is_array)
+        # An array that is passed twice is one input, since a module may ask whether two arguments are the same.
+        arrays = {id(leaf): leaf for leaf in leaves}
+        positions = dict(zip(arrays, itertools.count()))
+        places = tuple([positions[id(leaf)] for leaf in leaves])
+        facts = facts_of((tree, places))
         others = list(filter(is_torch, facts))
         fitting = (entry for entry in self._forms.items() if entry[1].arguments.matches(facts))
         key, form = next(fitting, (object(), None))
-        form = self._forms.put(key, form or _Form(Snapshot(facts), self._function(tree, tensors, others)))
-        return form.function, arrays, [*tensors, *others]
+        form = self._forms.put(key, form or _Form(Snapshot(facts), self._function(tree, places, tensors, others)))
+        return form.function, list(arrays.values()), [*tensors, *others]
 
     def _take_in_changes(self) -> list[Any]:
         """Drops the graphs if the module has changed, and gives its tensors."""
@@ -102,7 +108,9 @@ class Module:
         self._tensors = list(filter(is_torch, facts))
         return self._tensors
 
-    def _function(self, tree: _trees.Tree, tensors: list[Any], in_arguments: list[Any]) -> Function[Any]:
+    def _function(
+        self, tree: _trees.Tree, places: Sequence[int], tensors: list[Any], in_arguments: list[Any]
+    ) -> Function[Any]:
         from ._aten import _device, _modules
 
         # The function must not refer to this object, or its weights would outlive it until the next collection.
@@ -114,9 +122,12 @@ class Module:
         device, shared = self._on_device
         weights = [shared, _modules.Weights(in_arguments)]
 
+        def arguments(stand_ins: list[Any]) -> Any:
+            return _trees.unflatten(tree, (stand_ins[place] for place in places))
+
         def record(*inputs: Tensor) -> tuple[Kept, list[Tensor]]:
-            _refuse_training(module)
-            build_result, outputs = _modules.trace(device, module, tree, inputs, weights, precision)
+            _refuse_layers(module)
+            build_result, outputs = _modules.trace(device, module, arguments, inputs, weights, precision)
             return Kept(build_result), outputs
 
         return Function(record, lambda: session, frozen=True)
@@ -140,10 +151,14 @@ def _refuse_global_hooks() -> None:
         )
 
 
-def _refuse_training(module: Any) -> None:
+def _refuse_layers(module: Any) -> None:
     import torch
 
     for name, layer in module.named_modules():
+        if isinstance(layer, torch.jit.ScriptModule):
+            raise UnsupportedError("the module has TorchScript in it; pass the original, or export it and use load()")
+        if any(map(torch.nn.parameter.is_lazy, layer.parameters(recurse=False))):
+            raise GraphError(f"the lazy layer {name!r} has no weights yet; run the module once in PyTorch first")
         is_random = isinstance(layer, torch.nn.modules.dropout._DropoutNd) and layer.p > 0
         if layer.training and (is_random or isinstance(layer, torch.nn.modules.batchnorm._BatchNorm)):
             kind = type(layer).__name__

@@ -38,10 +38,10 @@ class ReadWhileRecording(GraphError):
 
 
 class Device:
-    def __init__(self, session: Session, owner: Client | None = None, checks_overflow: bool = False) -> None:
+    def __init__(self, session: Session, trainer: Client | None = None, checks_overflow: bool = False) -> None:
         self.session = session
-        # A client ends its lease when it goes.
-        self._owner = owner
+        self.trainer = trainer
+        """A client ends its lease when it goes. The device of a module has none, and its weights never change."""
         self.checks_overflow = checks_overflow
         """Whether a product in f16 fails if its result is not finite. In training, a gradient scaler looks for that."""
         self.process = os.getpid()
@@ -123,7 +123,7 @@ def synchronize(device: object = None) -> None:
 
 def download(held: Handle) -> Array:
     if current.trace is not None:
-        if constant := current.trace.tape.constant(held):
+        if constant := current.trace.tape.constant(held, device().trainer is None):
             return receive(constant)
         raise ReadWhileRecording
     with raising_failures() as session:

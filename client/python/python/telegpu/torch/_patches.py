@@ -31,6 +31,8 @@ def apply() -> None:
     torch.serialization.register_package(0, _tag, _restore)
     _on_own_storages("cpu", _to_host)
     _on_own_storages("clone", _clone)
+    _on_own_storages("new", lambda storage: loaded_storage(torch.UntypedStorage(0)))
+    torch.UntypedStorage.to = _moving(torch.UntypedStorage.to)
     _on_own_storages("_write_file", lambda storage, *args: _to_host(storage)._write_file(*args))
     _on_own_storages("_set_from_file", _set_from_file)
     # The quick way of PyTorch's transformer layers needs nested tensors.
@@ -56,6 +58,18 @@ def _on_own_storages(name: str, replacement: Callable[..., Any]) -> None:
         return (replacement if storage.device.type == NAME else original)(storage, *args)
 
     setattr(torch.UntypedStorage, name, method)
+
+
+def _moving(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def to(storage: Any, *, device: Any, non_blocking: bool = False) -> Any:
+        if torch.device(device).type != NAME:
+            return original(
+                storage.cpu() if storage.device.type == NAME else storage, device=device, non_blocking=non_blocking
+            )
+        return storage if storage.device.type == NAME else loaded_storage(storage.clone())
+
+    return to
 
 
 def _to_host(storage: Any) -> Any:
