@@ -125,7 +125,7 @@ impl Lease {
     /// that window is the limit, and a transfer brings one of its own.
     pub fn would_hold_up(&self, spec: &TensorSpec) -> bool {
         const WINDOW: u64 = http2::STREAM_WINDOW as u64;
-        spec.bytes() >= WINDOW / 8 && self.commands.unanswered_bytes() >= WINDOW / 2
+        spec.bytes() >= WINDOW / 8 && self.commands.bytes_under_way() >= WINDOW / 2
     }
 
     pub fn inline_room(&self) -> InlineRoom {

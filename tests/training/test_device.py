@@ -101,6 +101,7 @@ def test_a_look_at_an_upload_gives_its_present_values():
         optimiser.zero_grad()
         loss = (weight * x).sum()
         assert (x + 1).sum().item() == 3 * turn + 3
+        assert [(torch.arange(3, device=DEVICE) * (turn % 2))[at].item() for at in (1, 2)] == [turn % 2, turn % 2 * 2]
         loss.backward()
         kept += 1
         optimiser.step()

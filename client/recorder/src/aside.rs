@@ -4,19 +4,59 @@
 //! device would then stand idle while the next one is recorded.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::num::NonZeroUsize;
+
+use foldhash::fast::RandomState;
+use lru::LruCache;
+use telegpu_graph::HostTensor;
 
 use crate::array::{Array, Operand};
-use crate::program::{Call, Id, Kind, Source};
+use crate::program::{Call, Id, Kind, Signature, Source, Value};
 use crate::tape::{Purpose, Tape};
 
 /// The work stays on its tape too, so it must be too little to matter if it runs twice.
 const MOST_VALUES: usize = 128;
 const MOST_BYTES: u64 = 16 << 20;
+const CACHED_CONSTANTS: NonZeroUsize = NonZeroUsize::new(64).unwrap();
+const LARGEST_CACHED_BYTES: u64 = 64;
 
 /// A launch that gives an array's present values, and that depends on no other launch.
 pub struct Aside {
     pub(crate) call: Call,
     pub(crate) result: Array,
+}
+
+/// The results of work that has no inputs, so that a check of constants at each step costs no round trip.
+pub(crate) struct Constants(LruCache<(Signature, Vec<HostTensor>), HostTensor, RandomState>);
+
+impl Default for Constants {
+    fn default() -> Self {
+        Self(LruCache::with_hasher(CACHED_CONSTANTS, RandomState::default()))
+    }
+}
+
+impl Constants {
+    pub fn get(&mut self, call: &Call) -> Option<HostTensor> {
+        self.0.get(&Self::key(call)?).cloned()
+    }
+
+    pub fn put(&mut self, call: &Call, values: &HostTensor) {
+        if let Some(key) = Self::key(call).filter(|_| values.spec().bytes() <= LARGEST_CACHED_BYTES) {
+            self.0.put(key, values.clone());
+        }
+    }
+
+    /// A signature leaves out the numbers and the offsets that may change.
+    fn key(call: &Call) -> Option<(Signature, Vec<HostTensor>)> {
+        let values = &call.program.values;
+        let numbers = values.iter().filter_map(|value| match &value.kind {
+            Kind::Number(number) => Some(number.clone()),
+            _ => None,
+        });
+        let offsets = Vec::from_iter(values.iter().filter_map(Value::movable_offset));
+        let offsets = HostTensor::new([offsets.len()], offsets).ok()?;
+        call.inputs.is_empty().then(|| (call.program.signature.clone(), numbers.chain([offsets]).collect()))
+    }
 }
 
 impl Tape {

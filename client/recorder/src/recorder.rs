@@ -12,7 +12,7 @@ use telegpu_graph::{Error, HostTensor, Reason, Result};
 use tokio::sync::Notify;
 
 use crate::array::{Array, Operand};
-use crate::aside::Aside;
+use crate::aside::{Aside, Constants};
 use crate::cuts::Cuts;
 use crate::flights::{Flights, GraphLaunch};
 use crate::frozen::Frozen;
@@ -38,6 +38,7 @@ struct State {
     tape: Tape,
     cuts: Cuts,
     flights: Flights,
+    constants: Constants,
     /// This counts the recordings, so that the timer can tell whether there were any.
     recordings: u64,
     is_watched: bool,
@@ -63,6 +64,7 @@ impl Recorder {
             tape: Tape::new(Purpose::Plain, number),
             cuts: Cuts::default(),
             flights: Flights::new(client.clone(), manner),
+            constants: Constants::default(),
             recordings: 0,
             is_watched: false,
             ending: None,
@@ -314,9 +316,14 @@ impl Recorder {
 
     /// Runs work that was taken off a tape, and brings its result here.
     pub async fn download_aside(&self, Aside { call, result }: Aside) -> Result<HostTensor> {
+        if let Some(values) = self.state.lock().constants.get(&call) {
+            return Ok(values);
+        }
         self.client.room().await?;
         self.state.lock().flights.graphs.launch(&call, None)?;
-        result.storage.memory.tensor()?.download().await
+        let values = result.storage.memory.tensor()?.download().await?;
+        self.state.lock().constants.put(&call, &values);
+        Ok(values)
     }
 
     /// Brings the arrays' values here, in one round trip.

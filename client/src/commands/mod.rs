@@ -202,9 +202,8 @@ impl Commands {
         if state.ending.is_some() { 0 } else { state.queue.len() }
     }
 
-    /// Counts the host memory that the unanswered commands bring.
-    pub fn unanswered_bytes(&self) -> u64 {
-        self.state.lock().queue.bytes()
+    pub fn bytes_under_way(&self) -> u64 {
+        self.state.lock().queue.bytes_under_way()
     }
 
     /// Waits until the server has answered the commands so far, less the `newest`.

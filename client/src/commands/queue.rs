@@ -55,6 +55,18 @@ impl Queue {
         self.bytes
     }
 
+    /// Counts the size of the unanswered commands on the wire. It looks only at the latest, so that its time is bounded.
+    pub fn bytes_under_way(&self) -> u64 {
+        const LATEST: usize = 256;
+        self.sent
+            .values()
+            .chain(&self.unsent)
+            .rev()
+            .take(LATEST)
+            .map(|entry| entry.payload.bytes as u64)
+            .sum()
+    }
+
     pub fn tickets(&self) -> impl DoubleEndedIterator<Item = &Ticket> {
         self.sent.values().chain(&self.unsent).map(|entry| &entry.ticket)
     }

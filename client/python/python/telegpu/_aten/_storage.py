@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
@@ -133,8 +134,11 @@ def upload(array: Array) -> Handle:
     if array.nbytes < _SMALLEST_SHARED_COPY_BYTES:
         return session.lease.upload(snapshot(array), False)
     if array.nbytes <= _LARGEST_COPIED_BYTES:
-        copy = torch.from_numpy(array.view(f"i{array.itemsize}")).clone(memory_format=torch.contiguous_format)
-        return session.lease.upload(lend(copy.numpy().view(array.dtype)), False)
+        # NumPy asks for huge pages, which are far quicker to touch for the first time.
+        copy = np.empty(array.shape, array.dtype)
+        bits = f"i{array.itemsize}"
+        torch.from_numpy(copy.view(bits)).copy_(torch.from_numpy(array.view(bits)))
+        return session.lease.upload(lend(copy), False)
     with raising_failures():
         return session.upload(array)
 
