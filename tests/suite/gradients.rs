@@ -90,7 +90,7 @@ async fn run(
     let graph = gpu.build_graph(definition).unwrap();
     let launch = inputs
         .enumerate()
-        .fold(graph.launch(), |launch, (at, values)| launch.input(&format!("x{at}"), values));
+        .fold(graph.launch(), |launch, (at, values)| launch.input(format!("x{at}"), values));
     let results = launch.await.unwrap();
     definition.outputs.iter().map(|name| results.get(name).unwrap().clone()).collect()
 }

@@ -87,7 +87,7 @@ def verdict(entry, most, needs_gradient):
 def main():
     warnings.simplefilter("ignore")
     # Some entries would otherwise go on to a card of this machine, which a forked child cannot use.
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    torch.cuda.is_available = lambda: False
     torch.set_num_threads(1)
     most, shard, shards = map(int, sys.argv[1:4])
     left = [entry for name, entry in ENTRIES.items() if name in sys.argv[4:] or not sys.argv[4:]][shard::shards]

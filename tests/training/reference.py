@@ -13,13 +13,11 @@ import sys
 import torch
 
 PLACE = os.environ.get("TELEGPU_TEST_BACKEND", "cpu")
-# A test may hide the card from its own process later.
-ENVIRONMENT = dict(os.environ)
 
 
 @functools.cache
 def process():
-    return subprocess.Popen([sys.executable, __file__], stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=ENVIRONMENT)
+    return subprocess.Popen([sys.executable, __file__], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 
 
 def on_reference(function, *args):
