@@ -18,6 +18,7 @@ mod operation;
 mod program;
 mod recorder;
 mod replay;
+mod state;
 mod tape;
 
 pub use array::{Array, Operand};

@@ -8,16 +8,16 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use telegpu_client::{Client, Graph, Tensor};
 use telegpu_graph::inspection::Inspection;
-use telegpu_graph::{Error, HostTensor, Reason, Result};
+use telegpu_graph::{HostTensor, Reason, Result};
 use tokio::sync::Notify;
 
 use crate::array::{Array, Operand};
-use crate::aside::{Aside, Constants};
-use crate::cuts::Cuts;
-use crate::flights::{Flights, GraphLaunch};
+use crate::aside::Aside;
+use crate::flights::GraphLaunch;
 use crate::frozen::Frozen;
 use crate::manner::Manner;
 use crate::program::{Call, Source, does_nothing};
+use crate::state::{Next, State};
 use crate::tape::{Purpose, Tape};
 
 /// A caller that records nothing for this long has gone idle. A pause within a loop's turn must seldom count, since a cut
@@ -34,41 +34,11 @@ pub struct Recorder {
     became_busy: Arc<Notify>,
 }
 
-struct State {
-    tape: Tape,
-    cuts: Cuts,
-    flights: Flights,
-    constants: Constants,
-    /// This counts the recordings, so that the timer can tell whether there were any.
-    recordings: u64,
-    is_watched: bool,
-    ending: Option<Error>,
-}
-
-/// What the caller does once the tape has been sent.
-#[derive(Clone, Copy, PartialEq)]
-enum Next {
-    GoesOn,
-    /// It sends a launch of its own.
-    Launches,
-    /// It sends a command that cannot run again, so no launch may be in flight.
-    Commits,
-    Waits,
-}
-
 impl Recorder {
     /// Spawn [`flush_when_idle`](Self::flush_when_idle) with it.
     pub fn new(client: Client, manner: Manner) -> Arc<Self> {
         let number = RECORDERS.fetch_add(1, Relaxed);
-        let state = State {
-            tape: Tape::new(Purpose::Plain, number),
-            cuts: Cuts::default(),
-            flights: Flights::new(client.clone(), manner),
-            constants: Constants::default(),
-            recordings: 0,
-            is_watched: false,
-            ending: None,
-        };
+        let state = State::new(client.clone(), manner, number);
         Arc::new(Self { client, number, state: Mutex::new(state), became_busy: Arc::default() })
     }
 
@@ -469,40 +439,5 @@ impl Recorder {
         let state = &mut *self.state.lock();
         state.is_watched = state.recordings != recordings;
         !state.is_watched
-    }
-}
-
-impl State {
-    /// Only in training does nothing but a tape write an array. And without a step under way, there is nothing to pass.
-    fn aside(&mut self, arrays: &[Array]) -> Option<Aside> {
-        let [array] = arrays else { return None };
-        let is_worthwhile = self.flights.manner == Manner::Training && self.flights.is_guarding;
-        (is_worthwhile && self.ending.is_none()).then(|| self.tape.aside(array, true))?
-    }
-
-    /// Returns `false` if the oldest flight must end first.
-    fn try_to_send(&mut self, next: Next, owner: u64) -> bool {
-        if self.tape.values.is_empty() {
-            self.tape.update = None;
-        } else {
-            if !self.flights.has_room() {
-                return false;
-            }
-            let uploaded_bytes = self.cuts.uploaded_bytes;
-            self.cuts.restart(&self.tape.values);
-            let call = std::mem::replace(&mut self.tape, Tape::new(Purpose::Plain, owner)).finish();
-            if !call.is_empty() {
-                let values = call.program.values.len();
-                let graphs = self.flights.graphs.created;
-                self.flights.send_plain(call, matches!(next, Next::Waits | Next::Commits));
-                self.flights.note_uploads(uploaded_bytes);
-                self.cuts.note_launch(values, self.flights.graphs.created > graphs);
-            }
-        }
-        match next {
-            Next::GoesOn | Next::Waits => true,
-            Next::Launches => self.flights.has_room(),
-            Next::Commits => self.flights.is_empty(),
-        }
     }
 }
