@@ -6,6 +6,7 @@ import random
 import subprocess
 import sys
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -211,6 +212,17 @@ def test_sequences_are_packed_by_lengths_in_a_list(gpu):
 
     model, x = Packed(3, 4), torch.randn(5, 2, 3)
     assert_close(gpu.module(model)(x, [2, 5]), model(x, [2, 5]))
+
+
+def test_threads_record_modules_and_put_pytorchs_settings_back(gpu):
+    def settings():
+        return torch.cuda.is_current_stream_capturing, torch.backends.mha.get_fastpath_enabled()
+
+    before, model = settings(), nn.Linear(4, 4)
+    remote, inputs = gpu.module(model), [torch.randn(rows, 4) for rows in range(1, 40)]
+    with ThreadPoolExecutor(4) as pool:
+        assert_close(list(pool.map(remote, inputs)), [model(x) for x in inputs])
+    assert settings() == before
 
 
 def test_a_module_leaves_pytorch_as_it_was():

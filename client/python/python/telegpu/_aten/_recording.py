@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import sys
+import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -18,6 +19,9 @@ from .._native import Handle
 from .._session import Trace, current
 from ._device import device
 from ._storage import Geometry, contents_of, held_of, is_on_device, name_of, new_storage
+
+# Such a recording changes settings of the whole process, which two threads would not put back in order.
+_announcing = threading.RLock()
 
 
 class _Result(NamedTuple):
@@ -35,17 +39,18 @@ def announced() -> Iterator[None]:
 
     They then leave out shortcuts, such as dropping a mask that hides nothing. PyTorch itself would go on to ask for streams.
     """
-    original = torch.cuda.is_current_stream_capturing
 
     def is_capturing() -> bool:
         caller = sys._getframe(1).f_globals.get("__name__", "")
         return current.trace is not None and caller.partition(".")[0] != "torch"
 
-    try:
-        torch.cuda.is_current_stream_capturing = is_capturing
-        yield
-    finally:
-        torch.cuda.is_current_stream_capturing = original
+    with _announcing:
+        original = torch.cuda.is_current_stream_capturing
+        try:
+            torch.cuda.is_current_stream_capturing = is_capturing
+            yield
+        finally:
+            torch.cuda.is_current_stream_capturing = original
 
 
 def signature_of(leaves: Sequence[Any]) -> tuple[Any, ...]:
