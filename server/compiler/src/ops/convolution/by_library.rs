@@ -94,8 +94,9 @@ fn pieces(shape: &Convolution, has_convolution: HasConvolution) -> Option<Vec<Pi
         let batch = images.min(shape.batch - start);
         (start..start + batch, Convolution { batch, ..shape.clone() })
     };
-    let pieces = Vec::from_iter((0..shape.batch).step_by(images as usize).map(piece_at));
-    [pieces.first()?, pieces.last()?].iter().all(|(_, piece)| has_convolution(piece)).then_some(pieces)
+    let last_start = (shape.batch - 1) / images * images;
+    let is_supported = [0, last_start].into_iter().all(|start| has_convolution(&piece_at(start).1));
+    is_supported.then(|| (0..shape.batch).step_by(images as usize).map(piece_at).collect())
 }
 
 fn in_pieces(builder: &mut Builder, pieces: Vec<Piece>, operands: Operands) -> Result<Tensor> {
