@@ -60,6 +60,7 @@ RUN_ELSEWHERE = [
     ("docs/guides/text.md", "langchain", "tests/text/test_quick_start.py"),
     ("docs/reference/http.md", "curl", "tests/text/test_quick_start.py"),
     ("docs/guides/models.md", "torch.onnx.export", "tests/onnx/test_exports.py"),
+    ("docs/start/training.md", "loss", "tests/training/test_examples.py"),
     ("docs/guides/training.md", "loss", "tests/training/test_examples.py"),
     ("docs/start/lab.md", "import telegpu", "client/python/tests/test_docs.py"),
 ]

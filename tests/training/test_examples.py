@@ -25,10 +25,10 @@ def test_a_hub_model_is_fine_tuned(python):
     assert "trained on telegpu:0" in printed and last_number(printed) > 0.8
 
 
-@pytest.mark.parametrize("page", ["start", "guides"])
+@pytest.mark.parametrize("page", ["start/training.md", "guides/training.md"])
 def test_the_manual(python, page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page / "training.md").read_text(), re.DOTALL)
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
     printed = python("-c", "\n".join(blocks))
     # The guide's code checks its own loss.
-    assert last_number(printed) < 0.3 if page == "start" else "assert loss" in blocks[-1]
+    assert last_number(printed) < 0.3 if page.startswith("start") else "assert loss" in blocks[-1]

@@ -9,6 +9,7 @@ _Input: TypeAlias = tuple[str, str, Sequence[int | str]]
 
 __all__ = ["VERSION", "Call", "Connection", "Frozen", "Graph", "Handle", "Host", "Inspection", "Lease", "Models"]
 __all__ += ["Operation", "ServedModel", "Tape", "after_fork", "shut_down"]
+__all__ += ["Macro", "Macros", "contents_at", "hold", "replace_contents", "view_of"]
 
 VERSION: str
 
