@@ -468,15 +468,17 @@ def texts(batch, length):
     return torch.randint(100, (batch, length)), torch.arange(length) > torch.randint(1, length, (batch, 1))
 
 
-def test_a_transformer_at_several_sizes(gpu):
+def test_a_transformer_at_several_sizes(gpu, monkeypatch):
     model = Transformer().eval().requires_grad_(False)
     remote, exact = gpu.module(model), copy.deepcopy(model).double()
     for size in [(3, 12), (5, 7), (2, 32)]:
         ids, padding = texts(*size)
         with torch.no_grad():
             actual = remote(ids, padding)
-        # PyTorch's quick way gives other values for the padding.
-        assert_close(actual[~padding], exact(ids, padding).float()[~padding], atol=2e-5, rtol=1e-4)
+        # PyTorch's quick way would give other values for the padding.
+        with monkeypatch.context() as patch:
+            patch.setattr(torch.backends.mha, "get_fastpath_enabled", lambda: False)
+            assert_close(actual, exact(ids, padding).float(), atol=2e-5, rtol=1e-4)
 
 
 @pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
