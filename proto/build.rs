@@ -30,7 +30,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     }
     // Diagnostics are printed as JSON, with their enums as words. Findings are listed apart.
     let reported = "GetServerInfoResponse Library Device MemoryCounters CacheCounters StreamCounters Finding \
-                    MachineReport LibraryReport LibraryCopy Variable DeviceReport Telemetry Stage";
+                    MachineReport LibraryReport LibraryCopy Variable DeviceReport Telemetry Stage \
+                    UserUsage LeaseUsage";
     let mut generator = tonic_prost_build::configure()
         .build_transport(false)
         .bytes(".")

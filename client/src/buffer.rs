@@ -46,9 +46,10 @@ impl HostBuffer {
         &self.spec
     }
 
-    /// Says whether the device reaches this memory directly.
+    /// Says whether the device reaches this memory directly. It no longer does once the lease has lapsed, or the server
+    /// has restarted, and transfers then copy the bytes.
     pub fn is_shared(&self) -> bool {
-        matches!(self.memory, Memory::Shared(..))
+        matches!(&self.memory, Memory::Shared(region, lease) if lease.upgrade().is_some_and(|lease| lease.route.shares(&region.name)))
     }
 
     /// Returns the values' bytes, in row-major order and little-endian.

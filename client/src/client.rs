@@ -97,7 +97,16 @@ impl Client {
             let tensor = Tensor::upload_from(&lease, buffer)?;
             Ok(async { tensor.ready().await.map(|()| tensor) })
         };
-        lease.call(buffer.spec.bytes(), start).await
+        let was_shared = buffer.is_shared();
+        match lease.call(buffer.spec.bytes(), start).await {
+            // The lease has been dormant meanwhile, so the bytes must take another way.
+            Err(cause)
+                if cause.reason() == Reason::TransferIncomplete && was_shared && !buffer.is_shared() =>
+            {
+                lease.call(buffer.spec.bytes(), start).await
+            }
+            outcome => outcome,
+        }
     }
 
     /// Takes over the memory that a large result was downloaded into, so that it can be written without a copy.
@@ -199,8 +208,8 @@ impl Client {
         let old = self.lease();
         let Err(trouble) = old.check().await else { return Ok(()) };
         let new = Lease::open(old.route.connection.afresh()?, &self.0.options).await?;
-        // A server that was only paused answers again, and still has the old lease.
-        if new.terms.server_id == old.terms.server_id && old.check().await.is_ok() {
+        // A server that was only paused, or has restarted with its state, answers again and still has the old lease.
+        if new.server_name() == old.server_name() && old.check().await.is_ok() {
             return Ok(());
         }
         *self.0.lease.write() = new;
@@ -214,7 +223,7 @@ impl Client {
 
     /// Closes the lease now, for every clone, and drops its queued work. It also ends [healing](Self::healing).
     ///
-    /// A program that exits without this leaves its tensors on the device until the lease expires.
+    /// A program that exits without this leaves its tensors on the device until the lease lapses.
     pub async fn close(self) -> Result<()> {
         self.0.closings.send_replace(());
         self.lease().close().await

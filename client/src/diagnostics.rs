@@ -7,11 +7,13 @@ use telegpu_proto::v1::diagnostics_service_client::DiagnosticsServiceClient;
 use telegpu_proto::v1::usage_service_client::UsageServiceClient;
 pub use telegpu_proto::v1::{
     CacheCounters, Device, DeviceReport, Finding, GetServerInfoResponse as ServerInfo,
-    GetUsageResponse as Usage, LeaseUsage, Library, LibraryCopy, LibraryReport, MachineReport,
-    MemoryCounters, Severity, Stage, StreamCounters, Telemetry, UserUsage, Variable, Verdict,
+    GetUsageHistoryResponse as UsageHistory, GetUsageResponse as Usage, LeaseUsage, Library, LibraryCopy,
+    LibraryReport, MachineReport, MemoryCounters, Severity, Stage, StreamCounters, Telemetry, UsageTotal,
+    UserUsage, Variable, Verdict,
 };
 use telegpu_proto::v1::{
-    EndLeaseRequest, ExamineMachineRequest, GetServerInfoRequest, GetUsageRequest, ListDevicesRequest,
+    EndLeaseRequest, ExamineMachineRequest, GetServerInfoRequest, GetUsageHistoryRequest, GetUsageRequest,
+    ListDevicesRequest,
 };
 
 use crate::Connection;
@@ -50,6 +52,15 @@ impl Connection {
     pub async fn usage(&self) -> Result<Usage> {
         self.call(PATIENCE, GetUsageRequest {}, async |channel, request| {
             UsageServiceClient::new(channel).get_usage(request).await
+        })
+        .await
+    }
+
+    /// Returns what was used in the time `since`: by everybody for an admin, and otherwise by this user.
+    pub async fn usage_history(&self, since: Duration, by_hour: bool) -> Result<UsageHistory> {
+        let request = GetUsageHistoryRequest { since_seconds: since.as_secs(), by_hour };
+        self.call(PATIENCE, request, async |channel, request| {
+            UsageServiceClient::new(channel).get_usage_history(request).await
         })
         .await
     }

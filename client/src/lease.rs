@@ -24,6 +24,8 @@ use crate::{Connection, Options, stream};
 
 /// Tensors above this size travel in chunks on other connections, where they hold up no small command.
 const INLINE_BYTES: u64 = 4 << 20;
+/// The server's limit on the names of the host and the program.
+const MAX_NAME_BYTES: usize = 256;
 const WORKER_START: Duration = Duration::from_secs(120);
 /// Opening a lease is retried only if the server asks for a pause up to this. Whether to wait longer, as for
 /// a new worker, is for the caller to say.
@@ -69,18 +71,15 @@ impl Lease {
             device_index: options.device,
             own_kernels: options.own_kernels,
             max_reply_bytes: 0,
+            host: shortened(gethostname::gethostname().to_string_lossy().into_owned()),
+            program: shortened(options.program_name()),
+            label: options.label_text(),
         };
         let mut terms = ask_for_lease(&connection, request).await?;
         let connection = connection.for_server(&terms.server_id)?;
         let local_socket =
             terms.same_host.take().filter(|_| options.uses_same_host()).and_then(LocalSocket::accept);
-        let ring = match &local_socket {
-            Some(socket) => {
-                tokio::time::timeout(PATIENCE, socket.open_ring()).await.ok().and_then(Result::ok)
-            }
-            None => None,
-        };
-        let route = Route::new(connection, terms.lease_id.clone(), local_socket.filter(|_| ring.is_some()));
+        let route = Route::new(connection, terms.lease_id.clone());
         let (cancel, cancellations) = mpsc::unbounded_channel();
         let settings = Settings {
             max_message_bytes: terms.max_message_bytes,
@@ -90,8 +89,8 @@ impl Lease {
         };
         let waits = Waits::new(options.spin.unwrap_or_else(spin::default_limit));
         let commands = Commands::new(settings, cancel, waits, route.connection.tasks.clone());
-        if let Some(ring) = ring {
-            commands.use_ring(Arc::new(ring));
+        if let Some(socket) = local_socket {
+            route.enter_shared_memory(socket, &commands).await;
         }
         let (in_use, unused) = oneshot::channel();
         let time_to_live = Duration::from_millis(terms.time_to_live_ms);
@@ -115,6 +114,10 @@ impl Lease {
             ended,
             _in_use: in_use,
         }))
+    }
+
+    pub fn server_name(&self) -> Option<&str> {
+        self.terms.server_id.split('/').next()
     }
 
     pub fn new_handle(&self) -> u64 {
@@ -170,8 +173,8 @@ impl Lease {
                 Ok(renewal) if renewal.worker_unresponsive => {
                     refuse!(DeviceUnavailable, "the worker of {} does not respond", self.terms.device)
                 }
+                Err(cause) if self.commands.may_reconnect_after(&cause) => Err(cause.with_lease_lost(false)),
                 Err(cause) if cause.is_lease_lost() => Err(self.commands.end(cause)),
-                Err(cause) if cause.reason() == Reason::Unreachable => Err(cause),
                 // Any other refusal, as for too many open calls, shows that the server is there.
                 _ => Ok(()),
             }
@@ -193,6 +196,11 @@ impl Lease {
     }
 }
 
+fn shortened(mut name: String) -> String {
+    name.truncate(name.floor_char_boundary(MAX_NAME_BYTES));
+    name
+}
+
 /// Opens a lease, and retries after a short pause if the server asks for one. A server that drains behind a
 /// proxy does so, and the proxy then picks another.
 async fn ask_for_lease(connection: &Connection, request: OpenLeaseRequest) -> Result<OpenLeaseResponse> {
@@ -200,7 +208,7 @@ async fn ask_for_lease(connection: &Connection, request: OpenLeaseRequest) -> Re
     let start = Instant::now();
     let patience = if request.own_kernels { WORKER_START } else { PATIENCE };
     loop {
-        let answer = connection.patiently(patience, service.open_lease(request)).await;
+        let answer = connection.patiently(patience, service.open_lease(request.clone())).await;
         let refusal = answer.as_ref().err().filter(|error| error.reason() == Reason::DeviceUnavailable);
         match refusal.and_then(|error| error.retry_after()) {
             Some(pause) if pause <= SHORT_PAUSE && start.elapsed() < PATIENCE => {

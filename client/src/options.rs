@@ -19,6 +19,8 @@ pub struct Options {
     pub(crate) bound: Bound,
     pub(crate) spin: Option<Duration>,
     same_host: Option<bool>,
+    label: Option<String>,
+    program: Option<String>,
 }
 
 impl Options {
@@ -84,6 +86,28 @@ impl Options {
     pub fn same_host(mut self, is_used: bool) -> Self {
         self.same_host = Some(is_used);
         self
+    }
+
+    /// Says what the lease is for, in up to 256 bytes that `telegpu top` shows. The default is `TELEGPU_LABEL`.
+    pub fn label(mut self, label: impl Into<Option<String>>) -> Self {
+        self.label = label.into();
+        self
+    }
+
+    /// Sets the name of the program that `telegpu top` shows. The default is the name of this executable.
+    pub fn program(mut self, name: impl Into<String>) -> Self {
+        self.program = Some(name.into());
+        self
+    }
+
+    pub(crate) fn label_text(&self) -> String {
+        self.label.clone().or_else(|| std::env::var("TELEGPU_LABEL").ok()).unwrap_or_default()
+    }
+
+    /// The arguments are left out, since they may hold secrets.
+    pub(crate) fn program_name(&self) -> String {
+        let executable = || Some(std::env::current_exe().ok()?.file_name()?.to_string_lossy().into_owned());
+        self.program.clone().or_else(executable).unwrap_or_default()
     }
 
     pub(crate) fn uses_same_host(&self) -> bool {

@@ -18,8 +18,9 @@ use tonic::codegen::http::{self, HeaderValue, Method, Uri, Version};
 use tonic::{Request, Status};
 use tower::ServiceExt;
 
+use crate::commands::Commands;
 use crate::connection::{Channel, Connection, PATIENCE};
-use crate::same_host::LocalSocket;
+use crate::same_host::{LocalSocket, RegionName};
 
 /// What every call for one lease needs.
 #[derive(Clone)]
@@ -31,8 +32,8 @@ pub struct Route {
 }
 
 impl Route {
-    pub fn new(connection: Connection, lease_id: String, local_socket: Option<LocalSocket>) -> Self {
-        Self { connection, lease_id, local_socket: Arc::new(Mutex::new(local_socket)) }
+    pub fn new(connection: Connection, lease_id: String) -> Self {
+        Self { connection, lease_id, local_socket: Arc::default() }
     }
 
     pub fn request<T>(&self, message: T) -> Request<T> {
@@ -43,8 +44,21 @@ impl Route {
         self.local_socket.lock().clone()
     }
 
-    pub fn leave_shared_memory(&self) {
-        *self.local_socket.lock() = None;
+    /// Sends the lease's commands through a ring from now on, and says whether that worked.
+    pub async fn enter_shared_memory(&self, socket: LocalSocket, commands: &Commands) -> bool {
+        let Ok(Ok(ring)) = tokio::time::timeout(PATIENCE, socket.open_ring()).await else { return false };
+        *self.local_socket.lock() = Some(socket);
+        commands.use_ring(Arc::new(ring));
+        true
+    }
+
+    pub fn leave_shared_memory(&self) -> Option<LocalSocket> {
+        self.local_socket.lock().take()
+    }
+
+    /// Returns whether the server still shares this region, which it does not once the lease has been dormant.
+    pub fn shares(&self, region: &RegionName) -> bool {
+        self.local_socket.lock().as_ref() == Some(&region.socket)
     }
 
     /// Starts a call whose messages are framed by the caller, and whose answers are read without tonic's codec.

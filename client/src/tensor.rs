@@ -73,7 +73,15 @@ impl Tensor {
     pub(crate) fn upload_from(lease: &Arc<Lease>, buffer: &HostBuffer) -> Result<Self> {
         buffer.check_lease(lease)?;
         let (region, spec) = match &buffer.memory {
-            Memory::Shared(region, _) => (Origin::Region(region.number), buffer.spec.clone()),
+            Memory::Shared(region, _) if buffer.is_shared() => {
+                (Origin::Region(region.name.clone()), buffer.spec.clone())
+            }
+            Memory::Shared(..) => {
+                return Self::upload(
+                    lease,
+                    &HostTensor::from_bytes(buffer.spec.clone(), buffer.bytes().to_vec())?,
+                );
+            }
             Memory::Private(bytes) => {
                 return Self::upload(lease, &HostTensor::from_bytes(buffer.spec.clone(), lend(bytes))?);
             }
@@ -207,9 +215,10 @@ impl Tensor {
         let handle = self.0.handle;
         let size = buffer.spec.bytes();
         Ok(match buffer.memory {
-            Memory::Shared(ref region, _) => {
-                let ticket = lease.transfers.download_to_region(handle, size, region.number)?;
-                Pending::new(lease.clone(), ticket, async |_| Ok(buffer))
+            Memory::Shared(region, own) => {
+                let (ticket, region) = lease.transfers.download_to_region(handle, size, region)?;
+                let filled = |region| HostBuffer { spec: buffer.spec, memory: Memory::Shared(region, own) };
+                Pending::new(lease.clone(), ticket, async |_| region.await.map(filled))
             }
             Memory::Private(bytes) => {
                 let (ticket, bytes) =

@@ -79,4 +79,6 @@ pub struct KernelImage {
 pub struct CompiledKernel {
     pub image: KernelImage,
     pub parameters: Vec<Parameter>,
+    /// Whether its code declares a variable in the device's memory.
+    pub has_variables: bool,
 }

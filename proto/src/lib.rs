@@ -12,6 +12,7 @@ pub mod socket;
 mod trace;
 
 pub use convert::error::{error_from_status, grpc_code, refusal_in, status_from_error};
+pub use convert::tensor::{dtype, handle};
 pub use trace::TraceParent;
 
 /// The Open Inference Protocol.

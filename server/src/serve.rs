@@ -10,9 +10,11 @@ use clap::Args;
 use telegpu_front::auth::Users;
 use telegpu_front::{Monitor, Watched, tls::Tls};
 use telegpu_graph::{printable, say};
-use telegpu_runtime::settings::values;
+use telegpu_runtime::settings::{PARKING, values};
+use telegpu_runtime::state::StateFolder;
 use telegpu_serving::{Checked, check_folder};
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::time::Instant;
 
 use crate::config::{Access, Config, layers};
 use crate::logging::write_briefly;
@@ -36,6 +38,9 @@ pub struct Serve {
     /// How long work may go on after SIGTERM
     #[arg(long, value_name = "TIME", default_value = "25s", value_parser = values::time)]
     drain_time: Duration,
+    /// How long a stop may take after that, to write the leases to the state folder
+    #[arg(long, value_name = "TIME", default_value = "10m", value_parser = values::time, help_heading = PARKING)]
+    save_time: Duration,
     #[command(flatten)]
     pub settings: Config,
     #[command(flatten)]
@@ -89,6 +94,7 @@ impl Serve {
     pub fn check(self) -> Result<()> {
         self.access.users.clone().map(|path| Users::from_file(path, self.settings.limits)).transpose()?;
         self.access.tls_files().map(Tls::load).transpose()?;
+        self.settings.state.as_deref().map(StateFolder::check_version).transpose()?;
         writeln!(std::io::stdout(), "the settings, the users and the certificates load")?;
         let Some(folder) = self.required_models() else { return Ok(()) };
         let Checked { problems, notes } =
@@ -131,28 +137,58 @@ impl Serve {
         write_briefly(move || drop(std::io::stdout().write_all(ready.as_bytes())));
         service_manager::ready(&server);
 
-        let drain = async {
-            loop {
-                tokio::select! {
-                    _ = terminate.recv() => break,
-                    _ = hang_up.recv() => reload(&server, &mut config_file).await,
-                }
-            }
-            service_manager::stopping("draining");
-            tracing::info!("draining for up to {:?}", self.drain_time);
+        let is_patient = loop {
             tokio::select! {
-                _ = terminate.recv() => {}
-                () = server.drain(self.drain_time) => {}
+                _ = interrupt.recv() => break false,
+                _ = terminate.recv() => break true,
+                _ = hang_up.recv() => reload(&server, &mut config_file).await,
             }
         };
-        tokio::select! {
-            _ = interrupt.recv() => {}
-            () = drain => {}
-        }
+        let mut next_signal = async || {
+            tokio::select! {
+                _ = interrupt.recv() => {}
+                _ = terminate.recv() => {}
+            }
+        };
+        wind_down(&server, is_patient, self.drain_time, self.save_time, &mut next_signal).await;
         tracing::info!("stopping");
         service_manager::stopping("ending the leases");
         server.stop().await;
         Ok(())
+    }
+}
+
+/// Lets the work end if the stop `is_patient`, and saves the leases in any case. A further signal ends the patience, and
+/// one that comes while the leases are being saved ends that too.
+async fn wind_down(
+    server: &Server,
+    mut is_patient: bool,
+    drain_time: Duration,
+    save_time: Duration,
+    next_signal: &mut impl AsyncFnMut(),
+) {
+    let work_ends = Instant::now() + drain_time;
+    if is_patient {
+        service_manager::stopping("draining");
+        tracing::info!("draining for up to {drain_time:?}");
+        is_patient = tokio::select! {
+            () = next_signal() => false,
+            () = server.let_leases_finish(drain_time) => true,
+        };
+    }
+    if server.keeps_leases {
+        service_manager::stopping("saving the leases");
+        tracing::info!("saving the leases; another signal would lose those that are not saved yet");
+        is_patient &= tokio::select! {
+            () = next_signal() => false,
+            () = server.save_leases(work_ends, save_time) => true,
+        };
+    }
+    if is_patient {
+        tokio::select! {
+            () = next_signal() => {}
+            () = server.let_calls_finish(work_ends, drain_time) => {}
+        }
     }
 }
 

@@ -8,6 +8,8 @@ use anyhow::{Context, Result};
 use telegpu_front::auth::Users;
 use telegpu_front::{Front, Listeners, LocalSocket, Port, Reload, bind, tls::Tls};
 use telegpu_runtime::leases::Leases;
+use telegpu_runtime::parking::Parking;
+use telegpu_runtime::state::{StateFolder, UsageHistory};
 use telegpu_runtime::users::Quotas;
 use telegpu_serving::Models;
 use tokio::time::{Instant, sleep, sleep_until, timeout_at};
@@ -23,12 +25,19 @@ const RELOAD_PERIOD: Duration = Duration::from_millis(100);
 const QUIET: Duration = Duration::from_secs(1);
 /// Busy leases keep the port open for this share of the drain at most.
 const SHARE_FOR_LEASES: f64 = 0.8;
+/// A lease that is saved loses nothing, so only a short job is worth waiting for.
+const WAIT_BEFORE_SAVING: Duration = Duration::from_secs(3);
+const SAMPLE_PERIOD: Duration = Duration::from_secs(1);
+/// A crash loses the usage of at most this many samples.
+const SAMPLES_PER_WRITE: u32 = 10;
 const DRAIN_PERIOD: Duration = Duration::from_millis(25);
 
 pub struct Server {
     pub address: SocketAddr,
     pub front: Arc<Front>,
     port: Port,
+    /// Whether it has a state folder, in which leases outlive it.
+    pub keeps_leases: bool,
     _owner_token: Option<OwnerToken>,
 }
 
@@ -38,6 +47,8 @@ impl Server {
         let listed_users =
             access.users.clone().map(|path| Users::from_file(path, config.limits)).transpose()?;
         let tls = access.tls_files().map(Tls::load).transpose()?;
+        let folder = config.state.as_deref().map(StateFolder::open).transpose()?;
+        let usage = UsageHistory::open(folder.as_deref())?;
         let listener = bind(address, "--listen")?;
         let address = listener.local_addr()?;
         let owner_token = (listed_users.is_none() && !access.insecure).then(|| OwnerToken::create(address));
@@ -49,21 +60,27 @@ impl Server {
             .unzip();
         let mut diagnosis = doctor::choose_backend(&config).await?;
         let supervisor = Arc::new(devices::start(&config, &mut diagnosis, &users.server).await?);
+        let budget = config.limits.park_memory.unwrap_or_else(|| telegpu_cpu::machine_bytes() / 2);
+        let parking = Parking::new(&supervisor, &users.server.book, config.limits, budget, folder);
         let models = Models::start(
             config.models.clone(),
             config.allow_failed_models,
             config.limits,
             &supervisor,
+            &parking,
             &users.server,
         )
         .await?;
         let compiler = ChildCompiler { limits: config.limits, libraries: diagnosis.selection() };
+        let leases = Leases::new(config.limits, Box::new(compiler), supervisor.clone(), parking);
+        leases.load(&users.all()).context("cannot list the leases in the state folder")?;
         let examiner = Examiner::new(config.libraries.survey_options());
         let front = Arc::new(Front {
             id: format!("{}/{:016x}", config.proxy.server_name(), rand::random::<u64>()),
             drain_notice: config.proxy.drain_notice,
             limits: config.limits,
-            leases: Leases::new(config.limits, Box::new(compiler)),
+            leases,
+            usage,
             doctor: Box::new(ServerDoctor { diagnosis, examiner, supervisor: supervisor.clone() }),
             models,
             supervisor,
@@ -75,19 +92,33 @@ impl Server {
             Listeners { tcp: listener, local, threads: config.tuning.threads(), spin: config.tuning.spin() };
         let port = telegpu_front::serve(&front, listeners).await?;
         tokio::spawn(keep_reloading(front.clone()));
-        Ok(Self { address, front, port, _owner_token: owner_token })
+        tokio::spawn(keep_counting_usage(front.clone()));
+        Ok(Self { address, front, port, keeps_leases: config.state.is_some(), _owner_token: owner_token })
     }
 
-    /// Reports "not ready", opens no more leases, and lets the work die down within `limit`.
-    ///
-    /// A lease needs new calls and connections, so the port stays open while any is busy. Then callers are told to go
-    /// elsewhere, early enough for the calls that they have begun.
-    pub async fn drain(&self, limit: Duration) {
+    /// Reports "not ready", opens no more leases, and lets the leases' work die down. They need new calls and connections,
+    /// so the port stays open.
+    pub async fn let_leases_finish(&self, limit: Duration) {
         let start = Instant::now();
         self.front.supervisor.draining.cancel();
         sleep(self.front.drain_notice).await;
-        let _ = timeout_at(start + limit.mul_f64(SHARE_FOR_LEASES), self.leases_are_quiet()).await;
-        let end = (start + limit).max(Instant::now() + QUIET.min(limit));
+        let share = limit.mul_f64(SHARE_FOR_LEASES);
+        let time = if self.keeps_leases { share.min(WAIT_BEFORE_SAVING) } else { share };
+        let _ = timeout_at(start + time, self.leases_are_quiet()).await;
+    }
+
+    /// Puts every lease into the state folder. Their commands may run until `work_ends`, and the rest may take `limit`.
+    pub async fn save_leases(&self, work_ends: Instant, limit: Duration) {
+        self.front.supervisor.draining.cancel();
+        let saving = self.front.leases.save_all(work_ends);
+        if timeout_at(work_ends.max(Instant::now()) + limit, saving).await.is_err() {
+            self.front.leases.give_up_unsaved(&format!("that took more than {limit:?} (--save-time)")).await;
+        }
+    }
+
+    /// Tells callers to go elsewhere, and waits for the calls that they have begun, until `end` or for a moment more.
+    pub async fn let_calls_finish(&self, end: Instant, limit: Duration) {
+        let end = end.max(Instant::now() + QUIET.min(limit));
         tokio::select! {
             () = sleep_until(end) => {}
             () = self.calls_are_quiet() => {}
@@ -123,8 +154,13 @@ impl Server {
         self.front.users.all().iter().any(|user| amount(&user.quotas) > 0)
     }
 
-    /// Ends every lease, and waits for the workers to leave and for the callers to be told.
+    /// Ends every lease that is not saved, and waits for the workers to leave and for the callers to be told.
     pub async fn stop(self) {
+        if self.keeps_leases {
+            self.front.leases.give_up_unsaved("it was told to stop at once").await;
+        }
+        self.front.usage.sample(self.front.users.all());
+        drop(self.front.usage.write().await);
         self.front.supervisor.stop().await;
         let start = Instant::now();
         while self.any_user_has(|quotas| quotas.calls.used()) && start.elapsed() < QUIET {
@@ -139,5 +175,16 @@ async fn keep_reloading(front: Arc<Front>) {
     loop {
         sleep(RELOAD_PERIOD).await;
         front.reload(Reload::WhenDue);
+    }
+}
+
+/// A failure to write is logged where it happens, and the next write makes up for it.
+async fn keep_counting_usage(front: Arc<Front>) {
+    loop {
+        for _ in 0..SAMPLES_PER_WRITE {
+            sleep(SAMPLE_PERIOD).await;
+            front.usage.sample(front.users.all());
+        }
+        drop(front.usage.write().await);
     }
 }

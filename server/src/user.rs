@@ -15,7 +15,7 @@ use toml_edit::{DocumentMut, Item, Table, TableLike, Value};
 
 use crate::config::{Readers, lock_folder, write_whole};
 
-/// The value of `--memory` that removes a user's own quota, so that the server's default applies.
+/// The value of `--memory` or `--disk` that removes a user's own quota, so that the server's default applies.
 const DEFAULT: &str = "default";
 
 #[derive(Subcommand)]
@@ -55,8 +55,11 @@ pub struct UsersFile {
 #[derive(Args)]
 struct Settings {
     /// Their device memory, over all devices, or `default` for the server's --max-user-memory
-    #[arg(long, value_name = "SIZE", value_parser = memory)]
+    #[arg(long, value_name = "SIZE", value_parser = quota)]
     memory: Option<String>,
+    /// Their tensors in the state folder, or `default` for the server's --max-user-disk
+    #[arg(long, value_name = "SIZE", value_parser = quota)]
+    disk: Option<String>,
     /// Their share of a busy device's time, beside users of weight 1
     #[arg(long, value_name = "N", value_parser = values::weight)]
     weight: Option<f64>,
@@ -86,7 +89,7 @@ pub struct Add {
 
 #[derive(Args)]
 #[command(group = ArgGroup::new("changes").required(true).multiple(true)
-    .args(["memory", "weight", "admin", "own_kernels", "no_admin", "no_own_kernels"]))]
+    .args(["memory", "disk", "weight", "admin", "own_kernels", "no_admin", "no_own_kernels"]))]
 pub struct Set {
     name: String,
     #[command(flatten)]
@@ -101,7 +104,7 @@ pub struct Set {
     no_own_kernels: bool,
 }
 
-fn memory(text: &str) -> Result<String, String> {
+fn quota(text: &str) -> Result<String, String> {
     if text != DEFAULT {
         values::size(text)?;
     }
@@ -118,10 +121,12 @@ impl Settings {
         if let Some(weight) = self.weight {
             put(user, "weight", weight);
         }
-        match self.memory.as_deref() {
-            Some(DEFAULT) => drop(user.remove("memory")),
-            Some(memory) => put(user, "memory", memory),
-            None => {}
+        for (key, quota) in [("memory", &self.memory), ("disk", &self.disk)] {
+            match quota.as_deref() {
+                Some(DEFAULT) => drop(user.remove(key)),
+                Some(size) => put(user, key, size),
+                None => {}
+            }
         }
     }
 }

@@ -28,6 +28,9 @@ pub const EXAMPLES: &[&str] = &[
     "login gpu-box:7171 --ca ca.pem",
     "logout",
     "top",
+    "top --json",
+    "usage --since 30d",
+    "usage --hourly --csv",
     "lease end 12",
     "completions bash > ~/.local/share/bash-completion/completions/telegpu",
 ];

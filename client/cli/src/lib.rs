@@ -12,6 +12,7 @@ mod remote;
 mod signals;
 mod text;
 mod top;
+mod usage;
 
 use std::io::ErrorKind;
 use std::process::ExitCode;
@@ -58,8 +59,10 @@ enum Command {
     Login(login::Arguments),
     /// Forget a server's saved login
     Logout(login::Logout),
-    /// Show devices, users and queues: live on a terminal, else once
-    Top,
+    /// Show devices, users and leases: live on a terminal, else once
+    Top(top::Arguments),
+    /// Show what each user has used of the devices
+    Usage(usage::Arguments),
     /// Act on a lease that `top` shows
     #[command(subcommand)]
     Lease(top::LeaseCommand),
@@ -97,7 +100,8 @@ fn run(Cli { command, remote }: Cli) -> Result<()> {
             Command::Login(arguments) => login::login(&remote, arguments).await,
             Command::Logout(arguments) => login::logout(&remote, arguments),
             Command::Completions(completions) => Ok(completions.print(Cli::command())?),
-            Command::Top => top::run(&remote).await,
+            Command::Top(arguments) => top::run(&remote, arguments).await,
+            Command::Usage(arguments) => usage::run(&remote, arguments).await,
             Command::Lease(command) => top::lease(&remote, command).await,
         }
     })

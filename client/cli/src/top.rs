@@ -4,15 +4,22 @@ use std::io::Write;
 use std::time::Duration;
 
 use anyhow::Result;
-use clap::Subcommand;
+use clap::{Args, Subcommand};
 use console::Term;
 use telegpu_graph::{printable, say};
-use telegpu_reports::{UsageSample, usage_tables};
+use telegpu_reports::{UsageSample, usage_json, usage_tables};
 
 use crate::remote::Remote;
 
 const FIRST_PERIOD: Duration = Duration::from_millis(250);
 const PERIOD: Duration = Duration::from_secs(1);
+
+#[derive(Args)]
+pub struct Arguments {
+    /// Print one sample as JSON
+    #[arg(long)]
+    json: bool,
+}
 
 #[derive(Subcommand)]
 pub enum LeaseCommand {
@@ -26,11 +33,15 @@ pub async fn lease(remote: &Remote, LeaseCommand::End { number }: LeaseCommand) 
     Ok(())
 }
 
-pub async fn run(remote: &Remote) -> Result<()> {
+pub async fn run(remote: &Remote, Arguments { json }: Arguments) -> Result<()> {
     let connection = remote.connection()?;
     let terminal = Term::stdout();
     let mut earlier = UsageSample::take(&connection, remote.device).await?;
     tokio::time::sleep(FIRST_PERIOD).await;
+    if json {
+        let sample = UsageSample::take(&connection, remote.device).await?;
+        return Ok(writeln!(std::io::stdout(), "{:#}", usage_json(&earlier, &sample))?);
+    }
     loop {
         let lines = match UsageSample::take(&connection, remote.device).await {
             Ok(sample) => {

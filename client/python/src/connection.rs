@@ -62,9 +62,11 @@ impl Connection {
         device: Option<u32>,
         own_kernels: bool,
         same_host: Option<bool>,
+        label: Option<String>,
+        program: String,
     ) -> Result<Lease> {
         let (_, engine) = self.connection.get()?;
-        let options = self.options(device, same_host).own_kernels(own_kernels);
+        let options = self.options(device, same_host).own_kernels(own_kernels).label(label).program(program);
         let client = engine.wait(py, options.connect(&self.login.server))?;
         engine.watch_lease(&client);
         Ok(Lease::new(client, Manner::Arrays, engine))

@@ -141,7 +141,7 @@ def test_an_idle_program_keeps_its_lease(backend):
 
 
 def test_queued_work_goes_out_while_python_does_something_else(backend):
-    with telegpu.local(backend, flags=["--device-memory", "256MiB", "--lease-ttl", "1h"]) as gpu:
+    with telegpu.local(backend, flags=["--device-memory", "256MiB", "--lease-ttl", "1h", "--park-memory", "0"]) as gpu:
         other = telegpu.connect(gpu.address, token=gpu.server.token)
 
         def has_room():

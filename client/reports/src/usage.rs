@@ -2,8 +2,9 @@
 
 use std::time::{Duration, Instant};
 
+use serde_json::{Value, json};
 use telegpu_client::Connection;
-use telegpu_client::diagnostics::{Device, Usage};
+use telegpu_client::diagnostics::{Device, LeaseUsage, Usage, UserUsage};
 use telegpu_graph::{Size, printable};
 
 use crate::table::table;
@@ -38,10 +39,7 @@ pub fn usage_tables(address: &str, earlier: &UsageSample, now: &UsageSample) -> 
             .collect()
     });
     let users = now.usage.users.iter().map(|user| {
-        let before =
-            earlier.usage.users.iter().find(|old| old.name == user.name).map_or(0, |old| old.device_time_ns);
-        let share = Duration::from_nanos(user.device_time_ns.saturating_sub(before))
-            .div_duration_f64(now.taken - earlier.taken);
+        let share = device_share(user, earlier, now);
         let quota = user.memory_quota_bytes.map_or(String::new(), |quota| format!(" of {}", Size(quota)));
         vec![
             user.name.clone(),
@@ -49,6 +47,7 @@ pub fn usage_tables(address: &str, earlier: &UsageSample, now: &UsageSample) -> 
             format!("{:.0}%", 100.0 * share),
             format!("{:.1} s", user.device_time_ns as f64 / 1e9),
             format!("{}{quota}", Size(user.memory_bytes)),
+            Size(user.parked_bytes).to_string(),
             user.leases.to_string(),
             user.queued_commands.to_string(),
         ]
@@ -65,15 +64,53 @@ pub fn usage_tables(address: &str, earlier: &UsageSample, now: &UsageSample) -> 
             queued,
             age(lease.age_ms),
             age(lease.idle_ms),
+            state(lease).to_owned(),
+            lease.host.clone(),
+            lease.program.clone(),
+            lease.label.clone(),
         ]
     });
     [
         vec![printable(&format!("{address}, as {}", now.usage.caller))],
         table(["DEVICE", "NAME", "STATE", "MEMORY", "LEASES", "QUEUED", "RESTARTS"], devices),
-        table(["USER", "WEIGHT", "DEVICE NOW", "IN ALL", "MEMORY", "LEASES", "QUEUED"], users),
-        table(["LEASE", "USER", "DEVICE", "TENSORS", "QUEUED", "AGE", "IDLE"], leases),
+        table(["USER", "WEIGHT", "DEVICE NOW", "IN ALL", "MEMORY", "PARKED", "LEASES", "QUEUED"], users),
+        table(
+            [
+                "LEASE", "USER", "DEVICE", "TENSORS", "QUEUED", "AGE", "IDLE", "STATE", "HOST", "PROGRAM",
+                "LABEL",
+            ],
+            leases,
+        ),
     ]
     .join(&String::new())
+}
+
+/// Gives the same as JSON.
+pub fn usage_json(earlier: &UsageSample, now: &UsageSample) -> Value {
+    let users = now.usage.users.iter().map(|user| {
+        let mut fields = json!(user);
+        fields["device_share"] = device_share(user, earlier, now).into();
+        fields
+    });
+    json!({"caller": now.usage.caller, "devices": now.devices, "users": Vec::from_iter(users), "leases": now.usage.leases})
+}
+
+fn device_share(user: &UserUsage, earlier: &UsageSample, now: &UsageSample) -> f64 {
+    let before =
+        earlier.usage.users.iter().find(|old| old.name == user.name).map_or(0, |old| old.device_time_ns);
+    Duration::from_nanos(user.device_time_ns.saturating_sub(before))
+        .div_duration_f64(now.taken - earlier.taken)
+}
+
+fn state(lease: &LeaseUsage) -> &'static str {
+    match lease {
+        LeaseUsage { waits_for_memory: true, .. } => "waiting",
+        LeaseUsage { saved: true, .. } => "saved",
+        LeaseUsage { lapsed: true, .. } => "lapsed",
+        LeaseUsage { parked_bytes: 0, .. } => "on device",
+        _ if lease.parked_bytes < lease.tensor_bytes => "partly parked",
+        _ => "parked",
+    }
 }
 
 fn age(milliseconds: u64) -> String {

@@ -54,9 +54,12 @@ impl Commands {
 
 /// These are for a shared ring.
 impl Commands {
-    /// Call it before any command is submitted. The ring is used until it breaks, or until a [`rewind`](Self::rewind).
+    /// Starts over with every unanswered command. The ring is used until it breaks, or until a [`rewind`](Self::rewind).
     pub fn use_ring(&self, ring: Arc<Ring>) {
-        self.state.lock().ring = Some(ring);
+        let mut state = self.state.lock();
+        state.queue.rewind(None);
+        state.call += 1;
+        state.ring = Some(ring).filter(|_| state.ending.is_none());
     }
 
     pub fn ring(&self) -> Option<Arc<Ring>> {

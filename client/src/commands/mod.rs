@@ -243,7 +243,17 @@ impl Commands {
     }
 
     pub fn note_server_is_back(&self) {
-        self.state.lock().outage = None;
+        let mut state = self.state.lock();
+        state.outage = None;
+        state.restart_notice = None;
+    }
+
+    pub fn may_reconnect_after(&self, failure: &Error) -> bool {
+        self.state.lock().may_reconnect_after(failure)
+    }
+
+    pub fn awaits_restart(&self) -> bool {
+        self.state.lock().awaits_restart()
     }
 
     /// Fails every command, now and from now on. Of several causes, it keeps and returns the first.

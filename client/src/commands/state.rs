@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::task::Waker;
+use std::time::{Duration, Instant};
 
 use telegpu_graph::{Error, Reason, Result};
 use telegpu_proto::command::Reply;
@@ -13,6 +14,9 @@ use super::queue::Queue;
 use super::ticket::WeakTicket;
 use crate::same_host::Ring;
 use crate::spin::Waits;
+
+/// How long callers wait for a server that has said that it is restarting. Loading its models can take minutes.
+const RESTART_PATIENCE: Duration = Duration::from_secs(600);
 
 #[derive(Default)]
 pub(super) struct State {
@@ -28,6 +32,8 @@ pub(super) struct State {
     pub ending: Option<Error>,
     /// This is set while the server has been away for so long that nobody waits for it any more.
     pub outage: Option<Error>,
+    /// When the server last said that it is restarting, unless it has been back since.
+    pub restart_notice: Option<Instant>,
     /// Each of these waits for every answer up to its position.
     pub drains: Vec<(u64, oneshot::Sender<Result<()>>)>,
     /// While this is there, it collects the commands that leave something on the device.
@@ -74,13 +80,31 @@ impl State {
         }
     }
 
+    /// Returns whether the lease may outlive this failure of one of its calls, and takes note if it tells of a restart.
+    pub fn may_reconnect_after(&mut self, failure: &Error) -> bool {
+        let has_hint = failure.retry_after().is_some();
+        match failure.reason() {
+            Reason::Unreachable if has_hint => self.restart_notice = Some(Instant::now()),
+            // Only this client knows the lease, so what fences it is one of its own calls, arriving late.
+            Reason::Unreachable | Reason::StreamFenced => {}
+            // A proxy hands the calls for a server that is down to another one.
+            Reason::LeaseNotFound if has_hint && self.awaits_restart() => {}
+            _ => return false,
+        }
+        true
+    }
+
+    pub fn awaits_restart(&self) -> bool {
+        self.restart_notice.is_some_and(|heard| heard.elapsed() < RESTART_PATIENCE)
+    }
+
     pub fn exchange(&mut self, waits: &Waits) -> bool {
         while let Some(reply) = self.ring.as_ref().and_then(|ring| ring.receive().transpose()) {
             match reply {
                 Ok(ExecuteResponse { sequence: 0, outcome: Some(Outcome::Error(cause)) }) => {
-                    // As over gRPC, being fenced only means attaching again.
-                    if cause.reason != Reason::StreamFenced.name() {
-                        self.end(cause.into());
+                    let cause = Error::from(cause);
+                    if !self.may_reconnect_after(&cause) {
+                        self.end(cause);
                     }
                     self.leave_ring();
                 }

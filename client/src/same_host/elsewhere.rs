@@ -6,13 +6,19 @@ use std::io;
 use telegpu_graph::Result;
 use telegpu_proto::v1::{ExecuteResponse, SameHostOffer};
 
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub enum LocalSocket {}
 
 pub enum Ring {}
 
-pub struct SharedRegion {
+#[derive(Clone)]
+pub struct RegionName {
     pub number: u64,
+    pub socket: LocalSocket,
+}
+
+pub struct SharedRegion {
+    pub name: RegionName,
     pub memory: Box<[u8]>,
 }
 

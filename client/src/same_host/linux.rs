@@ -22,7 +22,7 @@ pub use telegpu_shm::prefer_huge_pages;
 const PINNING_A_GIB: Duration = Duration::from_secs(30);
 
 /// The Unix socket of a server on this machine, with the ticket for one lease.
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub struct LocalSocket(SameHostOffer);
 
 /// The shared memory that carries a lease's commands and replies.
@@ -31,9 +31,16 @@ pub struct Ring {
     watcher: RingWatcher,
 }
 
+/// A region's number, with the socket that it came through.
+#[derive(Clone)]
+pub struct RegionName {
+    pub number: u64,
+    pub socket: LocalSocket,
+}
+
 /// Pinned memory that the device reaches by itself.
 pub struct SharedRegion {
-    pub number: u64,
+    pub name: RegionName,
     pub memory: Exclusive,
     /// The server keeps the region for as long as this socket is open.
     _socket: std::os::unix::net::UnixStream,
@@ -78,7 +85,8 @@ impl LocalSocket {
         let memory = tokio::task::spawn_blocking(populate).await.map_err(|error| lost(error.into()))?;
         socket.write_u8(0).await.map_err(lost)?;
         answer(&mut socket).await?;
-        Ok(SharedRegion { number, memory, _socket: socket.into_std().map_err(lost)? })
+        let name = RegionName { number, socket: self.clone() };
+        Ok(SharedRegion { name, memory, _socket: socket.into_std().map_err(lost)? })
     }
 
     async fn ask(&self, region_bytes: u64) -> Result<(UnixStream, u64, Region)> {

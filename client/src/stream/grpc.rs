@@ -5,24 +5,36 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use telegpu_graph::{Error, Reason, Result};
+use telegpu_graph::{Error, Result};
 use telegpu_proto::chunks::{EXECUTE_PATH, Reader};
 use telegpu_proto::codec::decode_shared;
 
 use crate::commands::Commands;
 use crate::connection::PATIENCE;
 use crate::route::Route;
+use crate::same_host::LocalSocket;
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(20);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
-/// Returns when the lease is over, with the cause. Only the server can say so, since it keeps a lapsed lease for a long time.
-pub async fn carry(route: &Route, commands: &Arc<Commands>) -> Error {
+/// Returns the cause when the lease is over. Only the server can say so, since it keeps a lapsed lease for a long time.
+///
+/// A lease that went through shared memory with the `former` socket takes that way again if it has been dormant since,
+/// and this then returns `Ok`.
+pub async fn carry(route: &Route, commands: &Arc<Commands>, mut former: Option<LocalSocket>) -> Result<()> {
     let mut last_contact = Instant::now();
     let mut pause = SHORTEST_PAUSE;
     let mut is_away = false;
     loop {
-        let cause = match attach(route, commands).await {
+        let attached = match new_offer(route, commands, &mut former).await {
+            Ok(Some(socket)) if route.enter_shared_memory(socket.clone(), commands).await => {
+                commands.note_server_is_back();
+                return Ok(());
+            }
+            Ok(_) => attach(route, commands).await,
+            Err(cause) => Err(cause),
+        };
+        let cause = match attached {
             Ok(replies) => {
                 if std::mem::take(&mut is_away) {
                     tracing::info!("the connection is back, and the lease goes on");
@@ -39,25 +51,38 @@ pub async fn carry(route: &Route, commands: &Arc<Commands>) -> Error {
             }
             Err(cause) => cause,
         };
-        // Only this client knows the lease, so what fences it is one of its own calls, arriving late.
-        if !matches!(cause.reason(), Reason::Unreachable | Reason::StreamFenced)
-            || commands.ending().is_some()
-        {
-            return cause;
+        if !commands.may_reconnect_after(&cause) || commands.ending().is_some() {
+            return Err(cause);
         }
         if !std::mem::replace(&mut is_away, true) {
             tracing::warn!(error = %cause, "the connection is lost; reconnecting");
         }
         // Callers get their error soon, but the tensors are not given up while the lease may be alive.
-        if last_contact.elapsed() > PATIENCE {
+        if last_contact.elapsed() > PATIENCE && !commands.awaits_restart() {
             commands.give_up_waiting(&cause);
         }
         tokio::time::sleep(pause).await;
-        if let Some(cause) = commands.ending() {
-            return cause;
-        }
+        commands.ending().map_or(Ok(()), Err)?;
         pause = LONGEST_PAUSE.min(2 * pause);
     }
+}
+
+/// Asks for the way through shared memory, until the server has answered once. The former socket's own offer is of no
+/// use, since its ring broke for a cause that only gRPC can tell.
+async fn new_offer(
+    route: &Route,
+    commands: &Commands,
+    former: &mut Option<LocalSocket>,
+) -> Result<Option<LocalSocket>> {
+    if former.is_none() {
+        return Ok(None);
+    }
+    let offer = match route.renew().await {
+        Err(cause) if commands.may_reconnect_after(&cause) => return Err(cause),
+        renewal => renewal.ok().and_then(|renewal| renewal.same_host),
+    };
+    let former = former.take();
+    Ok(offer.and_then(LocalSocket::accept).filter(|socket| Some(socket) != former.as_ref()))
 }
 
 async fn attach(route: &Route, commands: &Arc<Commands>) -> Result<Reader> {

@@ -10,27 +10,33 @@ use tracing::Instrument;
 
 use crate::commands::Commands;
 use crate::route::Route;
-use crate::same_host::Ring;
+use crate::same_host::{LocalSocket, Ring};
 
 /// Returns when the lease is over.
 pub async fn carry(route: Route, commands: Arc<Commands>) {
     // Polling is a task of its own, so that each round polls nothing else. It ends with the set.
     let mut polling = JoinSet::new();
     polling.spawn(poll_for_replies(commands.clone()));
-    if let Some(ring) = commands.ring() {
-        tokio::select! {
-            biased;
-            () = ring.drive(poll_fn(|context| commands.poll_ring(context))) => {}
-            _ = route.silence() => {}
+    while commands.ending().is_none() {
+        if let Some(ring) = commands.ring() {
+            tokio::select! {
+                biased;
+                () = ring.drive(poll_fn(|context| commands.poll_ring(context))) => {}
+                _ = route.silence() => {}
+            }
+        }
+        // Whatever ended the ring, gRPC either goes on or gives the cause.
+        let former = route.leave_shared_memory();
+        let over_grpc = carry_over_grpc(route.clone(), commands.clone(), former).in_current_span();
+        if commands.ending().is_some() || route.connection.tasks.adopt(over_grpc).await.is_none() {
+            return;
         }
     }
-    // Whatever ended the ring, gRPC either goes on or gives the cause.
-    route.leave_shared_memory();
-    if commands.ending().is_none() {
-        let tasks = route.connection.tasks.clone();
-        tasks
-            .adopt(async move { drop(commands.end(grpc::carry(&route, &commands).await)) }.in_current_span())
-            .await;
+}
+
+async fn carry_over_grpc(route: Route, commands: Arc<Commands>, former: Option<LocalSocket>) {
+    if let Err(cause) = grpc::carry(&route, &commands, former).await {
+        commands.end(cause);
     }
 }
 

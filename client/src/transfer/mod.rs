@@ -3,6 +3,7 @@
 mod context;
 mod network;
 mod recycler;
+mod retry;
 mod shared;
 mod stripe;
 mod striping;
@@ -24,6 +25,7 @@ pub use recycler::DownloadedBytes;
 
 use crate::commands::{Commands, Purpose, Ticket};
 use crate::route::Route;
+use crate::same_host::{RegionName, SharedRegion};
 use context::{TransferContext, interrupted};
 use stripe::Stripe;
 use striping::{Reader, Writer, stripes};
@@ -45,8 +47,8 @@ pub struct Progress {
 pub(crate) enum Origin {
     Bytes(Bytes),
     Reader(Reader),
-    /// The bytes are the whole of the shared region with this number.
-    Region(u64),
+    /// The bytes are the whole of this shared region.
+    Region(RegionName),
 }
 
 /// Transfers start in the order of their commands, so the oldest never waits for a later one.
@@ -93,7 +95,13 @@ impl Transfers {
         self.enqueue(&self.uploads, Kind::BeginUpload(begin), purpose, size, async move |context, command| {
             let reader: Reader = match origin {
                 Origin::Region(region) => {
-                    return context.copy_whole_region(command.sequence(), region, size, false).await;
+                    let is_copied =
+                        context.copy_whole_region(command.sequence(), &region, size, false).await?;
+                    return if is_copied {
+                        Ok(())
+                    } else {
+                        Err(interrupted("its buffer is no longer shared"))
+                    };
                 }
                 Origin::Bytes(bytes) => Arc::new(move |range| Ok(bytes.slice(range))),
                 Origin::Reader(reader) => reader,
@@ -156,16 +164,28 @@ impl Transfers {
         self.context.recycler.reclaim(bytes)
     }
 
-    pub fn download_to_region(&self, handle: u64, size: u64, region: u64) -> Result<Ticket> {
-        self.enqueue(
-            &self.downloads,
-            Kind::BeginDownload(BeginDownload { handle, elements: None }),
-            Purpose::Call,
-            size,
-            async move |context, command| {
-                context.copy_whole_region(command.sequence(), region, size, true).await
-            },
-        )
+    /// The future gives the region back, filled, once the ticket has succeeded.
+    pub fn download_to_region(
+        &self,
+        handle: u64,
+        size: u64,
+        mut region: SharedRegion,
+    ) -> Result<(Ticket, impl Future<Output = Result<SharedRegion>> + use<>)> {
+        let (deliver, delivered) = oneshot::channel();
+        let begin = Kind::BeginDownload(BeginDownload { handle, elements: None });
+        let ticket =
+            self.enqueue(&self.downloads, begin, Purpose::Call, size, async move |context, command| {
+                let fill = async {
+                    if !context.copy_whole_region(command.sequence(), &region.name, size, true).await? {
+                        region.memory.as_mut().copy_from_slice(&context.fill(&command, size, None).await?);
+                    }
+                    Ok(())
+                };
+                let outcome = fill.await;
+                drop(deliver.send(outcome.clone().map(|()| region)));
+                outcome
+            })?;
+        Ok((ticket, async { delivered.await.map_err(interrupted)? }))
     }
 
     /// The transfer starts once its command has been sent, and is dropped with one that never is.

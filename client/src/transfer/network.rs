@@ -9,6 +9,7 @@ use telegpu_proto::v1::upload_request::Part;
 use telegpu_proto::v1::{Chunk, DownloadRequest, DownloadResponse, UploadRequest};
 
 use super::context::interrupted;
+use super::retry::Retry;
 use super::stripe::Stripe;
 
 pub(super) const CHUNK_BYTES: usize = 1 << 20;
@@ -43,7 +44,13 @@ impl Stripe {
         mut writer: impl FnMut(usize, &Bytes) -> Result<()>,
     ) -> Result<()> {
         let request = frame(&DownloadRequest { range: Some(self.range(0, length)) });
-        let mut answer = self.call(DOWNLOAD_PATH, [request].into_iter()).await?;
+        let mut retry = Retry::new(&self.context.commands);
+        let mut answer = loop {
+            match self.call(DOWNLOAD_PATH, [request.clone()].into_iter()).await {
+                Ok(answer) => break answer,
+                Err(failure) => retry.after(failure).await?,
+            }
+        };
         let mut filled = 0;
         while let Some(message) = self.next(&mut answer).await? {
             let data = match message {

@@ -8,10 +8,11 @@ use telegpu_proto::v1::tensor_service_client::TensorServiceClient;
 use telegpu_proto::v1::{CopySharedRequest, TransferRange};
 
 use super::context::TransferContext;
+use super::retry::Retry;
 use super::stripe::{Stripe, StripeWriter};
 use super::threads::CONNECTIONS;
 use crate::connection::Channel;
-use crate::same_host::SharedRegion;
+use crate::same_host::{RegionName, SharedRegion};
 
 const STAGING_BYTES: usize = 4 << 20;
 
@@ -20,7 +21,8 @@ impl TransferContext {
     /// the user's quota is used up, the stripe goes over the network.
     pub(super) async fn staging_region(&self) -> Option<SharedRegion> {
         let socket = self.route.local_socket()?;
-        let idle = self.idle_regions.lock().pop();
+        let idle = std::iter::from_fn(|| self.idle_regions.lock().pop())
+            .find(|region| self.route.shares(&region.name));
         if idle.is_some() { idle } else { socket.region(STAGING_BYTES as u64).await.ok() }
     }
 
@@ -32,14 +34,23 @@ impl TransferContext {
         }
     }
 
+    /// Returns `false`, having copied nothing, if the server no longer shares the region.
     pub(super) async fn copy_whole_region(
         &self,
         sequence: u64,
-        region: u64,
+        region: &RegionName,
         size: u64,
         from_device: bool,
-    ) -> Result<()> {
-        self.copy(&self.route.connection.channel(), self.range(sequence, 0, size), region, from_device).await
+    ) -> Result<bool> {
+        let channel = self.route.connection.channel();
+        let mut retry = Retry::new(&self.commands);
+        while self.route.shares(region) {
+            match self.copy(&channel, self.range(sequence, 0, size), region.number, from_device).await {
+                Ok(()) => return Ok(true),
+                Err(failure) => retry.after(failure).await?,
+            }
+        }
+        Ok(false)
     }
 
     async fn copy(
@@ -73,7 +84,9 @@ impl Stripe {
         for start in (0..length).step_by(STAGING_BYTES) {
             let chunk = chunk(start, STAGING_BYTES)?;
             region.memory.as_mut()[..chunk.len()].copy_from_slice(&chunk);
-            self.context.copy(&self.connection, self.range(start, chunk.len()), region.number, false).await?;
+            self.context
+                .copy(&self.connection, self.range(start, chunk.len()), region.name.number, false)
+                .await?;
         }
         self.context.return_region(region);
         Ok(())
@@ -87,7 +100,7 @@ impl Stripe {
     ) -> Result<()> {
         for start in (0..length).step_by(STAGING_BYTES) {
             let count = STAGING_BYTES.min(length - start);
-            self.context.copy(&self.connection, self.range(start, count), region.number, true).await?;
+            self.context.copy(&self.connection, self.range(start, count), region.name.number, true).await?;
             writer(start, &region.memory.as_ref()[..count])?;
         }
         self.context.return_region(region);

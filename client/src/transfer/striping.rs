@@ -11,6 +11,7 @@ use tokio::task::JoinSet;
 
 use super::context::{TransferContext, interrupted};
 use super::network;
+use super::retry::Retry;
 use super::stripe::{Stripe, StripeWriter};
 use super::threads::{self, CONNECTIONS};
 use crate::commands::Ticket;
@@ -94,9 +95,14 @@ impl Stripe {
             reader(offset + start..offset + length.min(start + most))
                 .inspect_err(|cause| context.give_up(&command, cause.clone()))
         };
-        match self.context.staging_region().await {
-            Some(region) => self.upload_through(region, length, chunk).await,
-            None => self.send(length, chunk).await,
+        let mut retry = Retry::new(&self.context.commands);
+        loop {
+            let outcome = match self.context.staging_region().await {
+                Some(region) => self.upload_through(region, length, chunk.clone()).await,
+                None => self.send(length, chunk.clone()).await,
+            };
+            let Err(failure) = outcome else { return Ok(()) };
+            retry.after(failure).await?;
         }
     }
 
@@ -133,9 +139,11 @@ impl Stripe {
     }
 
     async fn deliver(&self, length: usize, writer: StripeWriter<'_>) -> Result<()> {
-        match self.context.staging_region().await {
-            Some(region) => self.download_through(region, length, writer).await,
-            None => self.receive(length, |start, piece| writer(start, piece)).await,
+        let mut retry = Retry::new(&self.context.commands);
+        while let Some(region) = self.context.staging_region().await {
+            let Err(failure) = self.download_through(region, length, writer).await else { return Ok(()) };
+            retry.after(failure).await?;
         }
+        self.receive(length, |start, piece| writer(start, piece)).await
     }
 }

@@ -59,12 +59,17 @@ impl Tally {
     /// Charges bytes to a user, unless that exceeds their limit. It adds before it sums, so of two workers
     /// that race, at least one sees the other.
     pub fn take(&self, row: usize, payer: Payer, bytes: u64) -> bool {
-        self.word(row, payer).fetch_add(bytes, SeqCst);
+        self.add(row, payer, bytes);
         let fits = bytes == 0 || self.limit(payer).is_none_or(|limit| self.held(payer) <= limit);
         if !fits {
             self.give_back(row, payer, bytes);
         }
         fits
+    }
+
+    /// Charges bytes to a user, whatever their limit.
+    pub fn add(&self, row: usize, payer: Payer, bytes: u64) {
+        self.word(row, payer).fetch_add(bytes, SeqCst);
     }
 
     pub fn give_back(&self, row: usize, payer: Payer, bytes: u64) {

@@ -7,7 +7,7 @@ mod graph;
 pub mod inference;
 mod inspection;
 mod reply;
-mod tensor;
+pub mod tensor;
 
 use telegpu_graph::{Reason, Result};
 

@@ -19,6 +19,7 @@ use telegpu_graph::inspection::RunningNode;
 use telegpu_graph::{Error, Reason, Result, refuse};
 use telegpu_shm::Region;
 
+pub use memory::machine_bytes;
 use memory::{CapturedBindings, CpuBuffer};
 use stream::{Fence, Stream};
 

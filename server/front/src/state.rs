@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use telegpu_runtime::leases::Leases;
 use telegpu_runtime::settings::Limits;
+use telegpu_runtime::state::UsageHistory;
 use telegpu_runtime::supervisor::Supervisor;
 use telegpu_runtime::users::User;
 use telegpu_serving::{Models, Requester};
@@ -24,6 +25,7 @@ pub struct Front {
     pub same_host: Option<LocalSocket>,
     pub doctor: Box<dyn Doctor>,
     pub leases: Arc<Leases>,
+    pub usage: Arc<UsageHistory>,
     pub models: Arc<Models>,
     pub supervisor: Arc<Supervisor>,
 }

@@ -100,6 +100,8 @@ pub enum ToWorker {
     /// Brings the next piece of a [`SentGraph`](crate::SentGraph).
     DefineGraph(GraphId, Bytes),
     ForgetGraph(GraphId),
+    /// Drops a graph's cached plans, and keeps the graph.
+    EvictPlansOf(GraphId),
     DefineLaunch(LaunchId, Box<LaunchDef>),
     ForgetLaunch(LaunchId),
     /// No more segments will come for the run or the inspection that this launch has begun.
@@ -139,6 +141,8 @@ pub enum Request {
     LoadKernel(u64, KernelImage),
     /// Drops the payer's cached plans, to make room in their quota for another worker.
     EvictPlans,
+    /// Hands the pool's idle memory back to the driver.
+    Trim,
     /// Does nothing. Its answer shows that the worker has taken the messages before it.
     CatchUp,
     Report,
@@ -277,6 +281,7 @@ pub struct Report {
     pub memory: MemoryReport,
     pub bytes_in_use: u64,
     pub tensors: u64,
+    pub tensor_bytes: u64,
     pub graphs: u64,
     pub cache: CacheCounters,
     pub streams: StreamCounters,

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use telegpu_runtime::parking::Parking;
 use telegpu_runtime::settings::Limits;
 use telegpu_runtime::supervisor::Supervisor;
 use telegpu_runtime::users::User;
@@ -14,6 +15,7 @@ pub struct Host {
     /// The server's own account, which holds the weights and the plans that all users share.
     pub server: User,
     pub limits: Limits,
+    pub parking: Arc<Parking>,
     pub readiness_changed: Notify,
 }
 

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use parking_lot::RwLock;
 use telegpu_graph::{Error, Quoted, Reason, Result, printable, quoted_list, refuse};
 use telegpu_proto::v1::{ModelInfo, ModelState};
+use telegpu_runtime::parking::Parking;
 use telegpu_runtime::settings::Limits;
 use telegpu_runtime::supervisor::Supervisor;
 use telegpu_runtime::users::User;
@@ -50,12 +51,14 @@ impl Models {
         allows_failures: bool,
         limits: Limits,
         supervisor: &Arc<Supervisor>,
+        parking: &Arc<Parking>,
         server: &User,
     ) -> Result<Arc<Self>> {
         let host = Host {
             supervisor: supervisor.clone(),
             server: server.clone(),
             limits,
+            parking: parking.clone(),
             readiness_changed: Notify::new(),
         };
         let models = Self {

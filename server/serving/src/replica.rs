@@ -11,6 +11,7 @@ use lru::LruCache;
 use parking_lot::Mutex;
 use telegpu_graph::{Error, Known, Reason, Result, Size, TensorSpec, refuse};
 use telegpu_ipc::messages::LONG_RUN;
+use telegpu_runtime::parking::{Need, Reservation, Room};
 use telegpu_runtime::scheduler::{
     Caller, Copies, DeviceGraph, DeviceTensor, Estimate, Finished, Launch, Program, Scheduler, Turn,
     check_time, make_room_in_quota,
@@ -31,6 +32,7 @@ const COSTLY_RUN: Duration = Duration::from_millis(1);
 
 pub struct Replica {
     pub scheduler: Arc<Scheduler>,
+    room: Arc<Room>,
     model: Arc<Model>,
     host: Arc<Host>,
     graph: Arc<DeviceGraph>,
@@ -56,12 +58,16 @@ pub struct Shape {
 impl Replica {
     /// Puts the weights on the device, and makes no buckets.
     pub async fn upload(model: &Arc<Model>, scheduler: Arc<Scheduler>, host: &Arc<Host>) -> Result<Self> {
+        let room = host.parking.room(&scheduler).clone();
         let mut weights = Vec::new();
         for weight in &model.weights {
+            let need = Need::of_tensors(weight.spec().bytes());
+            let _room = room.make_for(&scheduler, &host.server, need).await;
             weights.push(weight.upload(&scheduler, &host.server).await?);
         }
         let graph = scheduler.graph(model.graph.clone(), &host.limits, host.limits.max_message).await?;
         Ok(Self {
+            room,
             scheduler,
             model: model.clone(),
             host: host.clone(),
@@ -108,6 +114,7 @@ impl Replica {
         );
         for instance in 0..self.model.config.instances {
             let launch = self.allocate(shape, server, server).await?;
+            let _room = self.room_for_scratch(&launch, server, server, &mut None).await?;
             self.scheduler.instantiate(&launch, server).await?;
             if shape.estimate.time <= LONG_RUN || (must_run && instance == 0) {
                 let copies =
@@ -183,12 +190,10 @@ impl Replica {
                     .await?
             }
         };
-        if !shape.is_bucket {
-            let scratch_bytes = self.scheduler.scratch_bytes(&launch, &caller.user, &mut turn).await?;
-            Box::pin(make_room_in_quota(&caller.user, scratch_bytes, Some(&self.scheduler.link))).await;
-        }
-        let finished =
-            async { self.scheduler.send(&launch, copies, caller, turn).await?.finish().await }.await;
+        let room = self.room_for_scratch(&launch, &caller.user, plan_owner, &mut turn).await?;
+        let sent = self.scheduler.send(&launch, copies, caller, turn).await;
+        drop(room);
+        let finished = async { sent?.finish().await }.await;
         // Any failure but a failed check has freed the outputs' memory, so those tensors cannot be reused.
         if is_kept && finished.as_ref().err().is_none_or(is_failed_check) {
             shape.idle.lock().push(launch);
@@ -196,7 +201,27 @@ impl Replica {
         finished
     }
 
+    /// Makes room for a run's scratch, in its plan owner's quota and on the device. The turn is given back if that takes long.
+    async fn room_for_scratch(
+        &self,
+        launch: &Launch,
+        user: &User,
+        plan_owner: &User,
+        turn: &mut Option<Turn>,
+    ) -> Result<Option<Reservation>> {
+        let scratch = self.scheduler.scratch_bytes(launch, user, turn).await?;
+        if *plan_owner != self.host.server {
+            Box::pin(make_room_in_quota(plan_owner, scratch, Some(&self.scheduler.link))).await;
+        }
+        let need = Need { scratch, ..Need::default() };
+        if self.room.may_be_short(&self.scheduler, need, 0) {
+            turn.take().into_iter().for_each(Turn::give_back);
+        }
+        Ok(self.room.make_for(&self.scheduler, plan_owner, need).await)
+    }
+
     async fn allocate(&self, shape: &Shape, owner: &User, plan_owner: &User) -> Result<Launch> {
+        let _room = self.room.make_for(&self.scheduler, owner, Need::of_tensors(shape.bytes())).await;
         let tensors = shape.tensors().map(|spec| self.scheduler.tensor(owner, spec.clone()));
         let mut inputs = tensors.collect::<Result<Vec<_>>>()?;
         let mut allocations = Vec::new();

@@ -15,8 +15,8 @@ pub use files::{Readers, lock_folder, write_whole};
 
 use telegpu_doctor::SurveyOptions;
 use telegpu_ipc::cores;
-use telegpu_runtime::settings::Limits;
 use telegpu_runtime::settings::values::*;
+use telegpu_runtime::settings::{Limits, PARKING};
 
 use crate::logging::Logging;
 
@@ -34,6 +34,9 @@ pub struct Config {
     /// Be ready even if a model fails to load at the start. `check` then leaves the models out
     #[arg(long)]
     pub allow_failed_models: bool,
+    /// The folder in which leases outlive restarts and long absences, and usage is kept. It is made if it is missing
+    #[arg(long, value_name = "DIR", help_heading = PARKING)]
+    pub state: Option<PathBuf>,
     #[command(flatten)]
     pub libraries: Libraries,
     #[command(flatten)]

@@ -94,6 +94,7 @@ impl<B: Backend> Worker<B> {
                 self.planner.forget(id);
                 self.cache.forget(id);
             }
+            ToWorker::EvictPlansOf(id) => self.cache.forget(id),
             ToWorker::ForgetRegion(id) => self.host.forget(id),
             ToWorker::Free(id) => self.tensors.free(id),
             ToWorker::Poison(id, cause) => self.tensors.poison(id, cause),
@@ -182,6 +183,10 @@ impl<B: Backend> Worker<B> {
                 while self.cache.evict_oldest_of(self.ledger.payer) {}
                 self.tell(id, Detail::None)
             }
+            Request::Trim => {
+                while disposal::free_some() {}
+                self.backend.trim().and_then(|()| self.tell(id, Detail::None))
+            }
             Request::CatchUp => self.tell(id, Detail::None),
             Request::Report => self.report(id),
         };
@@ -230,6 +235,7 @@ impl<B: Backend> Worker<B> {
             memory: self.memory()?,
             bytes_in_use: self.ledger.used(),
             tensors: self.tensors.count(),
+            tensor_bytes: self.tensors.bytes(),
             graphs: self.graphs.by_id.len() as u64,
             cache: self.cache.report(),
             streams: self.streams.counters(),

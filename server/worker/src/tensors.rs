@@ -22,20 +22,26 @@ pub struct Tensor<B: Backend> {
 /// The worker's tensors by id. A tensor whose last writer was refused holds that error in place of memory.
 pub struct Tensors<B: Backend> {
     table: HashMap<TensorId, Result<Tensor<B>>>,
-    /// How many tensors have memory. It is kept up to date so that a report need not visit every user's tensors.
+    /// How many tensors have memory, and their size. Both are kept up to date so that a report need not visit every user's tensors.
     count: u64,
+    bytes: u64,
 }
 
 impl<B: Backend> Tensors<B> {
     pub fn new() -> Self {
-        Self { table: HashMap::default(), count: 0 }
+        Self { table: HashMap::default(), count: 0, bytes: 0 }
     }
 
     pub fn count(&self) -> u64 {
         self.count
     }
 
+    pub fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
     pub fn insert(&mut self, id: TensorId, spec: TensorSpec, buffer: Rc<B::Buffer>) {
+        self.bytes += spec.bytes();
         let old = self
             .table
             .insert(id, Ok(Tensor { spec, buffer, writer: Weak::new(), readers: Vec::new(), verdict: None }));
@@ -55,7 +61,10 @@ impl<B: Backend> Tensors<B> {
     }
 
     fn discard(&mut self, old: Option<Result<Tensor<B>>>) {
-        self.count -= u64::from(matches!(old, Some(Ok(_))));
+        if let Some(Ok(tensor)) = old {
+            self.count -= 1;
+            self.bytes -= tensor.spec.bytes();
+        }
     }
 
     pub fn has_memory(&self, id: TensorId) -> bool {

@@ -1,11 +1,14 @@
 //! Files as each release takes them. Never edit one: a new release adds a folder of its own.
 
-use telegpu_client::{Client, Connection, Credentials, DType, GraphDef};
+use std::time::Duration;
+
+use telegpu_client::{Client, Connection, Credentials, DType, GraphDef, Reason};
 
 use crate::support::desk::Desk;
 use crate::support::lab::{Lab, administer};
 use crate::support::process::{Daemon, command};
-use crate::support::{Backend, Server, tensor};
+use crate::support::raw::{self, RawLease};
+use crate::support::{Backend, Server, assert_refused, tensor};
 
 #[tokio::test]
 async fn the_config_and_the_users_file_of_0_1_still_serve() {
@@ -75,4 +78,40 @@ async fn the_login_files_still_log_in_and_lose_nothing_to_another_login() {
             assert!(saved.contains(line.trim()), "{line} is not in {saved}");
         }
     }
+}
+
+/// Its lease lapses only in the year 2200.
+#[tokio::test]
+async fn the_state_folder_of_0_2_still_holds_its_lease_and_its_usage() {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("users.toml"), include_str!("0.2/users.toml")).unwrap();
+    std::fs::create_dir_all(folder.path().join("state/leases")).unwrap();
+    let files: [(&str, &[u8]); 4] = [
+        ("version", include_bytes!("0.2/state/version")),
+        ("usage.sqlite", include_bytes!("0.2/state/usage.sqlite")),
+        ("leases/0da2957fdb33c4c2.lease", include_bytes!("0.2/state/leases/0da2957fdb33c4c2.lease")),
+        (
+            "leases/0da2957fdb33c4c2-043764d93b9ac01b.tensors",
+            include_bytes!("0.2/state/leases/0da2957fdb33c4c2-043764d93b9ac01b.tensors"),
+        ),
+    ];
+    for (name, bytes) in files {
+        std::fs::write(folder.path().join("state").join(name), bytes).unwrap();
+    }
+    let mut lab = Lab::start_in(folder, "cpu", "--state state", &[]);
+    lab.tokens.insert("ada".to_owned(), "sample-ada".to_owned());
+
+    let shown = lab.connection("ada").usage().await.unwrap().leases.remove(0);
+    assert_eq!([shown.host, shown.program, shown.label], ["laptop", "train.py", "thesis"]);
+    let century = Duration::from_secs(100 * 365 * 86_400);
+    let history = lab.connection("ada").usage_history(century, false).await.unwrap();
+    assert_eq!(history.totals[0].device_seconds, 6.6173e-5);
+
+    // The lease has taken four commands. They added 1 to `counting(3, 0)`, and failed to write handle 2.
+    let id = "0da2957fdb33c4c221e4cdca78645fd4".to_owned();
+    let mut stream = RawLease { id, same_host: None, channel: lab.channel("ada") }.attach().await;
+    stream.last_sequence = 4;
+    stream.call(raw::add_one(1, 1, 1)).await.unwrap();
+    assert_eq!(stream.read(1).await.unwrap(), [2.0, 3.0, 4.0]);
+    assert_refused(stream.read(2).await, Reason::HandleNotFound, "handle 9");
 }

@@ -36,11 +36,11 @@ impl Lab {
             .unwrap()
     }
 
-    async fn device(&self, user: &str) -> Device {
+    pub async fn device(&self, user: &str) -> Device {
         self.connection(user).devices().await.unwrap().remove(0)
     }
 
-    async fn wait_for_usage(&self, user: &str, what: &str, is_so: impl Fn(&UserUsage) -> bool) {
+    pub async fn wait_for_usage(&self, user: &str, what: &str, is_so: impl Fn(&UserUsage) -> bool) {
         eventually(what, async || is_so(&self.usage(user).await)).await;
     }
 }

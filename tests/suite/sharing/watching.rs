@@ -100,7 +100,7 @@ async fn top_prints_once_off_a_terminal_and_an_admin_ends_a_lease_that_it_shows(
             && !view.contains('\x1b'),
         "{view}"
     );
-    assert!(rows.contains(&"alice 2 0% 0.0 s 1.0 MiB of 1.0 GiB 1 0".to_owned()), "{view}");
+    assert!(rows.contains(&"alice 2 0% 0.0 s 1.0 MiB of 1.0 GiB 0 B 1 0".to_owned()), "{view}");
     assert!(rows.last().unwrap().starts_with("1 alice cpu:0 1.0 MiB 0"), "{view}");
     run("lease end 2").expect(1, "no lease 2");
     run("lease end 1").expect(0, "ended lease 1");

@@ -60,7 +60,11 @@ pub struct Daemon {
 
 impl Daemon {
     pub fn start(command: &mut Command) -> Self {
-        let mut child = command.args(["--listen", "127.0.0.1:0"]).stdout(Stdio::piped()).spawn().unwrap();
+        Self::start_at(command, "127.0.0.1:0")
+    }
+
+    pub fn start_at(command: &mut Command, address: &str) -> Self {
+        let mut child = command.args(["--listen", address]).stdout(Stdio::piped()).spawn().unwrap();
         let mut daemon =
             Self { address: String::new(), stdout: BufReader::new(child.stdout.take().unwrap()), child };
         daemon.address = daemon.announcement("listening on ");

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import sys
 import tempfile
 import warnings
 from collections.abc import Callable, Sequence
@@ -34,6 +35,14 @@ class _LeaseTerms(NamedTuple):
     device: int | None
     own_kernels: bool
     same_host: bool | None
+    label: str | None = None
+
+
+def _program_name() -> str:
+    """Names the script or the notebook, since every Python program has the same executable."""
+    script = os.environ.get("JPY_SESSION_NAME") if "ipykernel" in sys.modules else None
+    name = os.path.basename(script or (sys.argv[0] if sys.argv else ""))
+    return "python" if name in ("", "-", "-c") else name.encode(errors="replace").decode()
 
 
 class Client:
@@ -57,7 +66,7 @@ class Client:
         self._open(connection)
 
     def _open(self, connection: _native.Connection) -> None:
-        self._session = Session(connection.lease(*self._terms), self.server)
+        self._session = Session(connection.lease(*self._terms, _program_name()), self.server)
         self._connection = connection.for_lease(self._session.lease)
 
     @property
@@ -276,6 +285,7 @@ def connect(
     cert: File | None = None,
     key: File | None = None,
     same_host: bool | None = None,
+    label: str | None = None,
 ) -> Client:
     """Takes a lease on a device of a server.
 
@@ -290,8 +300,10 @@ def connect(
         cert: Your certificate, for mutual TLS.
         key: Its private key.
         same_host: False goes over the network even to a server on this machine.
+        label: What the lease is for, which ``telegpu top`` shows; by default ``TELEGPU_LABEL``.
     """
-    return Client(_native.Connection(address, token, [ca, cert, key]), _LeaseTerms(device, own_kernels, same_host))
+    terms = _LeaseTerms(device, own_kernels, same_host, label)
+    return Client(_native.Connection(address, token, [ca, cert, key]), terms)
 
 
 def local(

@@ -10,6 +10,7 @@ use telegpu_graph::ops::{KernelCode, Language};
 use telegpu_graph::{Reason, Result};
 
 use crate::libraries::Selection;
+use nvrtc::Output;
 
 pub use nvrtc::CompilerFacts;
 pub(crate) use nvrtc::{Nvrtc, describe};
@@ -31,7 +32,8 @@ pub fn compile(request: &CompileRequest) -> Result<CompiledKernel> {
     let code = &request.code;
     if code.language == Language::Ptx {
         let image = KernelImage { bytes: code.text.clone().into_bytes(), symbol: code.entry.clone() };
-        return Ok(CompiledKernel { parameters: signature::of_ptx(&code.text, &code.entry)?, image });
+        let parameters = signature::of_ptx(&code.text, &code.entry)?;
+        return Ok(CompiledKernel { parameters, image, has_variables: declares_variables(&code.text) });
     }
     let compiler = Nvrtc::load(&request.libraries, request.architecture)?;
     sandbox::enter(request.memory_bytes, request.seconds).map_err(|error| {
@@ -42,9 +44,50 @@ pub fn compile(request: &CompileRequest) -> Result<CompiledKernel> {
     let probe = format!("telegpu_probe<decltype(&{})>", code.entry);
     let source =
         format!("template <typename Kernel> __global__ void telegpu_probe() {{}}\n#line 1\n{}\n", code.text);
-    let (bytes, [symbol, probe]) = compiler.compile(&source, [&code.entry, &probe])?;
+    let Output { image: bytes, ptx, symbols: [symbol, probe] } =
+        compiler.compile(&source, [&code.entry, &probe])?;
     Ok(CompiledKernel {
         parameters: signature::of_probe(&demangle(&probe))?,
         image: KernelImage { bytes, symbol },
+        has_variables: declares_variables(&String::from_utf8_lossy(&ptx)),
     })
+}
+
+/// Looks for a declaration in the global space. The compiler's own strings and tables never change, and do not count.
+fn declares_variables(ptx: &str) -> bool {
+    const COMPILERS_OWN: [&str; 4] = ["$", "__cudart_", "__unnamed_", "__nv_"];
+    let is_variable = |statement: &str| {
+        let mut words = statement.split_whitespace().skip_while(|word| *word != ".global");
+        let is_declaration = words.next().is_some() && !statement.contains(".ptr");
+        let name =
+            words.find(|word| !word.starts_with(|letter: char| letter == '.' || letter.is_ascii_digit()));
+        is_declaration && name.is_none_or(|name| !COMPILERS_OWN.iter().any(|prefix| name.starts_with(prefix)))
+    };
+    ptx.lines()
+        .map(|line| line.split("//").next().unwrap_or_default())
+        .flat_map(|line| line.split(';'))
+        .any(is_variable)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_callers_own_variables_count() {
+        for declaration in
+            [".global .align 4 .u32 calls;", ".visible .global .f32 table[4] = {1, 2}; // ours"]
+        {
+            assert!(declares_variables(declaration), "{declaration}");
+        }
+        for other in [
+            "ld.global.f32 %f1, [%rd1]; // no .global variable",
+            ".global .align 1 .b8 $str[3] = {37, 100};",
+            ".global .align 4 .b8 __cudart_i2opi_f[24] = {65};",
+            ".param .u64 .ptr .global .align 4 k_param_0,",
+            ".const .align 4 .b8 weights[16];",
+        ] {
+            assert!(!declares_variables(other), "{other}");
+        }
+    }
 }

@@ -33,6 +33,13 @@ pub struct Nvrtc {
     knows_the_card: bool,
 }
 
+pub struct Output<const N: usize> {
+    pub image: Vec<u8>,
+    pub ptx: Vec<u8>,
+    /// The mangled form of each name that was asked for.
+    pub symbols: [String; N],
+}
+
 fn c_string(text: &str) -> Result<CString> {
     CString::new(text).map_err(|_| Reason::InvalidKernel.error("the code holds a NUL; remove it"))
 }
@@ -112,7 +119,7 @@ impl Nvrtc {
 
     /// Compiles an empty kernel, so that NVRTC opens the files that it needs before the sandbox forbids that.
     fn warm_up(&self) -> Result<Vec<u8>> {
-        Ok(self.compile("__global__ void first() {}", ["first"])?.0)
+        Ok(self.compile("__global__ void first() {}", ["first"])?.image)
     }
 
     pub fn output(&self) -> String {
@@ -147,11 +154,10 @@ impl Nvrtc {
     /// Compiles a kernel of our own, so a failure is telegpu's fault and not the caller's.
     pub fn compile_own(&self, source: &str) -> Result<Vec<u8>> {
         let compiled = self.compile_with(source, [], &self.own_options());
-        compiled.map(|(image, [])| image).map_err(|error| Error::internal(error.message()))
+        compiled.map(|output| output.image).map_err(|error| Error::internal(error.message()))
     }
 
-    /// Returns the image, and the mangled form of each name.
-    pub fn compile<const N: usize>(&self, source: &str, names: [&str; N]) -> Result<(Vec<u8>, [String; N])> {
+    pub fn compile<const N: usize>(&self, source: &str, names: [&str; N]) -> Result<Output<N>> {
         self.compile_with(source, names, &self.options())
     }
 
@@ -160,7 +166,7 @@ impl Nvrtc {
         source: &str,
         names: [&str; N],
         options: &[&CStr],
-    ) -> Result<(Vec<u8>, [String; N])> {
+    ) -> Result<Output<N>> {
         let source = c_string(source)?;
         let names = names.iter().map(|name| c_string(name)).collect::<Result<Vec<_>>>()?;
         let options = Vec::from_iter(options.iter().map(|option| option.as_ptr()));
@@ -190,12 +196,13 @@ impl Nvrtc {
                 })?;
                 *symbol = CStr::from_ptr(lowered).to_string_lossy().into_owned();
             }
+            let ptx = read(program, rtc::nvrtcGetPTXSize, rtc::nvrtcGetPTX)?;
             let image = if self.knows_the_card {
-                read(program, rtc::nvrtcGetCUBINSize, rtc::nvrtcGetCUBIN)
+                read(program, rtc::nvrtcGetCUBINSize, rtc::nvrtcGetCUBIN)?
             } else {
-                read(program, rtc::nvrtcGetPTXSize, rtc::nvrtcGetPTX)
+                ptx.clone()
             };
-            Ok((image?, symbols))
+            Ok(Output { image, ptx, symbols })
         }
     }
 }

@@ -40,6 +40,8 @@ pub struct Entry {
     pub weight: Option<f64>,
     #[serde(default, deserialize_with = "size")]
     pub memory: Option<u64>,
+    #[serde(default, deserialize_with = "size")]
+    pub disk: Option<u64>,
     pub leases: Option<u64>,
     pub private_workers: Option<u64>,
     pub objects: Option<u64>,
@@ -51,10 +53,12 @@ pub struct Entry {
 impl Entry {
     pub(super) fn profile(&self) -> Profile {
         Profile {
+            id: self.id(),
             admin: self.admin,
             own_kernels: self.own_kernels,
             weight: self.weight,
             memory: self.memory,
+            disk: self.disk,
             leases: self.leases,
             private_workers: self.private_workers,
             objects: self.objects,

@@ -1,6 +1,7 @@
 //! Tells a caller whose lease is not here that another server opened it.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::extract::{Request, State};
 use axum::middleware::Next;
@@ -10,6 +11,8 @@ use telegpu_proto::{SERVER_ID_HEADER, error_from_status, status_from_error};
 use tonic::Status;
 
 use crate::Front;
+
+const RETRY_AFTER: Duration = Duration::from_secs(1);
 
 fn name_in(id: &str) -> &str {
     id.split_once('/').map_or(id, |(name, _)| name)
@@ -25,9 +28,10 @@ pub async fn explain(State(front): State<Arc<Front>>, request: Request, next: Ne
     if error.is_none_or(|error| error.reason() != Reason::LeaseNotFound) {
         return response;
     }
-    status_from_error(Reason::LeaseNotFound.error(format!(
+    let error = Reason::LeaseNotFound.error(format!(
         "the lease was on the server {wanted}, but the call reached {}. That server has stopped, or the proxy does not know it by that name. Open a new lease, and upload again",
         Quoted(own)
-    )))
-    .into_http()
+    ));
+    // The hint tells a client that has heard of a restart that this is not its own server's word.
+    status_from_error(error.with_retry_after(RETRY_AFTER)).into_http()
 }

@@ -34,6 +34,9 @@ pub async fn render(front: &Front, shows_users: bool) -> String {
             let expiry = tls.expiry().duration_since(UNIX_EPOCH).unwrap_or_default();
             gauge!("telegpu_certificate_expiry_time_seconds").set(expiry);
         }
+        gauge!("telegpu_parked_host_bytes").set(front.leases.parking.host_bytes() as f64);
+        let on_disk: u64 = front.users.all().iter().map(|user| user.quotas.disk_bytes.used()).sum();
+        gauge!("telegpu_parked_disk_bytes").set(on_disk as f64);
         gauge!("telegpu_draining").set(u8::from(front.supervisor.draining.is_cancelled()));
     });
     let mut page = recorder.handle().render();
@@ -113,6 +116,7 @@ fn record_user(user: UserUsage) {
     for (name, value) in [
         ("telegpu_user_memory_bytes", Some(user.memory_bytes)),
         ("telegpu_user_memory_quota_bytes", user.memory_quota_bytes),
+        ("telegpu_user_parked_bytes", Some(user.parked_bytes)),
         ("telegpu_user_leases", Some(user.leases)),
         ("telegpu_user_queued_commands", Some(user.queued_commands)),
     ] {

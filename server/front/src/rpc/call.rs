@@ -41,8 +41,8 @@ pub(super) fn unexpected_reply() -> Error {
 }
 
 impl Front {
-    pub(super) fn lease<T>(&self, request: &Request<T>, id: &str) -> Result<Arc<Lease>> {
-        self.leases.find(&user_of(request)?, id)
+    pub(super) async fn lease<T>(&self, request: &Request<T>, id: &str) -> Result<Arc<Lease>> {
+        self.leases.find(&user_of(request)?, id).await
     }
 
     /// Returns a reader for the messages of a call whose body bypassed tonic's codec.
@@ -60,7 +60,7 @@ impl Front {
         lease_id: fn(&T) -> &str,
         kind: fn(T) -> Kind,
     ) -> Result<Option<Outcome>> {
-        let lease = self.lease(&request, lease_id(request.get_ref()))?;
+        let lease = self.lease(&request, lease_id(request.get_ref())).await?;
         Ok(lease.call(kind(request.into_inner())).await?.encode())
     }
 }

@@ -66,7 +66,7 @@ async fn describe(device: &Device) -> v1::Device {
 
 fn add_counters(
     device: &mut v1::Device,
-    Report { memory, bytes_in_use, tensors, graphs, cache, streams }: Report,
+    Report { memory, bytes_in_use, tensors, graphs, cache, streams, .. }: Report,
 ) {
     device.tensors = tensors;
     device.graphs = graphs;

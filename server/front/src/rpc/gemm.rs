@@ -19,7 +19,7 @@ use crate::auth::user_of;
 impl GemmService for Front {
     async fn gemm(&self, request: Request<GemmRequest>) -> Answer<GemmResponse> {
         let response = async {
-            match self.lease_for(&request)?.call(Kind::Gemm(request.into_inner())).await?.encode() {
+            match self.lease_for(&request).await?.call(Kind::Gemm(request.into_inner())).await?.encode() {
                 Some(Outcome::Gemm(response)) => Ok(response),
                 _ => Err(unexpected_reply()),
             }
@@ -29,13 +29,13 @@ impl GemmService for Front {
 }
 
 impl Front {
-    fn lease_for(&self, request: &Request<GemmRequest>) -> Result<Arc<Lease>> {
+    async fn lease_for(&self, request: &Request<GemmRequest>) -> Result<Arc<Lease>> {
         let gemm = request.get_ref();
         let mut operands = [&gemm.a, &gemm.b, &gemm.c].into_iter().flatten();
         let has_handles = gemm.output_handle != 0
             || operands.any(|operand| matches!(operand.source, Some(Source::Handle(_))));
         if has_handles || !gemm.lease_id.is_empty() {
-            return self.lease(request, &gemm.lease_id);
+            return self.lease(request, &gemm.lease_id).await;
         }
         Ok(self.leases.for_one_call(user_of(request)?, self.supervisor.place(gemm.device_index)?))
     }

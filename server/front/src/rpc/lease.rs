@@ -31,11 +31,9 @@ impl LeaseService for Front {
             let retry_after = (!self.drain_notice.is_zero()).then_some(RETRY_ELSEWHERE);
             self.supervisor.check_not_draining().map_err(|error| error.with_retry_after(retry_after))?;
             let user = user_of(&request)?;
-            let request = request.into_inner();
-            let device = self.supervisor.pick(request.device_index)?;
-            let (lease_id, lease) = self.leases.open(user, device, request).await?;
+            let lease = self.leases.open(user, request.into_inner()).await?;
             Ok(OpenLeaseResponse {
-                lease_id,
+                lease_id: lease.id().to_owned(),
                 server_id: self.id.clone(),
                 time_to_live_ms: self.limits.lease_ttl.as_millis() as u64,
                 device: lease.scheduler.link.label.clone(),
@@ -49,21 +47,25 @@ impl LeaseService for Front {
     }
 
     async fn renew_lease(&self, request: Request<RenewLeaseRequest>) -> Answer<RenewLeaseResponse> {
-        answer(self.lease(&request, &request.get_ref().lease_id).map(|lease| {
+        answer(self.lease(&request, &request.get_ref().lease_id).await.map(|lease| {
             lease.renew();
-            RenewLeaseResponse { worker_unresponsive: !lease.scheduler.link.is_responsive() }
+            RenewLeaseResponse {
+                worker_unresponsive: !lease.scheduler.link.is_responsive(),
+                same_host: self.same_host.as_ref().map(|socket| socket.offer(&lease)),
+            }
         }))
     }
 
     async fn close_lease(&self, request: Request<CloseLeaseRequest>) -> Answer<CloseLeaseResponse> {
-        let closed = user_of(&request).and_then(|user| self.leases.close(&user, &request.get_ref().lease_id));
-        answer(closed.map(|()| CloseLeaseResponse {}))
+        let closed = async { self.leases.close(&user_of(&request)?, &request.get_ref().lease_id).await };
+        answer(closed.await.map(|()| CloseLeaseResponse {}))
     }
 
     async fn cancel_command(&self, request: Request<CancelCommandRequest>) -> Answer<CancelCommandResponse> {
         let CancelCommandRequest { lease_id, sequence } = request.get_ref();
         answer(
             self.lease(&request, lease_id)
+                .await
                 .map(|lease| lease.cancel_command(*sequence))
                 .map(|()| CancelCommandResponse {}),
         )
@@ -89,8 +91,8 @@ impl Front {
         else {
             refuse!(InvalidRequest, "a command stream must start with attach_lease_id");
         };
-        let (attachment, replies) = self.leases.find(&user, &id)?.attach();
-        attachment.acknowledge(acknowledged_sequence);
+        let (attachment, replies) = self.leases.find(&user, &id).await?.attach();
+        attachment.acknowledge(acknowledged_sequence)?;
         tokio::spawn(async move {
             let cause = tokio::select! {
                 biased;

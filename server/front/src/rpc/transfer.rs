@@ -27,7 +27,7 @@ pub async fn upload(front: &Front, request: Request<Streaming<UploadRequest>>) -
     let Ok(Ok(Some(Received::Range(range)))) = first else {
         refuse!(InvalidRequest, "an upload call must start with its range");
     };
-    let claim = front.leases.find(&user, &range.lease_id)?.claim(Direction::Upload, &range).await?;
+    let claim = front.leases.find(&user, &range.lease_id).await?.claim(Direction::Upload, &range).await?;
     let outcome = receive_chunks(&claim, &mut messages).await;
     claim.finish(outcome)
 }
@@ -89,7 +89,7 @@ pub async fn download(front: &Front, request: Request<DownloadRequest>) -> Resul
     let Some(range) = &request.get_ref().range else {
         refuse!(InvalidRequest, "a download call needs a range")
     };
-    let claim = front.lease(&request, &range.lease_id)?.claim(Direction::Download, range).await?;
+    let claim = front.lease(&request, &range.lease_id).await?.claim(Direction::Download, range).await?;
     let (connection, chunks) = mpsc::channel(1);
     let (conclude, outcome) = oneshot::channel();
     // A separate task sends the chunks, since a stream that nobody reads is never polled, and could not time out.
@@ -127,7 +127,7 @@ pub async fn copy_shared(front: &Front, request: Request<CopySharedRequest>) -> 
     else {
         refuse!(InvalidRequest, "the call needs a range");
     };
-    let lease = front.lease(&request, &range.lease_id)?;
+    let lease = front.lease(&request, &range.lease_id).await?;
     let region = lease.region(*region)?;
     let start = region.check_range(*region_offset_bytes, range.length_bytes)?;
     let claim =

@@ -81,8 +81,8 @@ impl Attachment {
         }
     }
 
-    pub fn acknowledge(&self, sequence: u64) {
-        self.lease.stream.lock().acknowledge(sequence);
+    pub fn acknowledge(&self, sequence: u64) -> Result<()> {
+        self.sink.acknowledge(sequence)
     }
 
     /// Waits until every command has been answered.
@@ -124,9 +124,8 @@ impl Attachment {
     }
 
     pub fn end_with(self, cause: Error) {
-        // A caller who closes a lease expects its stream to end.
-        let was_closed = cause.reason() == Reason::LeaseNotFound;
-        let cause = if was_closed {
+        // Neither a lease that its caller has closed nor one that has gone dormant is a failure to log.
+        let cause = if matches!(cause.reason(), Reason::LeaseNotFound | Reason::Unreachable) {
             cause
         } else {
             CallLog::new("Execute", None).note(cause, Some(&self.lease.user))
@@ -144,8 +143,18 @@ impl Drop for Attachment {
 }
 
 impl CommandSink {
+    fn acknowledge(&self, sequence: u64) -> Result<()> {
+        let mut stream = self.lease.stream.lock();
+        if stream.is_behind(sequence) {
+            let what_happened = "the state folder held an older state of the lease than its client has seen";
+            return Err(self.lease.end(Reason::LeaseExpired, what_happened));
+        }
+        stream.acknowledge(sequence);
+        Ok(())
+    }
+
     async fn act_on(&self, request: ExecuteRequest, launch: Option<Box<[u8]>>) -> Result<()> {
-        self.lease.stream.lock().acknowledge(request.acknowledged_sequence);
+        self.acknowledge(request.acknowledged_sequence)?;
         match request.action {
             Some(Action::Command(command)) => {
                 let deadline = deadline_of(&command);
@@ -183,6 +192,11 @@ impl CommandSink {
         let fingerprint = Fingerprint::of(kind.as_ref());
         if !self.is_new(sequence, fingerprint)? {
             return Ok(());
+        }
+        self.lease.outlive_lost_worker();
+        // The command stays untaken, so its client sends it again to the lease that goes on from this one.
+        if self.lease.stream.lock().is_frozen() {
+            return Err(self.lease.ended().await);
         }
         let mut decoded = self.lease.decode(kind).await;
         decoded.repeatable = launch.map(|message| Repeatable { message, fingerprint });
@@ -264,7 +278,10 @@ impl CommandSink {
     fn current(&self) -> Result<MutexGuard<'_, CommandStream>> {
         let stream = self.lease.stream.lock();
         if !stream.is_attached_to(&self.outbox) {
-            refuse!(StreamFenced, "a newer command stream has taken over this lease; use that one");
+            let fenced = || {
+                Reason::StreamFenced.error("a newer command stream has taken over this lease; use that one")
+            };
+            return Err(self.lease.ending().unwrap_or_else(fenced));
         }
         Ok(stream)
     }

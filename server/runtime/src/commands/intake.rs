@@ -14,6 +14,7 @@ use super::checked_graph::CheckedGraph;
 use super::job::Job;
 use crate::leases::Lease;
 use crate::leases::handles::KeptGraph;
+use crate::leases::hibernation::restart_notice;
 use crate::scheduler::{Caller, DeviceGraph};
 
 /// Checking a graph or its edits from more bytes than this would hold up the thread's other connections.
@@ -60,6 +61,10 @@ impl Lease {
     /// The caller hears of a refusal before it sends anything that depends on it, so unlike on the
     /// stream, a refusal leaves the command's handles as they were.
     pub async fn call(self: Arc<Self>, kind: Kind) -> Result<Reply> {
+        self.outlive_lost_worker();
+        if self.stream.lock().is_frozen() {
+            return Err(self.ending().unwrap_or_else(restart_notice));
+        }
         // Frees are never refused for a full queue, since they are how a caller makes room.
         if !matches!(kind, Kind::FreeTensor(_) | Kind::FreeGraph(_)) {
             self.backlog.refuse_if_full()?;
@@ -169,7 +174,7 @@ impl Lease {
         if let Some(cause) = self.ending() {
             return Err(cause);
         }
-        self.note_use();
+        self.residence.note_use();
         let verdict = command.and_then(|(command, checked)| {
             Admission::new(&mut handles, self, bytes, may_defer, &mut repeatable).admit(command, checked)
         });

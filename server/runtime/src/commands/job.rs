@@ -14,9 +14,8 @@ use tokio_util::sync::CancellationToken;
 use crate::leases::Lease;
 use crate::leases::hazards::Place;
 use crate::leases::transfer::OpenTransfer;
-use crate::scheduler::{
-    Caller, Copies, DeviceGraph, DeviceTensor, Launch, Need, Program, make_room_in_quota, wrong_answer,
-};
+use crate::parking::{Need, Visit};
+use crate::scheduler::{Caller, Copies, DeviceGraph, DeviceTensor, Launch, Program, wrong_answer};
 use crate::supervisor::wait_for_all;
 
 /// The kernels' source may take one part in this many of a message.
@@ -69,22 +68,14 @@ impl Job {
         let is_edit = matches!(work, Work::Edit { .. });
         let cancel = if is_edit { CancellationToken::new() } else { cancel };
         let caller = if is_edit { caller.without_deadline() } else { caller };
-        let mut may_fit = false;
+        let overwrites =
+            lease.residence.holdings.has_absent_tensors() && tensors.iter().any(|tensor| tensor.is_written());
+        let caller = caller.visiting(Visit::new(lease.residence.clone(), lease.room.clone(), overwrites));
         let sending = caller.until_cancelled(&cancel, async {
             place.reached().await;
-            // Only the plan says how much scratch is needed, and no lapsed lease may end for a guess.
-            let is_launch = work.launch().is_some();
-            let scratch_bytes = match work.launch() {
-                Some(launch) => lease.scheduler.scratch_bytes(launch, &caller.user, &mut None).await?,
-                None => 0,
-            };
-            let new_bytes = tensor_bytes.saturating_add(scratch_bytes);
-            if new_bytes > 0 {
-                Box::pin(make_room_in_quota(&caller.user, new_bytes, Some(&lease.scheduler.link))).await;
-            }
-            if new_bytes > 0 && is_launch {
-                let need = Need { least: tensor_bytes.max(scratch_bytes), likely: new_bytes };
-                may_fit = lease.scheduler.make_way(&caller.user, need).await.may_fit;
+            // An edit runs nothing, so it can do without the tensors that it binds.
+            if !is_edit {
+                work.enter(lease, &caller, tensor_bytes).await?;
             }
             // An async function's future is as large as its largest branch, so all work but a launch is boxed.
             match work {
@@ -94,22 +85,23 @@ impl Job {
         });
         let sent = sending.await;
         let fail = |cause: Error| {
-            // A plan can need more memory than was estimated. A lapsed lease is then ended, so that a retry finds room.
-            if may_fit && !cause.is_inherited() {
-                lease.scheduler.give_way_after(&cause, &caller.user);
-            }
+            lease.scheduler.doubt_memory_after(&cause);
             lease.fail(&place, &handles, cause)
         };
         match sent {
             Ok(pending_reply) => {
+                tensors.iter().for_each(|tensor| tensor.note_written());
                 drop(tensors);
+                caller.note_sent();
                 place.pass();
-                let reply = pending_reply.await.map_err(fail);
-                lease.note_use();
+                let reply = pending_reply.await.map_err(|cause| fail(caller.explain(cause)));
+                lease.residence.note_use();
+                caller.leave();
                 respond(reply);
             }
             Err(cause) => {
                 let cause = fail(cause);
+                caller.leave();
                 respond(Err(cause.clone()));
                 // Earlier commands must still read the old values, so the tensors are poisoned only after
                 // those are sent.
@@ -132,6 +124,27 @@ impl Work {
         }
     }
 
+    /// Waits until the tensors that the work uses are on the device, and there is room for what it makes.
+    async fn enter(&self, lease: &Lease, caller: &Caller, tensor_bytes: u64) -> Result<()> {
+        // Only the plan says how much scratch is needed, and no lease may be parked for a guess.
+        let scratch_bytes = match self.launch() {
+            Some(launch) => lease.scheduler.scratch_bytes(launch, &caller.user, &mut None).await?,
+            None => 0,
+        };
+        let need = Need { tensors: tensor_bytes, scratch: scratch_bytes, parked: 0 };
+        let used = match self {
+            Work::Launch(launch, _) => launch.tensors(),
+            Work::Inspect(inspect) => inspect.launch.tensors(),
+            Work::Read(tensor, _) => [from_ref(tensor), &[]],
+            Work::Transfer(transfer) => [from_ref(transfer.tensor()), &[]],
+            Work::Fill(..) | Work::Edit { .. } => [&[][..]; 2],
+        };
+        caller.enter(&lease.scheduler, &used, need).await.map_err(|cause| match self {
+            Work::Transfer(transfer) => transfer.fail(lease.end_if_damaged(caller.explain(cause))),
+            _ => caller.explain(cause),
+        })
+    }
+
     async fn send(self, lease: &Lease, caller: &Caller) -> Result<PendingReply> {
         Ok(match self {
             Work::Fill(tensor, values) => {
@@ -142,6 +155,9 @@ impl Work {
                 tensor.read(&caller.user, part).await.map(|values| values.map(Reply::Tensor)).boxed()
             }
             Work::Transfer(transfer) => {
+                transfer.prepare().await.map_err(|cause| transfer.fail(caller.explain(cause)))?;
+                transfer.tensor().note_written();
+                caller.note_sent();
                 transfer.serve(lease.transfer_calls.subscribe(), lease.limits.transfer_timeout).await?;
                 Box::pin(async { Ok(Reply::Done) })
             }

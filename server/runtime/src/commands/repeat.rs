@@ -17,6 +17,7 @@ use crate::leases::handles::Handles;
 use crate::leases::prepared::{GraphVersion, TensorUse};
 use crate::leases::stream::{CommandId, Outbox, Running};
 use crate::leases::{Charge, Lease};
+use crate::parking::Need;
 use crate::scheduler::Turn;
 use crate::supervisor::{Held, Listener};
 use crate::users::LapsedLease;
@@ -27,7 +28,7 @@ pub fn try_send(lease: &Arc<Lease>, outbox: &Outbox, envelope: Envelope, launch:
     let Envelope { sequence, acknowledged_sequence, trace, timeout_us: _ } = envelope;
     // Both locks are held until the worker has the launch, so that no other command can come in between.
     let mut stream = lease.stream.lock();
-    let is_next = stream.is_attached_to(outbox) && !stream.is_paused() && sequence == stream.taken() + 1;
+    let is_next = stream.is_attached_to(outbox) && stream.flows_as_usual() && sequence == stream.taken() + 1;
     if !is_next || lease.backlog.is_full() {
         return false;
     }
@@ -40,6 +41,9 @@ pub fn try_send(lease: &Arc<Lease>, outbox: &Outbox, envelope: Envelope, launch:
     };
     let scratch_bytes = plan.summary.scratch_bytes;
 
+    let Some(_not_being_parked) = lease.residence.try_hold() else { return false };
+    let may_be_absent = lease.residence.holdings.has_absent_tensors();
+
     let is_graph_ready = |version: GraphVersion| {
         let kept = graphs.find(version.handle);
         kept.is_some_and(|kept| kept.version(version.handle) == version && kept.hazards.are_clear(false))
@@ -47,13 +51,15 @@ pub fn try_send(lease: &Arc<Lease>, outbox: &Outbox, envelope: Envelope, launch:
     let is_tensor_ready = |used: &TensorUse| {
         let resident = tensors.find(used.handle);
         resident.is_some_and(|resident| {
-            resident.tensor.id == used.id && resident.hazards.are_clear(used.is_written)
+            resident.tensor.id == used.id
+                && resident.hazards.are_clear(used.is_written)
+                && (!may_be_absent || resident.tensor.is_on_device())
         })
     };
     let scheduler = &lease.scheduler;
     let lacks_memory = scratch_bytes > 0
         && (scheduler.is_memory_tight(&lease.user, scratch_bytes)
-            || scheduler.may_need_way(&lease.user, scratch_bytes));
+            || lease.room.may_be_short(scheduler, Need { scratch: scratch_bytes, ..Need::default() }, 1));
     let is_ready = command.graph.is_none_or(is_graph_ready) && command.tensors.iter().all(is_tensor_ready);
     if !is_ready || lacks_memory || lease.is_lapsed() {
         return false;
@@ -80,7 +86,7 @@ pub fn try_send(lease: &Arc<Lease>, outbox: &Outbox, envelope: Envelope, launch:
     }
     stream.acknowledge(acknowledged_sequence);
     stream.add_running(sequence, Running { cancel: None, transfer: None, fingerprint });
-    lease.note_use();
+    lease.residence.note_use();
     true
 }
 
@@ -112,9 +118,7 @@ impl Listener for Repeat {
             }
             // The lease's locks may be held here. The worker has poisoned what the launch would have written.
             Err(cause) => drop(tokio::spawn(async move {
-                if !cause.is_inherited() {
-                    self.lease.scheduler.give_way_after(&cause, &self.lease.user);
-                }
+                self.lease.scheduler.doubt_memory_after(&cause);
                 self.lease.notice_lost_worker();
                 let cause = self.lease.ending().unwrap_or(cause);
                 self.respond(Err(cause));

@@ -4,6 +4,8 @@ mod compiler;
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 
 use telegpu_graph::ops::{KernelCode, Linked};
 use telegpu_graph::{Graph, Quoted, Result, refuse};
@@ -20,11 +22,17 @@ const MAX_KERNELS_PER_LEASE: usize = 1024;
 pub struct Kernels {
     compiler: Arc<Compiler>,
     loaded: Mutex<HashMap<Arc<KernelCode>, Linked>>,
+    have_variables: AtomicBool,
 }
 
 impl Kernels {
     pub fn new(compiler: Arc<Compiler>) -> Self {
-        Self { compiler, loaded: Mutex::default() }
+        Self { compiler, loaded: Mutex::default(), have_variables: false.into() }
+    }
+
+    /// Returns whether any kernel can keep values from one launch to the next, outside its tensors.
+    pub fn have_variables(&self) -> bool {
+        self.have_variables.load(SeqCst)
     }
 
     async fn load(
@@ -45,6 +53,7 @@ impl Kernels {
             );
         }
         let compiled = self.compiler.compile(user, code, architecture).await?;
+        self.have_variables.fetch_or(compiled.has_variables, SeqCst);
         let linked = Linked {
             id: scheduler.load_kernel(user, compiled.image).await?,
             parameters: compiled.parameters,

@@ -50,7 +50,7 @@ impl Lease {
                 () = self.stream_reaches(|stream| stream.taken >= sequence) => break,
                 cause = self.ended() => return Err(cause),
                 () = clock::sleep(patience) => {
-                    if !self.backlog.is_full() {
+                    if !self.backlog.is_full() && !self.stream.lock().is_frozen() {
                         refuse!(TransferNotFound, "command {sequence} did not come within {patience:?}; check the sequence number");
                     }
                 }

@@ -3,11 +3,12 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use telegpu_graph::{Error, GraphDef, Result, Size, refuse};
+use telegpu_graph::{Error, GraphDef, Result, refuse};
 use telegpu_proto::command::{Handle, Operand, Targets};
 
 use super::hazards::{Hazards, Place};
 use super::prepared::{GraphVersion, PreparedCommands};
+use super::snapshot::{Contents, SavedGraph, SavedTensor, summary};
 use super::table::{Table, Weighed};
 use crate::scheduler::{DeviceGraph, DeviceTensor};
 use crate::settings::Limits;
@@ -53,6 +54,15 @@ pub struct Footprint {
 }
 
 impl KeptGraph {
+    pub fn new(
+        device: Arc<DeviceGraph>,
+        definition: Arc<GraphDef>,
+        bindings: HashMap<String, Handle>,
+        footprint: Footprint,
+    ) -> Self {
+        Self { device, definition, bindings, footprint, edits: 0, hazards: Hazards::default() }
+    }
+
     /// Lists the bound inputs and then the given ones, so that a given input overrides a binding.
     pub fn with_bindings<'a>(
         &'a self,
@@ -223,14 +233,45 @@ impl Handles {
         }
     }
 
+    /// Returns what the handles name, or `None` if a tensor is not parked.
+    pub fn contents(&self) -> Option<Contents> {
+        let mut contents = Contents::default();
+        for (handle, entry) in self.tensors.iter() {
+            match entry {
+                Ok(Resident { tensor, .. }) => match tensor.off_device()? {
+                    Ok(values) => {
+                        contents.tensors.push(SavedTensor { handle, spec: tensor.spec.clone(), values })
+                    }
+                    Err(cause) => contents.failed_tensors.push((handle, Arc::new(cause))),
+                },
+                Err(cause) => contents.failed_tensors.push((handle, cause.clone())),
+            }
+        }
+        for (handle, entry) in self.graphs.iter() {
+            match entry {
+                Ok(kept) => contents.graphs.push(SavedGraph {
+                    handle,
+                    definition: kept.definition.clone(),
+                    bindings: kept.bindings.clone(),
+                    nodes: kept.footprint.nodes,
+                }),
+                Err(cause) => contents.failed_graphs.push((handle, cause.clone())),
+            }
+        }
+        Some(contents)
+    }
+
+    /// Has the worker drop the graphs' cached plans, with their scratch.
+    pub fn evict_plans(&self) {
+        self.graphs.iter().flat_map(|(_, entry)| entry).for_each(|kept| kept.device.evict_plans());
+    }
+
     /// Frees all tensors and graphs, and returns a summary of them for the lease's final error.
     pub fn clear(&mut self) -> String {
-        let counted = |count: usize, kind| format!("{count} {kind}{}", if count == 1 { "" } else { "s" });
-        let size = Size(self.tensors.total());
+        let bytes = self.tensors.total();
         let tensors = self.tensors.take_all();
         let graphs = self.graphs.take_all();
-        let summary =
-            format!("{} ({size}) and {}", counted(tensors.len(), "tensor"), counted(graphs.len(), "graph"));
+        let summary = summary(tensors.len(), bytes, graphs.len());
         discard(graphs);
         self.prepared.clear();
         self.limit = 0;

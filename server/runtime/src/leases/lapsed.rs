@@ -1,14 +1,15 @@
-//! Ends lapsed leases, which were not renewed in time, when others need their memory or their quota.
+//! Ends lapsed leases, which were not renewed in time, when their user needs the quota, or if they cannot be parked and
+//! others need their memory.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
-use humantime::format_duration;
 use telegpu_graph::Reason;
 
 use super::Lease;
+use super::dormant::gave_way;
 use crate::scheduler::free_on_device;
 use crate::users::{Allowance, Lapsed, LapsedLease, User};
 
@@ -24,7 +25,7 @@ type ShareOf = fn(&Lease) -> u64;
 
 /// Lists the user's limits that a lapsed lease counts against. Each comes with its name for error messages,
 /// and a function that measures a lease's share of it.
-fn limits_of(user: &User) -> [(&Arc<Allowance>, &'static str, ShareOf); 8] {
+fn limits_of(user: &User) -> [(&Arc<Allowance>, &'static str, ShareOf); 9] {
     let quotas = &user.quotas;
     [
         (&quotas.leases, "--max-leases", |_| 1),
@@ -39,6 +40,7 @@ fn limits_of(user: &User) -> [(&Arc<Allowance>, &'static str, ShareOf); 8] {
         }),
         (&quotas.queued_commands, "--max-user-queued-commands", |lease| lease.backlog.commands()),
         (&quotas.queued_bytes, "--max-user-queued-bytes", |lease| lease.backlog.bytes()),
+        (&quotas.disk_bytes, "--max-user-disk", |_| 0),
     ]
 }
 
@@ -48,7 +50,7 @@ pub(crate) fn watch_limits_of(user: &User) {
         let lapsed = user.book.lapsed.clone();
         let payer = user.payer();
         allowance.reclaim_with(move |allowance, shortfall| {
-            lapsed.give_way_to_limit(payer, allowance, shortfall, limit)
+            lapsed.give_way_to_limit(Some(payer), allowance, shortfall, limit)
         });
     }
 }
@@ -67,13 +69,21 @@ impl LapsedLease for Lease {
         if !self.life.is_lapsed.swap(false, SeqCst) {
             return false;
         }
-        tracing::info!(user = self.user.name, lease = self.number, "a lapsed lease gave way to {to_what}");
-        let time_to_live = format_duration(self.limits.lease_ttl);
-        self.end(
-            Reason::LeaseExpired,
-            format_args!("the lease was not renewed for {time_to_live}, and then gave way to {to_what}"),
+        tracing::info!(
+            user = self.user.name,
+            lease = self.terms.number,
+            "a lapsed lease gave way to {to_what}"
         );
+        self.end(Reason::LeaseExpired, gave_way(&self.limits, to_what));
         true
+    }
+
+    fn device_bytes(&self) -> u64 {
+        if !self.life.is_unparkable.load(SeqCst) {
+            return 0;
+        }
+        let context_bytes = if self.kernels.is_some() { PRIVATE_WORKER_BYTES } else { 0 };
+        context_bytes + self.residence.holdings.device_bytes()
     }
 
     fn released(&self) -> BoxFuture<'_, ()> {
@@ -91,15 +101,11 @@ pub(crate) struct LapsedGuard(Arc<Lease>);
 
 impl LapsedGuard {
     pub fn of(lease: &Arc<Lease>) -> Self {
-        let has_private_worker = lease.kernels.is_some();
-        let context_bytes = if has_private_worker { PRIVATE_WORKER_BYTES } else { 0 };
-        let bytes = context_bytes + lease.handles.lock().tensors.total();
         lease.user.book.lapsed.add(Lapsed {
             lease: lease.clone(),
             payer: lease.user.payer(),
             device: lease.scheduler.link.label.clone(),
-            bytes,
-            has_private_worker,
+            has_private_worker: lease.kernels.is_some(),
         });
         for (allowance, ..) in limits_of(&lease.user) {
             allowance.wake_waiters();
@@ -107,7 +113,7 @@ impl LapsedGuard {
         Self(lease.clone())
     }
 
-    /// Ends the lapsed leases on this lease's device whenever less than half of the device's memory is free.
+    /// Ends the lapsed leases that cannot be parked, on this lease's device, whenever less than half of the device's memory is free.
     pub async fn keep_half_free(&self) -> ! {
         loop {
             // Only the oldest lapsed lease of a device checks its memory, on behalf of all of them.

@@ -1,9 +1,9 @@
 //! Defines a lease, which is one caller's hold on one device.
 
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Weak};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
 use telegpu_graph::{Error, Reason, Result};
@@ -16,23 +16,28 @@ use super::background::Background;
 use super::backlog::Backlog;
 use super::handles::Handles;
 use super::hazards::Place;
+use super::snapshot::Snapshot;
 use super::stream::CommandStream;
+use super::terms::Terms;
 use super::transfer::TransferCalls;
 use crate::kernels::Kernels;
+use crate::parking::{Parking, Residence, Room};
 use crate::scheduler::{Scheduler, SharedRegion};
 use crate::settings::Limits;
+use crate::state::key_of;
 use crate::users::{Share, User};
 
+const CUT_SHORT: &str =
+    "the command was cancelled, since the server stopped and it did not end in time (--drain-time)";
+
 pub struct Lease {
-    /// The number by which an admin names the lease. It is 0 for a lease that serves a single call.
-    pub(crate) number: u64,
+    pub(crate) terms: Terms,
     /// The secret that identifies the lease on the same-host socket, where no token is sent.
     pub ticket: String,
-    opened: Instant,
-    /// Milliseconds from `opened` until a command last came or ended.
-    pub(crate) latest_use: AtomicU64,
     pub user: User,
     pub scheduler: Arc<Scheduler>,
+    pub(crate) residence: Arc<Residence>,
+    pub(crate) room: Arc<Room>,
     pub limits: Limits,
     /// The largest reply that both the server sends and the caller takes.
     pub(crate) max_reply_bytes: u64,
@@ -61,26 +66,38 @@ pub(crate) struct Life {
     pub ending: SetOnce<Error>,
     /// The lease's shares of its user's quotas, and its place in its device's count. They are released as soon as it ends.
     pub places: Mutex<Vec<Share>>,
+    /// Whether the lease has lapsed, and the limits on parking leave no place for it. Only then may it end for its memory.
+    pub is_unparkable: AtomicBool,
+    /// What it has left behind if it ended by going dormant, until the registry takes that.
+    pub snapshot: Mutex<Option<Snapshot>>,
 }
 
 impl Lease {
     pub(crate) fn new(
-        number: u64,
+        terms: Terms,
         user: User,
         scheduler: Arc<Scheduler>,
+        parking: &Parking,
         limits: Limits,
         backlog: Arc<Backlog>,
         background: Background,
-        kernels: Option<Kernels>,
     ) -> Self {
+        let key = key_of(&terms.id).to_owned();
+        let stated_reply_bytes = Some(terms.request.max_reply_bytes).filter(|&bytes| bytes > 0);
         Self {
-            number,
             ticket: format!("{:032x}", rand::random::<u128>()),
             regions: Mutex::default(),
-            opened: Instant::now(),
-            latest_use: 0.into(),
+            residence: Residence::new(
+                user.clone(),
+                scheduler.clone(),
+                parking.store.clone(),
+                terms.number,
+                key,
+            ),
+            room: parking.room(&scheduler).clone(),
+            terms,
             scheduler,
-            kernels,
+            kernels: None,
             backlog,
             background,
             stream: Mutex::new(CommandStream::new(&limits, &user)),
@@ -88,7 +105,7 @@ impl Lease {
             transfer_calls: watch::Sender::default(),
             cancel: CancellationToken::new(),
             life: Life::default(),
-            max_reply_bytes: limits.max_message,
+            max_reply_bytes: stated_reply_bytes.unwrap_or(u64::MAX).min(limits.max_message),
             limits,
             user,
         }
@@ -102,26 +119,23 @@ impl Lease {
         handles
     }
 
-    pub(crate) fn note_use(&self) {
-        self.latest_use.store(self.opened.elapsed().as_millis() as u64, Relaxed);
+    pub fn id(&self) -> &str {
+        &self.terms.id
     }
 
     pub(crate) fn idle_time(&self) -> Duration {
-        let since =
-            self.opened.elapsed().saturating_sub(Duration::from_millis(self.latest_use.load(Relaxed)));
-        if self.backlog.commands() > 0 { Duration::ZERO } else { since }
+        if self.backlog.commands() > 0 { Duration::ZERO } else { self.residence.unused_for() }
     }
 
-    pub fn usage(&self) -> LeaseUsage {
+    pub(crate) fn usage(&self) -> LeaseUsage {
         LeaseUsage {
-            number: self.number,
-            user: self.user.name.clone(),
-            device: self.scheduler.link.label.clone(),
-            own_kernels: self.kernels.is_some(),
             tensor_bytes: self.handles.lock().tensors.total(),
+            parked_bytes: self.residence.holdings.parked_bytes(),
             queued_commands: self.backlog.commands(),
-            age_ms: self.opened.elapsed().as_millis() as u64,
             idle_ms: self.idle_time().as_millis() as u64,
+            lapsed: self.life.is_lapsed.load(SeqCst),
+            waits_for_memory: self.residence.is_waiting(),
+            ..self.terms.usage(&self.user)
         }
     }
 
@@ -165,9 +179,21 @@ impl Lease {
         }
     }
 
+    /// Ends the lease if a job has found one of its files damaged, which is the only way for a job to meet that reason.
+    pub(crate) fn end_if_damaged(&self, cause: Error) -> Error {
+        if cause.reason() == Reason::LeaseExpired {
+            self.end(Reason::LeaseExpired, cause.message())
+        } else {
+            cause
+        }
+    }
+
     /// Records that a job failed, and returns the error to report. If the lease has ended, that cause takes precedence.
     pub(crate) fn fail(&self, place: &Place, written: &[Handle], cause: Error) -> Error {
         self.notice_lost_worker();
+        let cause = self.end_if_damaged(cause);
+        let is_cut_short = cause.reason() == Reason::Cancelled && self.cancel.is_cancelled();
+        let cause = if is_cut_short { Reason::Cancelled.error(CUT_SHORT) } else { cause };
         self.handles.lock().record_failure(place, written, &cause);
         self.ending().unwrap_or(cause)
     }

@@ -1,219 +1,294 @@
-//! Opens leases, and finds them again by their ids, tickets and numbers.
+//! Keeps each user's leases, awake and dormant, and finds them by their ids, tickets and numbers.
 
 use std::collections::HashMap;
 use std::num::NonZeroUsize;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
 use lru::LruCache;
 use parking_lot::Mutex;
 use telegpu_graph::{Error, Reason, Result, refuse};
-use telegpu_proto::v1::OpenLeaseRequest;
+use telegpu_proto::v1::LeaseUsage;
 
+use super::dormant::Dormant;
 use super::lapsed::watch_limits_of;
+use super::snapshot::Snapshot;
 use super::{Background, Backlog, Lease};
-use crate::kernels::{Compiler, KernelCompiler, Kernels};
-use crate::scheduler::{Need, Scheduler, give_way_on_device};
-use crate::settings::{CHUNK_BYTES, Limits};
-use crate::supervisor::{Device, Worker};
-use crate::users::{Share, User};
+use crate::kernels::{Compiler, KernelCompiler};
+use crate::parking::Parking;
+use crate::settings::Limits;
+use crate::state::key_of;
+use crate::supervisor::{Supervisor, Worker};
+use crate::users::{Lapsed, User};
 
-const LEAST_REPLY_BYTES: u64 = 2 * CHUNK_BYTES;
-const RETRY_AFTER: Duration = Duration::from_secs(1);
 const REMEMBERED_ENDINGS: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
 
 pub struct Leases {
     pub compiler: Arc<Compiler>,
-    limits: Limits,
+    pub parking: Arc<Parking>,
+    pub(super) supervisor: Arc<Supervisor>,
+    pub(super) limits: Limits,
     users: Mutex<HashMap<User, UserLeases>>,
-    /// The open leases, by their tickets for the same-host socket.
+    /// The leases that are awake, by their tickets for the same-host socket.
     tickets: Mutex<HashMap<String, Arc<Lease>>>,
-    opened: AtomicU64,
+    /// Why the leases whose files the start could not use are lost, by the keys of those files.
+    pub(super) lost: Mutex<HashMap<String, Error>>,
+    pub(super) last_number: AtomicU64,
+    /// Once this is set, no dormant lease wakes.
+    pub(super) is_stopping: AtomicBool,
+}
+
+#[derive(Clone)]
+pub(super) enum Entry {
+    Awake(Arc<Lease>),
+    Dormant(Arc<Dormant>),
 }
 
 struct UserLeases {
     /// The user's open leases, by their ids.
-    open: HashMap<String, Arc<Lease>>,
+    open: HashMap<String, Entry>,
     /// Why recent leases ended, for a caller who comes back to one.
     ended: LruCache<String, Error>,
     calls_without_lease: Arc<Backlog>,
     background: Background,
 }
 
+impl Entry {
+    fn usage(&self) -> Option<LeaseUsage> {
+        match self {
+            Entry::Awake(lease) => lease.ending().is_none().then(|| lease.usage()),
+            Entry::Dormant(dormant) => dormant.ending().is_none().then(|| dormant.usage()),
+        }
+    }
+
+    pub fn user_and_number(&self) -> (&User, u64) {
+        match self {
+            Entry::Awake(lease) => (&lease.user, lease.terms.number),
+            Entry::Dormant(dormant) => (&dormant.user, dormant.terms.number),
+        }
+    }
+
+    pub fn id(&self) -> &str {
+        match self {
+            Entry::Awake(lease) => &lease.terms.id,
+            Entry::Dormant(dormant) => &dormant.terms.id,
+        }
+    }
+}
+
 impl Leases {
-    pub fn new(limits: Limits, compiler: Box<dyn KernelCompiler>) -> Arc<Self> {
+    pub fn new(
+        limits: Limits,
+        compiler: Box<dyn KernelCompiler>,
+        supervisor: Arc<Supervisor>,
+        parking: Arc<Parking>,
+    ) -> Arc<Self> {
         Arc::new(Self {
             compiler: Compiler::new(compiler),
+            parking,
+            supervisor,
             limits,
             users: Mutex::default(),
             tickets: Mutex::default(),
-            opened: 0.into(),
+            lost: Mutex::default(),
+            last_number: 0.into(),
+            is_stopping: false.into(),
         })
     }
 
-    pub async fn open(
-        self: &Arc<Self>,
-        user: User,
-        device: &Device,
-        request: OpenLeaseRequest,
-    ) -> Result<(String, Arc<Lease>)> {
-        let place_on_device = device.leases.count(1);
-        let own_kernels = request.own_kernels;
-        let max_reply_bytes = match request.max_reply_bytes {
-            0 => self.limits.max_message,
-            stated if stated >= LEAST_REPLY_BYTES => stated.min(self.limits.max_message),
-            stated => refuse!(
-                InvalidRequest,
-                "max_reply_bytes is {stated}, which a download's chunks would pass; allow at least {LEAST_REPLY_BYTES}"
-            ),
-        };
-        let Some(place) = user.quotas.leases.try_take(1) else {
-            let problem = format!(
-                "you may hold {} leases (--max-leases), and do; close some",
-                user.quotas.leases.limit()
-            );
-            return Err(Reason::QueueFull.error(problem).with_retry_after(RETRY_AFTER));
-        };
-        let private = if own_kernels { Some(self.private_worker(&user, device).await?) } else { None };
-        let (private, private_place) = private.unzip();
-        let scheduler =
-            private.as_ref().map_or_else(|| device.scheduler(), |worker| Ok(worker.scheduler.clone()))?;
-        let id = format!("{:032x}", rand::random::<u128>());
-        let kernels = own_kernels.then(|| Kernels::new(self.compiler.clone()));
-        let number = self.opened.fetch_add(1, Relaxed) + 1;
-        let backlog = Backlog::new(&self.limits, &user);
-        let mut lease = Lease::new(
-            number,
-            user.clone(),
-            scheduler,
-            self.limits,
-            backlog,
-            self.background(&user),
-            kernels,
-        );
-        lease.max_reply_bytes = max_reply_bytes;
-        let lease = Arc::new(lease);
-        lease.life.places.lock().extend(private_place.into_iter().chain([place, place_on_device]));
-        self.with_user_leases(&user, |user_leases| user_leases.open.insert(id.clone(), lease.clone()));
+    /// Lists a lease, and keeps it until it ends or goes dormant. Its private worker lives as long.
+    pub(super) fn register(self: &Arc<Self>, lease: &Arc<Lease>, private: Option<Worker>) {
+        let listing = lease.room.list(&lease.residence);
+        let entry = Entry::Awake(lease.clone());
+        self.with_user_leases(&lease.user, |leases| leases.open.insert(lease.terms.id.clone(), entry));
         self.tickets.lock().insert(lease.ticket.clone(), lease.clone());
-        tracing::debug!(user = user.name, lease = number, device = device.label, "a lease was opened");
         let leases = self.clone();
-        let key = id.clone();
-        let opened = lease.clone();
+        let lease = lease.clone();
         tokio::spawn(async move {
-            let cause = lease.live().await;
-            drop(private);
+            lease.live(leases.grace()).await;
+            drop((private, listing));
             leases.tickets.lock().remove(&lease.ticket);
-            leases.retire(&user, &key, cause);
+            leases.retire(&lease);
         });
-        Ok((id, opened))
     }
 
-    async fn private_worker(&self, user: &User, device: &Device) -> Result<(Worker, Share)> {
-        user.check_may_run_kernels()?;
-        let Some(place) = user.quotas.private_workers.try_take(1) else {
-            let limit = user.quotas.private_workers.limit();
-            let problem = format!(
-                "you may hold {limit} leases with their own kernels (--max-private-workers); close one"
-            );
-            return Err(Reason::QueueFull.error(problem).with_retry_after(RETRY_AFTER));
-        };
-        if !user.book.has_free_row()
-            && let Some(lease) = user.book.lapsed.oldest(|entry| entry.has_private_worker)
-            && lease.give_way("the limit on workers")
-        {
-            lease.released().await;
-        }
-        if let Ok(scheduler) = device.scheduler() {
-            give_way_on_device(&user.book, &scheduler, Need::exactly(device.info.context_bytes)).await;
-        }
-        Ok((device.private_worker(user, self.limits.max_operation_time).await?, place))
+    pub(super) fn grace(&self) -> Duration {
+        self.limits.lease_grace(self.parking.store.folder.is_some())
     }
 
-    /// Finds a user's lease by its id, and revives it if it has lapsed.
-    pub fn find(&self, user: &User, id: &str) -> Result<Arc<Lease>> {
+    /// Takes an ended lease off the list, and puts its snapshot in its place if it has left one.
+    pub(super) fn retire(self: &Arc<Self>, lease: &Arc<Lease>) {
+        let id = &lease.terms.id;
+        self.with_user_leases(&lease.user, |leases| {
+            let is_listed =
+                matches!(leases.open.get(id), Some(Entry::Awake(listed)) if Arc::ptr_eq(listed, lease));
+            let Some(cause) = lease.ending().filter(|_| is_listed) else { return };
+            match lease.life.snapshot.lock().take() {
+                Some(snapshot) => {
+                    let dormant = self.keep_dormant(lease.user.clone(), snapshot, false);
+                    leases.open.insert(id.clone(), Entry::Dormant(dormant));
+                }
+                None => leases.remember(id, cause),
+            }
+        });
+        self.forget_removed_users();
+    }
+
+    /// Lists a lease that the start has found in the state folder.
+    pub(super) fn register_saved(self: &Arc<Self>, user: &User, snapshot: Snapshot) {
+        let id = snapshot.terms.id.clone();
+        self.with_user_leases(user, |leases| {
+            leases.open.insert(id, Entry::Dormant(self.keep_dormant(user.clone(), snapshot, true)))
+        });
+    }
+
+    fn keep_dormant(self: &Arc<Self>, user: User, snapshot: Snapshot, is_saved: bool) -> Arc<Dormant> {
+        let dormant = Dormant::new(user, snapshot, is_saved, self.limits, self.parking.store.clone());
+        let Dormant { user, terms, .. } = &*dormant;
+        let device = terms.device.clone();
+        user.book.lapsed.add(Lapsed {
+            lease: dormant.clone(),
+            payer: user.payer(),
+            device,
+            has_private_worker: false,
+        });
+        // However long the server was away, a client that waited for it gets the time to come back.
+        let least_life = if is_saved { self.limits.lease_ttl } else { Duration::ZERO };
+        let leases = self.clone();
+        let kept = dormant.clone();
+        tokio::spawn(async move {
+            let ending = kept.live(leases.grace(), least_life).await;
+            kept.user.book.lapsed.remove(&*kept);
+            if let Some(cause) = ending {
+                leases.with_user_leases(&kept.user, |leases| leases.remember(&kept.terms.id, cause));
+                leases.forget_removed_users();
+            }
+        });
+        dormant
+    }
+
+    /// Finds a user's lease by its id. One that has lapsed is revived, and a dormant one woken.
+    pub async fn find(self: &Arc<Self>, user: &User, id: &str) -> Result<Arc<Lease>> {
+        loop {
+            match self.entry(user, id)? {
+                Entry::Awake(lease) => {
+                    lease.revive();
+                    if lease.ending().is_none() {
+                        return Ok(lease);
+                    }
+                    self.retire(&lease);
+                }
+                Entry::Dormant(dormant) => Box::pin(self.wake(dormant, user)).await?,
+            }
+        }
+    }
+
+    pub(super) fn entry(&self, user: &User, id: &str) -> Result<Entry> {
         if id.is_empty() {
             refuse!(InvalidRequest, "lease_id is missing; open a lease with LeaseService.OpenLease first");
         }
-        self.with_user_leases(user, |user_leases| match (user_leases.open.get(id), user_leases.ended.peek(id)) {
-            (Some(lease), _) => revived(lease.clone()),
-            (None, Some(cause)) => Err(cause.clone()),
-            (None, None) => refuse!(
+        let known = self.with_user_leases(user, |leases| match leases.open.get(id) {
+            Some(entry) => Some(Ok(entry.clone())),
+            None => leases.ended.peek(id).cloned().map(Err),
+        });
+        known.or_else(|| self.lost.lock().get(key_of(id)).cloned().map(Err)).unwrap_or_else(|| {
+            refuse!(
                 LeaseNotFound,
-                "the server has no such lease: it ended long ago, or the server has restarted. Open a new one"
-            ),
+                "the server has no such lease: it ended long ago, or the server has restarted without saving it. Open a new one"
+            )
         })
     }
 
     pub fn find_by_ticket(&self, ticket: &str) -> Result<Arc<Lease>> {
-        let found = self.tickets.lock().get(ticket).cloned();
-        revived(
-            found.ok_or_else(|| {
-                Reason::LeaseNotFound.error("no open lease has that ticket; open a new one")
-            })?,
-        )
+        let Some(lease) = self.tickets.lock().get(ticket).cloned() else {
+            refuse!(LeaseNotFound, "no open lease has that ticket; open a new one");
+        };
+        lease.revive();
+        lease.ending().map_or(Ok(lease), Err)
     }
 
-    pub fn close(&self, user: &User, id: &str) -> Result<()> {
-        let cause = self.find(user, id)?.end(Reason::LeaseNotFound, "the lease was closed");
-        self.retire(user, id, cause);
-        Ok(())
+    pub async fn close(self: &Arc<Self>, user: &User, id: &str) -> Result<()> {
+        self.end(user, id, Reason::LeaseNotFound, "the lease was closed").await
     }
 
-    /// Makes an unregistered lease, for a call that names none.
-    pub fn for_one_call(&self, user: User, scheduler: Arc<Scheduler>) -> Arc<Lease> {
-        let backlog = self.backlog_without_lease(&user);
-        let background = self.background(&user);
-        Arc::new(Lease::new(0, user, scheduler, self.limits, backlog, background, None))
+    /// Ends a lease in whichever form it has by now. It fails if the lease had ended before.
+    pub(super) async fn end(
+        self: &Arc<Self>,
+        user: &User,
+        id: &str,
+        reason: Reason,
+        what_happened: &str,
+    ) -> Result<()> {
+        loop {
+            match self.entry(user, id)? {
+                Entry::Awake(lease) => {
+                    let was_open = lease.ending().is_none();
+                    let cause = lease.end(reason, what_happened);
+                    self.retire(&lease);
+                    if was_open && cause.reason() == reason {
+                        return Ok(());
+                    }
+                }
+                Entry::Dormant(dormant) => {
+                    dormant.ending().map_or(Ok(()), Err)?;
+                    dormant.end(reason, what_happened);
+                    if !dormant.is_awake() {
+                        dormant.discard().await;
+                        return Ok(());
+                    }
+                    drop(dormant.busy.lock().await);
+                }
+            }
+        }
     }
 
     pub fn background(&self, user: &User) -> Background {
-        self.with_user_leases(user, |user_leases| user_leases.background.clone())
+        self.with_user_leases(user, |leases| leases.background.clone())
     }
 
     pub fn backlog_without_lease(&self, user: &User) -> Arc<Backlog> {
-        self.with_user_leases(user, |user_leases| user_leases.calls_without_lease.clone())
+        self.with_user_leases(user, |leases| leases.calls_without_lease.clone())
     }
 
-    fn all(&self) -> Vec<Arc<Lease>> {
-        self.users.lock().values().flat_map(|user_leases| user_leases.open.values()).cloned().collect()
+    pub(super) fn entries(&self) -> Vec<Entry> {
+        self.users.lock().values().flat_map(|leases| leases.open.values()).cloned().collect()
     }
 
-    /// Returns the time since any lease last had work, or `None` if there is no lease.
+    /// Returns the time since any lease last had work, or `None` if none is awake.
     pub fn idle_time(&self) -> Option<Duration> {
-        self.all().iter().map(|lease| lease.idle_time()).min()
+        let idle_time = |entry| if let Entry::Awake(lease) = entry { Some(lease.idle_time()) } else { None };
+        self.entries().into_iter().filter_map(idle_time).min()
     }
 
-    /// Returns the open leases that the user may see, oldest first. An admin sees everybody's.
-    pub fn visible_to(&self, user: &User) -> Vec<Arc<Lease>> {
-        let mut leases = self.all();
-        leases.retain(|lease| lease.ending().is_none() && (user.is_admin() || lease.user == *user));
+    fn visible_to(&self, user: &User) -> Vec<Entry> {
+        let mut entries = self.entries();
+        entries.retain(|entry| user.is_admin() || entry.user_and_number().0 == user);
+        entries
+    }
+
+    /// Describes the open leases that the user may see, oldest first. An admin sees everybody's.
+    pub fn usage(&self, user: &User) -> Vec<LeaseUsage> {
+        let mut leases = Vec::from_iter(self.visible_to(user).iter().filter_map(Entry::usage));
         leases.sort_by_key(|lease| lease.number);
         leases
     }
 
-    pub fn end_by_number(&self, user: &User, number: u64) -> Result<()> {
-        let Some(lease) = self.visible_to(user).into_iter().find(|lease| lease.number == number) else {
+    pub async fn end_by_number(self: &Arc<Self>, user: &User, number: u64) -> Result<()> {
+        let Some(entry) = self.visible_to(user).into_iter().find(|entry| entry.user_and_number().1 == number)
+        else {
             let others =
                 if user.is_admin() { "" } else { " of yours, and only an admin may end another user's" };
             refuse!(LeaseNotFound, "there is no lease {number}{others}; `telegpu top` lists them");
         };
-        tracing::info!(user = lease.user.name, lease = number, by = user.name, "a lease was ended");
-        lease.end(Reason::LeaseExpired, format_args!("the lease was ended by {}", user.name));
-        Ok(())
+        let (owner, _) = entry.user_and_number();
+        tracing::info!(user = owner.name, lease = number, by = user.name, "a lease was ended");
+        self.end(owner, entry.id(), Reason::LeaseExpired, &format!("the lease was ended by {}", user.name))
+            .await
     }
 
-    fn retire(&self, user: &User, id: &str, cause: Error) {
-        self.with_user_leases(user, |user_leases| {
-            if user_leases.open.remove(id).is_some() {
-                user_leases.ended.put(id.to_owned(), cause);
-            }
-        });
-        self.users
-            .lock()
-            .retain(|user, user_leases| !user.removed.is_cancelled() || !user_leases.open.is_empty());
+    fn forget_removed_users(&self) {
+        self.users.lock().retain(|user, leases| !user.removed.is_cancelled() || !leases.open.is_empty());
     }
 
     fn with_user_leases<T>(&self, user: &User, action: impl FnOnce(&mut UserLeases) -> T) -> T {
@@ -229,7 +304,9 @@ impl Leases {
     }
 }
 
-fn revived(lease: Arc<Lease>) -> Result<Arc<Lease>> {
-    lease.revive();
-    lease.ending().map_or(Ok(lease), Err)
+impl UserLeases {
+    fn remember(&mut self, id: &str, cause: Error) {
+        self.open.remove(id);
+        self.ended.put(id.to_owned(), cause);
+    }
 }

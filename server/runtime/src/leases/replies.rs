@@ -25,7 +25,8 @@ pub struct Replies {
 
 struct Kept {
     reply: ExecuteResponse,
-    command: Fingerprint,
+    /// A reply from a snapshot has none, since another release may hash in another way.
+    command: Option<Fingerprint>,
     bytes: u64,
 }
 
@@ -40,7 +41,7 @@ impl Replies {
         }
     }
 
-    pub fn keep(&mut self, reply: ExecuteResponse, command: Fingerprint) {
+    pub fn keep(&mut self, reply: ExecuteResponse, command: Option<Fingerprint>) {
         let bytes = reply.encoded_len() as u64;
         self.bytes += bytes;
         self.kept.put(reply.sequence, Kept { reply, command, bytes });
@@ -63,8 +64,18 @@ impl Replies {
         self.share.resize(self.bytes);
     }
 
+    /// Returns the acknowledged sequence number, and the replies from the oldest on.
+    pub fn all(&self) -> (u64, Vec<ExecuteResponse>) {
+        (self.acknowledged, self.kept.iter().rev().map(|(_, kept)| kept.reply.clone()).collect())
+    }
+
+    pub fn resume(&mut self, acknowledged: u64, replies: Vec<ExecuteResponse>) {
+        self.acknowledged = acknowledged;
+        replies.into_iter().for_each(|reply| self.keep(reply, None));
+    }
+
     pub fn fingerprint_of(&self, sequence: u64) -> Option<Fingerprint> {
-        self.kept.peek(&sequence).map(|kept| kept.command)
+        self.kept.peek(&sequence).and_then(|kept| kept.command)
     }
 
     /// Returns the reply to a finished command again, or a `ReplyLost` error if it is no longer kept.
@@ -88,7 +99,7 @@ mod tests {
         allowance.set_limit(u64::MAX);
         let mut replies = Replies::new(u64::MAX, allowance.count(0));
         for sequence in (2..2 * MAX_REPLIES as u64).chain([1]) {
-            replies.keep(ExecuteResponse { sequence, outcome: None }, Fingerprint::of(None));
+            replies.keep(ExecuteResponse { sequence, outcome: None }, None);
         }
         assert_eq!([1, 2].map(|sequence| replies.repeat(sequence).outcome.is_none()), [true, false]);
     }

@@ -16,6 +16,7 @@ use tokio_util::sync::CancellationToken;
 use super::backlog::Charge;
 use super::fingerprint::Fingerprint;
 use super::replies::Replies;
+use super::snapshot::StreamState;
 use super::transfer::Transfer;
 use crate::logging::{self, CallLog};
 use crate::settings::Limits;
@@ -38,9 +39,21 @@ pub(crate) struct CommandStream {
     outbox: Option<Outbox>,
     /// The receiving end of the latest outbox, kept so that the next call to attach can empty it.
     unread: Weak<Mutex<mpsc::UnboundedReceiver<Outgoing>>>,
-    is_paused: bool,
-    /// Whether launches may proceed, which they may while a call is attached and the lease has not lapsed.
+    flow: Flow,
+    /// Once this is set, no more commands are taken, and those that were go on without their client.
+    is_frozen: bool,
+    /// Whether the stream goes on from a snapshot, which may have been an old one.
+    is_resumed: bool,
+    /// Whether launches may proceed.
     presence: watch::Sender<bool>,
+}
+
+/// When a stream's launches may proceed.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Flow {
+    WhileAttached,
+    Always,
+    Paused,
 }
 
 /// What a command is known by: in its stream, among its resends, and in its caller's trace.
@@ -72,7 +85,9 @@ impl CommandStream {
             ),
             unread: Weak::new(),
             outbox: None,
-            is_paused: false,
+            flow: Flow::WhileAttached,
+            is_frozen: false,
+            is_resumed: false,
             presence: watch::Sender::default(),
         }
     }
@@ -97,13 +112,39 @@ impl CommandStream {
         self.announce_presence();
     }
 
-    pub fn set_paused(&mut self, is_paused: bool) {
-        self.is_paused = is_paused;
+    pub fn set_flow(&mut self, flow: Flow) {
+        self.flow = flow;
         self.announce_presence();
     }
 
+    pub fn freeze(&mut self) {
+        self.is_frozen = true;
+        self.announce_presence();
+    }
+
+    pub fn is_frozen(&self) -> bool {
+        self.is_frozen
+    }
+
     fn announce_presence(&self) {
-        self.presence.send_replace(self.is_attached() && !self.is_paused);
+        let may_proceed = match self.flow {
+            Flow::WhileAttached => self.is_attached(),
+            Flow::Always => true,
+            Flow::Paused => false,
+        };
+        self.presence.send_replace(may_proceed || self.is_frozen);
+    }
+
+    /// No command may be running.
+    pub fn state(&self) -> StreamState {
+        let (acknowledged, replies) = self.replies.all();
+        StreamState { taken: self.taken, acknowledged, replies }
+    }
+
+    pub fn resume(&mut self, state: StreamState) {
+        self.taken = state.taken;
+        self.is_resumed = true;
+        self.replies.resume(state.acknowledged, state.replies);
     }
 
     /// Subscribes to whether launches may proceed. The receiver is also woken whenever a call attaches.
@@ -115,8 +156,8 @@ impl CommandStream {
         self.outbox.is_some()
     }
 
-    pub fn is_paused(&self) -> bool {
-        self.is_paused
+    pub fn flows_as_usual(&self) -> bool {
+        self.flow == Flow::WhileAttached && !self.is_frozen
     }
 
     pub fn is_attached_to(&self, outbox: &Outbox) -> bool {
@@ -155,6 +196,11 @@ impl CommandStream {
         self.replies.acknowledge(sequence.min(self.taken));
     }
 
+    /// Returns whether the client has had a reply to a command that the snapshot behind this stream knew nothing of.
+    pub fn is_behind(&self, acknowledged: u64) -> bool {
+        self.is_resumed && acknowledged > self.taken
+    }
+
     /// Returns the fingerprint of a command that is running, or whose reply is still kept.
     pub fn fingerprint_of(&self, sequence: u64) -> Option<Fingerprint> {
         let running = self.running.get(&sequence).map(|running| running.fingerprint);
@@ -179,7 +225,7 @@ impl CommandStream {
         let noted = |error| CallLog::new("Execute", trace).note(error, Some(&self.user));
         let outcome = reply.map_or_else(|error| Some(Outcome::Error(noted(error).into())), Reply::encode);
         let response = ExecuteResponse { sequence, outcome };
-        self.replies.keep(response.clone(), fingerprint);
+        self.replies.keep(response.clone(), Some(fingerprint));
         if let Some(outbox) = &self.outbox {
             drop(outbox.send((Ok(response), Some(charge))));
         }

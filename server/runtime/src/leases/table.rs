@@ -135,6 +135,11 @@ impl<T: Weighed> Table<T> {
         handles.into_iter().filter(|handle| !self.entries.contains_key(handle)).count()
     }
 
+    /// Lists each handle with what it names, or the error that it holds.
+    pub fn iter(&self) -> impl Iterator<Item = (Handle, &Result<T, Arc<Error>>)> {
+        self.entries.iter().map(|(&handle, entry)| (handle, entry))
+    }
+
     /// Empties the table, and returns its values.
     pub fn take_all(&mut self) -> Vec<T> {
         std::mem::replace(self, Self::new(self.kind)).entries.into_values().flatten().collect()

@@ -150,6 +150,24 @@ impl OpenTransfer {
         self.transfer.clone()
     }
 
+    pub fn tensor(&self) -> &Arc<DeviceTensor> {
+        &self.tensor
+    }
+
+    /// Waits until an upload's tensor has its memory, or a download's its values.
+    pub async fn prepare(&self) -> Result<()> {
+        match self.transfer.direction {
+            Direction::Upload => self.tensor.allocate().await.wait().await.map(drop),
+            Direction::Download => self.tensor.written().await,
+        }
+    }
+
+    /// Gives the calls that wait this cause, in place of a cancellation, and returns it.
+    pub fn fail(&self, cause: Error) -> Error {
+        self.transfer.end(Err(cause.clone()));
+        cause
+    }
+
     /// Lets the calls in, and waits until they have moved every byte.
     pub async fn serve(self, calls: watch::Receiver<TransferCalls>, patience: Duration) -> Result<()> {
         let outcome = self.wait_for_calls(calls, patience).await;
@@ -162,10 +180,6 @@ impl OpenTransfer {
         mut calls: watch::Receiver<TransferCalls>,
         patience: Duration,
     ) -> Result<()> {
-        match self.transfer.direction {
-            Direction::Upload => drop(self.tensor.allocate().await.wait().await?),
-            Direction::Download => self.tensor.written().await?,
-        }
         if self.transfer.size == 0 {
             return Ok(());
         }

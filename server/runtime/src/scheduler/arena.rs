@@ -78,6 +78,10 @@ impl Slot {
         pieces.iter().map(AsRef::as_ref).try_fold(self.range.start, write).map(drop).map_err(Error::internal)
     }
 
+    pub(super) fn read_into(&self, bytes: &mut [u8]) -> Result<()> {
+        self.arena.region.read(self.range.start, bytes).map_err(Error::internal)
+    }
+
     pub(super) fn read(&self) -> Result<Bytes> {
         let mut bytes = Vec::new();
         self.arena

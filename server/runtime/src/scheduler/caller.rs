@@ -1,10 +1,12 @@
 //! On whose behalf work is sent to a device.
 
-use telegpu_graph::{Result, refuse};
+use telegpu_graph::{Error, Result, refuse};
 use tokio::sync::{Mutex, watch};
 use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
 
+use super::{Scheduler, make_room_in_quota};
+use crate::parking::{Need, Used, Visit};
 use crate::users::User;
 
 pub struct Caller {
@@ -17,6 +19,8 @@ pub struct Caller {
     pub shares: Vec<(User, f64)>,
     /// This is held while a run must not be broken off.
     pub(super) unbroken: Mutex<()>,
+    /// A lease's command has this, since its tensors may be parked.
+    visit: Option<Visit>,
 }
 
 impl Caller {
@@ -28,6 +32,7 @@ impl Caller {
             deadline: None,
             shares: Vec::new(),
             unbroken: Mutex::default(),
+            visit: None,
         }
     }
 
@@ -74,9 +79,49 @@ impl Caller {
         self.presence.as_ref().is_none_or(|presence| *presence.borrow())
     }
 
-    pub(super) async fn until_present(&self) {
-        if let Some(presence) = self.presence.as_ref().filter(|presence| !*presence.borrow()) {
-            drop(Box::pin(presence.clone().wait_for(|&is_present| is_present)).await);
+    /// Waits for a client that is away. Its lease can be parked meanwhile, so `used` may have to be brought back.
+    pub(super) async fn until_present(&self, used: &Used<'_>) -> Result<()> {
+        let Some(presence) = self.presence.as_ref().filter(|presence| !*presence.borrow()) else {
+            return Ok(());
+        };
+        Box::pin(async {
+            self.leave();
+            drop(presence.clone().wait_for(|&is_present| is_present).await);
+            match &self.visit {
+                Some(visit) => visit.come_back(used, &self.unbroken).await,
+                None => Ok(()),
+            }
+        })
+        .await
+    }
+
+    pub(crate) fn visiting(self, visit: Visit) -> Self {
+        Self { visit: Some(visit), ..self }
+    }
+
+    /// Makes room in the user's quota and on the device, and brings back those of the tensors that are parked.
+    pub(crate) async fn enter(&self, scheduler: &Scheduler, used: &Used<'_>, need: Need) -> Result<()> {
+        if need.total() > 0 {
+            Box::pin(make_room_in_quota(&self.user, need.total(), Some(&scheduler.link))).await;
+        }
+        match &self.visit {
+            Some(visit) => visit.enter(used, need, &self.unbroken).await,
+            None => Ok(()),
+        }
+    }
+
+    pub(crate) fn note_sent(&self) {
+        self.visit.iter().for_each(Visit::note_sent);
+    }
+
+    pub(crate) fn leave(&self) {
+        self.visit.iter().for_each(Visit::leave);
+    }
+
+    pub(crate) fn explain(&self, error: Error) -> Error {
+        match &self.visit {
+            Some(visit) => visit.explain(error),
+            None => error,
         }
     }
 }

@@ -122,6 +122,11 @@ impl Scheduler {
 }
 
 impl DeviceGraph {
+    pub fn evict_plans(&self) {
+        self.scheduler.link.tell(&ToWorker::EvictPlansOf(self.id));
+        self.stages.iter().flat_map(|stages| &stages.all).for_each(|stage| stage.device.evict_plans());
+    }
+
     pub fn remembered_estimate(&self, inputs: &[Known]) -> Option<Arc<Estimate>> {
         self.estimates.lock().get(inputs).cloned()
     }

@@ -20,7 +20,7 @@ impl Scheduler {
         let plan = self.plan(launch, &caller.user, &mut None).await?;
         let count = plan.summary.segments.len() as u32;
         let cost = (launch.estimate + launch.planning_time()) / count;
-        caller.until_present().await;
+        caller.until_present(&launch.tensors()).await?;
         // Like an open run, an inspection of several segments holds its scratch between its turns.
         let places = self.places_of(caller.user.payer());
         let _place = if count > 1 { Some(places.acquire().await) } else { None };

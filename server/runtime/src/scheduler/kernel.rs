@@ -15,16 +15,8 @@ impl Scheduler {
     pub async fn load_kernel(&self, user: &User, image: KernelImage) -> Result<u64> {
         // Only the worker knows how much memory the kernel needs, so this makes as much room as it can.
         evict_plans_elsewhere(user, u64::MAX, None).await;
-        loop {
-            let id = self.new_id();
-            let turn = self.launches.turn(user, Duration::ZERO).await;
-            match self.link.request(user.payer(), Request::LoadKernel(id, image.clone()), turn).wait().await {
-                Ok(_) => return Ok(id),
-                Err(cause) => match self.give_way_after(&cause, user) {
-                    Some(ended) => ended.released().await,
-                    None => return Err(cause),
-                },
-            }
-        }
+        let id = self.new_id();
+        let turn = self.launches.turn(user, Duration::ZERO).await;
+        self.link.request(user.payer(), Request::LoadKernel(id, image), turn).wait().await.map(|_| id)
     }
 }

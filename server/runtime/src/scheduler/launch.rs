@@ -184,7 +184,7 @@ impl Scheduler {
             let estimate = run_time * times;
             let turn = match first_turn.take() {
                 Some(turn) => turn,
-                None => self.turn(caller, estimate).await,
+                None => self.turn_while_present(launch, caller, estimate).await?,
             };
             let run = Run { launch: launch.define(), segment: 0, times, estimate };
             sent.slices.push_back((times, self.link.request(caller.user.payer(), Request::Run(run), turn)));
@@ -203,15 +203,20 @@ impl Scheduler {
         self.link.request(user.payer(), Request::Instantiate(launch.define()), turn).wait().await.map(drop)
     }
 
-    /// Waits for the caller's turn. A caller whose client has disconnected gets none until it is back.
     pub async fn turn(&self, caller: &Caller, cost: Duration) -> Turn {
         let start = Instant::now();
+        let turn = self.launches.turn(&caller.user, cost).await;
+        self.queue_seconds.record(start.elapsed());
+        turn.shared_by(&caller.shares)
+    }
+
+    /// A caller whose client has disconnected gets no turn until it is back.
+    async fn turn_while_present(&self, launch: &Launch, caller: &Caller, cost: Duration) -> Result<Turn> {
         loop {
-            caller.until_present().await;
-            let turn = self.launches.turn(&caller.user, cost).await;
+            caller.until_present(&launch.tensors()).await?;
+            let turn = self.turn(caller, cost).await;
             if caller.is_present() {
-                self.queue_seconds.record(start.elapsed());
-                return turn.shared_by(&caller.shares);
+                return Ok(turn);
             }
             turn.give_back();
         }
@@ -283,6 +288,10 @@ impl Program {
 }
 
 impl Launch {
+    pub(crate) fn tensors(&self) -> [&[Arc<DeviceTensor>]; 2] {
+        [&self.inputs, &self.outputs]
+    }
+
     /// Returns the estimated time of all the launch's runs, if they fit in one turn and need not be settled first.
     pub fn time_as_one_slice(&self) -> Option<Duration> {
         let time = self.estimate.max(SHORTEST_RUN).saturating_mul(self.times);

@@ -18,11 +18,12 @@ mod region;
 mod segments;
 mod stages;
 mod tensor;
+mod tensor_parking;
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 use metrics::Histogram;
@@ -31,7 +32,7 @@ use telegpu_graph::{Error, Reason, Result};
 use telegpu_ipc::messages::{Detail, Report, Request};
 use telegpu_proto::command::RunReport;
 use telegpu_shm::{Payer, Region};
-use tokio::sync::{Mutex, Semaphore};
+use tokio::sync::Semaphore;
 
 use crate::supervisor::Link;
 use crate::users::User;
@@ -44,7 +45,7 @@ pub use caller::Caller;
 pub use fair_queue::Turn;
 pub use graph::{DeviceGraph, Estimate};
 pub use launch::{Copies, Finished, Launch, Program, Sent};
-pub use memory::{Need, free_on_device, give_way_on_device, make_room_in_quota};
+pub use memory::{end_lapsed_for, free_on_device, make_room_in_quota};
 pub use prepared::PreparedLaunch;
 pub use region::SharedRegion;
 pub use tensor::{DeviceTensor, chunks};
@@ -65,11 +66,11 @@ pub struct Scheduler {
     total_bytes: u64,
     /// The device's total memory, less what other programs held at the last report.
     usable_bytes: AtomicU64,
-    /// Bytes of every tensor that a command has named, whether or not it has been allocated yet.
+    /// Bytes of every tensor that a command has named and that is not parked, whether or not it has been allocated yet.
     promised_bytes: AtomicU64,
-    /// This lock is held while lapsed leases are ended to make room, so that two requests do not count on the
-    /// same room.
-    making_way: Mutex<()>,
+    /// When the worker last reported its memory, and whether a request has found none since.
+    reported: parking_lot::Mutex<Instant>,
+    is_memory_in_doubt: AtomicBool,
     next_id: AtomicU64,
     queue_seconds: Histogram,
     device_seconds: Histogram,
@@ -86,7 +87,8 @@ impl Scheduler {
             total_bytes: memory.total,
             usable_bytes: memory.free.into(),
             promised_bytes: 0.into(),
-            making_way: Mutex::default(),
+            reported: Instant::now().into(),
+            is_memory_in_doubt: false.into(),
             next_id: 0.into(),
             queue_seconds: metrics::histogram!("telegpu_queue_seconds"),
             device_seconds: metrics::histogram!("telegpu_device_seconds"),
@@ -110,6 +112,8 @@ impl Scheduler {
             return Err(wrong_answer());
         };
         self.usable_bytes.store(report.memory.free.saturating_add(report.bytes_in_use), Relaxed);
+        *self.reported.lock() = Instant::now();
+        self.is_memory_in_doubt.store(false, Relaxed);
         Ok(*report)
     }
 

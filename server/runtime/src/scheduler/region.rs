@@ -18,6 +18,8 @@ const LEAST_CHARGE: u64 = 4 << 20;
 /// Host memory that a client shares with the worker. The worker releases it when this is dropped.
 pub struct SharedRegion {
     pub(super) id: RegionId,
+    /// The client's name for it. It is random, since a client may still name a region of a worker that has gone.
+    number: u64,
     size: usize,
     scheduler: Arc<Scheduler>,
     share: Share,
@@ -39,7 +41,16 @@ impl Scheduler {
         };
         let size = bytes as usize;
         let memory = Region::create("telegpu-shared", size).map_err(no_memory)?;
-        Ok((SharedRegion { id: RegionId(self.new_id()), size, scheduler: self.clone(), share }, memory))
+        Ok((
+            SharedRegion {
+                id: RegionId(self.new_id()),
+                number: rand::random(),
+                size,
+                scheduler: self.clone(),
+                share,
+            },
+            memory,
+        ))
     }
 }
 
@@ -74,7 +85,7 @@ impl SharedRegion {
     }
 
     pub fn number(&self) -> u64 {
-        self.id.0
+        self.number
     }
 
     /// Checks that a range lies within the region, and returns its start.

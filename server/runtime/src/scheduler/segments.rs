@@ -37,7 +37,7 @@ impl Scheduler {
             while sent.slices.len() > segments.len() {
                 sent.wait_for_slice().await?;
             }
-            caller.until_present().await;
+            caller.until_present(&launch.tensors()).await?;
             let _alone = plan.open_run.lock().await;
             let _place = places.acquire().await;
             // State that is to be spared must never be left half written.

@@ -10,9 +10,9 @@ use telegpu_graph::{HostTensor, Known, Result, ValueId};
 
 use super::graph::{DeviceStage, Stages};
 use super::{
-    Caller, Copies, DeviceGraph, DeviceTensor, Finished, Launch, Need, Program, check_reply_size, check_time,
-    make_room_in_quota,
+    Caller, Copies, DeviceGraph, DeviceTensor, Finished, Launch, Program, check_reply_size, check_time,
 };
+use crate::parking::Need;
 
 /// A launch between two of its stages.
 struct Progress<'a> {
@@ -105,10 +105,10 @@ impl Progress<'_> {
         let DeviceGraph { graph, scheduler, .. } = self.whole;
         let user = &self.caller.user;
         let scratch_bytes = scheduler.scratch_bytes(part, user, &mut None).await?;
-        let bytes =
-            part.outputs.iter().map(|tensor| tensor.spec.bytes()).fold(scratch_bytes, u64::saturating_add);
-        make_room_in_quota(user, bytes, Some(&scheduler.link)).await;
-        scheduler.make_way(user, Need { least: scratch_bytes, likely: bytes }).await;
+        let tensors = part.outputs.iter().map(|tensor| tensor.spec.bytes()).fold(0, u64::saturating_add);
+        self.caller
+            .enter(scheduler, &part.tensors(), Need { tensors, scratch: scratch_bytes, parked: 0 })
+            .await?;
 
         let is_read = |&output: &usize| {
             graph.is_read_back(stage.outputs[output])

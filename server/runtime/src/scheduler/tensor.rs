@@ -8,13 +8,15 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
+use parking_lot::Mutex;
 use telegpu_graph::{Error, HostTensor, Result, Size, TensorSpec, refuse};
 use telegpu_ipc::messages::{Request, TensorId, ToWorker, Transfer};
 use telegpu_proto::command::Part;
 use tokio::task::spawn_blocking;
 
 use super::arena::CopyTurn;
-use super::{Need, Scheduler, SharedRegion, Slot};
+use super::{Scheduler, SharedRegion, Slot};
+use crate::parking::whereabouts::{Holdings, Whereabouts};
 use crate::settings::CHUNK_BYTES;
 use crate::supervisor::Completion;
 use crate::users::User;
@@ -27,8 +29,11 @@ pub struct DeviceTensor {
     pub spec: TensorSpec,
     pub(crate) id: TensorId,
     is_allocated: AtomicBool,
-    user: User,
-    scheduler: Arc<Scheduler>,
+    pub(super) user: User,
+    pub(super) scheduler: Arc<Scheduler>,
+    pub(super) whereabouts: Mutex<Whereabouts>,
+    /// The totals of its lease. A tensor without them is never parked.
+    holdings: Option<Arc<Holdings>>,
 }
 
 /// Cuts a range into pieces that fit a slot. An empty range is one empty piece.
@@ -53,6 +58,11 @@ fn take_front(pieces: &mut VecDeque<Bytes>, mut length: usize) -> Vec<Bytes> {
 
 impl Scheduler {
     pub fn tensor(self: &Arc<Self>, user: &User, spec: TensorSpec) -> Result<Arc<DeviceTensor>> {
+        self.check_fit(user, &spec).map(|()| DeviceTensor::new(self, user, spec, None))
+    }
+
+    /// Refuses a tensor that could never fit.
+    pub(crate) fn check_fit(&self, user: &User, spec: &TensorSpec) -> Result<()> {
         if spec.bytes() > self.total_bytes {
             refuse!(
                 OutOfMemory,
@@ -70,15 +80,7 @@ impl Scheduler {
                 Size(quota)
             );
         }
-        self.promised_bytes.fetch_add(spec.bytes(), Relaxed);
-        user.promised_bytes.fetch_add(spec.bytes(), Relaxed);
-        Ok(Arc::new(DeviceTensor {
-            spec,
-            id: TensorId(self.new_id()),
-            is_allocated: false.into(),
-            user: user.clone(),
-            scheduler: self.clone(),
-        }))
+        Ok(())
     }
 
     pub async fn empty_slot(&self, user: &User, length: usize) -> Slot {
@@ -96,9 +98,42 @@ impl Scheduler {
 }
 
 impl DeviceTensor {
+    pub(crate) fn new(
+        scheduler: &Arc<Scheduler>,
+        user: &User,
+        spec: TensorSpec,
+        holdings: Option<Arc<Holdings>>,
+    ) -> Arc<Self> {
+        scheduler.promised_bytes.fetch_add(spec.bytes(), Relaxed);
+        user.promised_bytes.fetch_add(spec.bytes(), Relaxed);
+        Arc::new(Self {
+            spec,
+            id: TensorId(scheduler.new_id()),
+            is_allocated: false.into(),
+            user: user.clone(),
+            scheduler: scheduler.clone(),
+            whereabouts: Mutex::new(Whereabouts::Unwritten),
+            holdings,
+        })
+    }
+
+    /// Changes the tensor's whereabouts, which the caller has locked, and the totals with them.
+    pub(super) fn move_to(&self, current: &mut Whereabouts, new: Whereabouts) {
+        let bytes = self.spec.bytes();
+        if let Some(holdings) = &self.holdings {
+            holdings.note_move(bytes, current, &new);
+        }
+        if let Whereabouts::Parked(..) = current {
+            self.scheduler.promised_bytes.fetch_add(bytes, Relaxed);
+        }
+        if let Whereabouts::Parked(..) = new {
+            self.scheduler.promised_bytes.fetch_sub(bytes, Relaxed);
+        }
+        *current = new;
+    }
+
     pub async fn allocate(&self) -> Completion {
         self.is_allocated.store(true, Relaxed);
-        let _reservation = self.scheduler.make_way(&self.user, Need::exactly(self.spec.bytes())).await;
         let turn = self.scheduler.empty_slot(&self.user, 0).await;
         self.scheduler.link.request(self.user.payer(), Request::Allocate(self.id, self.spec.clone()), turn)
     }
@@ -199,10 +234,12 @@ impl DeviceTensor {
 
     /// Frees the tensor's memory, and makes whatever reads it fail with `cause`.
     pub fn poison(&self, cause: Error) {
-        self.scheduler.link.tell(&ToWorker::Poison(self.id, cause));
+        let mut whereabouts = self.whereabouts.lock();
+        self.scheduler.link.tell(&ToWorker::Poison(self.id, cause.clone()));
+        self.move_to(&mut whereabouts, Whereabouts::Failed(cause));
     }
 
-    fn transfer(&self, offset: u64, slot: &Slot) -> Transfer {
+    pub(super) fn transfer(&self, offset: u64, slot: &Slot) -> Transfer {
         Transfer { tensor: self.id, offset, region: None, range: slot.range.clone() }
     }
 }
@@ -210,6 +247,7 @@ impl DeviceTensor {
 impl Drop for DeviceTensor {
     fn drop(&mut self) {
         self.scheduler.link.tell(&ToWorker::Free(self.id));
+        self.move_to(&mut self.whereabouts.lock(), Whereabouts::Unwritten);
         self.scheduler.promised_bytes.fetch_sub(self.spec.bytes(), Relaxed);
         self.user.promised_bytes.fetch_sub(self.spec.bytes(), Relaxed);
     }

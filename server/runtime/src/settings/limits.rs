@@ -5,7 +5,10 @@ use std::time::Duration;
 
 use clap::Args;
 
-use super::values::{chunked_size, size, time, time_limit};
+use super::values::{chunked_size, size, size_or_zero, time, time_limit};
+
+/// The heading in `--help` of the flags about parking.
+pub const PARKING: &str = "Parking";
 
 #[derive(Args, Clone, Copy, Debug)]
 #[command(next_help_heading = "Limits")]
@@ -79,13 +82,35 @@ pub struct Limits {
     /// How long after its last renewal a lease lapses
     #[arg(long, value_name = "TIME", default_value = "5m", value_parser = time_limit)]
     pub lease_ttl: Duration,
-    /// How long a lapsed lease keeps its tensors and graphs, while half of the device is free and nobody needs the room
-    #[arg(long, value_name = "TIME", default_value = "1day", value_parser = time)]
-    pub lease_grace: Duration,
+    /// How long a lapsed lease keeps its tensors and graphs [default: 7days with --state, else 1day]
+    #[arg(long, value_name = "TIME", value_parser = time)]
+    lease_grace: Option<Duration>,
     /// How long a lease lives without a command, although it is renewed [default: for ever]
     #[arg(long, value_name = "TIME", value_parser = time_limit)]
     pub lease_idle: Option<Duration>,
     /// How long an upload or download may stand still
     #[arg(long, value_name = "TIME", default_value = "60s", value_parser = time_limit)]
     pub transfer_timeout: Duration,
+    /// Host memory for the tensors of parked leases, or 0 for none [default: half of the machine's]
+    #[arg(long, value_name = "SIZE", value_parser = size_or_zero, help_heading = PARKING)]
+    pub park_memory: Option<u64>,
+    /// One user's tensors in the state folder, unless the users file says otherwise
+    #[arg(long, value_name = "SIZE", default_value = "256GiB", value_parser = size, help_heading = PARKING)]
+    pub max_user_disk: u64,
+    /// How long a lease must be idle before it is parked for another's need. Each 2 GB of it add a second
+    #[arg(long, value_name = "TIME", default_value = "1s", value_parser = time, help_heading = PARKING)]
+    pub park_after: Duration,
+    /// Park a lease that is idle for this long even if no lease needs its memory, on a card that other programs use too
+    #[arg(long, value_name = "TIME", value_parser = time_limit, help_heading = PARKING)]
+    pub park_idle: Option<Duration>,
+    /// How long a command waits for memory that busy leases hold
+    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = time, help_heading = PARKING)]
+    pub memory_wait: Duration,
+}
+
+impl Limits {
+    pub fn lease_grace(&self, has_state_folder: bool) -> Duration {
+        const DAY: Duration = Duration::from_secs(24 * 3600);
+        self.lease_grace.unwrap_or(if has_state_folder { 7 * DAY } else { DAY })
+    }
 }

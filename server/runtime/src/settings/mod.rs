@@ -4,6 +4,6 @@ mod limits;
 mod text_file;
 pub mod values;
 
-pub use limits::Limits;
+pub use limits::{Limits, PARKING};
 pub use text_file::TextFile;
 pub use values::CHUNK_BYTES;

@@ -50,6 +50,10 @@ pub fn size(text: &str) -> Result<u64, String> {
     }
 }
 
+pub fn size_or_zero(text: &str) -> Result<u64, String> {
+    if text.parse() == Ok(ByteSize(0)) { Ok(0) } else { size(text) }
+}
+
 pub fn chunked_size(text: &str) -> Result<u64, String> {
     let is_usable = |bytes: &u64| (2 * CHUNK_BYTES..1 << 32).contains(bytes);
     size(text).ok().filter(is_usable).ok_or_else(|| "write a size from 2MiB to below 4GiB".to_owned())

@@ -52,10 +52,13 @@ pub struct Account {
 /// A user's roles and quotas. A quota that is absent is the server's default.
 #[derive(Clone, Default)]
 pub struct Profile {
+    /// This tells the user from a later one of the same name.
+    pub id: String,
     pub admin: bool,
     pub own_kernels: bool,
     pub weight: Option<f64>,
     pub memory: Option<u64>,
+    pub disk: Option<u64>,
     pub leases: Option<u64>,
     pub private_workers: Option<u64>,
     pub objects: Option<u64>,
@@ -80,6 +83,10 @@ pub struct Quotas {
     pub kept_reply_bytes: Arc<Allowance>,
     /// The inputs and outputs of the launches that the user's leases keep prepared.
     pub prepared_tensors: Arc<Allowance>,
+    /// The user's tensors in the state folder.
+    pub disk_bytes: Arc<Allowance>,
+    /// The user's tensors that are parked in host memory. It has no limit, since the budget is the whole server's.
+    pub parked_host_bytes: Arc<Allowance>,
 }
 
 impl User {
@@ -174,6 +181,7 @@ impl Account {
             (&self.quotas.queued_bytes, queued_bytes),
             (&self.quotas.kept_reply_bytes, queued_bytes),
             (&self.quotas.prepared_tensors, MAX_PREPARED_TENSORS),
+            (&self.quotas.disk_bytes, profile.disk.unwrap_or(limits.max_user_disk)),
         ] {
             allowance.set_limit(limit);
         }
@@ -202,6 +210,19 @@ impl Account {
         *self.payer
     }
 
+    pub fn id(&self) -> String {
+        self.profile.read().id.clone()
+    }
+
+    pub fn device_memory(&self) -> u64 {
+        self.book.held_on_devices(self.payer())
+    }
+
+    pub fn parked_bytes(&self) -> u64 {
+        self.quotas.parked_host_bytes.used() + self.quotas.disk_bytes.used()
+    }
+
+    /// Returns all that counts against the user's quota of memory.
     pub fn memory(&self) -> u64 {
         self.book.tally.held(self.payer())
     }

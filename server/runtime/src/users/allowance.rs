@@ -137,6 +137,12 @@ impl Share {
         }
     }
 
+    /// Moves an amount to a share of its own, if this one has that much.
+    pub fn split_off(&mut self, amount: u64) -> Option<Share> {
+        self.amount = self.amount.checked_sub(amount)?;
+        Some(Share { allowance: self.allowance.clone(), amount })
+    }
+
     pub fn amount(&self) -> u64 {
         self.amount
     }

@@ -1,8 +1,6 @@
-//! Lists the leases that were not renewed in time. They keep what they own only while nobody needs the room.
+//! Lists the leases that were not renewed in time. Those who reach a limit may end them.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
@@ -21,16 +19,21 @@ pub trait LapsedLease: Send + Sync {
     /// Ends the lease if it is still lapsed, and says whether it was.
     fn give_way(&self, to_what: &str) -> bool;
 
-    /// Waits until a lease that has ended has let go of its memory.
-    fn released(&self) -> BoxFuture<'_, ()>;
+    /// Estimates the device memory for which the lease may be ended, since it cannot be parked.
+    fn device_bytes(&self) -> u64 {
+        0
+    }
+
+    /// Waits until a lease that has ended has let go of its device memory.
+    fn released(&self) -> BoxFuture<'_, ()> {
+        Box::pin(async {})
+    }
 }
 
 pub struct Lapsed {
     pub lease: Arc<dyn LapsedLease>,
     pub payer: Payer,
     pub device: String,
-    /// An estimate of the device memory that the lease holds.
-    pub bytes: u64,
     pub has_private_worker: bool,
 }
 
@@ -38,25 +41,15 @@ pub struct Lapsed {
 pub struct LapsedLeases {
     /// The leases in the order in which they lapsed, which is also the order in which they are ended.
     entries: Mutex<Vec<Lapsed>>,
-    /// Whether `entries` holds anything. Every launch checks this, so it needs no lock.
-    has_any: AtomicBool,
 }
 
 impl LapsedLeases {
     pub fn add(&self, entry: Lapsed) {
-        let mut entries = self.entries.lock();
-        entries.push(entry);
-        self.has_any.store(true, Relaxed);
+        self.entries.lock().push(entry);
     }
 
     pub fn remove(&self, lease: &dyn LapsedLease) {
-        let mut entries = self.entries.lock();
-        entries.retain(|entry| !std::ptr::addr_eq(&*entry.lease, lease));
-        self.has_any.store(!entries.is_empty(), Relaxed);
-    }
-
-    pub fn is_empty(&self) -> bool {
-        !self.has_any.load(Relaxed)
+        self.entries.lock().retain(|entry| !std::ptr::addr_eq(&*entry.lease, lease));
     }
 
     pub fn memory_of(&self, is_wanted: impl Fn(&Lapsed) -> bool) -> u64 {
@@ -64,7 +57,7 @@ impl LapsedLeases {
         entries
             .iter()
             .filter(|entry| entry.lease.is_lapsed() && is_wanted(entry))
-            .map(|entry| entry.bytes)
+            .map(|entry| entry.lease.device_bytes())
             .sum()
     }
 
@@ -76,24 +69,26 @@ impl LapsedLeases {
 
     /// Returns the oldest lapsed lease that holds memory on this device.
     pub fn oldest_on(&self, device: &str) -> Option<Arc<dyn LapsedLease>> {
-        self.oldest(|entry| entry.bytes > 0 && entry.device == device)
+        self.oldest(|entry| entry.lease.device_bytes() > 0 && entry.device == device)
     }
 
     /// Returns the oldest lapsed lease that holds memory for this user.
     pub fn oldest_of(&self, payer: Payer) -> Option<Arc<dyn LapsedLease>> {
-        self.oldest(|entry| entry.bytes > 0 && entry.payer == payer)
+        self.oldest(|entry| entry.lease.device_bytes() > 0 && entry.payer == payer)
     }
 
-    /// Ends as few of the user's leases as make up the shortfall, and none if all of them together would not.
+    /// Ends as few leases, of one user or of any, as make up the shortfall, and none if all of them together would not.
     pub fn give_way_to_limit(
         &self,
-        payer: Payer,
+        payer: Option<Payer>,
         allowance: &Allowance,
         shortfall: u64,
         limit: &str,
     ) -> bool {
         let entries = self.entries.lock();
-        let own = entries.iter().filter(|entry| entry.lease.is_lapsed() && entry.payer == payer);
+        let own = entries
+            .iter()
+            .filter(|entry| entry.lease.is_lapsed() && payer.is_none_or(|payer| entry.payer == payer));
         let leases = Vec::from_iter(own.map(|entry| entry.lease.clone()));
         drop(entries);
 

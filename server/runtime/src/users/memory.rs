@@ -9,6 +9,9 @@ use telegpu_shm::{Payer, Tally};
 use super::lapsed::LapsedLeases;
 use crate::supervisor::Link;
 
+/// The tally's last row is no worker's. It counts parked tensors, so that parking changes nothing about a quota.
+const PARKED_ROW: usize = Tally::ROWS - 1;
+
 pub struct MemoryBook {
     pub tally: Tally,
     /// The leases whose memory can be taken back.
@@ -24,13 +27,20 @@ pub struct Row {
     pub book: Arc<MemoryBook>,
 }
 
+/// Counts a parked tensor against its user's quota until it is dropped.
+pub struct ParkedCharge {
+    book: Arc<MemoryBook>,
+    payer: Payer,
+    bytes: u64,
+}
+
 impl MemoryBook {
     pub fn new() -> Result<Arc<Self>> {
         Ok(Arc::new(Self {
             tally: Tally::create()?,
             lapsed: Arc::default(),
             columns: Mutex::default(),
-            rows: Mutex::new(vec![None; Tally::ROWS]),
+            rows: Mutex::new(vec![None; PARKED_ROW]),
         }))
     }
 
@@ -51,6 +61,15 @@ impl MemoryBook {
         columns.resize(length, Weak::new());
         columns[column] = Arc::downgrade(&payer);
         Ok(payer)
+    }
+
+    pub fn charge_parked(self: &Arc<Self>, payer: Payer, bytes: u64) -> ParkedCharge {
+        self.tally.add(PARKED_ROW, payer, bytes);
+        ParkedCharge { book: self.clone(), payer, bytes }
+    }
+
+    pub fn held_on_devices(&self, payer: Payer) -> u64 {
+        (0..PARKED_ROW).map(|row| self.tally.held_in(row, payer)).sum()
     }
 
     pub fn has_free_row(&self) -> bool {
@@ -94,5 +113,11 @@ impl Drop for Row {
     fn drop(&mut self) {
         self.clear();
         self.book.rows.lock()[self.index] = None;
+    }
+}
+
+impl Drop for ParkedCharge {
+    fn drop(&mut self) {
+        self.book.tally.give_back(PARKED_ROW, self.payer, self.bytes);
     }
 }

@@ -11,4 +11,4 @@ mod memory;
 pub use account::{Account, Profile, Quotas, User};
 pub use allowance::{Allowance, Share};
 pub(crate) use lapsed::{Lapsed, LapsedLease};
-pub use memory::{MemoryBook, Row};
+pub use memory::{MemoryBook, ParkedCharge, Row};

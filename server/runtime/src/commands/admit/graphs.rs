@@ -12,7 +12,6 @@ use super::{Admission, JOB_BYTES_PER_TENSOR, WorkOrEstimate};
 use crate::commands::checked_graph::CheckedGraph;
 use crate::commands::job::{Inspect, Work};
 use crate::leases::handles::KeptGraph;
-use crate::leases::hazards::Hazards;
 use crate::scheduler::{DeviceGraph, Estimate, Program};
 
 /// What a job holds in host memory for each node of a graph that it keeps or describes.
@@ -30,9 +29,7 @@ impl Admission<'_> {
         let CheckedGraph { definition, device, footprint, .. } = checked;
         self.handles.check_node_room(footprint.nodes, self.limits)?;
         self.check_bindings(&device.graph, &bindings)?;
-        let kept =
-            KeptGraph { device, definition, bindings, footprint, edits: 0, hazards: Hazards::default() };
-        self.handles.graphs.insert(handle, kept);
+        self.handles.graphs.insert(handle, KeptGraph::new(device, definition, bindings, footprint));
         Ok(())
     }
 

@@ -19,6 +19,7 @@ use crate::leases::fingerprint::Fingerprint;
 use crate::leases::handles::{Handles, Resident, discard};
 use crate::leases::hazards::{Hazards, Place};
 use crate::leases::transfer::{Direction, Transfer};
+use crate::parking::Residence;
 use crate::scheduler::{DeviceGraph, DeviceTensor, Scheduler, check_reply_size, check_time};
 use crate::settings::Limits;
 use crate::users::User;
@@ -45,6 +46,7 @@ pub struct Repeatable {
 pub struct Admission<'a> {
     handles: &'a mut Handles,
     scheduler: &'a Arc<Scheduler>,
+    residence: &'a Residence,
     limits: &'a Limits,
     max_reply_bytes: u64,
     user: &'a User,
@@ -62,7 +64,7 @@ pub struct Admission<'a> {
 impl<'a> Admission<'a> {
     pub fn new(
         handles: &'a mut Handles,
-        Lease { scheduler, limits, max_reply_bytes, user, .. }: &'a Lease,
+        Lease { scheduler, residence, limits, max_reply_bytes, user, .. }: &'a Lease,
         message_bytes: u64,
         may_defer: bool,
         repeatable: &'a mut Option<Repeatable>,
@@ -70,6 +72,7 @@ impl<'a> Admission<'a> {
         Self {
             handles,
             scheduler,
+            residence,
             limits,
             max_reply_bytes: *max_reply_bytes,
             user,
@@ -198,7 +201,7 @@ impl<'a> Admission<'a> {
     fn new_tensor(&mut self, spec: TensorSpec) -> Result<Arc<DeviceTensor>> {
         self.allocates = true;
         self.tensor_bytes = self.tensor_bytes.saturating_add(spec.bytes());
-        self.scheduler.tensor(self.user, spec)
+        self.residence.tensor(spec)
     }
 
     fn read(&mut self, handle: Handle) -> Result<Arc<DeviceTensor>> {

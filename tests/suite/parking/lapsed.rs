@@ -1,4 +1,4 @@
-//! A lease that is not renewed keeps what it owns for its client's return, until the room is needed.
+//! A lease that is not renewed is parked, and keeps what it owns for its client's return.
 
 use std::time::Duration;
 
@@ -8,6 +8,7 @@ use telegpu_client::{Client, GraphBuilder, Options, Reason, Transport};
 use telegpu_proto::v1::OpenLeaseRequest;
 use telegpu_proto::v1::lease_service_client::LeaseServiceClient;
 
+use super::{FLOATS_PER_MIB, Site, pattern};
 use crate::support::lab::Lab;
 use crate::support::process::signal;
 use crate::support::proxy::Proxy;
@@ -16,21 +17,25 @@ use crate::support::{
     Backend, Server, adder, assert_refused, counting, eventually, filled, on_both_backends, scalar,
 };
 
-on_both_backends!(a_lapsed_lease_gives_way_to_a_tensor_or_a_plan_that_needs_its_memory);
+on_both_backends!(
+    a_lapsed_lease_is_saved_at_once_and_outlives_a_crash,
+    a_lapsed_lease_that_cannot_be_parked_gives_way_to_a_tensor_or_a_plan,
+);
 
-const FLOATS_PER_MIB: u64 = 1 << 18;
+/// With these flags a lapsed lease has nowhere to go.
+const NO_PARKING: &str = "--park-memory 0";
 
 fn start(backend: Backend, flags: &str, users: &[&str]) -> Lab {
     Lab::start(backend.name(), &format!("--lease-ttl 300ms --log-level debug {flags}"), users)
 }
 
-/// Waits until the newest of the user's leases has lapsed, and has had no use since.
+/// Waits until the newest of the user's leases has lapsed, and is parked or has failed to be.
 async fn let_lapse(lab: &Lab, user: &str) {
-    let number = lab.connection(user).usage().await.unwrap().leases.last().unwrap().number;
-    eventually("the lease has lapsed", async || {
-        let log = std::fs::read_to_string(lab.folder.path().join("log")).unwrap();
-        let latest = log.lines().rfind(|line| line.ends_with(&format!("lease={number}")));
-        latest.is_some_and(|line| line.contains("a lease has lapsed"))
+    lab.wait_for_lease(user, "the lease has lapsed", |lease| {
+        let has_failed = |line: &str| {
+            line.contains("cannot be parked") && line.ends_with(&format!("lease={}", lease.number))
+        };
+        lease.lapsed && (lease.parked_bytes == lease.tensor_bytes || lab.log().lines().any(has_failed))
     })
     .await;
 }
@@ -121,6 +126,7 @@ async fn a_lapsed_leases_launches_wait_for_its_client() {
     })
     .await;
 
+    lab.wait_for_lease("alice", "its tensor is parked", |lease| lease.parked_bytes == 4).await;
     let stopped_at = replays().await;
     eventually("the launch goes on", async || {
         stream.requests.send(Default::default()).unwrap();
@@ -129,15 +135,76 @@ async fn a_lapsed_leases_launches_wait_for_its_client() {
     .await;
 }
 
-async fn a_lapsed_lease_gives_way_to_a_tensor_or_a_plan_that_needs_its_memory(backend: Backend) {
-    let lab = start(backend, "--device-memory 16MiB", &["alice", "bob"]);
+async fn a_lapsed_lease_is_saved_at_once_and_outlives_a_crash(backend: Backend) {
+    let mut site = Site::start(backend, "--lease-ttl 300ms", &["alice"]);
+    let lease = RawLease::open_on(site.channel("alice")).await;
+    let mut stream = lease.attach().await;
+    stream.call(raw::create_graph(ADDER, &adder())).await.unwrap();
+    stream.call(raw::create(1, &counting(FLOATS_PER_MIB / 2, 0))).await.unwrap();
+    // Its client goes to sleep with a launch in the queue.
+    stream.send(raw::add_one(1, 1, 100));
+    site.wait_for_lease("alice", "it is saved", |lease| lease.saved).await;
+    let device = site.device("alice").await;
+    assert_eq!((device.tensors, device.graphs, device.leases), (0, 0, 0));
+
+    site.stop(Signal::KILL).await;
+    site.start_again("");
+    let mut stream = RawLease { channel: site.channel("alice"), ..lease }.attach().await;
+    stream.last_sequence = 3;
+    stream.call(raw::add_one(1, 1, 1)).await.unwrap();
+    assert!(stream.read(1).await.unwrap() == counting(FLOATS_PER_MIB / 2, 101).to_f64_vec());
+}
+
+#[tokio::test]
+async fn a_saved_lease_ends_with_its_files_when_its_time_is_up_or_somebody_ends_it() {
+    let site = Site::start(Backend::Cpu, "--lease-ttl 100ms --lease-grace 3s", &["alice"]);
+    let mut leases = Vec::new();
+    for _ in 0..3 {
+        leases.push(sleeper(&site, "alice", 4).await);
+    }
+    leases[0].close().await;
+    site.connection("alice").end_lease(2).await.unwrap();
+    eventually("no file is left", async || {
+        site.state_files("lease").len() + site.state_files("tensors").len() == 0
+    })
+    .await;
+    assert_refused(leases[0].read(1).await, Reason::LeaseNotFound, "closed");
+    assert_refused(leases[1].read(1).await, Reason::LeaseExpired, "ended by alice; 1 tensor");
+    assert_refused(leases[2].read(1).await, Reason::LeaseExpired, "not renewed for 3s 100ms");
+}
+
+#[tokio::test]
+async fn the_oldest_lapsed_lease_gives_way_to_its_users_disk_quota_or_to_the_budget() {
+    let site = Site::start(Backend::Cpu, "--lease-ttl 100ms", &["alice --disk 5MiB --memory 2MiB", "bob"]);
+    let lab = start(Backend::Cpu, "--park-memory 7MiB", &["alice", "bob"]);
+    for (lab, limit) in [(&*site, "--max-user-disk"), (&lab, "--park-memory")] {
+        let mut hers = Vec::new();
+        let oldest = RawLease::open_on(lab.channel("alice")).await;
+        for (user, seed) in [("alice", 0), ("bob", 1), ("alice", 2), ("alice", 3)] {
+            let lease = RawLease::open_on(lab.channel(user)).await;
+            lease.create(1, &pattern(2 * FLOATS_PER_MIB, seed)).await.unwrap();
+            lab.wait_for_lease(user, "it is put away", |lease| {
+                lease.saved || (limit == "--park-memory" && lease.parked_bytes > 0)
+            })
+            .await;
+            hers.push(lease);
+        }
+        assert_refused(hers[0].read(1).await, Reason::LeaseExpired, limit);
+        assert_refused(oldest.read(1).await, Reason::HandleNotFound, "");
+        assert!(hers[1].read(1).await.unwrap() == pattern(2 * FLOATS_PER_MIB, 1));
+        assert!(hers[2].read(1).await.unwrap() == pattern(2 * FLOATS_PER_MIB, 2));
+    }
+}
+
+async fn a_lapsed_lease_that_cannot_be_parked_gives_way_to_a_tensor_or_a_plan(backend: Backend) {
+    let lab = start(backend, &format!("--device-memory 16MiB {NO_PARKING}"), &["alice", "bob"]);
     let bob = lab.client("bob").await;
     let hers = sleeper(&lab, "alice", 3 * FLOATS_PER_MIB).await;
     drop(hold(&bob, 3 * FLOATS_PER_MIB).await.unwrap());
     hers.read(1).await.expect("the device had room for both");
 
     let_lapse(&lab, "alice").await;
-    drop(hold(&bob, 14 * FLOATS_PER_MIB).await.unwrap());
+    eventually("it gives way", async || hold(&bob, 14 * FLOATS_PER_MIB).await.is_ok()).await;
     assert_refused(hers.read(1).await, Reason::LeaseExpired, "memory on its device; 1 tensor (3.0 MiB)");
 
     let hers = sleeper(&lab, "alice", 3 * FLOATS_PER_MIB).await;
@@ -147,8 +214,11 @@ async fn a_lapsed_lease_gives_way_to_a_tensor_or_a_plan_that_needs_its_memory(ba
 
 #[tokio::test]
 async fn a_request_that_is_bound_to_fail_ends_no_lapsed_lease() {
-    let lab =
-        start(Backend::Cpu, "--device-memory 16MiB", &["alice --memory 4MiB", "bob --memory 6MiB", "carol"]);
+    let lab = start(
+        Backend::Cpu,
+        &format!("--device-memory 16MiB {NO_PARKING}"),
+        &["alice --memory 4MiB", "bob --memory 6MiB", "carol"],
+    );
     let hers = sleeper(&lab, "alice", FLOATS_PER_MIB).await;
     let bob = lab.client("bob").await;
     let _his = hold(&bob, 4 * FLOATS_PER_MIB).await.unwrap();
@@ -162,7 +232,7 @@ async fn a_request_that_is_bound_to_fail_ends_no_lapsed_lease() {
 
 #[tokio::test]
 async fn the_oldest_lapsed_leases_give_way_until_half_of_the_device_is_free() {
-    let lab = start(Backend::Cpu, "--device-memory 4MiB", &["alice", "bob"]);
+    let lab = start(Backend::Cpu, &format!("--device-memory 4MiB {NO_PARKING}"), &["alice", "bob"]);
     let empty = RawLease::open_on(lab.channel("alice")).await;
     let older = sleeper(&lab, "alice", FLOATS_PER_MIB).await;
     let newer = sleeper(&lab, "alice", FLOATS_PER_MIB / 2).await;
@@ -176,7 +246,7 @@ async fn the_oldest_lapsed_leases_give_way_until_half_of_the_device_is_free() {
 
 #[tokio::test]
 async fn a_lapsed_lease_gives_way_to_its_own_users_quota_of_memory() {
-    let lab = start(Backend::Cpu, "--devices 0-1", &["alice --memory 4MiB", "bob"]);
+    let lab = start(Backend::Cpu, &format!("--devices 0-1 {NO_PARKING}"), &["alice --memory 4MiB", "bob"]);
     let his = sleeper(&lab, "bob", FLOATS_PER_MIB).await;
     for device in [0, 1] {
         let hers = sleeper(&lab, "alice", 2 * FLOATS_PER_MIB).await;
@@ -227,7 +297,7 @@ async fn a_lapsed_lease_gives_way_to_its_users_limits_on_leases_handles_and_node
 }
 
 #[tokio::test]
-async fn a_lapsed_lease_gives_way_to_its_users_limits_on_queues_calls_and_workers() {
+async fn a_lapsed_lease_gives_way_to_its_users_limit_on_queued_commands() {
     let lab = start(Backend::Cpu, "--max-user-queued-commands 1", &["alice"]);
     let asleep = RawLease::open_on(lab.channel("alice")).await;
     let mut stream = asleep.attach().await;
@@ -236,47 +306,41 @@ async fn a_lapsed_lease_gives_way_to_its_users_limits_on_queues_calls_and_worker
     eventually("the command is queued", async || queued().await == 1).await;
     hold(&lab.client("alice").await, 1).await.unwrap();
     assert_refused(stream.ending().await, Reason::LeaseExpired, "--max-user-queued-commands");
+}
 
-    let lab = start(Backend::Cpu, "--max-calls 2", &["alice"]);
-    let mut streams = Vec::new();
-    for _ in 0..2 {
-        let open = async || {
-            let opened =
-                LeaseServiceClient::new(lab.channel("alice")).open_lease(OpenLeaseRequest::default()).await;
-            let lease =
-                RawLease { id: checked(opened)?.lease_id, same_host: None, channel: lab.channel("alice") };
-            lease.try_attach().await
-        };
-        eventually("a stream is attached", async || open().await.map(|stream| streams.push(stream)).is_ok())
-            .await;
-    }
-    eventually("a call passes", async || lab.connection("alice").usage().await.is_ok()).await;
-    assert_refused(streams[0].ending().await, Reason::LeaseExpired, "--max-calls");
-
+#[tokio::test]
+async fn a_dormant_lease_holds_no_call_and_no_private_worker() {
     let lab = start(Backend::Cpu, "--max-private-workers 1", &["alice --own-kernels"]);
     let mut service = LeaseServiceClient::new(lab.channel("alice"));
     let private = OpenLeaseRequest { own_kernels: true, ..Default::default() };
-    let id = checked(service.open_lease(private).await).unwrap().lease_id;
-    let_lapse(&lab, "alice").await;
-    checked(service.open_lease(private).await).unwrap();
-    let asleep = RawLease { id, same_host: None, channel: lab.channel("alice") };
-    assert_refused(asleep.read(1).await, Reason::LeaseExpired, "--max-private-workers");
+    let mut open = async || {
+        let id = checked(service.open_lease(private.clone()).await).unwrap().lease_id;
+        RawLease { id, same_host: None, channel: lab.channel("alice") }
+    };
+    let asleep = open().await;
+    let mut stream = asleep.attach().await;
+    stream.call(raw::create(1, &counting(4, 0))).await.unwrap();
+    assert_refused(stream.ending().await, Reason::Unreachable, "is parked");
+    open().await.close().await;
+    assert_eq!(asleep.read(1).await.unwrap(), counting(4, 0));
 }
 
 #[test]
-fn a_lapsed_lease_gives_way_to_its_users_shared_memory() {
+fn a_dormant_lease_holds_no_shared_memory_and_its_buffers_still_work() {
     let lab = start(Backend::Cpu, "--max-shared-memory 4MiB", &["alice"]);
     let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     let connect = async || lab.options("alice").same_host(true).connect(&lab.daemon.address).await.unwrap();
     // Its client sleeps for as long as nobody drives its runtime.
     let laptop = runtime();
     let asleep = laptop.block_on(connect());
-    let _buffer = laptop.block_on(asleep.buffer(F32, [1])).unwrap();
+    let mut buffer = laptop.block_on(asleep.buffer(F32, [1])).unwrap();
     runtime().block_on(async {
         let_lapse(&lab, "alice").await;
-        assert!(connect().await.buffer(F32, [1]).await.unwrap().is_shared());
+        eventually("the quota is free", async || connect().await.buffer(F32, [1]).await.is_ok()).await;
     });
-    assert_refused(laptop.block_on(hold(&asleep, 1)), Reason::LeaseExpired, "--max-shared-memory");
+    buffer.values_mut().unwrap()[0] = 7_f32;
+    let download = async { asleep.upload_from(&buffer).await?.download().await };
+    assert_eq!(laptop.block_on(download).unwrap().to_f64_vec(), [7.0]);
 }
 
 #[tokio::test]

@@ -1,0 +1,19 @@
+//! Moves the tensors of idle leases off a device, and brings each back when a command next needs it.
+//!
+//! A lease has a `residence` on its device, and each of its commands is a `visit` there. A visit that needs memory asks
+//! the device's `room`, which parks other residences in the `store`. Each tensor knows its `whereabouts`.
+
+pub(crate) mod parked;
+mod residence;
+mod restoring;
+mod room;
+mod rooms;
+mod store;
+mod visit;
+pub(crate) mod whereabouts;
+
+pub(crate) use residence::{Purpose, Residence};
+pub use room::{Need, Reservation, Room};
+pub use rooms::Parking;
+pub(crate) use store::{Source, Store};
+pub(crate) use visit::{Used, Visit};

@@ -1,0 +1,61 @@
+//! Brings parked tensors back to the device.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use futures_util::{StreamExt, stream};
+use telegpu_graph::Result;
+use tokio::runtime::Handle;
+
+use super::parked::{Parked, pieces};
+use super::store::{Store, on_a_thread};
+use crate::scheduler::DeviceTensor;
+use crate::supervisor::wait_for_all;
+
+const PIECES_AT_ONCE: usize = 24;
+
+impl Store {
+    /// Restores all of the tensors or none. The future must not be dropped, since its threads would go on writing.
+    pub async fn restore(&self, tensors: &[(Arc<DeviceTensor>, Arc<Parked>)]) -> Result<()> {
+        // The worker is about to charge the same bytes.
+        let were_charged = Vec::from_iter(tensors.iter().map(|(tensor, _)| tensor.waive_charge()));
+        let outcome = self.copy_in(tensors).await;
+        for ((tensor, _), was_charged) in tensors.iter().zip(were_charged) {
+            match outcome {
+                Ok(()) => tensor.note_restored(),
+                Err(_) => tensor.stay_parked(was_charged),
+            }
+        }
+        let bytes = tensors.iter().map(|(tensor, _)| tensor.spec.bytes()).sum();
+        outcome.inspect(|()| metrics::counter!("telegpu_restored_bytes_total").increment(bytes))
+    }
+
+    async fn copy_in(&self, tensors: &[(Arc<DeviceTensor>, Arc<Parked>)]) -> Result<()> {
+        let mut allocations = Vec::new();
+        for (tensor, _) in tensors {
+            allocations.push(tensor.allocate().await);
+        }
+        wait_for_all(allocations).await?;
+        let mut copies = Vec::new();
+        for (tensor, parked) in tensors {
+            for range in pieces(tensor.spec.bytes()) {
+                let threads = self.threads_for(parked);
+                let tensor = tensor.clone();
+                let parked = parked.clone();
+                copies.push(on_a_thread(threads, move || copy_piece(&tensor, &parked, range)));
+            }
+        }
+        // Every piece is waited for, even after a failure, so that none is written once the memory has been freed.
+        let outcomes: Vec<_> = stream::iter(copies).buffer_unordered(PIECES_AT_ONCE).collect().await;
+        outcomes.into_iter().collect()
+    }
+}
+
+fn copy_piece(tensor: &DeviceTensor, parked: &Parked, range: Range<u64>) -> Result<()> {
+    let mut writes = Vec::new();
+    let read = parked.read(range, &mut |offset, chunk| {
+        writes.push(tensor.write_blocking(offset, chunk)?);
+        Ok(())
+    });
+    read.and(Handle::current().block_on(wait_for_all(writes)))
+}

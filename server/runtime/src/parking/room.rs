@@ -1,0 +1,307 @@
+//! Decides which leases leave a device, so that a request finds memory.
+//!
+//! Idle leases go first, the longest idle before the others. Of leases that all wait for memory, the smaller make way
+//! for the larger, so that one of them can go on. A busy lease is interrupted only for one that was parked before,
+//! and only after a stay that is long beside the time of moving it.
+
+use std::cmp::Reverse;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use telegpu_graph::Reason;
+use tokio::sync::Notify;
+use tokio::time::timeout;
+
+use super::residence::{Purpose, Residence};
+use super::store::Store;
+use crate::scheduler::{Scheduler, end_lapsed_for};
+use crate::settings::Limits;
+use crate::users::User;
+
+/// A busy lease stays for this many times as long as it takes to move it.
+const STAY_PER_MOVE: u32 = 10;
+/// How long a busy lease's running commands get to end, before it is left alone.
+const TIME_TO_INTERRUPT: Duration = Duration::from_secs(5);
+/// One part in this many is asked for on top of a need, for the allocator's rounding.
+const ROUNDING_SHARE: u64 = 16;
+
+/// The device memory that a request is about to take.
+#[derive(Clone, Copy, Default)]
+pub struct Need {
+    pub tensors: u64,
+    /// This is needed only during the run, and the plan may have it already.
+    pub scratch: u64,
+    /// These tensors come back from parking, and their user's quota may count them already.
+    pub parked: u64,
+}
+
+/// The leases of one device, whichever worker they use.
+pub struct Room {
+    store: Arc<Store>,
+    pub(super) limits: Limits,
+    residences: Mutex<Vec<Weak<Residence>>>,
+    count: AtomicU64,
+    /// What has been granted to requests that the worker does not know of yet.
+    reserved: AtomicU64,
+    /// This wakes those who wait, whenever a request that had to look for room has been sent.
+    pub(super) changed: Notify,
+    /// This is held while leases are chosen and parked, so that the room goes to whoever made it.
+    choosing: tokio::sync::Mutex<()>,
+}
+
+/// Keeps others from counting on the same memory. It must live until its request has gone to the worker.
+pub struct Reservation {
+    room: Arc<Room>,
+    bytes: u64,
+    wakes_waiters: bool,
+}
+
+/// Keeps a lease among those that may be parked.
+pub struct Listing(Arc<Room>, Weak<Residence>);
+
+pub(super) struct Asker<'a> {
+    pub user: &'a User,
+    pub scheduler: &'a Arc<Scheduler>,
+    pub residence: Option<&'a Arc<Residence>>,
+    pub may_interrupt: bool,
+}
+
+pub(super) enum Shortage {
+    /// The memory is held by leases that are in use.
+    ForNow,
+    /// Waiting would not help. The words say why not, if parking has a part in that.
+    ForGood(Option<String>),
+}
+
+/// What the worker could give to one request.
+struct Supply {
+    /// This much is free or cached, and not reserved.
+    at_once: u64,
+    /// This also counts the scratch of runs that are under way, for which the worker waits by itself.
+    soon: u64,
+    /// This counts what is reserved as well, even if the worker has allocated it, since no lease shows it yet.
+    eventually: u64,
+}
+
+impl Need {
+    pub fn of_tensors(tensors: u64) -> Self {
+        Self { tensors, ..Self::default() }
+    }
+
+    pub fn total(self) -> u64 {
+        self.tensors.saturating_add(self.scratch).saturating_add(self.parked)
+    }
+
+    fn rounded_up(self) -> u64 {
+        self.total().saturating_add(self.total() / ROUNDING_SHARE)
+    }
+}
+
+impl Room {
+    pub(super) fn new(store: Arc<Store>, limits: Limits) -> Arc<Self> {
+        Arc::new(Self {
+            store,
+            limits,
+            residences: Mutex::default(),
+            count: 0.into(),
+            reserved: 0.into(),
+            changed: Notify::new(),
+            choosing: Default::default(),
+        })
+    }
+
+    pub(crate) fn list(self: &Arc<Self>, residence: &Arc<Residence>) -> Listing {
+        self.residences.lock().push(Arc::downgrade(residence));
+        self.count.fetch_add(1, SeqCst);
+        Listing(self.clone(), Arc::downgrade(residence))
+    }
+
+    /// Returns whether the worker has to be asked before this much is taken. `own` counts the asker among the leases.
+    pub fn may_be_short(&self, scheduler: &Scheduler, need: Need, own: u64) -> bool {
+        need.total() > 0
+            && self.count.load(SeqCst) > own
+            && (scheduler.may_lack(need.total().saturating_add(self.reserved.load(SeqCst)))
+                || (need.tensors > 0 && scheduler.has_old_report()))
+    }
+
+    pub(super) fn reserve(self: &Arc<Self>, bytes: u64, wakes_waiters: bool) -> Reservation {
+        self.reserved.fetch_add(bytes, SeqCst);
+        Reservation { room: self.clone(), bytes, wakes_waiters }
+    }
+
+    /// Parks idle leases for a request that has no lease, and waits for no busy one. The worker has the last word.
+    pub async fn make_for(
+        self: &Arc<Self>,
+        scheduler: &Arc<Scheduler>,
+        user: &User,
+        need: Need,
+    ) -> Option<Reservation> {
+        if !self.may_be_short(scheduler, need, 0) {
+            return None;
+        }
+        let asker = Asker { user, scheduler, residence: None, may_interrupt: false };
+        Box::pin(self.find(&asker, need)).await.ok()
+    }
+
+    /// Finds room, parking others where that is allowed now. A request that fits does not wait for another's parking.
+    pub(super) async fn find(
+        self: &Arc<Self>,
+        asker: &Asker<'_>,
+        need: Need,
+    ) -> Result<Reservation, Shortage> {
+        let (reservation, supply) = self.measure(asker, need).await?;
+        let has_idle = || self.others(asker).iter().any(|other| self.is_idle(other));
+        if supply.at_once >= need.rounded_up() || (supply.soon >= need.total() && !has_idle()) {
+            return Ok(reservation);
+        }
+        drop(reservation);
+        self.make(asker, need).await
+    }
+
+    pub(super) async fn make(
+        self: &Arc<Self>,
+        asker: &Asker<'_>,
+        need: Need,
+    ) -> Result<Reservation, Shortage> {
+        let _choosing = self.choosing.lock().await;
+        loop {
+            let (mut reservation, supply) = self.measure(asker, need).await?;
+            let missing = need.total().saturating_sub(supply.soon);
+            let others = self.others(asker);
+            let victim =
+                if supply.at_once < need.rounded_up() { self.choose(asker, &others, missing) } else { None };
+            if victim.is_none() && missing == 0 {
+                reservation.wakes_waiters = true;
+                return Ok(reservation);
+            }
+            drop(reservation);
+            match victim {
+                Some(victim) => self.park(asker, &victim).await,
+                None if end_lapsed_for(&asker.user.book, asker.scheduler, missing).await => {}
+                None => return Err(self.shortage(&others, need.total().saturating_sub(supply.eventually))),
+            }
+        }
+    }
+
+    /// The reservation comes first, so that of two requests that ask at once, at least one sees the other.
+    async fn measure(
+        self: &Arc<Self>,
+        asker: &Asker<'_>,
+        need: Need,
+    ) -> Result<(Reservation, Supply), Shortage> {
+        let bytes = need.total().min(asker.scheduler.total_bytes());
+        let reservation = self.reserve(bytes, false);
+        let reserved = self.reserved.load(SeqCst) - bytes;
+        let report = asker.scheduler.report().await.map_err(|_| Shortage::ForGood(None))?;
+        let served_plans = report.cache.bytes - report.cache.evictable_bytes;
+        let passing = report.bytes_in_use.saturating_sub(report.tensor_bytes + served_plans);
+        let held = asker.user.memory().saturating_sub(passing);
+        let wanted = held.saturating_add(need.tensors).saturating_add(need.scratch);
+        if asker.user.memory_quota().is_some_and(|quota| wanted > quota) {
+            return Err(Shortage::ForGood(None));
+        }
+        let arriving = reserved.max(self.reserved.load(SeqCst) - bytes);
+        let supply = Supply {
+            at_once: (report.memory.free + report.cache.evictable_bytes).saturating_sub(reserved),
+            soon: (report.memory.free + passing).saturating_sub(reserved),
+            eventually: report.memory.free + passing + arriving,
+        };
+        Ok((reservation, supply))
+    }
+
+    fn others(&self, asker: &Asker) -> Vec<Arc<Residence>> {
+        let mut others = Vec::from_iter(self.residences.lock().iter().filter_map(Weak::upgrade));
+        let is_asker = |other: &Arc<Residence>| asker.residence.is_some_and(|own| Arc::ptr_eq(own, other));
+        others.retain(|other| !is_asker(other) && other.holdings.device_bytes() > 0);
+        others
+    }
+
+    pub(super) fn is_idle(&self, residence: &Residence) -> bool {
+        residence.unused_for() >= self.limits.park_after + residence.moving_time()
+            && residence.try_close_gate().is_some()
+    }
+
+    /// Picks the next lease to park. It picks none unless all that may go now would free the `missing` bytes.
+    fn choose(&self, asker: &Asker, others: &[Arc<Residence>], missing: u64) -> Option<Arc<Residence>> {
+        let rank = |residence: &Residence| (residence.holdings.device_bytes(), Reverse(residence.number));
+        let must_yield = |other: &Residence| {
+            asker.residence.is_some_and(|own| rank(own) > rank(other))
+                && other.is_waiting()
+                && other.try_close_gate().is_some()
+        };
+        let has_had_its_turn = |other: &Residence| {
+            let stay = self.limits.memory_wait + STAY_PER_MOVE * other.moving_time();
+            asker.may_interrupt && other.history.lock().restored.is_none_or(|since| since.elapsed() >= stay)
+        };
+        let mut candidates = Vec::new();
+        for other in others.iter().filter(|other| other.obstacle().is_none()) {
+            let bytes = other.holdings.device_bytes();
+            if self.is_idle(other) {
+                candidates.push(((2, other.unused_for().as_millis() as u64), other));
+            } else if missing > 0 && must_yield(other) {
+                candidates.push(((1, bytes), other));
+            } else if missing > 0 && has_had_its_turn(other) {
+                candidates.push(((0, bytes), other));
+            }
+        }
+        let movable: u64 = candidates.iter().map(|(_, other)| other.holdings.device_bytes()).sum();
+        let first = candidates.into_iter().max_by_key(|(priority, _)| *priority)?.1;
+        (movable.min(self.store.capacity()) >= missing.max(1)).then(|| first.clone())
+    }
+
+    async fn park(&self, asker: &Asker<'_>, victim: &Arc<Residence>) {
+        let has_work = !self.is_idle(victim);
+        let gate = match victim.try_close_gate() {
+            Some(gate) => gate,
+            None if !asker.may_interrupt => return,
+            None => match timeout(TIME_TO_INTERRUPT, victim.close_gate()).await {
+                Ok(gate) => gate,
+                Err(_) => {
+                    let cause = Reason::QueueFull.error("a command of theirs does not end");
+                    victim.history.lock().obstacle = Some((Instant::now(), cause));
+                    return;
+                }
+            },
+        };
+        if let Some(winner) = asker.residence.filter(|_| has_work) {
+            victim.history.lock().gave_way_to = Arc::downgrade(winner);
+        }
+        // A failure is noted in the lease, and the next choice passes it over.
+        drop(victim.park(gate, Purpose::ShortStay).await);
+        if asker.residence.is_none() || !Arc::ptr_eq(&victim.scheduler, asker.scheduler) {
+            drop(victim.trim().wait().await);
+        }
+    }
+
+    fn shortage(&self, others: &[Arc<Residence>], missing: u64) -> Shortage {
+        let movable = others.iter().filter(|other| other.obstacle().is_none());
+        let movable: u64 = movable.map(|other| other.holdings.device_bytes()).sum();
+        if movable.min(self.store.capacity()) >= missing {
+            return Shortage::ForNow;
+        }
+        let obstacle =
+            others.iter().find_map(|other| other.obstacle()).map(|cause| cause.message().to_owned());
+        let too_small = "the server's --park-memory is too small for them, and it has no --state";
+        let cause = obstacle.or_else(|| (movable >= missing).then(|| too_small.to_owned()));
+        Shortage::ForGood(cause.map(|cause| format!("Other leases could not be parked, since {cause}")))
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        self.room.reserved.fetch_sub(self.bytes, SeqCst);
+        if self.wakes_waiters {
+            self.room.changed.notify_waiters();
+        }
+    }
+}
+
+impl Drop for Listing {
+    fn drop(&mut self) {
+        self.0.residences.lock().retain(|listed| !listed.ptr_eq(&self.1));
+        self.0.count.fetch_sub(1, SeqCst);
+    }
+}

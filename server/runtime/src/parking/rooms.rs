@@ -1,0 +1,52 @@
+//! All of a server's parking: one store, and a room for each device.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use super::room::Room;
+use super::store::Store;
+use crate::scheduler::Scheduler;
+use crate::settings::Limits;
+use crate::state::StateFolder;
+use crate::supervisor::Supervisor;
+use crate::users::MemoryBook;
+
+pub struct Parking {
+    pub(crate) store: Arc<Store>,
+    rooms: HashMap<String, Arc<Room>>,
+}
+
+impl Parking {
+    pub fn new(
+        supervisor: &Supervisor,
+        book: &MemoryBook,
+        limits: Limits,
+        budget_bytes: u64,
+        folder: Option<Arc<StateFolder>>,
+    ) -> Arc<Self> {
+        // With a state folder, a dormant lease is in host memory only until the disk takes it, and must not end for that.
+        let keeps_leases = folder.is_some();
+        let store = Store::new(budget_bytes, folder);
+        if !keeps_leases {
+            let lapsed = book.lapsed.clone();
+            let reclaim = move |budget: &_, shortfall| {
+                lapsed.give_way_to_limit(None, budget, shortfall, "--park-memory")
+            };
+            store.budget.reclaim_with(reclaim);
+        }
+        let rooms = supervisor
+            .devices()
+            .iter()
+            .map(|device| (device.label.clone(), Room::new(store.clone(), limits)));
+        Arc::new(Self { rooms: rooms.collect(), store })
+    }
+
+    pub fn room(&self, scheduler: &Scheduler) -> &Arc<Room> {
+        &self.rooms[&scheduler.link.label]
+    }
+
+    /// Returns the host memory that parked tensors take.
+    pub fn host_bytes(&self) -> u64 {
+        self.store.budget.used()
+    }
+}

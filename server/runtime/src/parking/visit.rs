@@ -1,0 +1,246 @@
+//! One command's use of the device. It begins once the command's tensors are there, and there is room for its results.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use foldhash::HashSet;
+use humantime::format_duration;
+use parking_lot::Mutex;
+use telegpu_graph::{Error, Reason, Result};
+use tokio::sync::OwnedRwLockReadGuard;
+use tokio::time::timeout;
+
+use super::parked::Parked;
+use super::residence::Residence;
+use super::room::{Asker, Need, Reservation, Room, Shortage};
+use crate::scheduler::{DeviceTensor, make_room_in_quota};
+
+/// How often a command that waits for memory looks again.
+const POLL_PERIOD: Duration = Duration::from_millis(50);
+/// After a command has waited in vain, those that follow within this time do not wait again, or each of a long queue would.
+const DISCOURAGED: Duration = Duration::from_secs(1);
+
+/// The groups of tensors that a command uses.
+pub type Used<'a> = [&'a [Arc<DeviceTensor>]];
+
+pub struct Visit {
+    residence: Arc<Residence>,
+    room: Arc<Room>,
+    /// Whether a failure would cost parked values, since the command overwrites them.
+    has_stake: bool,
+    inside: Mutex<Inside>,
+}
+
+#[derive(Default)]
+struct Inside {
+    gate: Option<OwnedRwLockReadGuard<()>>,
+    reservation: Option<Reservation>,
+    need: Need,
+}
+
+/// Shows a lease as waiting for memory until it is dropped.
+struct Waiting<'a>(&'a Residence);
+
+impl Visit {
+    pub fn new(residence: Arc<Residence>, room: Arc<Room>, overwrites: bool) -> Self {
+        Self { residence, room, has_stake: overwrites, inside: Mutex::default() }
+    }
+
+    /// Waits until the tensors are on the device, and `need` has been looked for. If there is no room for that, it
+    /// succeeds all the same, and the worker gives the error. `unbroken` is held while this must not be dropped.
+    pub async fn enter(&self, used: &Used<'_>, need: Need, unbroken: &tokio::sync::Mutex<()>) -> Result<()> {
+        let earlier = std::mem::take(&mut *self.inside.lock()).gate;
+        let gate = match earlier {
+            Some(gate) => gate,
+            None => self.residence.gate.clone().read_owned().await,
+        };
+        let is_listed = u64::from(self.residence.number > 0);
+        if self.parked_among(used).is_empty()
+            && !self.room.may_be_short(&self.residence.scheduler, need, is_listed)
+        {
+            let reservation = (need.tensors > 0).then(|| self.room.reserve(need.tensors, false));
+            *self.inside.lock() = Inside { gate: Some(gate), reservation, need };
+            return Ok(());
+        }
+        // While it waits, the lease may itself be parked. Otherwise leases could all wait for each other.
+        drop(gate);
+        Box::pin(self.wait_and_enter(used, need, unbroken)).await
+    }
+
+    /// Enters again after [`leave`](Self::leave), with the same need.
+    pub async fn come_back(&self, used: &Used<'_>, unbroken: &tokio::sync::Mutex<()>) -> Result<()> {
+        let need = self.inside.lock().need;
+        self.enter(used, need, unbroken).await
+    }
+
+    pub fn leave(&self) {
+        let mut inside = self.inside.lock();
+        inside.gate = None;
+        inside.reservation = None;
+    }
+
+    /// Says that the worker now knows of all that the command allocates.
+    pub fn note_sent(&self) {
+        self.inside.lock().reservation = None;
+    }
+
+    /// Adds to the worker's refusal why no room could be made.
+    pub fn explain(&self, error: Error) -> Error {
+        match self
+            .recent_shortage()
+            .filter(|_| error.reason() == Reason::OutOfMemory && !error.is_inherited())
+        {
+            Some(words) => Reason::OutOfMemory.error(format!("{}. {words}", error.message())),
+            None => error,
+        }
+    }
+
+    fn recent_shortage(&self) -> Option<String> {
+        let history = self.residence.history.lock();
+        history
+            .shortage
+            .as_ref()
+            .filter(|(when, _)| when.elapsed() < DISCOURAGED)
+            .map(|(_, words)| words.clone())
+    }
+
+    fn parked_among(&self, used: &Used) -> Vec<(Arc<DeviceTensor>, Arc<Parked>)> {
+        if !self.residence.holdings.has_absent_tensors() {
+            return Vec::new();
+        }
+        let mut seen = HashSet::default();
+        let distinct = used.iter().copied().flatten().filter(|tensor| seen.insert(tensor.id));
+        distinct.filter_map(|tensor| Some((tensor.clone(), tensor.parked()?))).collect()
+    }
+
+    async fn wait_and_enter(
+        &self,
+        used: &Used<'_>,
+        need: Need,
+        unbroken: &tokio::sync::Mutex<()>,
+    ) -> Result<()> {
+        let residence = &*self.residence;
+        let start = Instant::now();
+        let _entrance = residence.entrance.lock().await;
+        let mut waiting = None;
+        loop {
+            residence.note_use();
+            let changed = self.room.changed.notified();
+            let with_parked = Need { parked: bytes_of(&self.parked_among(used)), ..need };
+            let must_wait = self.has_stake && with_parked.parked > 0 && self.could_ever_fit(with_parked);
+            let found = self.look_for_room(with_parked, start.elapsed(), waiting.is_some()).await;
+            if found.is_ok() || !(must_wait || self.keeps_waiting(&found, with_parked, start.elapsed())) {
+                let gate = residence.gate.clone().read_owned().await;
+                let parked = self.parked_among(used);
+                if bytes_of(&parked) > with_parked.parked {
+                    continue;
+                }
+                let restored = self.restore(&parked, unbroken).await;
+                let lacks_room =
+                    |error: &Error| matches!(error.reason(), Reason::OutOfMemory | Reason::QuotaExceeded);
+                // Another process may have taken the room since it was found.
+                let tries_again =
+                    must_wait || (found.is_ok() && start.elapsed() < self.room.limits.memory_wait);
+                if !(tries_again && restored.as_ref().is_err_and(lacks_room)) {
+                    // The worker counts the restored tensors by now.
+                    let reservation = found.is_ok().then(|| self.room.reserve(need.total(), true));
+                    *self.inside.lock() = Inside { gate: Some(gate), reservation, need };
+                    return restored;
+                }
+            }
+            drop(found);
+            waiting.get_or_insert_with(|| Waiting::begin(residence));
+            drop(timeout(POLL_PERIOD, changed).await);
+        }
+    }
+
+    async fn look_for_room(
+        &self,
+        need: Need,
+        waited: Duration,
+        has_tried: bool,
+    ) -> Result<Reservation, Shortage> {
+        let Residence { user, scheduler, history, .. } = &*self.residence;
+        let has_waited_long = waited >= self.room.limits.memory_wait;
+        // Taking back the room piece by piece would only have the other lease park this one again.
+        let winner = history.lock().gave_way_to.upgrade().filter(|_| need.parked > 0 && !has_waited_long);
+        if winner.is_some_and(|winner| winner.holdings.device_bytes() > 0 && !self.room.is_idle(&winner)) {
+            return Err(Shortage::ForNow);
+        }
+        history.lock().gave_way_to = Default::default();
+        let may_interrupt = has_waited_long && self.takes_turns(need);
+        let asker = Asker { user, scheduler, residence: Some(&self.residence), may_interrupt };
+        if has_tried { self.room.make(&asker, need).await } else { self.room.find(&asker, need).await }
+    }
+
+    /// A lease that was parked had its memory once, so it gets its turn however long that takes. A newcomer gets an error.
+    fn takes_turns(&self, need: Need) -> bool {
+        need.parked > 0
+            || self.residence.holdings.parked_bytes() > 0
+            || self.residence.history.lock().restored.is_some()
+    }
+
+    /// Returns whether to wait on after a shortage. If not, it keeps the cause for the error.
+    fn keeps_waiting(&self, found: &Result<Reservation, Shortage>, need: Need, waited: Duration) -> bool {
+        let limit = self.room.limits.memory_wait;
+        let words = match found {
+            Err(Shortage::ForNow) if self.takes_turns(need) => return true,
+            Err(Shortage::ForNow) if waited < limit && self.recent_shortage().is_none() => return true,
+            Err(Shortage::ForNow) => format!(
+                "Other leases hold the rest, and stayed busy for {} (--memory-wait); `telegpu top` shows them",
+                format_duration(limit)
+            ),
+            Err(Shortage::ForGood(Some(words))) => words.clone(),
+            Ok(_) | Err(Shortage::ForGood(None)) => return false,
+        };
+        self.residence.history.lock().shortage = Some((Instant::now(), words));
+        false
+    }
+
+    fn could_ever_fit(&self, need: Need) -> bool {
+        let Residence { user, scheduler, .. } = &*self.residence;
+        let most = scheduler.total_bytes().min(user.memory_quota().unwrap_or(u64::MAX));
+        scheduler.link.loss().is_none()
+            && need.total().saturating_add(self.residence.holdings.device_bytes()) <= most
+    }
+
+    async fn restore(
+        &self,
+        parked: &[(Arc<DeviceTensor>, Arc<Parked>)],
+        unbroken: &tokio::sync::Mutex<()>,
+    ) -> Result<()> {
+        if parked.is_empty() {
+            return Ok(());
+        }
+        let Residence { user, scheduler, store, history, .. } = &*self.residence;
+        let uncharged = parked.iter().filter(|(tensor, _)| !tensor.is_charged_while_parked());
+        make_room_in_quota(
+            user,
+            uncharged.map(|(tensor, _)| tensor.spec.bytes()).sum(),
+            Some(&scheduler.link),
+        )
+        .await;
+        let _unbroken = unbroken.lock().await;
+        store.restore(parked).await?;
+        history.lock().restored = Some(Instant::now());
+        Ok(())
+    }
+}
+
+fn bytes_of(parked: &[(Arc<DeviceTensor>, Arc<Parked>)]) -> u64 {
+    parked.iter().map(|(tensor, _)| tensor.spec.bytes()).sum()
+}
+
+impl<'a> Waiting<'a> {
+    fn begin(residence: &'a Residence) -> Self {
+        tracing::debug!(user = residence.user.name, lease = residence.number, "a lease waits for memory");
+        residence.history.lock().is_waiting = true;
+        Self(residence)
+    }
+}
+
+impl Drop for Waiting<'_> {
+    fn drop(&mut self) {
+        self.0.history.lock().is_waiting = false;
+    }
+}

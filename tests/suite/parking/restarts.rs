@@ -1,0 +1,244 @@
+//! A planned stop saves every lease, and clients go on after the restart.
+
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::time::Duration;
+
+use rustix::process::Signal;
+use telegpu_client::DType::F32;
+use telegpu_client::{Client, GraphBuilder, Reason, Transport};
+
+use super::{FLOATS_PER_MIB, Site, assert_holds, hold, pattern, telegpud};
+use crate::support::lab::{add_user, administer};
+use crate::support::process::signal;
+use crate::support::raw::{self, ADDER, RawLease};
+use crate::support::{Backend, adder, assert_refused, counting, eventually, on_both_backends, scalar};
+
+on_both_backends!(
+    every_command_runs_once_through_restarts,
+    a_reply_that_never_arrived_is_sent_again_after_a_restart
+);
+
+/// Each round has launches, an upload and a download in flight, and the server waits for none of them.
+async fn count_on(gpu: &Client, is_over: impl Fn() -> bool) {
+    let graph = gpu.build_graph(&adder()).unwrap();
+    let x = gpu.upload(&counting(16, 0)).unwrap();
+    let large = pattern(5 * FLOATS_PER_MIB, 1);
+    let mut buffer = gpu.buffer(F32, [5 * FLOATS_PER_MIB]).await.unwrap();
+    let mut count = 0;
+    while !is_over() {
+        let step =
+            || graph.launch().input("x", &x).input("step", scalar(1.0)).output("sum", &x).submit().unwrap();
+        let steps = Vec::from_iter((0..20).map(|_| (step(), x.start_download().unwrap())));
+        buffer.bytes_mut().fill(0);
+        buffer = gpu.upload(&large).unwrap().download_into(buffer).unwrap().await.unwrap();
+        assert!(gpu.upload_from(&buffer).await.unwrap().download().await.unwrap() == large);
+        for (step, read) in steps {
+            step.await.unwrap();
+            count += 1;
+            assert_eq!(read.await.unwrap(), counting(16, count));
+        }
+    }
+    assert_eq!(x.download().await.unwrap(), counting(16, count));
+}
+
+async fn every_command_runs_once_through_restarts(backend: Backend) {
+    let mut site = Site::start(backend, "--drain-time 2s", &["alice"]);
+    let is_over = tokio::sync::SetOnce::new();
+    let mut clients = Vec::new();
+    for same_host in [true, false] {
+        clients.push(site.options("alice").same_host(same_host).connect(&site.daemon.address).await.unwrap());
+    }
+    let admin = async {
+        for (round, how) in [Signal::TERM, Signal::INT, Signal::INT, Signal::INT].into_iter().enumerate() {
+            site.wait_for_lease("alice", "the work goes on", |lease| {
+                lease.parked_bytes == 0 && lease.tensor_bytes > 64
+            })
+            .await;
+            site.stop(how).await;
+            // This is longer than a client waits for a server that has gone without a word.
+            if round == 0 {
+                tokio::time::sleep(Duration::from_secs(12)).await;
+            }
+            site.start_again("");
+        }
+        is_over.set(()).unwrap();
+    };
+    let is_over = || is_over.initialized();
+    tokio::join!(count_on(&clients[0], is_over), count_on(&clients[1], is_over), admin);
+    assert_eq!([clients[0].transport(), clients[1].transport()], [Transport::SharedMemory, Transport::Tcp]);
+}
+
+async fn a_reply_that_never_arrived_is_sent_again_after_a_restart(backend: Backend) {
+    let mut site = Site::start(backend, "", &["alice"]);
+    let lease = RawLease::open_on(site.channel("alice")).await;
+    let commands = [
+        raw::create_graph(ADDER, &adder()),
+        raw::create(1, &counting(1, 0)),
+        raw::add_one(1, 1, 1),
+        raw::read(1),
+    ];
+    let mut stream = lease.attach().await;
+    for command in commands.clone() {
+        stream.call(command).await.unwrap();
+    }
+    assert_refused(stream.call(raw::add_one(9, 2, 1)).await, Reason::HandleNotFound, "handle 9");
+    site.restart("").await;
+    let notice = assert_refused(stream.ending().await, Reason::Unreachable, "The lease is kept");
+    assert!(notice.retry_after().is_some());
+
+    let lease = RawLease { channel: site.channel("alice"), ..lease };
+    let mut stream = lease.attach().await;
+    for command in commands {
+        stream.call(command).await.unwrap();
+    }
+    assert_refused(stream.call(raw::add_one(9, 2, 1)).await, Reason::HandleNotFound, "handle 9");
+    assert!(assert_refused(stream.read(2).await, Reason::HandleNotFound, "handle 9").is_inherited());
+    stream.call(raw::add_one(1, 1, 1)).await.unwrap();
+    assert_eq!(stream.read(1).await.unwrap(), [2.0]);
+}
+
+#[tokio::test]
+async fn a_graph_keeps_its_edits_and_bindings() {
+    let mut site = Site::start(Backend::Cpu, "", &["alice"]);
+    let gpu = site.client("alice").await;
+    let graph = gpu.build_graph(&adder()).unwrap();
+    let step = gpu.upload(&scalar(3.0)).unwrap();
+    graph
+        .edit()
+        .replace_node(telegpu_client::NodeDef::new("sum", "Mul", ["x", "step"]))
+        .bind("step", &step)
+        .await
+        .unwrap();
+    site.restart("").await;
+    let product = graph.launch().input("x", counting(3, 1)).await.unwrap();
+    assert_eq!(product.get("sum").unwrap().to_f64_vec(), [3.0, 6.0, 9.0]);
+}
+
+#[tokio::test]
+async fn only_its_own_user_can_attach_to_a_saved_lease() {
+    let mut site = Site::start(Backend::Cpu, "", &["alice", "bob --admin", "carol"]);
+    let mut leases = Vec::new();
+    for user in ["alice", "carol"] {
+        let lease = RawLease::open_on(site.channel(user)).await;
+        lease.create(1, &counting(4, 0)).await.unwrap();
+        leases.push(lease.id);
+    }
+    site.stop(Signal::TERM).await;
+    let [token, _] = administer(&site.folder, "user rotate alice --users users.toml");
+    site.lab.tokens.insert("alice".to_owned(), token.trim().to_owned());
+    administer(&site.folder, "user remove carol --users users.toml");
+    let namesake = add_user(&site.folder, "carol");
+    site.lab.tokens.extend([namesake]);
+    site.start_again("");
+
+    let as_user =
+        |user, id: &String| RawLease { id: id.clone(), same_host: None, channel: site.channel(user) };
+    assert_refused(
+        as_user("bob", &leases[0]).try_attach().await.map(drop),
+        Reason::LeaseNotFound,
+        "no such lease",
+    );
+    assert_refused(as_user("bob", &leases[0]).read(1).await, Reason::LeaseNotFound, "no such lease");
+    assert_refused(
+        as_user("carol", &leases[1]).read(1).await,
+        Reason::LeaseExpired,
+        "no longer knows its user",
+    );
+    assert_eq!(as_user("alice", &leases[0]).read(1).await.unwrap(), counting(4, 0));
+}
+
+fn assert_private(path: &Path) {
+    assert_eq!(path.metadata().unwrap().permissions().mode() & 0o077, 0, "{}", path.display());
+    path.read_dir().into_iter().flatten().for_each(|entry| assert_private(&entry.unwrap().path()));
+}
+
+#[tokio::test]
+async fn the_folder_is_private_has_a_version_and_serves_one_server() {
+    let mut site = Site::start(Backend::Cpu, "", &["alice"]);
+    let _x = hold(&site.client("alice").await, 1, 1).await.unwrap();
+    let refusal = || {
+        let mut second = telegpud(&site.folder, Backend::Cpu, "--listen 127.0.0.1:0");
+        let output = second.stderr(std::process::Stdio::piped()).output().unwrap();
+        assert_eq!(output.status.code(), Some(1));
+        String::from_utf8(output.stderr).unwrap()
+    };
+    assert!(refusal().contains("another server is using it"));
+    std::fs::write(site.folder.path().join("state/version"), "2\n").unwrap();
+    assert!(refusal().contains("upgrade telegpud"));
+    site.stop(Signal::TERM).await;
+    assert_eq!(site.state_files("lease").len(), 1);
+    assert_private(&site.folder.path().join("state"));
+}
+
+#[tokio::test]
+async fn a_command_that_does_not_end_in_time_costs_only_what_it_writes() {
+    let mut site = Site::start(Backend::Cpu, "--drain-time 300ms", &["alice"]);
+    let gpu = site.client("alice").await;
+    let kept = hold(&gpu, 1, 1).await.unwrap();
+    let x = gpu.upload(&counting(4, 0)).unwrap();
+    let launch = gpu.build_graph(&adder()).unwrap().launch().input("x", &x).input("step", scalar(1.0));
+    let endless = launch.output("sum", &x).repeat(u32::MAX).submit().unwrap();
+    eventually("it runs", async || site.device("alice").await.cache.unwrap().replays > 10).await;
+    site.restart("").await;
+    assert_refused(endless.await, Reason::Cancelled, "--drain-time");
+    assert_refused(x.download().await, Reason::Cancelled, "--drain-time");
+    assert_holds(&kept, 1).await;
+}
+
+#[tokio::test]
+async fn a_lease_that_misses_the_time_or_its_disk_quota_is_reported_lost() {
+    let mut site =
+        Site::start(Backend::Cpu, "--drain-time 0s --save-time 300ms", &["alice --disk 2MiB", "bob"]);
+    let hers = hold(&site.client("alice").await, 1, 1).await.unwrap();
+    let worker = site.device("alice").await.worker_pid;
+    signal(worker, Signal::STOP);
+    site.restart("").await;
+    assert_refused(hers.download().await, Reason::LeaseExpired, "(--save-time); 1 tensor");
+
+    let hers = hold(&site.client("alice").await, 3, 1).await.unwrap();
+    let his = hold(&site.client("bob").await, 3, 2).await.unwrap();
+    site.restart("").await;
+    assert!(hers.download().await.unwrap_err().is_lease_lost());
+    assert_holds(&his, 2).await;
+    assert_eq!(site.log().matches("a lease is lost").count(), 2);
+    assert!(site.log().contains("disk quota of 2.0 MiB"));
+}
+
+#[tokio::test]
+async fn a_lease_whose_device_is_gone_is_kept_for_its_return() {
+    let mut site = Site::start(Backend::Cpu, "", &["alice"]);
+    let lease = RawLease::open_on(site.channel("alice")).await;
+    lease.create(1, &counting(4, 0)).await.unwrap();
+    site.restart("--devices 1").await;
+    let lease = RawLease { channel: site.channel("alice"), ..lease };
+    assert_refused(lease.read(1).await, Reason::Unreachable, "it was on cpu:0");
+    site.restart("").await;
+    let lease = RawLease { channel: site.channel("alice"), ..lease };
+    assert_eq!(lease.read(1).await.unwrap(), counting(4, 0));
+}
+
+#[tokio::test]
+#[ignore = "needs an NVIDIA GPU"]
+async fn on_cuda_own_kernels_go_on_after_a_restart_unless_they_have_variables() {
+    let mut site = Site::start(Backend::Cuda, "", &["alice --own-kernels"]);
+    let mut leases = Vec::new();
+    for (declaration, body) in
+        [("", "y[0] = x[0] + 1 + 0 * sinf(x[0]);"), ("__device__ float calls;", "y[0] = ++calls;")]
+    {
+        let gpu = site.options("alice").own_kernels(true).connect(&site.daemon.address).await.unwrap();
+        let builder = GraphBuilder::default();
+        let source = format!("{declaration} __global__ void k(float *x, float *y) {{ {body} }}");
+        let node =
+            builder.op("Kernel", [builder.input("x", F32, [1])]).with("source", source).with("entry", "k");
+        node.with("arguments", ["$0", "$out"]).with("block", ["1"]).output("y");
+        let graph = gpu.build_graph(&builder).unwrap();
+        let x = gpu.upload(&counting(1, 0)).unwrap();
+        let run = async move || Ok(graph.launch().input("x", &x).await?.get("y")?.to_f64_vec());
+        assert_eq!(run().await, Ok(vec![1.0]));
+        leases.push(run);
+    }
+    site.restart("").await;
+    assert_eq!(leases[0]().await, Ok(vec![1.0]));
+    assert_refused(leases[1]().await, Reason::LeaseExpired, "variables of their own");
+}

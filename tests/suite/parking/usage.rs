@@ -1,0 +1,90 @@
+//! What `telegpu top` and `telegpu usage` tell of leases and users.
+
+use serde_json::Value;
+use telegpu_client::Reason;
+
+use super::{Site, hold};
+use crate::sharing::checked_gemm;
+use crate::support::desk::Desk;
+use crate::support::{Backend, Server, assert_refused};
+
+fn run(site: &Site, user: &str, arguments: &str) -> String {
+    let output = Desk::new(&site.daemon.address)
+        .command(arguments)
+        .env("TELEGPU_TOKEN", &site.tokens[user])
+        .output()
+        .unwrap();
+    assert!(output.status.success(), "{output:?}");
+    String::from_utf8(output.stdout).unwrap()
+}
+
+#[tokio::test]
+async fn top_shows_where_a_lease_comes_from_also_after_a_restart() {
+    let mut site = Site::start(Backend::Cpu, "", &["alice", "boss --admin"]);
+    let connect =
+        async |label: &str| site.options("alice").label(label.to_owned()).connect(&site.daemon.address).await;
+    assert_refused(connect(&"x".repeat(257)).await.map(drop), Reason::InvalidRequest, "label has 257 bytes");
+    let label = "thesis\u{1b}[2J\tΩ";
+    let _x = hold(&connect(label).await.unwrap(), 1, 1).await.unwrap();
+    site.restart("").await;
+
+    let top: Value = serde_json::from_str(&run(&site, "boss", "top --json")).unwrap();
+    let lease = &top["leases"][0];
+    let host = rustix::system::uname().nodename().to_str().unwrap().to_owned();
+    let program = std::env::current_exe().unwrap().file_name().unwrap().to_str().unwrap().to_owned();
+    assert_eq!([&lease["host"], &lease["program"], &lease["label"]], [&host, &program, label]);
+    assert_eq!([&lease["parked_bytes"], &top["users"][0]["parked_bytes"]], [1 << 20; 2]);
+    let table = run(&site, "boss", "top");
+    let row = table.lines().last().unwrap();
+    assert!(
+        [&host, &program, "thesis", "Ω"].iter().all(|word| row.contains(word)) && !table.contains('\u{1b}'),
+        "{table}"
+    );
+}
+
+#[tokio::test]
+async fn usage_adds_up_over_restarts_and_only_an_admin_sees_everybodys() {
+    let mut site = Site::start(Backend::Cpu, "", &["alice", "bob", "boss --admin"]);
+    let mut billed = [0.0; 2];
+    for _ in 0..2 {
+        for (user, billed) in ["alice", "bob"].into_iter().zip(&mut billed) {
+            let gpu = site.client(user).await;
+            checked_gemm(&gpu, 1).await.unwrap();
+            gpu.close().await.unwrap();
+            site.wait_for_usage(user, "it is billed", |usage| usage.device_time_ns > 0).await;
+            *billed += site.usage(user).await.device_time_ns as f64 / 1e9;
+        }
+        site.restart("").await;
+    }
+    let totals = |user| {
+        let report: Value = serde_json::from_str(&run(&site, user, "usage --since 7d --json")).unwrap();
+        let total =
+            |row: &Value| (row["name"].as_str().unwrap().to_owned(), row["device_seconds"].as_f64().unwrap());
+        Vec::from_iter(report["users"].as_array().unwrap().iter().map(total))
+    };
+    let all = totals("boss");
+    assert_eq!(Vec::from_iter(all.iter().map(|(name, _)| name)), ["alice", "bob"]);
+    assert!(
+        all.iter().zip(billed).all(|((_, seconds), billed)| (seconds - billed).abs() < 1e-9),
+        "{all:?} {billed:?}"
+    );
+    assert_eq!(totals("bob"), all[1..]);
+
+    let csv = run(&site, "alice", "usage --hourly --csv");
+    let mut rows = csv::Reader::from_reader(csv.as_bytes());
+    assert_eq!(
+        rows.headers().unwrap().iter().take(3).collect::<Vec<_>>(),
+        ["name", "hour", "device_seconds"]
+    );
+    let rows = Vec::from_iter(rows.records().map(Result::unwrap));
+    assert!(rows.iter().all(|row| &row[0] == "alice" && row[1].ends_with(":00:00Z")), "{csv}");
+    assert!((rows.iter().map(|row| row[2].parse::<f64>().unwrap()).sum::<f64>() - billed[0]).abs() < 1e-8);
+    assert!(run(&site, "boss", "usage").lines().nth(2).unwrap().starts_with("bob "));
+}
+
+#[tokio::test]
+async fn without_a_state_folder_usage_says_that_it_starts_with_the_server() {
+    let server = Server::start(Backend::Cpu, "");
+    server.assert_computes().await;
+    assert!(Desk::new(server.address()).run("usage").expect(0, "no --state").stdout.contains("anonymous"));
+}
