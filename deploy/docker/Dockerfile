@@ -16,7 +16,7 @@ FROM ${RUNTIME}
 RUN rm -rf /usr/local/cuda*/compat \
     && groupadd --gid 10001 telegpu \
     && useradd --uid 10001 --gid telegpu --no-create-home --shell /usr/sbin/nologin telegpu \
-    && install -d -o telegpu -g telegpu -m 0700 /secrets \
+    && install -d -o telegpu -g telegpu -m 0700 /secrets /state \
     && install -d /models
 COPY --from=build /built/bin/ /usr/local/bin/
 USER 10001:10001

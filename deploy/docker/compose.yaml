@@ -15,19 +15,23 @@ services:
       TELEGPU_USERS: /secrets/users.toml
       TELEGPU_TLS_CERT: /secrets/server.pem
       TELEGPU_TLS_KEY: /secrets/server-key.pem
+      TELEGPU_STATE: /state
+      # Keep their sum 15 s below stop_grace_period.
       TELEGPU_DRAIN_TIME: 25s
+      TELEGPU_SAVE_TIME: 600s
       # The metrics name users and need no token, so their port must stay unpublished.
       TELEGPU_USER_METRICS: "true"
     ports: ["7171:7171"]
     volumes:
       - secrets:/secrets
+      - state:/state
       - ${MODELS:-./models}:/models:ro
     deploy:
       resources:
         reservations:
           devices:
             - {driver: nvidia, count: all, capabilities: [gpu]}
-    stop_grace_period: 40s
+    stop_grace_period: 640s
     restart: unless-stopped
     init: true
     read_only: true
@@ -59,5 +63,6 @@ services:
 
 volumes:
   secrets:
+  state:
   prometheus:
   grafana:

@@ -27,6 +27,8 @@ class Server:
             "/secrets/users": lab.folder,
             "/secrets/tls": lab.folder,
             '"/models"': '"models"',
+            # A test that wants leases to outlive their server names a folder in TELEGPU_STATE.
+            'state = "/state/telegpu"': "",
         }
         config.write_text(substituted((DEPLOY / "kubernetes/base/telegpud.toml").read_text(), places))
         # On a loaded machine, a test's steps could outlast the shipped drain_time.
@@ -59,13 +61,14 @@ class Bench:
     def report(self):
         return json.loads(self.process.communicate(timeout=DEADLINE)[0])
 
-    def assert_undisturbed(self):
+    def assert_undisturbed(self, may_shed=False):
         assert self.process.poll() is None, self.report()["failures"]
         self.process.send_signal(signal.SIGINT)
         report = self.report()
         # A stop waits only a second for the last answers.
         report["errors_by_reason"].pop("UNANSWERED", None)
-        assert (report["errors_by_reason"], report["shed"], report["check"]["wrong"]) == ({}, 0, 0)
+        assert (report["errors_by_reason"], report["check"]["wrong"]) == ({}, 0)
+        assert may_shed or report["shed"] == 0
         assert report["succeeded"] > 0
         return report
 

@@ -14,9 +14,12 @@ STRIPED_UPLOADS = ("upload", "--size=24MiB", "--rate=1", "--depth=1")
 
 
 class Pool:
-    def __init__(self, lab, count=3):
+    def __init__(self, lab, count=3, has_state=False):
         self.lab, self.address, self.http = lab, free_address(), free_address()
-        self.servers = [lab.server(f"telegpu-{number}", free_address(), free_address()) for number in range(count)]
+        self.has_state = has_state
+        self.servers = [
+            self.start_server(f"telegpu-{number}", free_address(), free_address()) for number in range(count)
+        ]
         self.config = shutil.copy(DEPLOY / "haproxy/haproxy.cfg", lab.folder)
         shutil.copy(lab.folder / "server.pem", lab.folder / "proxy.pem")
         shutil.copy(lab.folder / "server-key.pem", lab.folder / "proxy.pem.key")
@@ -28,6 +31,10 @@ class Pool:
             self.variables |= {f"SERVER_{number}": free_address(), f"SERVER_{number}_HTTP": port_of(free_address())}
         run("haproxy", "-c", "-dW", "-f", self.config, env=self.variables)
         self.start_proxy()
+
+    def start_server(self, name, address, http):
+        variables = {"TELEGPU_STATE": str(self.lab.folder / name)} if self.has_state else {}
+        return self.lab.server(name, address, http, **variables)
 
     def start_proxy(self):
         self.proxy = self.lab.programs.start("haproxy", "-W", "-f", self.config, env=self.variables, stdout=sys.stderr)

@@ -71,6 +71,11 @@ def metric(address, series):
     return sum(map(float, re.findall(rf"^{re.escape(series)}\S* (\S+)$", get(address, "/metrics"), re.MULTILINE)))
 
 
+def time_to_stop(drain_time, save_time):
+    """Gives the seconds that a service manager must allow."""
+    return int(drain_time.removesuffix("s")) + int(save_time.removesuffix("s")) + 15
+
+
 def substituted(text, replacements):
     for old, new in replacements.items():
         assert old in text, f"{old} is not in {text}"

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from programs import DEPLOY, ROOT, attempt, free_address, run
+from programs import DEPLOY, ROOT, attempt, free_address, run, time_to_stop
 
 DOCKERFILE = (DEPLOY / "docker/Dockerfile").read_text().replace("\\\n", "")
 
@@ -31,7 +31,10 @@ def test_compose_accepts_it(files, backend):
     server = compose(*files)["telegpud"]
     assert (server["environment"]["TELEGPU_BACKEND"], "nvidia" in str(server)) == (backend, backend == "cuda")
     assert (Path(server["build"]["context"]) / server["build"]["dockerfile"]).is_file()
-    assert (server["environment"]["TELEGPU_DRAIN_TIME"], server["stop_grace_period"]) == ("25s", "40s")
+    settings = server["environment"]
+    minutes, seconds = divmod(time_to_stop(settings["TELEGPU_DRAIN_TIME"], settings["TELEGPU_SAVE_TIME"]), 60)
+    assert server["stop_grace_period"] == f"{minutes}m{seconds}s"
+    assert settings["TELEGPU_STATE"] in [volume["target"] for volume in server["volumes"] if volume["type"] == "volume"]
 
 
 def test_the_services_find_their_files_and_one_another():
@@ -71,7 +74,7 @@ def test_the_image_suits_gke_old_drivers_and_blackwell():
 def test_the_images_commands_set_up_serve_and_check_health(tmp_path, programs):
     variables = dict(pair.split("=") for pair in shlex.split(instruction("ENV")))
     variables |= compose("compose.yaml", "compose.cpu.yaml")["telegpud"]["environment"]
-    places = {"/secrets": str(tmp_path), "/models": str(tmp_path / "models")}
+    places = {"/secrets": str(tmp_path), "/models": str(tmp_path / "models"), "/state": str(tmp_path / "state")}
     places |= {f"0.0.0.0:{port}": free_address() for port in instruction("EXPOSE").split()}
     variables = {name: re.sub("|".join(places), lambda old: places[old[0]], text) for name, text in variables.items()}
     entry, check = json.loads(instruction("ENTRYPOINT")), json.loads(instruction("HEALTHCHECK").split("CMD")[1])

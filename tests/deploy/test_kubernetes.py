@@ -5,7 +5,7 @@ import tomllib
 
 import pytest
 import yaml
-from programs import DEPLOY, attempt, run
+from programs import DEPLOY, attempt, run, time_to_stop
 
 OVERLAYS = ["base", "cpu"]
 
@@ -39,7 +39,10 @@ def test_its_parts_agree(overlay):
 
     pod, container, variables, text = parts(servers)
     config = tomllib.loads(text)
-    assert pod["terminationGracePeriodSeconds"] == int(config["drain_time"].removesuffix("s")) + 15
+    assert pod["terminationGracePeriodSeconds"] == time_to_stop(config["drain_time"], config["save_time"])
+    (claim,) = servers["spec"]["volumeClaimTemplates"]
+    (state,) = [mount for mount in container["volumeMounts"] if mount["name"] == claim["metadata"]["name"]]
+    assert config["state"].startswith(state["mountPath"])
     has_gpu = "nvidia.com/gpu" in container["resources"]["limits"]
     assert (has_gpu, variables.get("TELEGPU_BACKEND", config["backend"])) == {
         "base": (True, "cuda"),

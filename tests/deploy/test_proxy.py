@@ -74,6 +74,21 @@ def test_draining_one_loses_no_call_and_its_lease_stays(lab, pool):
         bench.assert_undisturbed()
 
 
+def test_with_a_state_folder_a_lease_waits_for_its_own_server(lab):
+    pool = Pool(lab, count=2, has_state=True)
+    benches = [*pool.occupy(*STRIPED_UPLOADS).values(), *pool.occupy(*LAUNCHES).values()]
+    leaving, staying = pool.servers
+    wait_for_calls("Upload", [leaving])
+    leaving.process.terminate()
+    assert leaving.process.wait(DEADLINE) == 0
+    wait_for_more('errors_total{reason="LEASE_NOT_FOUND"}', [staying], 2)
+    back = pool.start_server(leaving.name, leaving.address, leaving.http)
+    wait_for_calls("Upload", [back])
+    assert back.calls("OpenLease") == 0
+    for bench in benches:
+        bench.assert_undisturbed(may_shed=True)
+
+
 def test_an_idle_server_stays_until_the_proxy_has_noticed(lab, pool):
     pings = lab.bench(pool.address, *PINGS)
     wait_for_calls("GetServerInfo", pool.servers)

@@ -1,12 +1,13 @@
 """The unit. No systemd runs it here, so its commands are run by hand, without its sandbox."""
 
+import json
 import re
 import shlex
 import socket
 import subprocess
 import tomllib
 
-from programs import BINARIES, DEADLINE, DEPLOY, attempt, free_address, run, substituted
+from programs import BINARIES, DEADLINE, DEPLOY, attempt, eventually, free_address, run, substituted, time_to_stop
 
 UNIT = (DEPLOY / "systemd/telegpud.service").read_text()
 CONFIG = (DEPLOY / "systemd/telegpud.toml").read_text()
@@ -33,9 +34,10 @@ def test_it_may_open_the_gpu_on_linux_and_under_wsl():
     assert [allowed.split()[0] for allowed in setting("DeviceAllow")] == ["char-nvidia*", "/dev/dxg"]
 
 
-def test_the_drain_fits_in_the_time_to_stop():
-    (stop,) = setting("TimeoutStopSec")
-    assert int(stop.removesuffix("s")) == int(tomllib.loads(CONFIG)["drain_time"].removesuffix("s")) + 15
+def test_it_has_the_time_and_the_place_to_save_its_leases():
+    config = tomllib.loads(CONFIG)
+    assert setting("TimeoutStopSec") == [f"{time_to_stop(config['drain_time'], config['save_time'])}s"]
+    assert [f"/var/lib/{folder}" for folder in setting("StateDirectory")] == [config["state"]]
 
 
 def allowed_calls(names):
@@ -49,7 +51,8 @@ def allowed_calls(names):
 
 def test_its_commands_start_reload_and_stop_a_server_within_its_system_calls(tmp_path, programs):
     unit, address, config = placed(tmp_path), free_address(), tmp_path / "telegpud.toml"
-    config.write_text(substituted(CONFIG, {"127.0.0.1:7171": address, "127.0.0.1:7172": free_address()}))
+    places = {"127.0.0.1:7171": address, "127.0.0.1:7172": free_address(), "/var/lib/telegpu": tmp_path}
+    config.write_text(substituted(CONFIG, places))
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
         manager.bind(str(tmp_path / "notify"))
         manager.settimeout(DEADLINE)
@@ -73,9 +76,14 @@ def test_its_commands_start_reload_and_stop_a_server_within_its_system_calls(tmp
         config.write_text("listne = 1")
         assert "Did you mean listen?" in attempt(*shlex.split(check)).stderr
 
+        bench = ("telegpu", "--server", address, "bench", "gemm", "--shape=64", "--rate=5", "--duration=1h")
+        abandoned = programs.start(*bench, stdout=subprocess.DEVNULL)
+        top = ("telegpu", "--server", address, "top", "--json")
+        eventually("it has tensors", lambda: any(lease["tensor_bytes"] for lease in json.loads(run(*top))["leases"]))
+        abandoned.kill()
         server.terminate()
         assert b"STOPPING=1" in manager.recv(4096)
         assert server.wait(DEADLINE) == 0
     made = set(re.findall(r"^\d+ +(\w+)\(", (tmp_path / "calls").read_text(), re.MULTILINE))
-    assert "memfd_create" in made
+    assert {"memfd_create", "fdatasync"} <= made and list(tmp_path.glob("state/leases/*.lease"))
     assert made - set(allowed_calls(" ".join(setting("SystemCallFilter")).split())) == set()

@@ -17,8 +17,8 @@ spec:
         prometheus.io/scrape: "true"
         prometheus.io/port: "7172"
     spec:
-      # drain_time, and some more for the workers to leave.
-      terminationGracePeriodSeconds: 40
+      # drain_time, save_time, and some more for the workers to leave.
+      terminationGracePeriodSeconds: 640
       automountServiceAccountToken: false
       # They would be variables named TELEGPU_*, as the server's settings are.
       enableServiceLinks: false
@@ -45,7 +45,7 @@ spec:
             - {name: grpc, containerPort: 7171}
             - {name: http, containerPort: 7172}
           resources:
-            # The arenas and every shared region count as memory. A CPU limit would stall threads that poll.
+            # The arenas, shared regions and parked tensors count as memory. A CPU limit would stall threads that poll.
             requests: {cpu: "4", memory: 16Gi}
             limits: {nvidia.com/gpu: 1, memory: 16Gi}
           # It is ready once every device has passed real work, and the models are warm.
@@ -72,6 +72,7 @@ spec:
             - {name: users, mountPath: /secrets/users, readOnly: true}
             - {name: tls, mountPath: /secrets/tls, readOnly: true}
             - {name: models, mountPath: /models, readOnly: true}
+            - {name: state, mountPath: /state}
             - {name: shared-memory, mountPath: /dev/shm}
             - {name: tmp, mountPath: /tmp}
       volumes:
@@ -88,6 +89,14 @@ spec:
           emptyDir: {medium: Memory, sizeLimit: 1Gi}
         - name: tmp
           emptyDir: {sizeLimit: 2Gi}
+  # Each server's leases follow its pod to any node. A claim must hold a whole card, and the leases that are parked.
+  volumeClaimTemplates:
+    - metadata:
+        name: state
+      spec:
+        accessModes: [ReadWriteOnce]
+        resources:
+          requests: {storage: 300Gi}
 ---
 # Gives each pod a name in DNS. Clients use the proxy's service.
 apiVersion: v1

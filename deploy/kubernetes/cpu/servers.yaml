@@ -13,3 +13,10 @@ spec:
           resources:
             requests: {cpu: 250m, memory: 256Mi}
             limits: {nvidia.com/gpu: null, memory: 2Gi}
+  volumeClaimTemplates:
+    - metadata:
+        name: state
+      spec:
+        accessModes: [ReadWriteOnce]
+        resources:
+          requests: {storage: 4Gi}
