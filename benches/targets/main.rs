@@ -1,5 +1,5 @@
 //! The speed and memory targets, each beside its baseline from the same run. It needs an NVIDIA GPU,
-//! except for `cpu`, and for the parts on text, on sharing and on the load tester with `--cpu`.
+//! except for `cpu`, and for the parts on text, on sharing, on parking and on the load tester with `--cpu`.
 //!
 //! Arguments pick parts by name, and `--list` names them. `TELEGPUD_FLAGS` adds flags to the server.
 //! It exits 1 on a miss.
@@ -19,6 +19,7 @@ mod link;
 mod long_graphs;
 mod memory;
 mod models;
+mod parking;
 mod pipeline;
 #[path = "../../tests/suite/support/process.rs"]
 mod process;
@@ -43,7 +44,7 @@ use telegpu_client::{Client, DType, GraphBuilder, GraphDef, HostTensor, Options,
 
 use process::{Daemon, command};
 
-const PARTS: &str = "latency far idle pipeline clients cached throughput transfers steady upload graphs arrays bert qwen3 shapes models text vision images files python tensors training compiled students fairness bystander beside scratch recovery soak gate search";
+const PARTS: &str = "latency far idle pipeline clients cached throughput transfers steady upload graphs arrays bert qwen3 shapes models text vision images files python tensors training compiled students fairness bystander beside scratch parking disk stateful recovery soak gate search";
 
 static HAS_MISSED: AtomicBool = AtomicBool::new(false);
 
@@ -144,6 +145,9 @@ async fn run(part: &str) -> Result<()> {
         "bystander" => sharing::bystander().await,
         "beside" => long_graphs::beside().await,
         "scratch" => long_graphs::scratch(&bench().await?).await,
+        "parking" => parking::to_memory().await,
+        "disk" => parking::to_disk().await,
+        "stateful" => parking::latency_with_state().await,
         "recovery" => sharing::recovery().await,
         "soak" => tokio::task::spawn_blocking(soak::run).await?,
         "gate" => gate::comparisons(&bench().await?),

@@ -89,7 +89,7 @@ pub async fn upload_speed(gpu: &Client) -> Result<f64> {
     .await
 }
 
-fn random(size: usize) -> Result<HostTensor> {
+pub fn random(size: usize) -> Result<HostTensor> {
     let mut bytes = vec![0; size];
     SmallRng::seed_from_u64(0).fill_bytes(&mut bytes);
     Ok(HostTensor::from_bytes(TensorSpec::new(DType::I8, [size as u64])?, bytes)?)
