@@ -150,12 +150,18 @@ fn page_cache_mib() -> Result<f64> {
     Ok(kib.context("no page cache is reported")?.parse::<f64>()? / 1024.0)
 }
 
+/// The bystander waits for each answer, so a stall would hardly show in its percentiles.
 fn report_bystander(what: &str, moves: &[&Move]) {
     let times = Vec::from_iter(moves.iter().flat_map(|each| each.bystander_ms.iter().copied()));
     let worst = times.iter().copied().fold(0.0, f64::max);
     let p99 = quantile(times.clone(), 0.99);
     let measured = format!("{p99:.2} ms (median {:.2}, worst {worst:.1})", median(times));
-    report(&format!("a bystander's p99 during {what}"), measured, "≤ 3 ms", p99 <= 3.0);
+    report(
+        &format!("a bystander's p99 during {what}"),
+        measured,
+        "≤ 3 ms; worst ≤ 100",
+        p99 <= 3.0 && worst <= 100.0,
+    );
 }
 
 pub async fn to_memory() -> Result<()> {

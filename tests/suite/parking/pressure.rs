@@ -214,6 +214,26 @@ async fn without_a_place_to_park_the_error_says_so_and_nothing_is_lost() {
     }
 }
 
+#[tokio::test]
+async fn a_request_that_fits_does_not_wait_for_anothers_move() {
+    let site = Site::start(Backend::Cpu, &format!("{QUICK} --park-memory 0"), &["alice", "bob"]);
+    let hers = hold(&site.client("alice").await, 10, 1).await.unwrap();
+    let bob = site.client("bob").await;
+    drop(hold(&bob, 10, 2).await.unwrap());
+    // Opening a pipe waits for its other end, so her move lasts for as long as the test likes.
+    let file = site.state_files("tensors").remove(0);
+    std::fs::remove_file(&file).unwrap();
+    rustix::fs::mkfifoat(rustix::fs::CWD, &file, rustix::fs::Mode::RWXU).unwrap();
+    let bystander = async {
+        let has_begun = async || site.usage("alice").await.memory_bytes == 10 << 20;
+        eventually("her tensor has its memory", has_begun).await;
+        assert_holds(&hold(&bob, 4, 3).await.unwrap(), 3).await;
+        std::fs::File::create(&file).unwrap()
+    };
+    let (download, _pipe) = tokio::join!(hers.download(), bystander);
+    assert!(download.is_err());
+}
+
 async fn a_parked_lease_outlives_its_worker(backend: Backend) {
     let lab = Lab::start(backend.name(), QUICK, &["alice", "bob"]);
     let mut sleepers = Vec::new();

@@ -269,17 +269,14 @@ impl LapsedLease for Dormant {
         if !self.is_lapsed() {
             return false;
         }
-        tracing::info!(
-            user = self.user.name,
-            lease = self.terms.number,
-            "a lapsed lease gave way to {to_what}"
-        );
-        self.end(Reason::LeaseExpired, gave_way(&self.limits, to_what));
+        self.end(Reason::LeaseExpired, note_giving_way(&self.user, self.terms.number, &self.limits, to_what));
         true
     }
 }
 
-pub fn gave_way(limits: &Limits, to_what: &str) -> String {
+/// Logs that a lapsed lease ends early, and returns the words for its client.
+pub fn note_giving_way(user: &User, lease: u64, limits: &Limits, to_what: &str) -> String {
+    tracing::info!(user = user.name, lease, "a lapsed lease gave way to {to_what}");
     format!(
         "the lease was not renewed for {}, and then gave way to {to_what}",
         format_duration(limits.lease_ttl)

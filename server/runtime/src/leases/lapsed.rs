@@ -9,7 +9,7 @@ use futures_util::future::BoxFuture;
 use telegpu_graph::Reason;
 
 use super::Lease;
-use super::dormant::gave_way;
+use super::dormant::note_giving_way;
 use crate::scheduler::free_on_device;
 use crate::users::{Allowance, Lapsed, LapsedLease, User};
 
@@ -69,12 +69,7 @@ impl LapsedLease for Lease {
         if !self.life.is_lapsed.swap(false, SeqCst) {
             return false;
         }
-        tracing::info!(
-            user = self.user.name,
-            lease = self.terms.number,
-            "a lapsed lease gave way to {to_what}"
-        );
-        self.end(Reason::LeaseExpired, gave_way(&self.limits, to_what));
+        self.end(Reason::LeaseExpired, note_giving_way(&self.user, self.terms.number, &self.limits, to_what));
         true
     }
 

@@ -4,6 +4,7 @@
 //! the device's `room`, which parks other residences in the `store`. Each tensor knows its `whereabouts`.
 
 pub(crate) mod parked;
+mod reservations;
 mod residence;
 mod restoring;
 mod room;
@@ -12,8 +13,9 @@ mod store;
 mod visit;
 pub(crate) mod whereabouts;
 
+pub use reservations::Reservation;
 pub(crate) use residence::{Purpose, Residence};
-pub use room::{Need, Reservation, Room};
+pub use room::{Need, Room};
 pub use rooms::Parking;
 pub(crate) use store::{Source, Store};
 pub(crate) use visit::{Used, Visit};

@@ -16,10 +16,15 @@ const PIECES_AT_ONCE: usize = 24;
 
 impl Store {
     /// Restores all of the tensors or none. The future must not be dropped, since its threads would go on writing.
-    pub async fn restore(&self, tensors: &[(Arc<DeviceTensor>, Arc<Parked>)]) -> Result<()> {
+    /// `note_allocated` gets the size of each tensor, once the worker has been asked for its memory.
+    pub async fn restore(
+        &self,
+        tensors: &[(Arc<DeviceTensor>, Arc<Parked>)],
+        note_allocated: impl FnMut(u64),
+    ) -> Result<()> {
         // The worker is about to charge the same bytes.
         let were_charged = Vec::from_iter(tensors.iter().map(|(tensor, _)| tensor.waive_charge()));
-        let outcome = self.copy_in(tensors).await;
+        let outcome = self.copy_in(tensors, note_allocated).await;
         for ((tensor, _), was_charged) in tensors.iter().zip(were_charged) {
             match outcome {
                 Ok(()) => tensor.note_restored(),
@@ -30,10 +35,15 @@ impl Store {
         outcome.inspect(|()| metrics::counter!("telegpu_restored_bytes_total").increment(bytes))
     }
 
-    async fn copy_in(&self, tensors: &[(Arc<DeviceTensor>, Arc<Parked>)]) -> Result<()> {
+    async fn copy_in(
+        &self,
+        tensors: &[(Arc<DeviceTensor>, Arc<Parked>)],
+        mut note_allocated: impl FnMut(u64),
+    ) -> Result<()> {
         let mut allocations = Vec::new();
         for (tensor, _) in tensors {
             allocations.push(tensor.allocate().await);
+            note_allocated(tensor.spec.bytes());
         }
         wait_for_all(allocations).await?;
         let mut copies = Vec::new();

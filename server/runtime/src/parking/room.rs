@@ -12,9 +12,9 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use telegpu_graph::Reason;
-use tokio::sync::Notify;
 use tokio::time::timeout;
 
+use super::reservations::{Mark, Reservation, Reservations};
 use super::residence::{Purpose, Residence};
 use super::store::Store;
 use crate::scheduler::{Scheduler, end_lapsed_for};
@@ -27,6 +27,8 @@ const STAY_PER_MOVE: u32 = 10;
 const TIME_TO_INTERRUPT: Duration = Duration::from_secs(5);
 /// One part in this many is asked for on top of a need, for the allocator's rounding.
 const ROUNDING_SHARE: u64 = 16;
+/// How often the worker is asked, before a request joins those that wait for a lease to be parked.
+const MEASUREMENTS: usize = 3;
 
 /// The device memory that a request is about to take.
 #[derive(Clone, Copy, Default)]
@@ -44,19 +46,9 @@ pub struct Room {
     pub(super) limits: Limits,
     residences: Mutex<Vec<Weak<Residence>>>,
     count: AtomicU64,
-    /// What has been granted to requests that the worker does not know of yet.
-    reserved: AtomicU64,
-    /// This wakes those who wait, whenever a request that had to look for room has been sent.
-    pub(super) changed: Notify,
+    pub(super) reservations: Arc<Reservations>,
     /// This is held while leases are chosen and parked, so that the room goes to whoever made it.
     choosing: tokio::sync::Mutex<()>,
-}
-
-/// Keeps others from counting on the same memory. It must live until its request has gone to the worker.
-pub struct Reservation {
-    room: Arc<Room>,
-    bytes: u64,
-    wakes_waiters: bool,
 }
 
 /// Keeps a lease among those that may be parked.
@@ -76,14 +68,14 @@ pub(super) enum Shortage {
     ForGood(Option<String>),
 }
 
-/// What the worker could give to one request.
+/// What the worker could give to one request, if nothing were reserved.
 struct Supply {
-    /// This much is free or cached, and not reserved.
+    /// The report may lack what has been reserved since this.
+    mark: Mark,
+    /// This much is free or cached.
     at_once: u64,
-    /// This also counts the scratch of runs that are under way, for which the worker waits by itself.
+    /// This counts the scratch of runs that are under way, for which the worker waits by itself.
     soon: u64,
-    /// This counts what is reserved as well, even if the worker has allocated it, since no lease shows it yet.
-    eventually: u64,
 }
 
 impl Need {
@@ -94,10 +86,6 @@ impl Need {
     pub fn total(self) -> u64 {
         self.tensors.saturating_add(self.scratch).saturating_add(self.parked)
     }
-
-    fn rounded_up(self) -> u64 {
-        self.total().saturating_add(self.total() / ROUNDING_SHARE)
-    }
 }
 
 impl Room {
@@ -107,8 +95,7 @@ impl Room {
             limits,
             residences: Mutex::default(),
             count: 0.into(),
-            reserved: 0.into(),
-            changed: Notify::new(),
+            reservations: Arc::default(),
             choosing: Default::default(),
         })
     }
@@ -121,15 +108,11 @@ impl Room {
 
     /// Returns whether the worker has to be asked before this much is taken. `own` counts the asker among the leases.
     pub fn may_be_short(&self, scheduler: &Scheduler, need: Need, own: u64) -> bool {
+        let reserved = || self.reservations.since(self.reservations.mark());
         need.total() > 0
             && self.count.load(SeqCst) > own
-            && (scheduler.may_lack(need.total().saturating_add(self.reserved.load(SeqCst)))
+            && (scheduler.may_lack(need.total().saturating_add(reserved()))
                 || (need.tensors > 0 && scheduler.has_old_report()))
-    }
-
-    pub(super) fn reserve(self: &Arc<Self>, bytes: u64, wakes_waiters: bool) -> Reservation {
-        self.reserved.fetch_add(bytes, SeqCst);
-        Reservation { room: self.clone(), bytes, wakes_waiters }
     }
 
     /// Parks idle leases for a request that has no lease, and waits for no busy one. The worker has the last word.
@@ -152,12 +135,20 @@ impl Room {
         asker: &Asker<'_>,
         need: Need,
     ) -> Result<Reservation, Shortage> {
-        let (reservation, supply) = self.measure(asker, need).await?;
-        let has_idle = || self.others(asker).iter().any(|other| self.is_idle(other));
-        if supply.at_once >= need.rounded_up() || (supply.soon >= need.total() && !has_idle()) {
-            return Ok(reservation);
+        for _ in 0..MEASUREMENTS {
+            let supply = self.measure(asker, need).await?;
+            let has_idle = || self.others(asker).iter().any(|other| self.is_idle(other));
+            let found = self
+                .take_at_once(need, &supply)
+                .or_else(|| if has_idle() { None } else { self.take_soon(need, &supply) });
+            if let Some(reservation) = found {
+                return Ok(reservation);
+            }
+            // Otherwise a request was sent meanwhile, which may have been counted twice.
+            if self.reservations.mark() == supply.mark {
+                break;
+            }
         }
-        drop(reservation);
         self.make(asker, need).await
     }
 
@@ -168,33 +159,35 @@ impl Room {
     ) -> Result<Reservation, Shortage> {
         let _choosing = self.choosing.lock().await;
         loop {
-            let (mut reservation, supply) = self.measure(asker, need).await?;
-            let missing = need.total().saturating_sub(supply.soon);
-            let others = self.others(asker);
-            let victim =
-                if supply.at_once < need.rounded_up() { self.choose(asker, &others, missing) } else { None };
-            if victim.is_none() && missing == 0 {
-                reservation.wakes_waiters = true;
+            let supply = self.measure(asker, need).await?;
+            if let Some(reservation) = self.take_at_once(need, &supply) {
                 return Ok(reservation);
             }
-            drop(reservation);
-            match victim {
-                Some(victim) => self.park(asker, &victim).await,
-                None if end_lapsed_for(&asker.user.book, asker.scheduler, missing).await => {}
-                None => return Err(self.shortage(&others, need.total().saturating_sub(supply.eventually))),
+            let reserved = self.reservations.since(supply.mark);
+            let arriving = self.reservations.arriving();
+            let missing = need.total().saturating_sub(supply.soon.saturating_sub(reserved));
+            let others = self.others(asker);
+            if let Some(victim) = self.choose(asker, &others, missing) {
+                self.park(asker, &victim).await;
+            } else if let Some(reservation) = self.take_soon(need, &supply) {
+                return Ok(reservation);
+            } else if !end_lapsed_for(&asker.user.book, asker.scheduler, missing).await {
+                return Err(self.shortage(&others, need.total().saturating_sub(supply.soon + arriving)));
             }
         }
     }
 
-    /// The reservation comes first, so that of two requests that ask at once, at least one sees the other.
-    async fn measure(
-        self: &Arc<Self>,
-        asker: &Asker<'_>,
-        need: Need,
-    ) -> Result<(Reservation, Supply), Shortage> {
-        let bytes = need.total().min(asker.scheduler.total_bytes());
-        let reservation = self.reserve(bytes, false);
-        let reserved = self.reserved.load(SeqCst) - bytes;
+    fn take_at_once(&self, need: Need, supply: &Supply) -> Option<Reservation> {
+        let for_rounding = need.total() / ROUNDING_SHARE;
+        self.reservations.try_reserve(need.total(), supply.at_once.saturating_sub(for_rounding), supply.mark)
+    }
+
+    fn take_soon(&self, need: Need, supply: &Supply) -> Option<Reservation> {
+        self.reservations.try_reserve(need.total(), supply.soon, supply.mark)
+    }
+
+    async fn measure(&self, asker: &Asker<'_>, need: Need) -> Result<Supply, Shortage> {
+        let mark = self.reservations.mark();
         let report = asker.scheduler.report().await.map_err(|_| Shortage::ForGood(None))?;
         let served_plans = report.cache.bytes - report.cache.evictable_bytes;
         let passing = report.bytes_in_use.saturating_sub(report.tensor_bytes + served_plans);
@@ -203,13 +196,8 @@ impl Room {
         if asker.user.memory_quota().is_some_and(|quota| wanted > quota) {
             return Err(Shortage::ForGood(None));
         }
-        let arriving = reserved.max(self.reserved.load(SeqCst) - bytes);
-        let supply = Supply {
-            at_once: (report.memory.free + report.cache.evictable_bytes).saturating_sub(reserved),
-            soon: (report.memory.free + passing).saturating_sub(reserved),
-            eventually: report.memory.free + passing + arriving,
-        };
-        Ok((reservation, supply))
+        let free = report.memory.free;
+        Ok(Supply { mark, at_once: free + report.cache.evictable_bytes, soon: free + passing })
     }
 
     fn others(&self, asker: &Asker) -> Vec<Arc<Residence>> {
@@ -287,15 +275,6 @@ impl Room {
         let too_small = "the server's --park-memory is too small for them, and it has no --state";
         let cause = obstacle.or_else(|| (movable >= missing).then(|| too_small.to_owned()));
         Shortage::ForGood(cause.map(|cause| format!("Other leases could not be parked, since {cause}")))
-    }
-}
-
-impl Drop for Reservation {
-    fn drop(&mut self) {
-        self.room.reserved.fetch_sub(self.bytes, SeqCst);
-        if self.wakes_waiters {
-            self.room.changed.notify_waiters();
-        }
     }
 }
 

@@ -11,8 +11,9 @@ use tokio::sync::OwnedRwLockReadGuard;
 use tokio::time::timeout;
 
 use super::parked::Parked;
+use super::reservations::Reservation;
 use super::residence::Residence;
-use super::room::{Asker, Need, Reservation, Room, Shortage};
+use super::room::{Asker, Need, Room, Shortage};
 use crate::scheduler::{DeviceTensor, make_room_in_quota};
 
 /// How often a command that waits for memory looks again.
@@ -58,7 +59,7 @@ impl Visit {
         if self.parked_among(used).is_empty()
             && !self.room.may_be_short(&self.residence.scheduler, need, is_listed)
         {
-            let reservation = (need.tensors > 0).then(|| self.room.reserve(need.tensors, false));
+            let reservation = (need.tensors > 0).then(|| self.room.reservations.reserve(need.tensors));
             *self.inside.lock() = Inside { gate: Some(gate), reservation, need };
             return Ok(());
         }
@@ -125,26 +126,24 @@ impl Visit {
         let mut waiting = None;
         loop {
             residence.note_use();
-            let changed = self.room.changed.notified();
+            let changed = self.room.reservations.changed.notified();
             let with_parked = Need { parked: bytes_of(&self.parked_among(used)), ..need };
             let must_wait = self.has_stake && with_parked.parked > 0 && self.could_ever_fit(with_parked);
-            let found = self.look_for_room(with_parked, start.elapsed(), waiting.is_some()).await;
+            let mut found = self.look_for_room(with_parked, start.elapsed(), waiting.is_some()).await;
             if found.is_ok() || !(must_wait || self.keeps_waiting(&found, with_parked, start.elapsed())) {
                 let gate = residence.gate.clone().read_owned().await;
                 let parked = self.parked_among(used);
                 if bytes_of(&parked) > with_parked.parked {
                     continue;
                 }
-                let restored = self.restore(&parked, unbroken).await;
+                let restored = self.restore(&parked, found.as_mut().ok(), unbroken).await;
                 let lacks_room =
                     |error: &Error| matches!(error.reason(), Reason::OutOfMemory | Reason::QuotaExceeded);
                 // Another process may have taken the room since it was found.
                 let tries_again =
                     must_wait || (found.is_ok() && start.elapsed() < self.room.limits.memory_wait);
                 if !(tries_again && restored.as_ref().is_err_and(lacks_room)) {
-                    // The worker counts the restored tensors by now.
-                    let reservation = found.is_ok().then(|| self.room.reserve(need.total(), true));
-                    *self.inside.lock() = Inside { gate: Some(gate), reservation, need };
+                    *self.inside.lock() = Inside { gate: Some(gate), reservation: found.ok(), need };
                     return restored;
                 }
             }
@@ -207,6 +206,7 @@ impl Visit {
     async fn restore(
         &self,
         parked: &[(Arc<DeviceTensor>, Arc<Parked>)],
+        mut reservation: Option<&mut Reservation>,
         unbroken: &tokio::sync::Mutex<()>,
     ) -> Result<()> {
         if parked.is_empty() {
@@ -221,8 +221,10 @@ impl Visit {
         )
         .await;
         let _unbroken = unbroken.lock().await;
-        store.restore(parked).await?;
+        let note_allocated = |bytes| reservation.iter_mut().for_each(|own| own.note_allocated(bytes));
+        store.restore(parked, note_allocated).await?;
         history.lock().restored = Some(Instant::now());
+        reservation.into_iter().for_each(Reservation::note_arrived);
         Ok(())
     }
 }
