@@ -29,7 +29,6 @@ import torch
 from minilm import MODEL
 from peers import answer_questions, seconds_for, start_server
 
-HERE = Path(__file__).resolve().parent
 INPUTS = ["input_ids", "attention_mask", "token_type_ids"]
 CLIENTS = 32
 
