@@ -1,6 +1,7 @@
 //! The stream pool, and the work that is on its streams.
 
 use std::any::Any;
+use std::cell::OnceCell;
 use std::collections::VecDeque;
 use std::rc::{Rc, Weak};
 use std::time::{Duration, Instant};
@@ -23,6 +24,10 @@ pub struct Job<B: Backend> {
     /// Whether it shares the device with another user's long run, so that its own time is not known.
     is_crowded: bool,
     fence: B::Fence,
+    /// The jobs that a copy waits for.
+    after: Vec<JobRef<B>>,
+    /// When a copy was first seen with nothing left to wait for.
+    ready: OnceCell<Instant>,
     /// The buffers and the instance that the work uses.
     _in_use: Box<dyn Any>,
 }
@@ -51,6 +56,17 @@ type Ended = (u64, Result<Outcome>);
 const CROWDED_ESTIMATES: u32 = 2;
 /// How long after another user's run the device's clock may still show it.
 const AFTER_EFFECT: Duration = Duration::from_millis(200);
+/// A copy that could have begun this long ago is overdue.
+const COPY_PATIENCE: Duration = Duration::from_micros(100);
+
+impl<B: Backend> Job<B> {
+    /// The job must be the first on its stream.
+    fn is_overdue_copy(&self) -> bool {
+        self.purpose.is_copy()
+            && self.after.iter().all(|earlier| earlier.strong_count() == 0)
+            && self.ready.get_or_init(Instant::now).elapsed() >= COPY_PATIENCE
+    }
+}
 
 impl<B: Backend> Purpose<B> {
     fn verdict(&self) -> Option<&Verdict> {
@@ -70,6 +86,10 @@ impl<B: Backend> Purpose<B> {
 
     fn is_run(&self) -> bool {
         matches!(self, Purpose::Run(..))
+    }
+
+    fn is_copy(&self) -> bool {
+        matches!(self, Purpose::Copy(..))
     }
 
     fn is_long_run(&self) -> bool {
@@ -161,6 +181,16 @@ impl<B: Backend> StreamPool<B> {
         }
     }
 
+    /// Makes a copy wait for those that are overdue. A copy engine stays with one stream for as long as that has work, so a
+    /// flood on one would starve the others.
+    pub fn let_overdue_copies_pass(&self, order: &mut Order<B>) {
+        // The device may hold a copy up behind a long run, and then no other should wait for it.
+        if order.purpose.is_copy() && !self.has_long_runs() {
+            let firsts = self.lanes.iter().filter_map(|lane| lane.jobs.front());
+            order.after.extend(firsts.filter(|job| job.is_overdue_copy()).map(Rc::downgrade));
+        }
+    }
+
     fn long_runs_beside(&self, payer: Payer) -> impl Iterator<Item = &Rc<Job<B>>> {
         self.jobs().filter(move |job| job.payer != payer && job.purpose.is_long_run())
     }
@@ -193,6 +223,8 @@ impl<B: Backend> StreamPool<B> {
         let elsewhere: Vec<_> = after.iter().filter_map(Weak::upgrade).filter(is_elsewhere).collect();
         let fences: Vec<_> = elsewhere.iter().map(|job| &job.fence).collect();
         let job = Rc::new(Job {
+            after: if purpose.is_copy() { after } else { Vec::new() },
+            ready: OnceCell::new(),
             purpose,
             payer,
             preparation,

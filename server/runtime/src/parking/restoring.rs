@@ -5,11 +5,10 @@ use std::sync::Arc;
 
 use futures_util::{StreamExt, stream};
 use telegpu_graph::Result;
-use tokio::runtime::Handle;
 
 use super::parked::{Parked, pieces};
 use super::store::{Store, on_a_thread};
-use crate::scheduler::DeviceTensor;
+use crate::scheduler::{DeviceTensor, wait_polling};
 use crate::supervisor::wait_for_all;
 
 const PIECES_AT_ONCE: usize = 24;
@@ -62,10 +61,10 @@ impl Store {
 }
 
 fn copy_piece(tensor: &DeviceTensor, parked: &Parked, range: Range<u64>) -> Result<()> {
-    let mut writes = Vec::new();
-    let read = parked.read(range, &mut |offset, chunk| {
-        writes.push(tensor.write_blocking(offset, chunk)?);
-        Ok(())
-    });
-    read.and(Handle::current().block_on(wait_for_all(writes)))
+    // Each thread has one chunk under way while it fills the next. More would only delay other users' copies.
+    let mut under_way = None;
+    let finish = |write: Option<_>| wait_polling(wait_for_all(Vec::from_iter(write)));
+    let read = parked
+        .read(range, &mut |offset, chunk| finish(under_way.replace(tensor.write_blocking(offset, chunk)?)));
+    read.and(finish(under_way))
 }

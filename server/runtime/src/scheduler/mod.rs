@@ -49,6 +49,7 @@ pub use memory::{end_lapsed_for, free_on_device, make_room_in_quota};
 pub use prepared::PreparedLaunch;
 pub use region::SharedRegion;
 pub use tensor::{DeviceTensor, chunks};
+pub(crate) use tensor_parking::wait_polling;
 
 /// Work on the device can be neither reordered nor cancelled, so only this much is in flight. Two launches
 /// always may be, so that the device never waits for the front. While several users are active, the window

@@ -1,7 +1,10 @@
 //! A tensor's part in being parked and restored. It keeps its id, so that launches which name it stay valid.
 
+use std::pin::pin;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
+use futures_util::FutureExt;
 use telegpu_graph::Result;
 use telegpu_ipc::messages::{Request, ToWorker};
 use tokio::runtime::Handle;
@@ -10,6 +13,22 @@ use super::DeviceTensor;
 use crate::parking::parked::Parked;
 use crate::parking::whereabouts::Whereabouts;
 use crate::supervisor::Completion;
+
+const POLLING_TIME: Duration = Duration::from_millis(1);
+
+/// Waits on a thread that may block, and polls before it sleeps. Waking a thread for each chunk would take longer than the
+/// copy, on the very thread that hands out every user's replies.
+pub(crate) fn wait_polling<T>(future: impl Future<Output = T>) -> T {
+    let mut future = pin!(future);
+    let start = Instant::now();
+    while start.elapsed() < POLLING_TIME {
+        if let Some(output) = future.as_mut().now_or_never() {
+            return output;
+        }
+        std::thread::yield_now();
+    }
+    Handle::current().block_on(future)
+}
 
 impl DeviceTensor {
     pub(crate) fn is_on_device(&self) -> bool {
@@ -91,7 +110,7 @@ impl DeviceTensor {
 
     /// Reads one chunk, on a thread that may block.
     pub(crate) fn read_blocking(&self, offset: u64, bytes: &mut [u8]) -> Result<()> {
-        Handle::current().block_on(async {
+        wait_polling(async {
             let slot = self.scheduler.empty_slot(&self.user, bytes.len()).await;
             let read = Request::Read(self.transfer(offset, &slot));
             self.scheduler.link.request(self.user.payer(), read, ()).wait().await?;
@@ -101,7 +120,7 @@ impl DeviceTensor {
 
     /// Starts to write one chunk, on a thread that may block.
     pub(crate) fn write_blocking(&self, offset: u64, bytes: &[u8]) -> Result<Completion> {
-        let slot = Handle::current().block_on(self.scheduler.slot_with(&self.user, &[bytes]))?;
+        let slot = wait_polling(self.scheduler.slot_with(&self.user, &[bytes]))?;
         Ok(self.write_chunk(offset, slot))
     }
 }
