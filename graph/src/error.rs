@@ -139,6 +139,11 @@ impl Error {
         Self { message: shortened(format!("{place}: {}", self.message), MAX_ERROR_BYTES), ..self }
     }
 
+    /// Adds a sentence to the message.
+    pub fn followed_by(self, sentence: impl fmt::Display) -> Self {
+        Self { message: shortened(format!("{}. {sentence}", self.message), MAX_ERROR_BYTES), ..self }
+    }
+
     /// Cuts the middle out of a message that has more than this many bytes.
     pub fn shortened(self, max_bytes: usize) -> Self {
         Self { message: shortened(self.message.to_string(), max_bytes), ..self }

@@ -21,12 +21,12 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 ///
 /// A lease that went through shared memory with the `former` socket takes that way again if it has been dormant since,
 /// and this then returns `Ok`.
-pub async fn carry(route: &Route, commands: &Arc<Commands>, mut former: Option<LocalSocket>) -> Result<()> {
+pub async fn carry(route: &Route, commands: &Arc<Commands>, former: Option<LocalSocket>) -> Result<()> {
     let mut last_contact = Instant::now();
     let mut pause = SHORTEST_PAUSE;
     let mut is_away = false;
     loop {
-        let attached = match new_offer(route, commands, &mut former).await {
+        let attached = match new_offer(route, commands, former.as_ref()).await {
             Ok(Some(socket)) if route.enter_shared_memory(socket.clone(), commands).await => {
                 commands.note_server_is_back();
                 return Ok(());
@@ -67,12 +67,12 @@ pub async fn carry(route: &Route, commands: &Arc<Commands>, mut former: Option<L
     }
 }
 
-/// Asks for the way through shared memory, until the server has answered once. The former socket's own offer is of no
-/// use, since its ring broke for a cause that only gRPC can tell.
+/// Asks for the way through shared memory. The former socket's own offer is of no use, since
+/// its ring broke for a cause that only gRPC can tell.
 async fn new_offer(
     route: &Route,
     commands: &Commands,
-    former: &mut Option<LocalSocket>,
+    former: Option<&LocalSocket>,
 ) -> Result<Option<LocalSocket>> {
     if former.is_none() {
         return Ok(None);
@@ -81,8 +81,7 @@ async fn new_offer(
         Err(cause) if commands.may_reconnect_after(&cause) => return Err(cause),
         renewal => renewal.ok().and_then(|renewal| renewal.same_host),
     };
-    let former = former.take();
-    Ok(offer.and_then(LocalSocket::accept).filter(|socket| Some(socket) != former.as_ref()))
+    Ok(offer.and_then(LocalSocket::accept).filter(|socket| Some(socket) != former))
 }
 
 async fn attach(route: &Route, commands: &Arc<Commands>) -> Result<Reader> {

@@ -14,13 +14,13 @@ use std::process::Command;
 
 use rustix::process::Signal;
 use telegpu_client::diagnostics::LeaseUsage;
-use telegpu_client::{Client, HostTensor, Result, Tensor};
+use telegpu_client::{Client, Graph, HostTensor, Result, Tensor};
 use tempfile::TempDir;
 use tokio::net::TcpSocket;
 
 use crate::support::lab::{Lab, add_user};
 use crate::support::process::{Daemon, command, signal};
-use crate::support::{Backend, eventually, reserved_address};
+use crate::support::{Backend, eventually, reserved_address, scalar};
 
 const FLOATS_PER_MIB: u64 = 1 << 18;
 
@@ -41,6 +41,15 @@ async fn assert_holds(tensor: &Tensor, seed: u64) {
         tensor.download().await.unwrap() == pattern(tensor.spec().elements(), seed),
         "tensor {seed} is wrong"
     );
+}
+
+async fn add_one_in_place(graph: &Graph, x: &Tensor) {
+    graph.launch().input("x", x).input("step", scalar(1.0)).output("sum", x).await.unwrap();
+}
+
+fn plus(values: &HostTensor, amount: u64) -> HostTensor {
+    let sums = values.to_vec::<f32>().unwrap().into_iter().map(|value| value + amount as f32);
+    HostTensor::new(values.shape(), Vec::from_iter(sums)).unwrap()
 }
 
 impl Lab {

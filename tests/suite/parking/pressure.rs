@@ -7,9 +7,9 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use rustix::process::Signal;
 use telegpu_client::DType::{F32, I64};
-use telegpu_client::{Client, Graph, GraphBuilder, HostTensor, Reason, Tensor, Transport};
+use telegpu_client::{Client, GraphBuilder, HostTensor, Reason, Tensor, Transport};
 
-use super::{FLOATS_PER_MIB, Site, assert_holds, hold, pattern};
+use super::{FLOATS_PER_MIB, Site, add_one_in_place, assert_holds, hold, pattern, plus};
 use crate::support::lab::Lab;
 use crate::support::process::signal;
 use crate::support::{Backend, adder, assert_refused, eventually, filled, on_both_backends, scalar};
@@ -22,15 +22,6 @@ on_both_backends!(
 );
 
 const QUICK: &str = "--device-memory 16MiB --park-after 50ms";
-
-async fn add_one_in_place(graph: &Graph, x: &Tensor) {
-    graph.launch().input("x", x).input("step", scalar(1.0)).output("sum", x).await.unwrap();
-}
-
-fn plus(values: &HostTensor, amount: u64) -> HostTensor {
-    let sums = values.to_vec::<f32>().unwrap().into_iter().map(|value| value + amount as f32);
-    HostTensor::new(values.shape(), Vec::from_iter(sums)).unwrap()
-}
 
 /// Keeps a tensor from `hold` in use until `is_over`, and returns how many launches have read it.
 async fn keep_busy(gpu: &Client, x: &Tensor, is_over: &AtomicBool) -> u64 {
@@ -173,10 +164,36 @@ async fn a_newcomer_waits_for_a_busy_lease_and_then_hears_why_it_failed() {
         let waits = lab.wait_for_lease("bob", "it is shown as waiting", |lease| lease.waits_for_memory);
         let (refusal, ()) = tokio::join!(hold(&bob, 10, 2), waits);
         assert_refused(refusal, Reason::OutOfMemory, "stayed busy for 1s (--memory-wait)");
+        let builder = GraphBuilder::default();
+        builder.op("Expand", [builder.input("x", F32, [0_u64; 0]), builder.ints(&[10 << 18])]).output("y");
+        let made = bob.build_graph(&builder).unwrap().launch().input("x", scalar(1.0)).resident().unwrap();
+        assert_refused(made.get("y").unwrap().download().await, Reason::OutOfMemory, "(--memory-wait)");
         is_over.store(true, SeqCst);
     };
     tokio::join!(keep_busy(&alice, &x, &is_over), newcomer);
     assert_eq!(lab.times_parked(), 0);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_write_waits_for_its_turn_rather_than_lose_its_tensor() {
+    let lab =
+        Lab::start("cpu", "--device-memory 16MiB --park-after 1m --memory-wait 200ms", &["alice", "bob"]);
+    let [alice, bob] = [lab.client("alice").await, lab.client("bob").await];
+    let hers = hold(&alice, 10, 1).await.unwrap();
+    let his = hold(&bob, 4, 2).await.unwrap();
+    let builder = GraphBuilder::default();
+    let one = builder.input("one", F32, [0_u64; 0]);
+    (builder.input("x", F32, ["n"]) + one + one).output("y");
+    builder.no_fuse(true);
+    let is_over = AtomicBool::new(false);
+    let writer = async {
+        let launch = bob.build_graph(&builder).unwrap().launch().input("one", scalar(1.0));
+        launch.input("x", &his).output("y", &his).await.unwrap();
+        is_over.store(true, SeqCst);
+    };
+    tokio::join!(keep_busy(&alice, &hers, &is_over), writer);
+    assert!(lab.times_parked() > 0);
+    assert!(his.download().await.unwrap() == plus(&pattern(4 * FLOATS_PER_MIB, 2), 2));
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
@@ -197,7 +214,7 @@ async fn busy_leases_that_do_not_fit_together_take_long_turns() {
         watch
     );
     assert!(lab.times_parked() as f64 <= 2.0 + 2.0 * start.elapsed().as_secs_f64(), "{}", lab.log());
-    assert!(first > 1 && second > 1, "{first} and {second} launches");
+    assert!(first > 1 && second > 1, "{first} and {second} launches: {}", lab.log());
     assert_holds(&tensors[0], 0).await;
     assert_holds(&tensors[1], 1).await;
 }
@@ -232,6 +249,22 @@ async fn a_request_that_fits_does_not_wait_for_anothers_move() {
     };
     let (download, _pipe) = tokio::join!(hers.download(), bystander);
     assert!(download.is_err());
+}
+
+#[tokio::test]
+async fn the_result_of_a_long_launch_is_not_counted_twice() {
+    let lab = Lab::start("cpu", "--device-memory 16MiB --memory-wait 1h", &["alice", "bob"]);
+    let builder = GraphBuilder::default();
+    (builder.input("column", F32, [256 * 8, 1]) + builder.input("row", F32, [1024])).output("y");
+    let launch = lab.client("alice").await.build_graph(&builder).unwrap().launch().repeat(1_000_000);
+    let launch =
+        launch.input("column", filled(F32, &[256 * 8, 1], 1.0)).input("row", filled(F32, &[1024], 2.0));
+    let _result = launch.resident().unwrap();
+    lab.wait_for_usage("alice", "it runs", |usage| usage.memory_bytes >= 8 << 20).await;
+    let bob = lab.client("bob").await;
+    let his =
+        tokio::time::timeout(Duration::from_secs(60), hold(&bob, 3, 1)).await.expect("he waits for memory");
+    assert_holds(&his.unwrap(), 1).await;
 }
 
 async fn a_parked_lease_outlives_its_worker(backend: Backend) {

@@ -8,7 +8,7 @@ use rustix::process::Signal;
 use telegpu_client::DType::F32;
 use telegpu_client::{Client, GraphBuilder, Reason, Transport};
 
-use super::{FLOATS_PER_MIB, Site, assert_holds, hold, pattern, telegpud};
+use super::{FLOATS_PER_MIB, Site, add_one_in_place, assert_holds, hold, pattern, plus, telegpud};
 use crate::support::lab::{add_user, administer};
 use crate::support::process::signal;
 use crate::support::raw::{self, ADDER, RawLease};
@@ -199,10 +199,46 @@ async fn a_lease_that_misses_the_time_or_its_disk_quota_is_reported_lost() {
     let hers = hold(&site.client("alice").await, 3, 1).await.unwrap();
     let his = hold(&site.client("bob").await, 3, 2).await.unwrap();
     site.restart("").await;
-    assert!(hers.download().await.unwrap_err().is_lease_lost());
+    assert_refused(hers.download().await, Reason::LeaseExpired, "disk quota of 2.0 MiB");
     assert_holds(&his, 2).await;
     assert_eq!(site.log().matches("a lease is lost").count(), 2);
     assert!(site.log().contains("disk quota of 2.0 MiB"));
+}
+
+#[tokio::test]
+async fn a_lease_comes_back_although_another_of_its_user_has_filled_the_quota() {
+    let mut site = Site::start(Backend::Cpu, "", &["alice --memory 14MiB"]);
+    let first = site.client("alice").await;
+    let graph = first.build_graph(&adder()).unwrap();
+    let x = hold(&first, 6, 1).await.unwrap();
+    site.restart("--park-after 50ms").await;
+    let y = hold(&site.client("alice").await, 10, 2).await.unwrap();
+    for steps in 1..3 {
+        add_one_in_place(&graph, &x).await;
+        assert!(x.download().await.unwrap() == plus(&pattern(6 * FLOATS_PER_MIB, 1), steps));
+        assert_holds(&y, 2).await;
+    }
+}
+
+#[tokio::test]
+async fn a_smaller_device_or_quota_costs_no_tensor() {
+    let mut site = Site::start(Backend::Cpu, "", &["alice"]);
+    let gpu = site.client("alice").await;
+    let graph = gpu.build_graph(&adder()).unwrap();
+    let tensors = [hold(&gpu, 5, 0).await.unwrap(), hold(&gpu, 5, 1).await.unwrap()];
+    for flags in ["--device-memory 8MiB", "--max-user-memory 8MiB"] {
+        site.restart(flags).await;
+        assert_holds(&tensors[0], 0).await;
+        assert_holds(&tensors[1], 1).await;
+    }
+    site.restart("--max-user-memory 4MiB --memory-wait 0s").await;
+    assert_refused(tensors[0].download().await, Reason::QuotaExceeded, "");
+    let admin = async {
+        eventually("the write waits", async || site.log().contains("a write waits")).await;
+        administer(&site.folder, "user set alice --memory 12MiB --users users.toml");
+    };
+    tokio::join!(add_one_in_place(&graph, &tensors[0]), admin);
+    assert!(tensors[0].download().await.unwrap() == plus(&pattern(5 * FLOATS_PER_MIB, 0), 1));
 }
 
 #[tokio::test]
@@ -213,6 +249,7 @@ async fn a_lease_whose_device_is_gone_is_kept_for_its_return() {
     site.restart("--devices 1").await;
     let lease = RawLease { channel: site.channel("alice"), ..lease };
     assert_refused(lease.read(1).await, Reason::Unreachable, "it was on cpu:0");
+    assert!(site.log().contains("a lease waits for cpu:0"));
     site.restart("").await;
     let lease = RawLease { channel: site.channel("alice"), ..lease };
     assert_eq!(lease.read(1).await.unwrap(), counting(4, 0));

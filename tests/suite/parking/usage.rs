@@ -24,9 +24,12 @@ async fn top_shows_where_a_lease_comes_from_also_after_a_restart() {
     let connect =
         async |label: &str| site.options("alice").label(label.to_owned()).connect(&site.daemon.address).await;
     assert_refused(connect(&"x".repeat(257)).await.map(drop), Reason::InvalidRequest, "label has 257 bytes");
-    let label = "thesis\u{1b}[2J\tΩ";
+    let label = "thesis\u{1b}[2J\tΩ\u{202e}";
     let _x = hold(&connect(label).await.unwrap(), 1, 1).await.unwrap();
+    site.wait_for_lease("alice", "it has been idle", |lease| lease.idle_ms > 1500).await;
     site.restart("").await;
+    site.wait_for_lease("alice", "its client is back", |lease| !lease.saved).await;
+    assert!(site.leases("alice").await[0].idle_ms > 1500);
 
     let top: Value = serde_json::from_str(&run(&site, "boss", "top --json")).unwrap();
     let lease = &top["leases"][0];
@@ -37,7 +40,8 @@ async fn top_shows_where_a_lease_comes_from_also_after_a_restart() {
     let table = run(&site, "boss", "top");
     let row = table.lines().last().unwrap();
     assert!(
-        [&host, &program, "thesis", "Ω"].iter().all(|word| row.contains(word)) && !table.contains('\u{1b}'),
+        [&host, &program, "thesis", "Ω"].iter().all(|word| row.contains(word))
+            && !table.contains(['\u{1b}', '\u{202e}']),
         "{table}"
     );
 }

@@ -68,8 +68,8 @@ impl Job {
         let is_edit = matches!(work, Work::Edit { .. });
         let cancel = if is_edit { CancellationToken::new() } else { cancel };
         let caller = if is_edit { caller.without_deadline() } else { caller };
-        let overwrites =
-            lease.residence.holdings.has_absent_tensors() && tensors.iter().any(|tensor| tensor.is_written());
+        let spares_state = work.launch().is_some_and(|launch| launch.program.flag().is_some());
+        let overwrites = !spares_state && tensors.iter().any(|tensor| tensor.is_written());
         let caller = caller.visiting(Visit::new(lease.residence.clone(), lease.room.clone(), overwrites));
         let sending = caller.until_cancelled(&cancel, async {
             place.reached().await;
@@ -131,7 +131,7 @@ impl Work {
             Some(launch) => lease.scheduler.scratch_bytes(launch, &caller.user, &mut None).await?,
             None => 0,
         };
-        let need = Need { tensors: tensor_bytes, scratch: scratch_bytes, parked: 0 };
+        let need = Need { tensors: tensor_bytes, scratch: scratch_bytes, ..Need::default() };
         let used = match self {
             Work::Launch(launch, _) => launch.tensors(),
             Work::Inspect(inspect) => inspect.launch.tensors(),

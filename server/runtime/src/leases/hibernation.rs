@@ -74,6 +74,7 @@ impl Lease {
     /// Gives a new lease the contents of a snapshot. Its tensors stay parked until they are used.
     pub(crate) async fn fill_from(self: &Arc<Self>, snapshot: Snapshot) -> Result<()> {
         let Contents { tensors, graphs, failed_tensors, mut failed_graphs } = snapshot.contents;
+        self.residence.earlier_idleness.get_or_init(|| snapshot.used.elapsed().unwrap_or_default());
         for graph in graphs {
             let handle = graph.handle;
             match self.in_background(self.clone().define_again(graph)).await {

@@ -14,7 +14,7 @@ use super::registry::Entry;
 use super::snapshot::Snapshot;
 use super::{Lease, Leases};
 use crate::parking::Purpose;
-use crate::state::Found;
+use crate::state::{Found, key_of};
 use crate::users::User;
 
 /// If the time runs out, few leases are then half written, and the others whole.
@@ -47,7 +47,9 @@ impl Leases {
     fn load_one(self: &Arc<Self>, found: &Found, users: &[User]) -> Result<()> {
         let Some(path) = &found.record else {
             tracing::warn!("the lease {} was not saved when the server ended, so it is lost", found.key);
-            refuse!(LeaseExpired, "the server ended without saving it");
+            let cause =
+                found.cause_of_loss().unwrap_or_else(|| "the server ended without saving it".to_owned());
+            return Err(Reason::LeaseExpired.error(cause));
         };
         let name = printable(&path.to_string_lossy());
         let logged = |cause: &Error| {
@@ -66,6 +68,14 @@ impl Leases {
             );
             refuse!(LeaseExpired, "the server no longer knows its user");
         };
+        if !self.supervisor.devices().iter().any(|device| device.label == record.device) {
+            let device = printable(&record.device);
+            tracing::warn!(
+                user = user.name,
+                lease = record.number,
+                "a lease waits for {device}, which is not served now"
+            );
+        }
         self.register_saved(user, Snapshot::from_record(record, &files, (found, path), user)?);
         Ok(())
     }
@@ -133,6 +143,9 @@ impl Leases {
         let what_happened = format!("the server stopped, and could not save the lease, since {why}");
         if self.end(user, entry.id(), Reason::LeaseExpired, &what_happened).await.is_ok() {
             tracing::error!(user = user.name, lease = number, "a lease is lost: {what_happened}");
+            if let Some(folder) = &self.parking.store.folder {
+                folder.note_loss(key_of(entry.id()), &what_happened);
+            }
         }
     }
 }

@@ -3,6 +3,7 @@
 //! A lease has a `residence` on its device, and each of its commands is a `visit` there. A visit that needs memory asks
 //! the device's `room`, which parks other residences in the `store`. Each tensor knows its `whereabouts`.
 
+mod own_limits;
 pub(crate) mod parked;
 mod reservations;
 mod residence;

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -40,6 +40,8 @@ pub struct Residence {
     made: Instant,
     /// Milliseconds from `made` until a command last came or ended.
     latest_use: AtomicU64,
+    /// How long the lease had been idle when it woke.
+    pub earlier_idleness: OnceLock<Duration>,
 }
 
 /// What decides who gives way to whom.
@@ -85,6 +87,7 @@ impl Residence {
             history: Mutex::default(),
             made: Instant::now(),
             latest_use: 0.into(),
+            earlier_idleness: OnceLock::new(),
         })
     }
 
@@ -119,7 +122,7 @@ impl Residence {
     }
 
     pub fn note_use(&self) {
-        self.latest_use.store(self.made.elapsed().as_millis() as u64, Relaxed);
+        self.latest_use.store((self.made.elapsed().as_millis() as u64).max(1), Relaxed);
     }
 
     /// Returns a number that changes whenever the lease is used.
@@ -128,7 +131,10 @@ impl Residence {
     }
 
     pub fn unused_for(&self) -> Duration {
-        self.made.elapsed().saturating_sub(Duration::from_millis(self.latest_use()))
+        match self.latest_use() {
+            0 => self.made.elapsed() + self.earlier_idleness.get().copied().unwrap_or_default(),
+            latest => self.made.elapsed().saturating_sub(Duration::from_millis(latest)),
+        }
     }
 
     pub fn is_waiting(&self) -> bool {
@@ -226,10 +232,8 @@ impl Residence {
         self.scheduler.link.request(self.user.payer(), Request::Trim, ())
     }
 
-    /// Stops counting the parked tensors against their user's quota.
-    pub fn waive_charges(&self) {
-        for tensor in self.tensors() {
-            tensor.waive_charge();
-        }
+    /// Stops counting the parked tensors against their user's quota, and says whether any was counted.
+    pub fn waive_charges(&self) -> bool {
+        self.tensors().iter().filter(|tensor| tensor.waive_charge()).count() > 0
     }
 }

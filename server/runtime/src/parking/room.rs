@@ -24,7 +24,7 @@ use crate::users::User;
 /// A busy lease stays for this many times as long as it takes to move it.
 const STAY_PER_MOVE: u32 = 10;
 /// How long a busy lease's running commands get to end, before it is left alone.
-const TIME_TO_INTERRUPT: Duration = Duration::from_secs(5);
+pub(super) const TIME_TO_INTERRUPT: Duration = Duration::from_secs(5);
 /// One part in this many is asked for on top of a need, for the allocator's rounding.
 const ROUNDING_SHARE: u64 = 16;
 /// How often the worker is asked, before a request joins those that wait for a lease to be parked.
@@ -36,8 +36,10 @@ pub struct Need {
     pub tensors: u64,
     /// This is needed only during the run, and the plan may have it already.
     pub scratch: u64,
-    /// These tensors come back from parking, and their user's quota may count them already.
+    /// These tensors come back from parking.
     pub parked: u64,
+    /// Their user's quota does not count this part of them yet, since the lease has been dormant.
+    pub uncharged: u64,
 }
 
 /// The leases of one device, whichever worker they use.
@@ -64,6 +66,8 @@ pub(super) struct Asker<'a> {
 pub(super) enum Shortage {
     /// The memory is held by leases that are in use.
     ForNow,
+    /// The user's quota has no room for what the request makes.
+    Quota,
     /// Waiting would not help. The words say why not, if parking has a part in that.
     ForGood(Option<String>),
 }
@@ -192,16 +196,20 @@ impl Room {
         let served_plans = report.cache.bytes - report.cache.evictable_bytes;
         let passing = report.bytes_in_use.saturating_sub(report.tensor_bytes + served_plans);
         let held = asker.user.memory().saturating_sub(passing);
-        let wanted = held.saturating_add(need.tensors).saturating_add(need.scratch);
+        let wanted = [need.tensors, need.scratch, need.uncharged].into_iter().fold(held, u64::saturating_add);
         if asker.user.memory_quota().is_some_and(|quota| wanted > quota) {
-            return Err(Shortage::ForGood(None));
+            return Err(Shortage::Quota);
         }
         let free = report.memory.free;
         Ok(Supply { mark, at_once: free + report.cache.evictable_bytes, soon: free + passing })
     }
 
+    pub(super) fn residences(&self) -> Vec<Arc<Residence>> {
+        self.residences.lock().iter().filter_map(Weak::upgrade).collect()
+    }
+
     fn others(&self, asker: &Asker) -> Vec<Arc<Residence>> {
-        let mut others = Vec::from_iter(self.residences.lock().iter().filter_map(Weak::upgrade));
+        let mut others = self.residences();
         let is_asker = |other: &Arc<Residence>| asker.residence.is_some_and(|own| Arc::ptr_eq(own, other));
         others.retain(|other| !is_asker(other) && other.holdings.device_bytes() > 0);
         others

@@ -1,6 +1,8 @@
 //! One command's use of the device. It begins once the command's tensors are there, and there is room for its results.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use foldhash::HashSet;
@@ -27,8 +29,9 @@ pub type Used<'a> = [&'a [Arc<DeviceTensor>]];
 pub struct Visit {
     residence: Arc<Residence>,
     room: Arc<Room>,
-    /// Whether a failure would cost parked values, since the command overwrites them.
+    /// Whether a failure would cost values, since the command overwrites them.
     has_stake: bool,
+    has_warned: AtomicBool,
     inside: Mutex<Inside>,
 }
 
@@ -39,12 +42,19 @@ struct Inside {
     need: Need,
 }
 
+enum Attempt {
+    Ended(Result<()>),
+    /// Something has changed, so the next attempt follows at once.
+    Again,
+    Later,
+}
+
 /// Shows a lease as waiting for memory until it is dropped.
 struct Waiting<'a>(&'a Residence);
 
 impl Visit {
     pub fn new(residence: Arc<Residence>, room: Arc<Room>, overwrites: bool) -> Self {
-        Self { residence, room, has_stake: overwrites, inside: Mutex::default() }
+        Self { residence, room, has_stake: overwrites, has_warned: false.into(), inside: Mutex::default() }
     }
 
     /// Waits until the tensors are on the device, and `need` has been looked for. If there is no room for that, it
@@ -87,11 +97,10 @@ impl Visit {
 
     /// Adds to the worker's refusal why no room could be made.
     pub fn explain(&self, error: Error) -> Error {
-        match self
-            .recent_shortage()
-            .filter(|_| error.reason() == Reason::OutOfMemory && !error.is_inherited())
-        {
-            Some(words) => Reason::OutOfMemory.error(format!("{}. {words}", error.message())),
+        let is_lacking =
+            |words: &String| error.reason() == Reason::OutOfMemory && !error.message().contains(words);
+        match self.recent_shortage().filter(is_lacking) {
+            Some(words) => error.followed_by(words),
             None => error,
         }
     }
@@ -127,30 +136,74 @@ impl Visit {
         loop {
             residence.note_use();
             let changed = self.room.reservations.changed.notified();
-            let with_parked = Need { parked: bytes_of(&self.parked_among(used)), ..need };
-            let must_wait = self.has_stake && with_parked.parked > 0 && self.could_ever_fit(with_parked);
-            let mut found = self.look_for_room(with_parked, start.elapsed(), waiting.is_some()).await;
-            if found.is_ok() || !(must_wait || self.keeps_waiting(&found, with_parked, start.elapsed())) {
-                let gate = residence.gate.clone().read_owned().await;
-                let parked = self.parked_among(used);
-                if bytes_of(&parked) > with_parked.parked {
-                    continue;
-                }
-                let restored = self.restore(&parked, found.as_mut().ok(), unbroken).await;
-                let lacks_room =
-                    |error: &Error| matches!(error.reason(), Reason::OutOfMemory | Reason::QuotaExceeded);
-                // Another process may have taken the room since it was found.
-                let tries_again =
-                    must_wait || (found.is_ok() && start.elapsed() < self.room.limits.memory_wait);
-                if !(tries_again && restored.as_ref().is_err_and(lacks_room)) {
-                    *self.inside.lock() = Inside { gate: Some(gate), reservation: found.ok(), need };
-                    return restored;
-                }
+            match self.try_to_enter(used, need, start.elapsed(), waiting.is_some(), unbroken).await {
+                Attempt::Ended(outcome) => return outcome,
+                Attempt::Again => continue,
+                Attempt::Later => {}
             }
-            drop(found);
             waiting.get_or_insert_with(|| Waiting::begin(residence));
             drop(timeout(POLL_PERIOD, changed).await);
         }
+    }
+
+    async fn try_to_enter(
+        &self,
+        used: &Used<'_>,
+        need: Need,
+        waited: Duration,
+        has_tried: bool,
+        unbroken: &tokio::sync::Mutex<()>,
+    ) -> Attempt {
+        let with_parked = need.with_parked(&self.parked_among(used));
+        let was_dormant = with_parked.uncharged > 0;
+        let mut found = self.look_for_room(with_parked, waited, has_tried).await;
+        let lacks_quota = matches!(found, Err(Shortage::Quota));
+        if lacks_quota && was_dormant && self.residence.displace_own(&self.room, true).await {
+            return Attempt::Again;
+        }
+        let spares_values = self.has_stake && with_parked.parked > 0 && (was_dormant || !lacks_quota);
+        if let Err(shortage) = &found
+            && ((spares_values && self.could_ever_fit(with_parked))
+                || self.keeps_waiting(shortage, with_parked, waited))
+        {
+            return Attempt::Later;
+        }
+        let gate = self.residence.gate.clone().read_owned().await;
+        let parked = self.parked_among(used);
+        if need.with_parked(&parked).parked > with_parked.parked {
+            return Attempt::Again;
+        }
+        match self.restore(&parked, found.as_mut().ok(), unbroken).await {
+            Err(cause) if matches!(cause.reason(), Reason::OutOfMemory | Reason::QuotaExceeded) => {
+                // Another process may have taken the room since it was found, and the user's other leases may become idle.
+                let is_crowded_out = lacks_quota && was_dormant && self.could_ever_fit(with_parked);
+                let may_pass = (found.is_ok() || is_crowded_out) && waited < self.room.limits.memory_wait;
+                drop((gate, found));
+                self.after_refusal(cause, may_pass).await
+            }
+            outcome => {
+                *self.inside.lock() = Inside { gate: Some(gate), reservation: found.ok(), need };
+                Attempt::Ended(outcome)
+            }
+        }
+    }
+
+    /// Decides what to do once the worker has had no room for the parked tensors.
+    async fn after_refusal(&self, cause: Error, may_pass: bool) -> Attempt {
+        let residence = &self.residence;
+        let lacks_quota = cause.reason() == Reason::QuotaExceeded;
+        if residence.displace_own(&self.room, lacks_quota).await {
+            return Attempt::Again;
+        }
+        if self.has_stake && !self.has_warned.swap(true, Relaxed) {
+            let user = &residence.user.name;
+            tracing::warn!(
+                user,
+                lease = residence.number,
+                "a write waits, so as not to lose its tensor: {cause}"
+            );
+        }
+        if self.has_stake || may_pass { Attempt::Later } else { Attempt::Ended(Err(cause)) }
     }
 
     async fn look_for_room(
@@ -163,7 +216,11 @@ impl Visit {
         let has_waited_long = waited >= self.room.limits.memory_wait;
         // Taking back the room piece by piece would only have the other lease park this one again.
         let winner = history.lock().gave_way_to.upgrade().filter(|_| need.parked > 0 && !has_waited_long);
-        if winner.is_some_and(|winner| winner.holdings.device_bytes() > 0 && !self.room.is_idle(&winner)) {
+        let wants_the_room = |winner: Arc<Residence>| {
+            let is_entering = winner.entrance.try_lock().is_err();
+            is_entering || (winner.holdings.device_bytes() > 0 && !self.room.is_idle(&winner))
+        };
+        if winner.is_some_and(wants_the_room) {
             return Err(Shortage::ForNow);
         }
         history.lock().gave_way_to = Default::default();
@@ -172,35 +229,36 @@ impl Visit {
         if has_tried { self.room.make(&asker, need).await } else { self.room.find(&asker, need).await }
     }
 
-    /// A lease that was parked had its memory once, so it gets its turn however long that takes. A newcomer gets an error.
+    /// A lease that was parked had its memory once, so it gets its turn however long that takes. So does a command
+    /// whose failure would cost values. A newcomer gets an error.
     fn takes_turns(&self, need: Need) -> bool {
-        need.parked > 0
+        self.has_stake
+            || need.parked > 0
             || self.residence.holdings.parked_bytes() > 0
             || self.residence.history.lock().restored.is_some()
     }
 
     /// Returns whether to wait on after a shortage. If not, it keeps the cause for the error.
-    fn keeps_waiting(&self, found: &Result<Reservation, Shortage>, need: Need, waited: Duration) -> bool {
+    fn keeps_waiting(&self, shortage: &Shortage, need: Need, waited: Duration) -> bool {
         let limit = self.room.limits.memory_wait;
-        let words = match found {
-            Err(Shortage::ForNow) if self.takes_turns(need) => return true,
-            Err(Shortage::ForNow) if waited < limit && self.recent_shortage().is_none() => return true,
-            Err(Shortage::ForNow) => format!(
+        let words = match shortage {
+            Shortage::ForNow if self.takes_turns(need) => return true,
+            Shortage::ForNow if waited < limit && self.recent_shortage().is_none() => return true,
+            Shortage::ForNow => format!(
                 "Other leases hold the rest, and stayed busy for {} (--memory-wait); `telegpu top` shows them",
                 format_duration(limit)
             ),
-            Err(Shortage::ForGood(Some(words))) => words.clone(),
-            Ok(_) | Err(Shortage::ForGood(None)) => return false,
+            Shortage::ForGood(Some(words)) => words.clone(),
+            Shortage::Quota | Shortage::ForGood(None) => return false,
         };
         self.residence.history.lock().shortage = Some((Instant::now(), words));
         false
     }
 
     fn could_ever_fit(&self, need: Need) -> bool {
-        let Residence { user, scheduler, .. } = &*self.residence;
-        let most = scheduler.total_bytes().min(user.memory_quota().unwrap_or(u64::MAX));
-        scheduler.link.loss().is_none()
-            && need.total().saturating_add(self.residence.holdings.device_bytes()) <= most
+        let residence = &self.residence;
+        residence.scheduler.link.loss().is_none()
+            && need.total().saturating_add(residence.holdings.device_bytes()) <= residence.largest_size()
     }
 
     async fn restore(
@@ -213,13 +271,7 @@ impl Visit {
             return Ok(());
         }
         let Residence { user, scheduler, store, history, .. } = &*self.residence;
-        let uncharged = parked.iter().filter(|(tensor, _)| !tensor.is_charged_while_parked());
-        make_room_in_quota(
-            user,
-            uncharged.map(|(tensor, _)| tensor.spec.bytes()).sum(),
-            Some(&scheduler.link),
-        )
-        .await;
+        make_room_in_quota(user, Need::default().with_parked(parked).uncharged, Some(&scheduler.link)).await;
         let _unbroken = unbroken.lock().await;
         let note_allocated = |bytes| reservation.iter_mut().for_each(|own| own.note_allocated(bytes));
         store.restore(parked, note_allocated).await?;
@@ -229,8 +281,16 @@ impl Visit {
     }
 }
 
-fn bytes_of(parked: &[(Arc<DeviceTensor>, Arc<Parked>)]) -> u64 {
-    parked.iter().map(|(tensor, _)| tensor.spec.bytes()).sum()
+impl Need {
+    fn with_parked(self, parked: &[(Arc<DeviceTensor>, Arc<Parked>)]) -> Self {
+        let tensors = || parked.iter().map(|(tensor, _)| tensor);
+        let uncharged = tensors().filter(|tensor| !tensor.is_charged_while_parked());
+        Self {
+            parked: tensors().map(|tensor| tensor.spec.bytes()).sum(),
+            uncharged: uncharged.map(|tensor| tensor.spec.bytes()).sum(),
+            ..self
+        }
+    }
 }
 
 impl<'a> Waiting<'a> {

@@ -188,6 +188,7 @@ impl Scheduler {
             };
             let run = Run { launch: launch.define(), segment: 0, times, estimate };
             sent.slices.push_back((times, self.link.request(caller.user.payer(), Request::Run(run), turn)));
+            caller.note_sent();
             left -= times;
         }
         Ok(run_time)

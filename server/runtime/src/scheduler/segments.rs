@@ -70,6 +70,7 @@ impl Scheduler {
             }
             let run = Run { launch: *unfinished.launch.insert(launch.define()), segment, times: 1, estimate };
             sent.slices.push_back((1, self.link.request(caller.user.payer(), Request::Run(run), turn)));
+            caller.note_sent();
         }
         unfinished.launch = None;
     }

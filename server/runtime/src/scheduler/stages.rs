@@ -107,7 +107,7 @@ impl Progress<'_> {
         let scratch_bytes = scheduler.scratch_bytes(part, user, &mut None).await?;
         let tensors = part.outputs.iter().map(|tensor| tensor.spec.bytes()).fold(0, u64::saturating_add);
         self.caller
-            .enter(scheduler, &part.tensors(), Need { tensors, scratch: scratch_bytes, parked: 0 })
+            .enter(scheduler, &part.tensors(), Need { tensors, scratch: scratch_bytes, ..Need::default() })
             .await?;
 
         let is_read = |&output: &usize| {

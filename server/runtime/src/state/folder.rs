@@ -121,6 +121,11 @@ impl StateFolder {
         written.and_then(|()| self.locked.sync_all()).map_err(|error| unwritable(&path, error))
     }
 
+    /// Leaves the cause for the next start, which tells the lease's client. The log has it too, so a failure is ignored.
+    pub(crate) fn note_loss(&self, key: &str, cause: &str) {
+        drop(write_whole(&self.leases.join(format!("{key}.lost")), cause.as_bytes()));
+    }
+
     pub(crate) fn remove_record(&self, key: &str) -> Result<()> {
         let path = self.record_path(key);
         match fs::remove_file(&path) {
@@ -143,7 +148,7 @@ impl StateFolder {
                 leases.entry(key.clone()).or_insert_with(|| Found { key, record: None, others: Vec::new() });
             match path.extension().and_then(|extension| extension.to_str()) {
                 Some("lease") => found.record = Some(path),
-                Some("tensors" | "new") => found.others.push(path),
+                Some("tensors" | "new" | "lost") => found.others.push(path),
                 _ => {}
             }
         }
@@ -171,6 +176,13 @@ impl Found {
             drop(fs::remove_file(unused));
         }
         Ok((record, files))
+    }
+
+    /// Returns why the last stop could not save the lease, if it said so.
+    pub fn cause_of_loss(&self) -> Option<String> {
+        let note =
+            self.others.iter().find(|path| path.extension().is_some_and(|extension| extension == "lost"))?;
+        fs::read_to_string(note).ok()
     }
 
     /// Makes the error for a file of this lease that does not hold what its record says.

@@ -1,0 +1,50 @@
+//! Lets tensors come back although their own user's other tensors are in the way.
+//!
+//! That happens only to a lease that has been dormant, since its user may have filled their quota meanwhile, and the
+//! quota or the device may have shrunk.
+
+use std::sync::Arc;
+
+use tokio::time::timeout;
+
+use super::residence::{Purpose, Residence};
+use super::room::{Room, TIME_TO_INTERRUPT};
+
+impl Residence {
+    /// Returns the most that the lease could ever have on its device.
+    pub(super) fn largest_size(&self) -> u64 {
+        self.scheduler.total_bytes().min(self.user.memory_quota().unwrap_or(u64::MAX))
+    }
+
+    /// Moves some of the user's own tensors out of the way, and returns whether that has made any room.
+    pub(super) async fn displace_own(self: &Arc<Self>, room: &Room, lacks_quota: bool) -> bool {
+        (lacks_quota && self.displace_a_sibling(room).await) || self.displace_itself().await
+    }
+
+    /// Takes one of the user's other idle leases on this device out of their quota.
+    async fn displace_a_sibling(self: &Arc<Self>, room: &Room) -> bool {
+        let is_sibling = |other: &Arc<Residence>| other.user == self.user && !Arc::ptr_eq(other, self);
+        for sibling in room.residences().into_iter().filter(is_sibling) {
+            if room.is_idle(&sibling) && sibling.set_aside().await {
+                return true;
+            }
+        }
+        false
+    }
+
+    /// Parks the lease itself if it cannot fit as a whole, so that each of its tensors can still be used.
+    async fn displace_itself(&self) -> bool {
+        let size = self.holdings.device_bytes() + self.holdings.parked_bytes();
+        size > self.largest_size() && self.set_aside().await
+    }
+
+    async fn set_aside(&self) -> bool {
+        if self.holdings.device_bytes() > 0
+            && self.obstacle().is_none()
+            && let Ok(gate) = timeout(TIME_TO_INTERRUPT, self.close_gate()).await
+        {
+            drop(self.park(gate, Purpose::ShortStay).await);
+        }
+        self.waive_charges()
+    }
+}
