@@ -131,7 +131,8 @@ impl Work {
             Some(launch) => lease.scheduler.scratch_bytes(launch, &caller.user, &mut None).await?,
             None => 0,
         };
-        let need = Need { tensors: tensor_bytes, scratch: scratch_bytes, ..Need::default() };
+        let is_long = self.launch().is_some_and(|launch| launch.time_as_one_slice().is_none());
+        let need = Need { tensors: tensor_bytes, scratch: scratch_bytes, is_long, ..Need::default() };
         let used = match self {
             Work::Launch(launch, _) => launch.tensors(),
             Work::Inspect(inspect) => inspect.launch.tensors(),

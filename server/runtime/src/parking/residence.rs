@@ -15,7 +15,7 @@ use super::store::{Source, Store, Stored};
 use super::whereabouts::Holdings;
 use crate::scheduler::{DeviceTensor, Scheduler};
 use crate::supervisor::Completion;
-use crate::users::User;
+use crate::users::{Allowance, User};
 
 /// A lease that could not be parked is left alone for this long.
 const RETRY_AFTER: Duration = Duration::from_secs(5);
@@ -36,6 +36,8 @@ pub struct Residence {
     pub(super) gate: Arc<RwLock<()>>,
     /// Only one of the lease's commands at a time looks for room, and restores tensors.
     pub(super) entrance: tokio::sync::Mutex<()>,
+    /// The scratch of its long runs that are under way.
+    pub(super) long_scratch: Arc<Allowance>,
     pub(super) history: Mutex<History>,
     made: Instant,
     /// Milliseconds from `made` until a command last came or ended.
@@ -84,6 +86,7 @@ impl Residence {
             tensors: Mutex::default(),
             gate: Arc::default(),
             entrance: Default::default(),
+            long_scratch: Arc::default(),
             history: Mutex::default(),
             made: Instant::now(),
             latest_use: 0.into(),

@@ -11,7 +11,8 @@ use super::store::{Store, on_a_thread};
 use crate::scheduler::{DeviceTensor, wait_polling};
 use crate::supervisor::wait_for_all;
 
-const PIECES_AT_ONCE: usize = 24;
+/// More would hardly be quicker, and other users' copies would wait behind them.
+const PIECES_AT_ONCE: usize = 8;
 
 impl Store {
     /// Restores all of the tensors or none. The future must not be dropped, since its threads would go on writing.

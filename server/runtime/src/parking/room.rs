@@ -19,7 +19,7 @@ use super::residence::{Purpose, Residence};
 use super::store::Store;
 use crate::scheduler::{Scheduler, end_lapsed_for};
 use crate::settings::Limits;
-use crate::users::User;
+use crate::users::{Allowance, User};
 
 /// A busy lease stays for this many times as long as it takes to move it.
 const STAY_PER_MOVE: u32 = 10;
@@ -36,6 +36,8 @@ pub struct Need {
     pub tensors: u64,
     /// This is needed only during the run, and the plan may have it already.
     pub scratch: u64,
+    /// Whether the run may hold its scratch for so long that the worker lets no other request wait for it.
+    pub is_long: bool,
     /// These tensors come back from parking.
     pub parked: u64,
     /// Their user's quota does not count this part of them yet, since the lease has been dormant.
@@ -48,6 +50,8 @@ pub struct Room {
     pub(super) limits: Limits,
     residences: Mutex<Vec<Weak<Residence>>>,
     count: AtomicU64,
+    /// The scratch of the long runs that are under way.
+    pub(super) long_scratch: Arc<Allowance>,
     pub(super) reservations: Arc<Reservations>,
     /// This is held while leases are chosen and parked, so that the room goes to whoever made it.
     choosing: tokio::sync::Mutex<()>,
@@ -80,6 +84,8 @@ struct Supply {
     at_once: u64,
     /// This counts the scratch of runs that are under way, for which the worker waits by itself.
     soon: u64,
+    /// This counts the scratch of other leases' long runs too.
+    eventually: u64,
 }
 
 impl Need {
@@ -99,6 +105,7 @@ impl Room {
             limits,
             residences: Mutex::default(),
             count: 0.into(),
+            long_scratch: Arc::default(),
             reservations: Arc::default(),
             choosing: Default::default(),
         })
@@ -112,7 +119,8 @@ impl Room {
 
     /// Returns whether the worker has to be asked before this much is taken. `own` counts the asker among the leases.
     pub fn may_be_short(&self, scheduler: &Scheduler, need: Need, own: u64) -> bool {
-        let reserved = || self.reservations.since(self.reservations.mark());
+        let reserved =
+            || self.reservations.since(self.reservations.mark()).saturating_add(self.long_scratch.used());
         need.total() > 0
             && self.count.load(SeqCst) > own
             && (scheduler.may_lack(need.total().saturating_add(reserved()))
@@ -176,7 +184,7 @@ impl Room {
             } else if let Some(reservation) = self.take_soon(need, &supply) {
                 return Ok(reservation);
             } else if !end_lapsed_for(&asker.user.book, asker.scheduler, missing).await {
-                return Err(self.shortage(&others, need.total().saturating_sub(supply.soon + arriving)));
+                return Err(self.shortage(&others, need.total().saturating_sub(supply.eventually + arriving)));
             }
         }
     }
@@ -201,7 +209,11 @@ impl Room {
             return Err(Shortage::Quota);
         }
         let free = report.memory.free;
-        Ok(Supply { mark, at_once: free + report.cache.evictable_bytes, soon: free + passing })
+        let at_once = free + report.cache.evictable_bytes;
+        let own_scratch = asker.residence.map_or(0, |own| own.long_scratch.used());
+        let lasting = self.long_scratch.used().saturating_sub(own_scratch);
+        let soon = (free + passing).saturating_sub(lasting).max(at_once);
+        Ok(Supply { mark, at_once, soon, eventually: free + passing })
     }
 
     pub(super) fn residences(&self) -> Vec<Arc<Residence>> {

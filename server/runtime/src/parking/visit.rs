@@ -17,6 +17,7 @@ use super::reservations::Reservation;
 use super::residence::Residence;
 use super::room::{Asker, Need, Room, Shortage};
 use crate::scheduler::{DeviceTensor, make_room_in_quota};
+use crate::users::Share;
 
 /// How often a command that waits for memory looks again.
 const POLL_PERIOD: Duration = Duration::from_millis(50);
@@ -39,6 +40,7 @@ pub struct Visit {
 struct Inside {
     gate: Option<OwnedRwLockReadGuard<()>>,
     reservation: Option<Reservation>,
+    long_scratch: Option<[Share; 2]>,
     need: Need,
 }
 
@@ -70,12 +72,19 @@ impl Visit {
             && !self.room.may_be_short(&self.residence.scheduler, need, is_listed)
         {
             let reservation = (need.tensors > 0).then(|| self.room.reservations.reserve(need.tensors));
-            *self.inside.lock() = Inside { gate: Some(gate), reservation, need };
+            self.go_inside(gate, reservation, need);
             return Ok(());
         }
         // While it waits, the lease may itself be parked. Otherwise leases could all wait for each other.
         drop(gate);
         Box::pin(self.wait_and_enter(used, need, unbroken)).await
+    }
+
+    fn go_inside(&self, gate: OwnedRwLockReadGuard<()>, reservation: Option<Reservation>, need: Need) {
+        let totals = [&self.room.long_scratch, &self.residence.long_scratch];
+        let long_scratch =
+            (need.is_long && need.scratch > 0).then(|| totals.map(|total| total.count(need.scratch)));
+        *self.inside.lock() = Inside { gate: Some(gate), reservation, long_scratch, need };
     }
 
     /// Enters again after [`leave`](Self::leave), with the same need.
@@ -88,6 +97,7 @@ impl Visit {
         let mut inside = self.inside.lock();
         inside.gate = None;
         inside.reservation = None;
+        inside.long_scratch = None;
     }
 
     /// Says that the worker now knows of all that the command allocates.
@@ -182,7 +192,7 @@ impl Visit {
                 self.after_refusal(cause, may_pass).await
             }
             outcome => {
-                *self.inside.lock() = Inside { gate: Some(gate), reservation: found.ok(), need };
+                self.go_inside(gate, found.ok(), need);
                 Attempt::Ended(outcome)
             }
         }
