@@ -38,7 +38,7 @@ pub enum Command {
     /// A request to a served model
     Model(Call<Model>),
     /// Texts to embed, over HTTP, for any server with OpenAI's API
-    Embed(Call<Embed>),
+    Embed(Box<Call<Embed>>),
     /// A tensor, copied to the device
     Upload(Call<Upload>),
     /// A tensor, copied from the device
@@ -93,7 +93,7 @@ pub async fn run(
         Command::Gemm(call) => bench(server, call, interrupt).await,
         Command::Launch(call) => bench(server, call, interrupt).await,
         Command::Model(call) => bench(server, call, interrupt).await,
-        Command::Embed(call) => bench(server, call, interrupt).await,
+        Command::Embed(call) => bench(server, *call, interrupt).await,
         Command::Upload(call) => bench(server, call, interrupt).await,
         Command::Download(call) => bench(server, call, interrupt).await,
     }

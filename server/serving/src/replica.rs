@@ -209,11 +209,10 @@ impl Replica {
         plan_owner: &User,
         turn: &mut Option<Turn>,
     ) -> Result<Option<Reservation>> {
-        let scratch = self.scheduler.scratch_bytes(launch, user, turn).await?;
+        let need = self.scheduler.scratch_of(launch, user, turn).await?;
         if *plan_owner != self.host.server {
-            Box::pin(make_room_in_quota(plan_owner, scratch, Some(&self.scheduler.link))).await;
+            Box::pin(make_room_in_quota(plan_owner, need.scratch, Some(&self.scheduler.link))).await;
         }
-        let need = Need { scratch, ..Need::default() };
         if self.room.may_be_short(&self.scheduler, need, 0) {
             turn.take().into_iter().for_each(Turn::give_back);
         }

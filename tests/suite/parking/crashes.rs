@@ -141,7 +141,8 @@ fn cut_short(path: &Path) {
 async fn a_damaged_file_is_named_and_costs_only_its_lease() {
     let mut site = Site::start(Backend::Cpu, "", &["alice"]);
     let remove = |path: &Path| std::fs::remove_file(path).unwrap();
-    let damages: [(&str, fn(&Path)); 5] = [
+    type Damage = fn(&Path);
+    let damages: [(&str, Damage); 5] = [
         ("tensors", flip_a_bit),
         ("tensors", cut_short),
         ("tensors", remove),

@@ -127,12 +127,11 @@ impl Work {
     /// Waits until the tensors that the work uses are on the device, and there is room for what it makes.
     async fn enter(&self, lease: &Lease, caller: &Caller, tensor_bytes: u64) -> Result<()> {
         // Only the plan says how much scratch is needed, and no lease may be parked for a guess.
-        let scratch_bytes = match self.launch() {
-            Some(launch) => lease.scheduler.scratch_bytes(launch, &caller.user, &mut None).await?,
-            None => 0,
+        let scratch = match self.launch() {
+            Some(launch) => lease.scheduler.scratch_of(launch, &caller.user, &mut None).await?,
+            None => Need::default(),
         };
-        let is_long = self.launch().is_some_and(|launch| launch.time_as_one_slice().is_none());
-        let need = Need { tensors: tensor_bytes, scratch: scratch_bytes, is_long, ..Need::default() };
+        let need = Need { tensors: tensor_bytes, ..scratch };
         let used = match self {
             Work::Launch(launch, _) => launch.tensors(),
             Work::Inspect(inspect) => inspect.launch.tensors(),

@@ -12,7 +12,7 @@ use telegpu_proto::v1::{DataType, ExecuteResponse};
 use super::terms::Terms;
 use crate::parking::parked::{Extent, Parked, pieces};
 use crate::state::record::{FailureRecord, GraphRecord, Record, TensorRecord};
-use crate::state::{Found, TensorFile};
+use crate::state::{Found, NamedFiles};
 use crate::users::User;
 
 #[derive(Clone)]
@@ -125,7 +125,7 @@ impl Snapshot {
     /// `files` has each file that the record names, with its length.
     pub fn from_record(
         record: Record,
-        files: &HashMap<String, (Arc<TensorFile>, u64)>,
+        files: &NamedFiles,
         (found, path): (&Found, &Path),
         user: &User,
     ) -> Result<Self> {

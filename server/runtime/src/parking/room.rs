@@ -209,10 +209,11 @@ impl Room {
             return Err(Shortage::Quota);
         }
         let free = report.memory.free;
-        let at_once = free + report.cache.evictable_bytes;
         let own_scratch = asker.residence.map_or(0, |own| own.long_scratch.used());
         let lasting = self.long_scratch.used().saturating_sub(own_scratch);
-        let soon = (free + passing).saturating_sub(lasting).max(at_once);
+        let soon = free + passing.saturating_sub(lasting);
+        // Evicting a plan frees none of the scratch that a run is using.
+        let at_once = soon.min(free + report.cache.evictable_bytes);
         Ok(Supply { mark, at_once, soon, eventually: free + passing })
     }
 

@@ -10,6 +10,7 @@ use telegpu_ipc::messages::{Detail, PlanDef, PlanId, ProgramId, Request, Structu
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::{Launch, Program, Scheduler, Turn, wrong_answer};
+use crate::parking::Need;
 use crate::supervisor::{Held, KnownPlan};
 use crate::users::User;
 
@@ -32,11 +33,13 @@ impl Held for PlanningTurn {
 
 impl Scheduler {
     /// Returns the memory that a launch needs beside its tensors. One with stages makes room for each of them by itself.
-    pub async fn scratch_bytes(&self, launch: &Launch, user: &User, turn: &mut Option<Turn>) -> Result<u64> {
+    pub async fn scratch_of(&self, launch: &Launch, user: &User, turn: &mut Option<Turn>) -> Result<Need> {
         if launch.has_stages() {
-            return Ok(0);
+            return Ok(Need::default());
         }
-        Ok(self.plan(launch, user, turn).await?.summary.scratch_bytes)
+        let summary = &self.plan(launch, user, turn).await?.summary;
+        let is_long = summary.segments.len() > 1 || launch.time_as_one_slice().is_none();
+        Ok(Need { scratch: summary.scratch_bytes, is_long, ..Need::default() })
     }
 
     /// Waits until the worker has the launch's plan. If that means waiting, the caller's turn on the device is given back first.

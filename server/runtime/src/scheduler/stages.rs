@@ -104,11 +104,9 @@ impl Progress<'_> {
     async fn run(&mut self, stage: &DeviceStage, part: &Launch) -> Result<Finished> {
         let DeviceGraph { graph, scheduler, .. } = self.whole;
         let user = &self.caller.user;
-        let scratch_bytes = scheduler.scratch_bytes(part, user, &mut None).await?;
+        let scratch = scheduler.scratch_of(part, user, &mut None).await?;
         let tensors = part.outputs.iter().map(|tensor| tensor.spec.bytes()).fold(0, u64::saturating_add);
-        self.caller
-            .enter(scheduler, &part.tensors(), Need { tensors, scratch: scratch_bytes, ..Need::default() })
-            .await?;
+        self.caller.enter(scheduler, &part.tensors(), Need { tensors, ..scratch }).await?;
 
         let is_read = |&output: &usize| {
             graph.is_read_back(stage.outputs[output])

@@ -37,6 +37,9 @@ pub struct Found {
     pub others: Vec<PathBuf>,
 }
 
+/// The files that a record names, each with its length.
+pub type NamedFiles = HashMap<String, (Arc<TensorFile>, u64)>;
+
 /// Returns the start of the names of a lease's files. It is half of the lease's id, so the names give no access.
 pub fn key_of(lease_id: &str) -> &str {
     lease_id.get(..KEY_LENGTH).unwrap_or(lease_id)
@@ -158,7 +161,7 @@ impl StateFolder {
 
 impl Found {
     /// Reads the record, and returns it with the files that it names. The lease's other files are removed.
-    pub fn read(&self, path: &Path) -> Result<(Record, HashMap<String, (Arc<TensorFile>, u64)>)> {
+    pub fn read(&self, path: &Path) -> Result<(Record, NamedFiles)> {
         let bytes = fs::read(path).map_err(|error| unreadable(path, error))?;
         let record = Record::from_bytes(&bytes).map_err(|how| damaged(path, how))?;
         if key_of(&record.lease_id) != self.key {

@@ -6,6 +6,6 @@ mod tensor_file;
 mod usage;
 
 pub use folder::StateFolder;
-pub(crate) use folder::{Found, key_of};
+pub(crate) use folder::{Found, NamedFiles, key_of};
 pub(crate) use tensor_file::{TensorFile, TensorWriter};
 pub use usage::UsageHistory;
