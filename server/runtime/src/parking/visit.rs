@@ -71,7 +71,7 @@ impl Visit {
         if self.parked_among(used).is_empty()
             && !self.room.may_be_short(&self.residence.scheduler, need, is_listed)
         {
-            let reservation = (need.tensors > 0).then(|| self.room.reservations.reserve(need.tensors));
+            let reservation = (need.total() > 0).then(|| self.room.reservations.reserve(need.total()));
             self.go_inside(gate, reservation, need);
             return Ok(());
         }
