@@ -24,9 +24,9 @@ pub struct Job<B: Backend> {
     /// Whether it shares the device with another user's long run, so that its own time is not known.
     is_crowded: bool,
     fence: B::Fence,
-    /// The jobs that a copy waits for.
+    /// The jobs that it waits for.
     after: Vec<JobRef<B>>,
-    /// When a copy was first seen with nothing left to wait for.
+    /// When it was first seen with nothing left to wait for.
     ready: OnceCell<Instant>,
     /// The buffers and the instance that the work uses.
     _in_use: Box<dyn Any>,
@@ -56,15 +56,20 @@ type Ended = (u64, Result<Outcome>);
 const CROWDED_ESTIMATES: u32 = 2;
 /// How long after another user's run the device's clock may still show it.
 const AFTER_EFFECT: Duration = Duration::from_millis(200);
-/// A copy that could have begun this long ago is overdue.
-const COPY_PATIENCE: Duration = Duration::from_micros(100);
+/// A job is overdue once it has been ready for this much longer than it should take.
+const PATIENCE: Duration = Duration::from_micros(100);
 
 impl<B: Backend> Job<B> {
-    /// The job must be the first on its stream.
-    fn is_overdue_copy(&self) -> bool {
-        self.purpose.is_copy()
-            && self.after.iter().all(|earlier| earlier.strong_count() == 0)
-            && self.ready.get_or_init(Instant::now).elapsed() >= COPY_PATIENCE
+    /// Returns whether a copy of the payer's should let this job pass, which must be the first on its stream.
+    fn is_overdue_for(&self, payer: Payer) -> bool {
+        // A run that follows a copy needs the copy engine for its start. A user's own runs are meant to overlap their copies.
+        let expected = match &self.purpose {
+            Purpose::Copy(..) => Duration::ZERO,
+            Purpose::Run(_, runs) if self.payer != payer => CROWDED_ESTIMATES * runs.run.estimate,
+            _ => return false,
+        };
+        self.after.iter().all(|earlier| earlier.strong_count() == 0)
+            && self.ready.get_or_init(Instant::now).elapsed() >= PATIENCE + expected
     }
 }
 
@@ -181,13 +186,13 @@ impl<B: Backend> StreamPool<B> {
         }
     }
 
-    /// Makes a copy wait for those that are overdue. A copy engine stays with one stream for as long as that has work, so a
+    /// Makes a copy wait for the jobs that are overdue. A copy engine stays with one stream for as long as that has work, so a
     /// flood on one would starve the others.
-    pub fn let_overdue_copies_pass(&self, order: &mut Order<B>) {
+    pub fn let_overdue_jobs_pass(&self, order: &mut Order<B>) {
         // The device may hold a copy up behind a long run, and then no other should wait for it.
         if order.purpose.is_copy() && !self.has_long_runs() {
             let firsts = self.lanes.iter().filter_map(|lane| lane.jobs.front());
-            order.after.extend(firsts.filter(|job| job.is_overdue_copy()).map(Rc::downgrade));
+            order.after.extend(firsts.filter(|job| job.is_overdue_for(order.payer)).map(Rc::downgrade));
         }
     }
 
@@ -223,7 +228,7 @@ impl<B: Backend> StreamPool<B> {
         let elsewhere: Vec<_> = after.iter().filter_map(Weak::upgrade).filter(is_elsewhere).collect();
         let fences: Vec<_> = elsewhere.iter().map(|job| &job.fence).collect();
         let job = Rc::new(Job {
-            after: if purpose.is_copy() { after } else { Vec::new() },
+            after,
             ready: OnceCell::new(),
             purpose,
             payer,

@@ -100,7 +100,7 @@ impl<B: Backend> Worker<B> {
         let mut order =
             Order { purpose, payer: self.ledger.payer, preparation: self.request_start.elapsed(), after };
         self.streams.take_turns(&mut order);
-        self.streams.let_overdue_copies_pass(&mut order);
+        self.streams.let_overdue_jobs_pass(&mut order);
         loop {
             if let Some(loan) = self.streams.lend(&self.backend, &order.after)? {
                 return self.streams.start(&self.backend, loan, order, work, in_use);
