@@ -17,6 +17,8 @@ def build(overlay):
 @pytest.mark.parametrize("overlay", OVERLAYS)
 def test_kubernetes_takes_it_under_the_restricted_policy(kubectl, overlay):
     run(*kubectl, "apply", "--validate=strict", "--warnings-as-errors", "--filename=-", input=build(overlay))
+    # A claim's size cannot be changed, so the next test could not apply its manifests over these.
+    run(*kubectl, "--namespace=telegpu", "delete", "statefulset", "telegpu")
 
 
 def test_it_would_not_take_a_pod_that_may_be_root(kubectl):
