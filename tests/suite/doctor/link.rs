@@ -33,7 +33,8 @@ async fn the_doctor_tests_the_server_and_measures_the_link(backend: Backend) {
         [&json["devices"][0]["label"], &json["machine"]["devices"][0]["label"]],
         [&backend.label(); 2]
     );
-    assert_eq!(json["machine"]["devices"][0]["stages"][11]["verdict"], "pass");
+    let last_stage = json["machine"]["devices"][0]["stages"].as_array().unwrap().last().unwrap();
+    assert_eq!([&last_stage["name"], &last_stage["verdict"]], ["capture and replay", "pass"]);
     assert!(
         ["round_trip_us", "upload_bytes_per_second", "download_bytes_per_second"]
             .iter()
