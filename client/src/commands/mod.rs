@@ -12,7 +12,7 @@ mod state;
 mod ticket;
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use telegpu_graph::{Error, Reason, Result, Size, refuse};
@@ -245,7 +245,9 @@ impl Commands {
     pub fn note_server_is_back(&self) {
         let mut state = self.state.lock();
         state.outage = None;
-        state.restart_notice = None;
+        if state.restart_notice.take().is_some() {
+            state.restart_end = Some(Instant::now());
+        }
     }
 
     pub fn may_reconnect_after(&self, failure: &Error) -> bool {

@@ -12,6 +12,7 @@ use tokio::sync::oneshot;
 
 use super::queue::Queue;
 use super::ticket::WeakTicket;
+use crate::connection::PATIENCE;
 use crate::same_host::Ring;
 use crate::spin::Waits;
 
@@ -34,6 +35,8 @@ pub(super) struct State {
     pub outage: Option<Error>,
     /// When the server last said that it is restarting, unless it has been back since.
     pub restart_notice: Option<Instant>,
+    /// When the server was last back from a restart.
+    pub restart_end: Option<Instant>,
     /// Each of these waits for every answer up to its position.
     pub drains: Vec<(u64, oneshot::Sender<Result<()>>)>,
     /// While this is there, it collects the commands that leave something on the device.
@@ -83,12 +86,13 @@ impl State {
     /// Returns whether the lease may outlive this failure of one of its calls, and takes note if it tells of a restart.
     pub fn may_reconnect_after(&mut self, failure: &Error) -> bool {
         let has_hint = failure.retry_after().is_some();
+        let is_just_back = self.restart_end.is_some_and(|end| end.elapsed() < PATIENCE);
         match failure.reason() {
             Reason::Unreachable if has_hint => self.restart_notice = Some(Instant::now()),
             // Only this client knows the lease, so what fences it is one of its own calls, arriving late.
             Reason::Unreachable | Reason::StreamFenced => {}
-            // A proxy hands the calls for a server that is down to another one.
-            Reason::LeaseNotFound if has_hint && self.awaits_restart() => {}
+            // A proxy hands the calls for a server that is down to another one. Their refusals may come after it is back.
+            Reason::LeaseNotFound if has_hint && (self.awaits_restart() || is_just_back) => {}
             _ => return false,
         }
         true
