@@ -84,10 +84,12 @@ async fn a_flood_of_abandoned_leases_is_bounded_and_costs_a_bystander_no_answer(
                     Err((_, error)) => panic!("{error:?}"),
                 }
             }
+            let held = site.leases("flooder").await.len();
+            assert!(held <= 100, "the user holds {held} leases");
         }
     };
     beside_a_bystander(&site, flood).await;
-    eventually("the files are bounded too", async || site.state_files("tensors").len() <= 101).await;
+    eventually("the files are bounded too", async || site.state_files("tensors").len() <= 100).await;
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]

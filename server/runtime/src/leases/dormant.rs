@@ -35,7 +35,8 @@ pub struct Dormant {
     limits: Limits,
     store: Arc<Store>,
     snapshot: Mutex<Snapshot>,
-    /// It counts against its user's limits as it did while it was awake.
+    /// It has a place among its user's leases, and counts against their other limits, as it did while it was awake.
+    place: Mutex<Option<Share>>,
     shares: Mutex<Vec<Share>>,
     /// This is held while the lease is being saved or woken.
     pub busy: tokio::sync::Mutex<()>,
@@ -50,6 +51,7 @@ impl Dormant {
     pub fn new(
         user: User,
         snapshot: Snapshot,
+        place: Option<Share>,
         is_saved: bool,
         limits: Limits,
         store: Arc<Store>,
@@ -62,6 +64,7 @@ impl Dormant {
             limits,
             store,
             snapshot: snapshot.into(),
+            place: place.into(),
             shares: Mutex::default(),
             busy: Default::default(),
             may_have_record: is_saved.into(),
@@ -76,7 +79,6 @@ impl Dormant {
         let quotas = &self.user.quotas;
         let Snapshot { contents, stream, .. } = &*self.snapshot.lock();
         *self.shares.lock() = vec![
-            quotas.leases.count(1),
             quotas.objects.count(contents.handles() as u64),
             quotas.nodes.count(contents.graphs.iter().map(|graph| graph.nodes).sum()),
             quotas
@@ -118,8 +120,12 @@ impl Dormant {
         tokio::select! {
             biased;
             _ = self.fate.wait() => {}
-            () = self.user.removed.cancelled() => self.end(Reason::Unauthenticated, self.user.removal()),
-            limit = idle => self.end(Reason::LeaseExpired, format_args!("the lease had no command for {limit:?}, and expired")),
+            () = self.user.removed.cancelled() => {
+                self.end(Reason::Unauthenticated, self.user.removal());
+            }
+            limit = idle => {
+                self.end(Reason::LeaseExpired, format_args!("the lease had no command for {limit:?}, and expired"));
+            }
             () = clock::sleep(until(self.lapses + grace)) => {
                 let silence = format_duration(self.limits.lease_ttl + grace);
                 self.end(Reason::LeaseExpired, format_args!("the lease was not renewed for {silence}, and expired"));
@@ -224,26 +230,31 @@ impl Dormant {
         tokio::task::spawn_blocking(|| drop(contents));
     }
 
-    /// Hands the contents over to the lease that has woken. It fails if this one has ended meanwhile.
-    pub fn note_awake(&self) -> Result<()> {
+    /// Hands the contents and the place over to the lease that has woken. It fails if this one has ended meanwhile.
+    pub fn note_awake(&self) -> Result<Option<Share>> {
         drop(self.fate.set(None));
         self.ending().map_or(Ok(()), Err)?;
         self.snapshot.lock().contents = Contents::default();
-        Ok(())
+        Ok(self.place.lock().take())
     }
 
     pub fn is_awake(&self) -> bool {
         matches!(self.fate.get(), Some(None))
     }
 
-    pub fn end(&self, reason: Reason, what_happened: impl Display) {
-        let lost = {
-            let contents = &self.snapshot.lock().contents;
-            summary(contents.tensors.len(), contents.tensor_bytes(), contents.graphs.len())
-        };
+    /// Returns `false` if the lease has ended or woken before.
+    pub fn end(&self, reason: Reason, what_happened: impl Display) -> bool {
+        let contents = &self.snapshot.lock().contents;
+        let lost = summary(contents.tensors.len(), contents.tensor_bytes(), contents.graphs.len());
         let cause = reason.error(format!("{what_happened}; {lost} were lost. Start again with a new lease"));
-        drop(self.fate.set(Some(cause)));
+        if self.fate.set(Some(cause)).is_err() {
+            return false;
+        }
+        self.place.lock().take();
         self.release_shares();
+        // Its files and memory go a moment later. If they counted until then, another lease might end for the same room.
+        contents.tensors.iter().flat_map(|tensor| tensor.values.shares()).for_each(Share::release);
+        true
     }
 
     pub fn ending(&self) -> Option<Error> {
@@ -262,23 +273,26 @@ impl LapsedLease for Dormant {
             |share: &Share| if std::ptr::eq(share.allowance(), allowance) { share.amount() } else { 0 };
         let tensors = &self.snapshot.lock().contents.tensors;
         let parked: u64 = tensors.iter().flat_map(|tensor| tensor.values.shares()).map(amount).sum();
-        parked + self.shares.lock().iter().map(amount).sum::<u64>()
+        parked + self.place.lock().iter().chain(&*self.shares.lock()).map(amount).sum::<u64>()
     }
 
     fn give_way(&self, to_what: &str) -> bool {
-        if !self.is_lapsed() {
-            return false;
+        let has_ended = self.is_lapsed() && self.end(Reason::LeaseExpired, giving_way(&self.limits, to_what));
+        if has_ended {
+            log_giving_way(&self.user, self.terms.number, to_what);
         }
-        self.end(Reason::LeaseExpired, note_giving_way(&self.user, self.terms.number, &self.limits, to_what));
-        true
+        has_ended
     }
 }
 
-/// Logs that a lapsed lease ends early, and returns the words for its client.
-pub fn note_giving_way(user: &User, lease: u64, limits: &Limits, to_what: &str) -> String {
-    tracing::info!(user = user.name, lease, "a lapsed lease gave way to {to_what}");
+/// Returns the words for the client of a lapsed lease that ends early.
+pub fn giving_way(limits: &Limits, to_what: &str) -> String {
     format!(
         "the lease was not renewed for {}, and then gave way to {to_what}",
         format_duration(limits.lease_ttl)
     )
+}
+
+pub fn log_giving_way(user: &User, lease: u64, to_what: &str) {
+    tracing::info!(user = user.name, lease, "a lapsed lease gave way to {to_what}");
 }

@@ -9,7 +9,7 @@ use futures_util::future::BoxFuture;
 use telegpu_graph::Reason;
 
 use super::Lease;
-use super::dormant::note_giving_way;
+use super::dormant::{giving_way, log_giving_way};
 use crate::scheduler::free_on_device;
 use crate::users::{Allowance, Lapsed, LapsedLease, User};
 
@@ -69,7 +69,8 @@ impl LapsedLease for Lease {
         if !self.life.is_lapsed.swap(false, SeqCst) {
             return false;
         }
-        self.end(Reason::LeaseExpired, note_giving_way(&self.user, self.terms.number, &self.limits, to_what));
+        self.end(Reason::LeaseExpired, giving_way(&self.limits, to_what));
+        log_giving_way(&self.user, self.terms.number, to_what);
         true
     }
 

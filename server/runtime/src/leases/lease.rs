@@ -64,8 +64,10 @@ pub(crate) struct Life {
     /// locks.
     pub is_lapsed: AtomicBool,
     pub ending: SetOnce<Error>,
-    /// The lease's shares of its user's quotas, and its place in its device's count. They are released as soon as it ends.
-    pub places: Mutex<Vec<Share>>,
+    /// Its place among its user's leases. A lease that goes dormant or wakes hands this on, so that nobody can take it meanwhile.
+    pub place: Mutex<Option<Share>>,
+    /// Its places among its device's leases and its user's private workers, which it has only while it is awake.
+    pub worker_places: Mutex<Vec<Share>>,
     /// Whether the lease has lapsed, and the limits on parking leave no place for it. Only then may it end for its memory.
     pub is_unparkable: AtomicBool,
     /// What it has left behind if it ended by going dormant, until the registry takes that.

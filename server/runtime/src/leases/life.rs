@@ -171,6 +171,7 @@ impl Lease {
                 "{what_happened}; {} were lost. Start again with a new lease",
                 handles.clear()
             ));
+            self.life.place.lock().take();
             self.finish(cause.clone());
             cause
         })
@@ -179,7 +180,7 @@ impl Lease {
     /// The caller must hold the lock of the handles, and have cleared them.
     pub(super) fn finish(&self, cause: Error) {
         self.life.is_lapsed.store(false, SeqCst);
-        self.life.places.lock().clear();
+        self.life.worker_places.lock().clear();
         drop(self.life.ending.set(cause));
         self.cancel.cancel();
     }

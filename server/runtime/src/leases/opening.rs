@@ -27,7 +27,7 @@ impl Leases {
         let device = self.supervisor.pick(request.device_index)?;
         let place_on_device = device.leases.count(1);
         Terms::check(&request)?;
-        let Some(place) = user.quotas.leases.try_take(1) else {
+        let Some(place) = user.quotas.leases.try_take_strictly(1) else {
             let problem = format!(
                 "you may hold {} leases (--max-leases), and do; close some",
                 user.quotas.leases.limit()
@@ -44,7 +44,8 @@ impl Leases {
             request,
             opened: SystemTime::now(),
         };
-        let (lease, private) = self.place(user, device, terms, [place, place_on_device]).await?;
+        let (lease, private) = self.place(user, device, terms, place_on_device).await?;
+        *lease.life.place.lock() = Some(place);
         self.register(&lease, private);
         tracing::debug!(
             user = lease.user.name,
@@ -76,7 +77,7 @@ impl Leases {
         user: User,
         device: &Device,
         terms: Terms,
-        places: [Share; 2],
+        place_on_device: Share,
     ) -> Result<(Arc<Lease>, Option<Worker>)> {
         let own_kernels = terms.request.own_kernels;
         let private = if own_kernels { Some(self.private_worker(&user, device).await?) } else { None };
@@ -87,12 +88,12 @@ impl Leases {
         let background = self.background(&user);
         let mut lease = Lease::new(terms, user, scheduler, &self.parking, self.limits, backlog, background);
         lease.kernels = own_kernels.then(|| Kernels::new(self.compiler.clone()));
-        lease.life.places.lock().extend(private_place.into_iter().chain(places));
+        lease.life.worker_places.lock().extend(private_place.into_iter().chain([place_on_device]));
         Ok((Arc::new(lease), private))
     }
 
     async fn private_worker(&self, user: &User, device: &Device) -> Result<(Worker, Share)> {
-        let Some(place) = user.quotas.private_workers.try_take(1) else {
+        let Some(place) = user.quotas.private_workers.try_take_strictly(1) else {
             let limit = user.quotas.private_workers.limit();
             let problem = format!(
                 "you may hold {limit} leases with their own kernels (--max-private-workers); close one"
@@ -161,11 +162,10 @@ impl Leases {
             )
             .await,
         );
-        let places = [caller.quotas.leases.count(1), device.leases.count(1)];
-        let (lease, private) = self.place(caller, device, terms, places).await?;
+        let (lease, private) = self.place(caller, device, terms, device.leases.count(1)).await?;
         lease.fill_from(dormant.snapshot()).await?;
         dormant.remove_record().await?;
-        dormant.note_awake()?;
+        *lease.life.place.lock() = dormant.note_awake()?;
         self.register(&lease, private);
         tracing::debug!(user = lease.user.name, lease = lease.terms.number, "a dormant lease is back");
         Ok(())

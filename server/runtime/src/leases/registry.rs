@@ -20,7 +20,7 @@ use crate::parking::Parking;
 use crate::settings::Limits;
 use crate::state::key_of;
 use crate::supervisor::{Supervisor, Worker};
-use crate::users::{Lapsed, User};
+use crate::users::{Lapsed, Share, User};
 
 const REMEMBERED_ENDINGS: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
 
@@ -124,9 +124,10 @@ impl Leases {
             let is_listed =
                 matches!(leases.open.get(id), Some(Entry::Awake(listed)) if Arc::ptr_eq(listed, lease));
             let Some(cause) = lease.ending().filter(|_| is_listed) else { return };
+            let place = lease.life.place.lock().take();
             match lease.life.snapshot.lock().take() {
                 Some(snapshot) => {
-                    let dormant = self.keep_dormant(lease.user.clone(), snapshot, false);
+                    let dormant = self.keep_dormant(lease.user.clone(), snapshot, place, false);
                     leases.open.insert(id.clone(), Entry::Dormant(dormant));
                 }
                 None => leases.remember(id, cause),
@@ -138,13 +139,20 @@ impl Leases {
     /// Lists a lease that the start has found in the state folder.
     pub(super) fn register_saved(self: &Arc<Self>, user: &User, snapshot: Snapshot) {
         let id = snapshot.terms.id.clone();
+        let place = Some(user.quotas.leases.count(1));
         self.with_user_leases(user, |leases| {
-            leases.open.insert(id, Entry::Dormant(self.keep_dormant(user.clone(), snapshot, true)))
+            leases.open.insert(id, Entry::Dormant(self.keep_dormant(user.clone(), snapshot, place, true)))
         });
     }
 
-    fn keep_dormant(self: &Arc<Self>, user: User, snapshot: Snapshot, is_saved: bool) -> Arc<Dormant> {
-        let dormant = Dormant::new(user, snapshot, is_saved, self.limits, self.parking.store.clone());
+    fn keep_dormant(
+        self: &Arc<Self>,
+        user: User,
+        snapshot: Snapshot,
+        place: Option<Share>,
+        is_saved: bool,
+    ) -> Arc<Dormant> {
+        let dormant = Dormant::new(user, snapshot, place, is_saved, self.limits, self.parking.store.clone());
         let Dormant { user, terms, .. } = &*dormant;
         let device = terms.device.clone();
         user.book.lapsed.add(Lapsed {

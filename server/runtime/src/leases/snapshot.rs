@@ -134,14 +134,14 @@ impl Snapshot {
             let spec = telegpu_proto::dtype(dtype)
                 .and_then(|dtype| TensorSpec::new(dtype, shape))
                 .map_err(invalid)?;
-            let (file, length) = &files[&name];
-            if offset.saturating_add(spec.bytes()) > *length
-                || pieces(spec.bytes()).count() != checksums.len()
-            {
+            let (file, file_length) = &files[&name];
+            let length = spec.bytes();
+            if offset.saturating_add(length) > *file_length || pieces(length).count() != checksums.len() {
                 return Err(found.damaged(path, Some(&name), "it is cut short"));
             }
-            let share = user.quotas.disk_bytes.count(spec.bytes());
-            let values = Arc::new(Parked::Disk(Extent { file: file.clone(), offset, checksums, share }));
+            let share = user.quotas.disk_bytes.count(length);
+            let values =
+                Arc::new(Parked::Disk(Extent { file: file.clone(), offset, length, checksums, share }));
             Ok(SavedTensor { handle: telegpu_proto::handle(handle).map_err(invalid)?, spec, values })
         };
         let graph = |GraphRecord { handle, graph, bindings, nodes }| {

@@ -30,8 +30,9 @@ pub struct InMemory {
 pub struct Extent {
     pub file: Arc<TensorFile>,
     pub offset: u64,
+    pub length: u64,
     pub checksums: Vec<u32>,
-    /// Its share of its user's disk quota, which is also its length.
+    /// Its share of its user's disk quota.
     pub share: Share,
 }
 
@@ -116,8 +117,8 @@ impl Drop for InMemory {
 impl Drop for Extent {
     fn drop(&mut self) {
         let file = self.file.clone();
-        let range = self.offset..self.offset + self.share.amount();
-        if self.share.amount() >= CHUNK_BYTES || Arc::strong_count(&file) == 2 {
+        let range = self.offset..self.offset + self.length;
+        if self.length >= CHUNK_BYTES || Arc::strong_count(&file) == 2 {
             aside(move || file.give_back(range));
         }
     }

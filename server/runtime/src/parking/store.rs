@@ -163,11 +163,10 @@ impl Store {
         let file = self.on_disk(move || writer.finish()).await?;
         metrics::counter!("telegpu_parked_bytes_total", "place" => "disk").increment(total);
         let mut stored = Vec::new();
-        for ((checksums, offset), bytes) in copied.into_iter().zip(offsets).zip(sizes) {
-            let share = share.split_off(bytes).ok_or_else(|| Error::internal("a share was too small"))?;
-            let extent =
-                |checksums| Arc::new(Parked::Disk(Extent { file: file.clone(), offset, checksums, share }));
-            stored.push(checksums.map(extent));
+        for ((checksums, offset), length) in copied.into_iter().zip(offsets).zip(sizes) {
+            let share = share.split_off(length).ok_or_else(|| Error::internal("a share was too small"))?;
+            let extent = |checksums| Extent { file: file.clone(), offset, length, checksums, share };
+            stored.push(checksums.map(extent).map(Parked::Disk).map(Arc::new));
         }
         Ok(stored)
     }

@@ -23,7 +23,7 @@ pub struct Allowance {
 /// An amount that counts against an allowance until it is dropped.
 pub struct Share {
     allowance: Arc<Allowance>,
-    amount: u64,
+    amount: AtomicU64,
 }
 
 impl Allowance {
@@ -61,7 +61,7 @@ impl Allowance {
 
     fn reclaim(&self, amount: u64) -> bool {
         let shortfall = self.used().saturating_add(amount).saturating_sub(self.limit());
-        shortfall > 0 && self.reclaimer.get().is_some_and(|reclaim| reclaim(self, shortfall))
+        shortfall == 0 || self.reclaimer.get().is_some_and(|reclaim| reclaim(self, shortfall))
     }
 
     pub async fn room(&self, amount: u64) {
@@ -84,18 +84,32 @@ impl Allowance {
         }
     }
 
+    /// Takes an amount if there is room, or will be in a moment. So the count may pass the limit for that moment.
     pub fn try_take(self: &Arc<Self>, amount: u64) -> Option<Share> {
-        let added = |used: u64| used.checked_add(amount).filter(|&sum| sum <= self.limit());
-        match self.used.fetch_update(SeqCst, SeqCst, added) {
-            Ok(_) => Some(Share { allowance: self.clone(), amount }),
-            Err(_) => self.reclaim(amount).then(|| self.count(amount)),
+        self.take_if_free(amount).or_else(|| self.reclaim(amount).then(|| self.count(amount)))
+    }
+
+    /// Takes an amount without ever passing the limit. It suits only shares that the reclaimer frees at once.
+    pub fn try_take_strictly(self: &Arc<Self>, amount: u64) -> Option<Share> {
+        // Another caller may take what has been reclaimed for this one.
+        while self.make_room(amount) {
+            if let Some(share) = self.take_if_free(amount) {
+                return Some(share);
+            }
         }
+        None
+    }
+
+    fn take_if_free(self: &Arc<Self>, amount: u64) -> Option<Share> {
+        let added = |used: u64| used.checked_add(amount).filter(|&sum| sum <= self.limit());
+        self.used.fetch_update(SeqCst, SeqCst, added).ok()?;
+        Some(Share { allowance: self.clone(), amount: amount.into() })
     }
 
     /// Counts an amount without checking the limit, for something that has been admitted already.
     pub fn count(self: &Arc<Self>, amount: u64) -> Share {
         self.add(amount);
-        Share { allowance: self.clone(), amount }
+        Share { allowance: self.clone(), amount: amount.into() }
     }
 
     /// Counts an amount for a holder that calls [`remove`](Self::remove) itself.
@@ -129,7 +143,7 @@ impl Drop for Waiting<'_> {
 
 impl Share {
     pub fn resize(&mut self, amount: u64) {
-        let old = std::mem::replace(&mut self.amount, amount);
+        let old = std::mem::replace(self.amount.get_mut(), amount);
         match amount.cmp(&old) {
             Ordering::Greater => self.allowance.add(amount - old),
             Ordering::Less => self.allowance.remove(old - amount),
@@ -139,12 +153,17 @@ impl Share {
 
     /// Moves an amount to a share of its own, if this one has that much.
     pub fn split_off(&mut self, amount: u64) -> Option<Share> {
-        self.amount = self.amount.checked_sub(amount)?;
-        Some(Share { allowance: self.allowance.clone(), amount })
+        self.amount = self.amount().checked_sub(amount)?.into();
+        Some(Share { allowance: self.allowance.clone(), amount: amount.into() })
+    }
+
+    /// Gives the amount back before the share is dropped.
+    pub fn release(&self) {
+        self.allowance.remove(self.amount.swap(0, SeqCst));
     }
 
     pub fn amount(&self) -> u64 {
-        self.amount
+        self.amount.load(SeqCst)
     }
 
     pub fn allowance(&self) -> &Allowance {
