@@ -1,6 +1,6 @@
 //! What a server says about itself.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use telegpu_graph::Result;
 use telegpu_proto::v1::diagnostics_service_client::DiagnosticsServiceClient;
@@ -56,9 +56,21 @@ impl Connection {
         .await
     }
 
-    /// Returns what was used in the time `since`: by everybody for an admin, and otherwise by this user.
-    pub async fn usage_history(&self, since: Duration, by_hour: bool) -> Result<UsageHistory> {
-        let request = GetUsageHistoryRequest { since_seconds: since.as_secs(), by_hour };
+    /// Returns what was used in a period: by everybody for an admin, and otherwise by this user.
+    ///
+    /// Both ends are rounded down to a whole hour. Without `until`, the period lasts up to now.
+    pub async fn usage_history(
+        &self,
+        since: SystemTime,
+        until: Option<SystemTime>,
+        by_hour: bool,
+    ) -> Result<UsageHistory> {
+        let seconds = |time: SystemTime| time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
+        let request = GetUsageHistoryRequest {
+            since_seconds: seconds(since),
+            until_seconds: until.map(seconds),
+            by_hour,
+        };
         self.call(PATIENCE, request, async |channel, request| {
             UsageServiceClient::new(channel).get_usage_history(request).await
         })

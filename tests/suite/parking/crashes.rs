@@ -2,7 +2,7 @@
 
 use std::path::Path;
 use std::process::Command;
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
@@ -177,7 +177,7 @@ async fn a_damaged_file_is_named_and_costs_only_its_lease() {
     }
     assert_holds(&bystander, 2).await;
     assert!(site.log().contains("usage.sqlite is damaged"));
-    site.connection("alice").usage_history(Duration::MAX, true).await.unwrap();
+    site.connection("alice").usage_history(UNIX_EPOCH, None, true).await.unwrap();
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]

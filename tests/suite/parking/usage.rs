@@ -87,6 +87,32 @@ async fn usage_adds_up_over_restarts_and_only_an_admin_sees_everybodys() {
 }
 
 #[tokio::test]
+async fn periods_that_adjoin_share_no_hour_and_a_bad_one_is_refused() {
+    let site = Site::start(Backend::Cpu, "", &["alice"]);
+    checked_gemm(&site.client("alice").await, 1).await.unwrap();
+    site.wait_for_usage("alice", "it is billed", |usage| usage.device_time_ns > 0).await;
+    let hours = |period: &str| {
+        let csv = run(&site, "alice", &format!("usage --hourly --csv {period}"));
+        Vec::from_iter(csv.lines().skip(1).map(|row| row.split(',').nth(1).unwrap().to_owned()))
+    };
+    let first = hours("").remove(0);
+    let within_it = first.replace(":00:00Z", ":30:00");
+    let (its_day, _) = first.split_once('T').unwrap();
+    for border in [&first, &within_it, its_day, "2h"] {
+        assert_eq!(hours(&format!("--since 2020-01-01 --until {border}")), [""; 0]);
+        assert_eq!(hours(&format!("--since {border} --until 9999-12-31"))[0], first);
+    }
+    assert_eq!(hours("--since 9999-12-31"), [""; 0]);
+    assert_eq!(hours("--since 500000000000y")[0], first);
+
+    let desk = Desk::new(&site.daemon.address);
+    desk.run("usage --until 30d").expect(1, "give an earlier --since");
+    for unclear in ["01/12/2026", "2026-02-30", "2026-12-01T09:00:00+02:00", "30"] {
+        desk.run(&format!("usage --since {unclear}")).expect(2, "a date in UTC");
+    }
+}
+
+#[tokio::test]
 async fn without_a_state_folder_usage_says_that_it_starts_with_the_server() {
     let server = Server::start(Backend::Cpu, "");
     server.assert_computes().await;

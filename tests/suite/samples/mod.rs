@@ -1,6 +1,6 @@
 //! Files as each release takes them. Never edit one: a new release adds a folder of its own.
 
-use std::time::Duration;
+use std::time::UNIX_EPOCH;
 
 use telegpu_client::{Client, Connection, Credentials, DType, GraphDef, Reason};
 
@@ -103,8 +103,7 @@ async fn the_state_folder_of_0_2_still_holds_its_lease_and_its_usage() {
 
     let shown = lab.connection("ada").usage().await.unwrap().leases.remove(0);
     assert_eq!([shown.host, shown.program, shown.label], ["laptop", "train.py", "thesis"]);
-    let century = Duration::from_secs(100 * 365 * 86_400);
-    let history = lab.connection("ada").usage_history(century, false).await.unwrap();
+    let history = lab.connection("ada").usage_history(UNIX_EPOCH, None, false).await.unwrap();
     assert_eq!(history.totals[0].device_seconds, 6.6173e-5);
 
     // The lease has taken four commands. They added 1 to `counting(3, 0)`, and failed to write handle 2.

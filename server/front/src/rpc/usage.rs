@@ -1,7 +1,5 @@
 //! Implements `UsageService`, which reports what users hold and have used, and ends leases.
 
-use std::time::Duration;
-
 use telegpu_proto::v1::usage_service_server::UsageService;
 use telegpu_proto::v1::*;
 use telegpu_runtime::users::User;
@@ -37,11 +35,12 @@ impl UsageService for Front {
     ) -> Answer<GetUsageHistoryResponse> {
         let history = async {
             let caller = user_of(&request)?;
-            let GetUsageHistoryRequest { since_seconds, by_hour } = *request.get_ref();
+            let GetUsageHistoryRequest { since_seconds, until_seconds, by_hour } = *request.get_ref();
             let has_all_users = caller.is_admin() || !self.users.has_file();
             let only = (!has_all_users).then(|| caller.name.clone());
             self.usage.sample(self.users.all());
-            let totals = self.usage.totals(Duration::from_secs(since_seconds), only, by_hour).await?;
+            let period = since_seconds..until_seconds.unwrap_or(u64::MAX);
+            let totals = self.usage.totals(period, only, by_hour).await?;
             Ok(GetUsageHistoryResponse {
                 totals,
                 outlives_restarts: self.usage.outlives_restarts,

@@ -1,6 +1,7 @@
 //! Adds up what each user has used in each hour, in SQLite.
 
 use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
@@ -34,7 +35,7 @@ const ADD: &str = "
         parked_byte_seconds = parked_byte_seconds + ?5";
 const TOTALS: &str = "
     SELECT user, CASE WHEN ?3 THEN hour END AS start, sum(device_seconds), sum(memory_byte_seconds), sum(parked_byte_seconds)
-    FROM usage WHERE hour >= ?1 AND (?2 IS NULL OR user = ?2)
+    FROM usage WHERE hour >= ?1 AND hour < ?5 AND (?2 IS NULL OR user = ?2)
     GROUP BY user, start ORDER BY user, start LIMIT ?4";
 
 /// Device seconds, and byte-seconds on the device and parked.
@@ -52,7 +53,7 @@ struct Counts {
     /// Each user's device time at the latest sample.
     billed: HashMap<User, Duration>,
     /// What the database does not have yet, by hour and user.
-    unwritten: BTreeMap<(u64, String), Amounts>,
+    unwritten: BTreeMap<(i64, String), Amounts>,
     is_failing: bool,
 }
 
@@ -77,7 +78,7 @@ impl UsageHistory {
     pub fn sample(&self, users: Vec<User>) {
         let Counts { sampled, billed, unwritten, .. } = &mut *self.counts.lock();
         let seconds = std::mem::replace(sampled, Instant::now()).elapsed().as_secs_f64();
-        let hour = hour_of(SystemTime::now());
+        let hour = hour_of(UNIX_EPOCH.elapsed().unwrap_or_default().as_secs());
         for user in users {
             billed.entry(user).or_default();
         }
@@ -101,19 +102,18 @@ impl UsageHistory {
         self.with_database(|history, database| history.write_to(database)).await
     }
 
-    /// Returns the totals since a time, of one user or of all.
+    /// Returns the totals of one user or of all. The period is in seconds since 1970, and both ends are rounded down to an hour.
     pub async fn totals(
         self: &Arc<Self>,
-        since: Duration,
+        period: Range<u64>,
         user: Option<String>,
         by_hour: bool,
     ) -> Result<Vec<UsageTotal>> {
-        let first_hour = SystemTime::now().checked_sub(since).map_or(0, hour_of);
         let query = move |history: &Self, database: &mut Connection| {
             history.write_to(database)?;
             let mut statement = database.prepare(TOTALS)?;
             let rows = statement.query_map(
-                params![first_hour as i64, user, by_hour, MAX_TOTALS as i64 + 1],
+                params![hour_of(period.start), user, by_hour, MAX_TOTALS as i64 + 1, hour_of(period.end)],
                 |row| {
                     Ok(UsageTotal {
                         name: row.get(0)?,
@@ -128,7 +128,7 @@ impl UsageHistory {
         };
         let totals = self.with_database(query).await?;
         if totals.len() > MAX_TOTALS {
-            let problem = format!("that would be more than {MAX_TOTALS} totals; ask for a shorter time");
+            let problem = format!("that would be more than {MAX_TOTALS} totals; ask for a shorter period");
             return Err(Reason::LimitExceeded.error(problem));
         }
         Ok(totals)
@@ -156,7 +156,7 @@ impl UsageHistory {
         let write = |database: &mut Connection| {
             let transaction = database.transaction()?;
             for ((hour, user), [device, memory, parked]) in &rows {
-                transaction.execute(ADD, params![*hour as i64, user, device, memory, parked])?;
+                transaction.execute(ADD, params![hour, user, device, memory, parked])?;
             }
             transaction.commit()
         };
@@ -194,8 +194,8 @@ fn prepared(opened: rusqlite::Result<Connection>) -> rusqlite::Result<Connection
     Ok(database)
 }
 
-fn hour_of(time: SystemTime) -> u64 {
-    time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs() / HOUR_SECONDS * HOUR_SECONDS
+fn hour_of(seconds: u64) -> i64 {
+    (seconds / HOUR_SECONDS * HOUR_SECONDS).try_into().unwrap_or(i64::MAX)
 }
 
 fn add(total: &mut Amounts, amounts: Amounts) {
