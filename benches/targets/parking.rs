@@ -17,15 +17,13 @@ use crate::memory::host_mib;
 use crate::transfers::random;
 use crate::{Bench, backend, connect, median, operands, quantile, report};
 
-const TENSORS: u64 = 8;
+const FEW_TENSORS: u64 = 8;
+/// A model in training has about this many, with its gradients and its optimiser's state.
+const MANY_TENSORS: u64 = 2048;
 const ROUNDS: usize = 3;
 
-fn tensor_bytes() -> u64 {
-    if backend() == "cpu" { 1 << 27 } else { 1 << 30 }
-}
-
 fn total_bytes() -> u64 {
-    TENSORS * tensor_bytes()
+    if backend() == "cpu" { 1 << 30 } else { 8 << 30 }
 }
 
 /// A lease that holds most of the device, and another that needs as much.
@@ -47,7 +45,7 @@ struct Move {
 }
 
 impl Scene {
-    async fn new(flags: &str) -> Result<Self> {
+    async fn new(count: u64, flags: &str) -> Result<Self> {
         let flags = format!("--device-memory {} --park-after 0s {flags}", total_bytes() * 5 / 4);
         let lab = Lab::start(backend(), &flags, &["idle", "newcomer", "bystander"]);
         let builder = GraphBuilder::default();
@@ -57,8 +55,12 @@ impl Scene {
         fill(&filler).await?;
 
         let idle = lab.client("idle").await;
-        let values = random(tensor_bytes() as usize)?;
-        let tensors = (0..TENSORS).map(|_| idle.upload(&values)).collect::<Result<Vec<_>, _>>()?;
+        let values = random((total_bytes() / count) as usize)?;
+        let mut tensors = Vec::new();
+        for _ in 0..count {
+            idle.drain(8).await?;
+            tensors.push(idle.upload(&values)?);
+        }
         let builder = GraphBuilder::default();
         for (index, tensor) in tensors.iter().enumerate() {
             builder.bound(&format!("x{index}"), tensor).slice(0, 0, 64).output(&format!("y{index}"));
@@ -76,10 +78,8 @@ impl Scene {
         let usage = self.lab.connection("idle").usage().await?;
         ensure!(usage.leases[0].parked_bytes == total_bytes(), "the lease was not parked");
         let back = self.watch(async { Ok(self.reader.launch().await.map(drop)?) }).await?;
-        ensure!(
-            self.tensors[TENSORS as usize - 1].download().await? == self.values,
-            "a tensor came back changed"
-        );
+        let last = self.tensors.last().context("the lease has no tensor")?;
+        ensure!(last.download().await? == self.values, "a tensor came back changed");
         Ok([there, back])
     }
 
@@ -165,15 +165,28 @@ fn report_bystander(what: &str, moves: &[&Move]) {
 }
 
 pub async fn to_memory() -> Result<()> {
-    let scene = Scene::new("").await?;
+    let few = rounds_through_memory(FEW_TENSORS).await?;
+    let many = rounds_through_memory(MANY_TENSORS).await?;
+    let mut peers = (backend() != "cpu").then(Child::peers).transpose()?;
+    report_rounds(&few, ["parking 8 GiB in host memory", "bringing it back"], &mut peers)?;
+    report_rounds(
+        &many,
+        [&format!("parking it as {MANY_TENSORS} tensors"), "bringing those back"],
+        &mut peers,
+    )
+}
+
+async fn rounds_through_memory(tensors: u64) -> Result<Vec<[Move; 2]>> {
+    let scene = Scene::new(tensors, "").await?;
     let mut rounds = Vec::new();
     for _ in 0..ROUNDS {
         rounds.push(scene.there_and_back().await?);
     }
-    let mut peers = (backend() != "cpu").then(Child::peers).transpose()?;
-    for (way, (what, direction)) in
-        [("parking 8 GiB in host memory", "down"), ("bringing it back", "up")].into_iter().enumerate()
-    {
+    Ok(rounds)
+}
+
+fn report_rounds(rounds: &[[Move; 2]], names: [&str; 2], peers: &mut Option<Child>) -> Result<()> {
+    for (way, (what, direction)) in names.into_iter().zip(["down", "up"]).enumerate() {
         let moves = Vec::from_iter(rounds.iter().map(|round| &round[way]));
         let ours = median(moves.iter().map(|each| each.gigabytes_per_second).collect());
         let mut pinned_seconds =
@@ -188,7 +201,7 @@ pub async fn to_memory() -> Result<()> {
 }
 
 pub async fn to_disk() -> Result<()> {
-    let scene = Scene::new("--park-memory 0 --state state").await?;
+    let scene = Scene::new(FEW_TENSORS, "--park-memory 0 --state state").await?;
     let mut plain = Vec::new();
     let mut rounds = Vec::new();
     for _ in 0..2 {
@@ -224,7 +237,7 @@ fn plain_write(scene: &Scene) -> Result<f64> {
     let path = scene.lab.folder.path().join("plain");
     let start = Instant::now();
     let mut file = File::create(&path)?;
-    for _ in 0..TENSORS {
+    for _ in &scene.tensors {
         scene.values.bytes().chunks(16 << 20).try_for_each(|block| file.write_all(block))?;
     }
     file.sync_all()?;
