@@ -124,6 +124,7 @@ def test_operations(gpu, mode):
 STATEMENTS = """
 {0} = {1}[1:]; {0} = {1}[::-1]; {0} = {1}.T; {0} = {1}.reshape({1}.shape); {0}, {1} = np.split({1}, 2)
 {0} = {1} * 2; {0} = {1}.copy(); {0} = {1}; {0} = {1}[[0]]; {0} += 1; {0} -= {1}; {0} *= {1}.sum(); {0} += {0}[::-1]
+{0}[:] = {1}; {0}[:1] = {1}[-1:]; {0}[1:] = {0}[:-1]; {0}[-1] = 7; {0}[[0]] = 3; {0} -= {1} @ {0}.T / 999; {0}[:] = 2
 """.strip()
 STATEMENTS = [each.strip() for each in STATEMENTS.replace("\n", ";").split(";")]
 
@@ -151,3 +152,32 @@ def test_programs_that_write_in_place(gpu, mode):
                 assert is_close(got, wanted), program
                 agreed += 1
     assert agreed > CASES / 3
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.int32])
+def test_writes_that_run_again_after_anothers_failure(gpu, dtype):
+    def start(values):
+        return gpu.tensor(values.astype(dtype))
+
+    def beside_a_failure(function):
+        def run():
+            gpu.synchronize()
+            failed = gpu.zeros(1)[gpu.tensor([5])]
+            function()
+            with pytest.raises(telegpu.OutOfRangeError):
+                failed.wait()
+
+        return run
+
+    compared = 0
+    for case in range(CASES // 3):
+        generator = random.Random(f"again {dtype.__name__} {case}")
+        program = "\n".join(line.format(*generator.sample("xyz", 2)) for line in generator.choices(STATEMENTS, k=9))
+        try:
+            expected = values_after(program, lambda values: values.astype(dtype), way(gpu, "eager"))
+        except (ValueError, IndexError, TypeError):
+            continue
+        for got, wanted in zip(values_after(program, start, beside_a_failure), expected, strict=True):
+            assert is_close(got, wanted), program
+            compared += 1
+    assert compared > CASES / 5

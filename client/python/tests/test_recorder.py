@@ -129,3 +129,25 @@ def test_a_failed_tensor_is_mended_in_its_own_memory(backend):
         gpu.synchronize()
         x.assign(3)
         assert x[:2].tolist() == x[-2:].tolist() == [3, 3]
+
+
+@pytest.mark.parametrize("mebibytes", [8, 40])
+def test_writes_in_place_lose_no_tensor_that_has_no_room_for_a_copy(backend, mebibytes):
+    def update(x):
+        x += 1
+        first = x[:8].sum()
+        x[5] = 7
+        second = x[:8].copy()
+        x *= 2
+        return first, second, x.copy()
+
+    with telegpu.local(backend, flags=["--max-user-memory", f"{mebibytes * 3 // 2}MiB"]) as gpu:
+        values = np.arange(mebibytes << 18, dtype=np.float32) % 1000
+        x = gpu.tensor(values).wait()
+        first, second, whole = update(x)
+        expected = update(values)
+        assert_array_equal(x.numpy(), values)
+        assert first.item() == expected[0]
+        assert_array_equal(second.numpy(), expected[1])
+        with pytest.raises(telegpu.OutOfMemoryError):
+            whole.wait()

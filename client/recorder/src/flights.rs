@@ -12,6 +12,7 @@ use telegpu_graph::{Error, Reason, Result};
 
 use crate::array::Memory;
 use crate::graphs::{Graphs, Guard};
+use crate::in_place;
 use crate::manner::Manner;
 use crate::program::{Call, Source};
 use crate::replay::{self, Failures};
@@ -233,10 +234,10 @@ impl Flights {
 
     fn replay(&mut self, work: Work) {
         match work {
-            Work::Plain(call) => {
-                let failures = (self.manner == Manner::Training).then_some(&mut self.failures);
-                replay::in_pieces(call, &mut self.graphs, failures);
-            }
+            Work::Plain(call) => match self.manner {
+                Manner::Arrays => replay::in_pieces(in_place::rewrite(call), &mut self.graphs, None),
+                Manner::Training => replay::in_pieces(call, &mut self.graphs, Some(&mut self.failures)),
+            },
             Work::Function(call) => {
                 if let Err(error) = self.graphs.launch(&call, None) {
                     replay::fail(&call, &error);

@@ -74,6 +74,16 @@ pub struct Call {
     pub(crate) kept: Vec<Arc<Storage>>,
     /// The values from this one on are an update, which is stored whole or not at all.
     pub(crate) update: Option<Id>,
+    /// Every write to an input, in order, of which the program stores only the last.
+    pub(crate) writes: Vec<Write>,
+}
+
+/// Gives an input's storage a new value. It was made when the tape had reached `position`.
+#[derive(Clone)]
+pub(crate) struct Write {
+    pub input: Id,
+    pub value: Id,
+    pub position: Id,
 }
 
 impl Value {
@@ -207,7 +217,14 @@ impl Source {
 
 impl Call {
     pub(crate) fn new(program: Program, inputs: Vec<Source>, outputs: Vec<Arc<Memory>>) -> Self {
-        Self { program: Arc::new(program), inputs, outputs, kept: Vec::new(), update: None }
+        Self {
+            program: Arc::new(program),
+            inputs,
+            outputs,
+            kept: Vec::new(),
+            update: None,
+            writes: Vec::new(),
+        }
     }
 
     /// Whether it neither gives nor changes anything that is still in use.

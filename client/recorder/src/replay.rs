@@ -188,7 +188,11 @@ fn launch(
     sources: &mut HashMap<Id, Source>,
     graphs: &mut Graphs,
 ) {
-    let overwrites = matches!(values[root].kind, Kind::Store(None));
+    // An output over a tensor that the piece also reads would be computed in a copy. Such a write could mend nothing anyway.
+    let uses_of =
+        |target| members.iter().flat_map(|&id| values[id].operands()).filter(move |&id| id == target);
+    let overwrites =
+        matches!(values[root].kind, Kind::Store(None)) && uses_of(values[root].operand(0)).count() == 1;
     let mut piece = Piece::default();
     for &id in members {
         let mut value = values[id].clone();
@@ -200,8 +204,8 @@ fn launch(
     }
     // Each result is paired with the value whose memory it fills.
     let results = match values[root].kind {
-        Kind::Store(None) => vec![(root, values[root].operand(0))],
-        Kind::Store(Some(_)) => Vec::new(),
+        Kind::Store(_) if overwrites => vec![(root, values[root].operand(0))],
+        Kind::Store(_) => Vec::new(),
         _ => members.iter().map(|&id| (id, id)).collect(),
     };
     let outputs = results.iter().filter_map(|&(_, id)| {

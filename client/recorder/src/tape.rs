@@ -13,7 +13,7 @@ use telegpu_graph::{HostTensor, Known, Result, TensorSpec, refuse};
 use crate::array::{Array, Memory, Operand, Storage, has_no_values};
 use crate::layout::Layout;
 use crate::operation::Operation;
-use crate::program::{COPIED_BYTES, Call, Id, Kind, Program, Source, Value};
+use crate::program::{COPIED_BYTES, Call, Id, Kind, Program, Source, Value, Write};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Purpose {
@@ -41,6 +41,7 @@ pub struct Tape {
     /// The values before this one may have read memory that an operation has overwritten since.
     latest_state: Id,
     pub(crate) update: Option<Id>,
+    writes: Vec<Write>,
 }
 
 /// What the tape knows of one storage.
@@ -68,6 +69,7 @@ impl Tape {
             results: Vec::new(),
             latest_state: 0,
             update: None,
+            writes: Vec::new(),
         }
     }
 
@@ -217,7 +219,7 @@ impl Tape {
             }
         }
         let call = Call::new(Program::new(self.values, outputs), self.inputs, memories);
-        Call { kept: self.kept, update: self.update, ..call }
+        Call { kept: self.kept, update: self.update, writes: self.writes, ..call }
     }
 
     /// Lists the storages that the tape has made and that are still in use, in the order of their outputs.
@@ -360,6 +362,11 @@ impl Tape {
                 [self.slots[slot].value, value],
             )
         };
+        if let Slot { input: Some(input), value, .. } = self.slots[slot]
+            && self.purpose == Purpose::Plain
+        {
+            self.writes.push(Write { input, value, position: self.values.len() });
+        }
         Ok(())
     }
 
