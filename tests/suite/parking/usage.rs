@@ -96,17 +96,19 @@ async fn periods_that_adjoin_share_no_hour_and_a_bad_one_is_refused() {
         Vec::from_iter(csv.lines().skip(1).map(|row| row.split(',').nth(1).unwrap().to_owned()))
     };
     let first = hours("").remove(0);
-    let within_it = first.replace(":00:00Z", ":30:00");
+    let within_it = first.replace(":00:00Z", ":30");
     let (its_day, _) = first.split_once('T').unwrap();
-    for border in [&first, &within_it, its_day, "2h"] {
+    let (its_month, _) = its_day.rsplit_once('-').unwrap();
+    for border in [&first, &within_it, its_day, its_month, "2h"] {
         assert_eq!(hours(&format!("--since 2020-01-01 --until {border}")), [""; 0]);
         assert_eq!(hours(&format!("--since {border} --until 9999-12-31"))[0], first);
     }
-    assert_eq!(hours("--since 9999-12-31"), [""; 0]);
     assert_eq!(hours("--since 500000000000y")[0], first);
 
     let desk = Desk::new(&site.daemon.address);
-    desk.run("usage --until 30d").expect(1, "give an earlier --since");
+    for empty in ["--until 30d", "--since 9999-12-31", "--since 2026-12-01 --until 2026-12-01T00:59"] {
+        desk.run(&format!("usage {empty}")).expect(1, "give an earlier --since");
+    }
     for unclear in ["01/12/2026", "2026-02-30", "2026-12-01T09:00:00+02:00", "30"] {
         desk.run(&format!("usage --since {unclear}")).expect(2, "a date in UTC");
     }
