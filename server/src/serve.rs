@@ -153,13 +153,16 @@ impl Serve {
         wind_down(&server, is_patient, self.drain_time, self.save_time, &mut next_signal).await;
         tracing::info!("stopping");
         service_manager::stopping("ending the leases");
+        let leases = server.front.leases.clone();
         server.stop().await;
+        let lost = leases.lost_at_stop();
+        ensure!(lost == 0, "{lost} of the leases could not be saved; the log says why");
         Ok(())
     }
 }
 
-/// Lets the work end if the stop `is_patient`, and saves the leases in any case. A further signal ends the patience, and
-/// one that comes while the leases are being saved ends that too.
+/// Lets the work end if the stop `is_patient`, and saves the leases in any case. A further signal ends only the patience,
+/// since whoever sends it cannot know whether the saving has begun.
 async fn wind_down(
     server: &Server,
     mut is_patient: bool,
@@ -178,11 +181,20 @@ async fn wind_down(
     }
     if server.keeps_leases {
         service_manager::stopping("saving the leases");
-        tracing::info!("saving the leases; another signal would lose those that are not saved yet");
-        is_patient &= tokio::select! {
-            () = next_signal() => false,
-            () = server.save_leases(work_ends, save_time) => true,
+        tracing::info!("saving the leases");
+        let keep_saving = async {
+            loop {
+                next_signal().await;
+                is_patient = false;
+                tracing::warn!(
+                    "still saving the leases; SIGKILL would stop at once, and lose those that are not saved yet"
+                );
+            }
         };
+        tokio::select! {
+            () = keep_saving => {}
+            () = server.save_leases(work_ends, save_time) => {}
+        }
     }
     if is_patient {
         tokio::select! {

@@ -157,7 +157,7 @@ impl Server {
     /// Ends every lease that is not saved, and waits for the workers to leave and for the callers to be told.
     pub async fn stop(self) {
         if self.keeps_leases {
-            self.front.leases.give_up_unsaved("it was told to stop at once").await;
+            self.front.leases.give_up_unsaved("it was opened too late").await;
         }
         self.front.usage.sample(self.front.users.all());
         drop(self.front.usage.write().await);

@@ -89,6 +89,8 @@ impl State {
         let is_just_back = self.restart_end.is_some_and(|end| end.elapsed() < PATIENCE);
         match failure.reason() {
             Reason::Unreachable if has_hint => self.restart_notice = Some(Instant::now()),
+            // The server is back, and cannot wake the lease until its admin acts. Callers should hear why.
+            Reason::Unreachable if failure.request_id().is_some() => self.restart_notice = None,
             // Only this client knows the lease, so what fences it is one of its own calls, arriving late.
             Reason::Unreachable | Reason::StreamFenced => {}
             // A proxy hands the calls for a server that is down to another one. Their refusals may come after it is back.

@@ -22,6 +22,7 @@ use crate::worker::{Front, Worker};
 /// Runs a worker whose standard input is its socket to the front, until the front closes that.
 pub fn main() -> io::Result<()> {
     abort_on_panic();
+    ignore_stop_signals();
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let [channel, arena, tally] = receive_regions(&socket)?;
     keep_in_touch(socket.try_clone()?);
@@ -86,6 +87,15 @@ fn abort_on_panic() {
         report(panic);
         std::process::abort();
     }));
+}
+
+/// `pkill telegpud` and many service managers signal every process at once. The front then still needs this one, to save the leases.
+#[allow(unsafe_code)]
+fn ignore_stop_signals() {
+    for signal in [libc::SIGTERM, libc::SIGINT] {
+        // SAFETY: This installs no handler, so no code runs in a signal's context.
+        unsafe { libc::signal(signal, libc::SIG_IGN) };
+    }
 }
 
 /// Shows the front that this process runs, and kills it soon after the front's socket closes. The main thread

@@ -10,7 +10,7 @@ mod usage;
 use std::fs::File;
 use std::ops::Deref;
 use std::path::PathBuf;
-use std::process::Command;
+use std::process::{Command, ExitStatus};
 
 use rustix::process::Signal;
 use telegpu_client::diagnostics::LeaseUsage;
@@ -88,10 +88,15 @@ impl Site {
         Self { lab: Lab { daemon, tokens, folder }, backend, _port: port }
     }
 
-    async fn stop(&mut self, how: Signal) {
+    async fn stop(&mut self, how: Signal) -> ExitStatus {
         signal(self.daemon.child.id(), how);
-        eventually("the server has ended", async || self.lab.daemon.child.try_wait().unwrap().is_some())
-            .await;
+        self.ending().await
+    }
+
+    async fn ending(&mut self) -> ExitStatus {
+        let server = &mut self.lab.daemon.child;
+        eventually("the server has ended", async || server.try_wait().unwrap().is_some()).await;
+        server.wait().unwrap()
     }
 
     fn start_again(&mut self, flags: &str) {

@@ -4,6 +4,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::time::Duration;
 
+use futures_util::future::join_all;
 use rustix::process::Signal;
 use telegpu_client::DType::F32;
 use telegpu_client::{Client, GraphBuilder, Reason, Transport};
@@ -12,7 +13,9 @@ use super::{FLOATS_PER_MIB, Site, add_one_in_place, assert_holds, hold, pattern,
 use crate::support::lab::{add_user, administer};
 use crate::support::process::signal;
 use crate::support::raw::{self, ADDER, RawLease};
-use crate::support::{Backend, adder, assert_refused, counting, eventually, on_both_backends, scalar};
+use crate::support::{
+    Backend, Frozen, adder, assert_refused, counting, eventually, on_both_backends, scalar,
+};
 
 on_both_backends!(
     every_command_runs_once_through_restarts,
@@ -198,11 +201,34 @@ async fn a_lease_that_misses_the_time_or_its_disk_quota_is_reported_lost() {
 
     let hers = hold(&site.client("alice").await, 3, 1).await.unwrap();
     let his = hold(&site.client("bob").await, 3, 2).await.unwrap();
-    site.restart("").await;
+    assert_eq!(site.stop(Signal::TERM).await.code(), Some(1));
+    site.start_again("");
     assert_refused(hers.download().await, Reason::LeaseExpired, "disk quota of 2.0 MiB");
     assert_holds(&his, 2).await;
     assert_eq!(site.log().matches("a lease is lost").count(), 2);
     assert!(site.log().contains("disk quota of 2.0 MiB"));
+}
+
+#[tokio::test]
+async fn further_signals_to_the_server_and_its_worker_cost_no_lease() {
+    let mut site = Site::start(Backend::Cpu, "", &["alice"]);
+    let x = hold(&site.client("alice").await, 1, 1).await.unwrap();
+    let front = site.daemon.child.id();
+    let worker = site.device("alice").await.worker_pid;
+    // The saving cannot end while the worker stands still.
+    let frozen = Frozen::new(worker);
+    signal(front, Signal::TERM);
+    eventually("the saving has begun", async || site.log().contains("saving the leases")).await;
+    for (count, how) in [(1, Signal::TERM), (2, Signal::INT)] {
+        signal(worker, how);
+        signal(front, how);
+        eventually("it says that it goes on", async || site.log().matches("still saving").count() == count)
+            .await;
+    }
+    drop(frozen);
+    assert!(site.ending().await.success());
+    site.start_again("");
+    assert_holds(&x, 1).await;
 }
 
 #[tokio::test]
@@ -242,17 +268,22 @@ async fn a_smaller_device_or_quota_costs_no_tensor() {
 }
 
 #[tokio::test]
-async fn a_lease_whose_device_is_gone_is_kept_for_its_return() {
-    let mut site = Site::start(Backend::Cpu, "", &["alice"]);
-    let lease = RawLease::open_on(site.channel("alice")).await;
-    lease.create(1, &counting(4, 0)).await.unwrap();
-    site.restart("--devices 1").await;
-    let lease = RawLease { channel: site.channel("alice"), ..lease };
-    assert_refused(lease.read(1).await, Reason::Unreachable, "it was on cpu:0");
-    assert!(site.log().contains("a lease waits for cpu:0"));
-    site.restart("").await;
-    let lease = RawLease { channel: site.channel("alice"), ..lease };
-    assert_eq!(lease.read(1).await.unwrap(), counting(4, 0));
+async fn a_lease_whose_device_is_gone_or_too_small_is_kept_for_its_return() {
+    let trial = async |(flags, cause)| {
+        let mut site = Site::start(Backend::Cpu, "", &["alice"]);
+        let gpu = site.client("alice").await;
+        let graph = gpu.build_graph(&adder()).unwrap();
+        let x = hold(&gpu, 3, 1).await.unwrap();
+        site.restart(flags).await;
+        let write = graph.launch().input("x", &x).input("step", scalar(1.0)).output("sum", &x);
+        assert_refused(write.await, Reason::Unreachable, cause);
+        site.restart("").await;
+        eventually("the client is back", async || gpu.drain(0).await.is_ok()).await;
+        assert!(x.download().await.unwrap() == plus(&pattern(3 * FLOATS_PER_MIB, 1), 1));
+        site.log()
+    };
+    let trials = [("--devices 1", "it was on cpu:0"), ("--device-memory 2MiB", "a tensor of 3.0 MiB")];
+    assert!(join_all(trials.map(trial)).await[0].contains("a lease waits for cpu:0"));
 }
 
 #[tokio::test]

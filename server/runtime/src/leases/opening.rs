@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, SystemTime};
 
-use telegpu_graph::{Error, Reason, Result, refuse};
+use telegpu_graph::{Error, Reason, Result, Size, refuse};
 use telegpu_proto::v1::OpenLeaseRequest;
 use tokio::time::timeout;
 
@@ -163,7 +163,18 @@ impl Leases {
             .await,
         );
         let (lease, private) = self.place(caller, device, terms, device.leases.count(1)).await?;
-        lease.fill_from(dormant.snapshot()).await?;
+        let snapshot = dormant.snapshot();
+        // A write to a tensor that cannot return would wait for a larger device, and the restart for that would cancel it.
+        let largest = snapshot.contents.tensors.iter().map(|tensor| tensor.spec.bytes()).max().unwrap_or(0);
+        if largest > lease.scheduler.total_bytes() {
+            let device_size = Size(lease.scheduler.total_bytes());
+            refuse!(
+                OutOfMemory,
+                "it has a tensor of {}, and the device now has {device_size}",
+                Size(largest)
+            );
+        }
+        lease.fill_from(snapshot).await?;
         dormant.remove_record().await?;
         *lease.life.place.lock() = dormant.note_awake()?;
         self.register(&lease, private);
@@ -178,6 +189,6 @@ fn cannot_wake(cause: Error) -> Error {
     match cause.reason() {
         Reason::WorkerLost => wait_notice(why),
         Reason::DeviceUnavailable if cause.retry_after().is_some() => wait_notice(why),
-        _ => wait_notice(why).with_retry_after(None),
+        _ => Reason::Unreachable.error(format!("{why}. The lease is kept; tell the server's admin")),
     }
 }

@@ -37,6 +37,7 @@ pub struct Leases {
     pub(super) last_number: AtomicU64,
     /// Once this is set, no dormant lease wakes.
     pub(super) is_stopping: AtomicBool,
+    pub(super) lost_at_stop: AtomicU64,
 }
 
 #[derive(Clone)]
@@ -94,6 +95,7 @@ impl Leases {
             lost: Mutex::default(),
             last_number: 0.into(),
             is_stopping: false.into(),
+            lost_at_stop: 0.into(),
         })
     }
 

@@ -138,10 +138,16 @@ impl Leases {
         }
     }
 
+    /// Counts the leases that the stop could not save.
+    pub fn lost_at_stop(&self) -> u64 {
+        self.lost_at_stop.load(SeqCst)
+    }
+
     async fn give_up(self: &Arc<Self>, entry: &Entry, why: &str) {
         let (user, number) = entry.user_and_number();
         let what_happened = format!("the server stopped, and could not save the lease, since {why}");
         if self.end(user, entry.id(), Reason::LeaseExpired, &what_happened).await.is_ok() {
+            self.lost_at_stop.fetch_add(1, SeqCst);
             tracing::error!(user = user.name, lease = number, "a lease is lost: {what_happened}");
             if let Some(folder) = &self.parking.store.folder {
                 folder.note_loss(key_of(entry.id()), &what_happened);
