@@ -97,6 +97,18 @@ impl<B: Backend> PlanCache<B> {
         while is_overfull(self.partition(payer)) && self.evict_oldest_beside(payer) {}
     }
 
+    /// Takes the scratch from users' plans, the oldest first, until that `is_enough`. They stay planned and captured.
+    pub fn give_up_scratch(&mut self, is_enough: impl Fn() -> bool) {
+        let Partition { plans, bytes } = &mut self.of_users;
+        for (_, plan) in plans.iter_mut().rev().take_while(|_| !is_enough()) {
+            *bytes -= plan.bytes();
+            self.counters.instances -= plan.instances.len() as u64;
+            plan.give_up_scratch();
+            *bytes += plan.bytes();
+            self.counters.instances += plan.instances.len() as u64;
+        }
+    }
+
     /// Evicts the oldest plan of any user or, if there is none and the payer is the server, the server's own
     /// oldest. Running jobs keep what they use of the plan until they finish.
     pub fn evict_oldest_for(&mut self, payer: Payer) -> bool {

@@ -85,8 +85,14 @@ impl<B: Backend> Worker<B> {
             return Ok(true);
         }
         let used = self.ledger.used();
+        let is_enough = || used - self.ledger.used() >= needed;
+        // Users whose scratch does not fit together take it from each other at every run, and must not plan anew each time.
+        self.cache.give_up_scratch(is_enough);
+        if self.ledger.used() < used {
+            return Ok(true);
+        }
         let mut has_evicted = false;
-        while used - self.ledger.used() < needed && self.cache.evict_oldest_for(self.ledger.payer) {
+        while !is_enough() && self.cache.evict_oldest_for(self.ledger.payer) {
             has_evicted = true;
         }
         Ok(has_evicted)

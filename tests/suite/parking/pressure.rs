@@ -1,5 +1,6 @@
 //! Idle leases make way when the device is short of memory, and busy ones do not thrash.
 
+use std::cell::Cell;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
@@ -7,9 +8,10 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use rustix::process::Signal;
 use telegpu_client::DType::{F32, I64};
-use telegpu_client::{Client, GraphBuilder, HostTensor, Reason, Tensor, Transport};
+use telegpu_client::{Client, Graph, GraphBuilder, HostTensor, Reason, Tensor, Transport};
 
 use super::{FLOATS_PER_MIB, Site, add_one_in_place, assert_holds, hold, pattern, plus};
+use crate::sharing::checked_gemm;
 use crate::support::lab::Lab;
 use crate::support::process::signal;
 use crate::support::{Backend, adder, assert_refused, eventually, filled, on_both_backends, scalar};
@@ -17,6 +19,7 @@ use crate::support::{Backend, adder, assert_refused, eventually, filled, on_both
 on_both_backends!(
     eight_users_with_three_times_the_device_get_right_answers,
     a_plans_scratch_parks_an_idle_lease_whose_launches_then_go_on,
+    long_runs_whose_scratch_does_not_fit_together_go_in_turn,
     a_parked_lease_outlives_its_worker,
     with_park_idle_the_device_is_left_to_other_programs,
 );
@@ -92,6 +95,42 @@ async fn a_plans_scratch_parks_an_idle_lease_whose_launches_then_go_on(backend: 
     add().await;
     add().await;
     assert!(x.download().await.unwrap() == plus(&pattern(6 * FLOATS_PER_MIB, 1), 5));
+}
+
+/// All tensors fit beside one run's scratch, so nobody has to be parked, to wait for `--memory-wait`, or to plan again.
+async fn long_runs_whose_scratch_does_not_fit_together_go_in_turn(backend: Backend) {
+    const ROWS: u64 = 256 * 12;
+    let users = ["alice", "bob", "carol"];
+    let lab = Lab::start(backend.name(), "--device-memory 20MiB --park-after 1h --memory-wait 1h", &users);
+    let builder = GraphBuilder::default();
+    let table = builder.input("column", F32, [ROWS, 1]) + builder.input("row", F32, [1024]);
+    table.reduce_sum(&[1]).output("y");
+    builder.no_fuse(true);
+    let repeats = if backend == Backend::Cpu { 30 } else { 2000 };
+    let run = async |graph: &Graph| {
+        let launch = graph.launch().input("column", filled(F32, &[ROWS, 1], 1.0)).repeat(repeats);
+        let sums = launch.input("row", filled(F32, &[1024], 2.0)).await.unwrap();
+        assert_eq!(sums.get("y").unwrap().to_f64_vec(), vec![3072.0; ROWS as usize]);
+    };
+    let mut graphs = Vec::new();
+    for user in users {
+        let graph = lab.client(user).await.build_graph(&builder).unwrap();
+        run(&graph).await;
+        graphs.push(graph);
+    }
+    let runs = users.map(|_| Cell::new(0));
+    let keep_running = async |graph: &Graph, own: &Cell<u32>| {
+        while runs.iter().any(|count| count.get() < 10) {
+            run(graph).await;
+            own.set(own.get() + 1);
+            assert!(own.get() <= 30, "one user keeps the others out: {runs:?}");
+        }
+    };
+    // Alice always has a further launch in her queue.
+    let loops = [0, 0, 1, 2].map(|user| keep_running(&graphs[user], &runs[user]));
+    join_all(loops).await;
+    assert_eq!(lab.times_parked(), 0);
+    assert_eq!(lab.device("alice").await.cache.unwrap().evictions, 0);
 }
 
 #[tokio::test]
@@ -194,6 +233,22 @@ async fn a_write_waits_for_its_turn_rather_than_lose_its_tensor() {
     tokio::join!(keep_busy(&alice, &hers, &is_over), writer);
     assert!(lab.times_parked() > 0);
     assert!(his.download().await.unwrap() == plus(&pattern(4 * FLOATS_PER_MIB, 2), 2));
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_lease_that_has_begun_its_work_waits_for_its_turn_rather_than_fail() {
+    let lab =
+        Lab::start("cpu", "--device-memory 16MiB --park-after 1m --memory-wait 200ms", &["alice", "bob"]);
+    let bob = lab.client("bob").await;
+    checked_gemm(&bob, 1).await.unwrap();
+    let alice = lab.client("alice").await;
+    let hers = hold(&alice, 10, 1).await.unwrap();
+    let is_over = AtomicBool::new(false);
+    let next_batch = async {
+        assert_holds(&hold(&bob, 10, 2).await.unwrap(), 2).await;
+        is_over.store(true, SeqCst);
+    };
+    tokio::join!(keep_busy(&alice, &hers, &is_over), next_batch);
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]

@@ -70,6 +70,10 @@ impl Job {
         let caller = if is_edit { caller.without_deadline() } else { caller };
         let spares_state = work.launch().is_some_and(|launch| launch.program.flag().is_some());
         let overwrites = !spares_state && tensors.iter().any(|tensor| tensor.is_written());
+        let is_launch = work.launch().is_some();
+        if overwrites || work.launch().is_some_and(|launch| launch.program.has_spared_state()) {
+            lease.residence.note_work();
+        }
         let caller = caller.visiting(Visit::new(lease.residence.clone(), lease.room.clone(), overwrites));
         let sending = caller.until_cancelled(&cancel, async {
             place.reached().await;
@@ -95,6 +99,9 @@ impl Job {
                 caller.note_sent();
                 place.pass();
                 let reply = pending_reply.await.map_err(|cause| fail(caller.explain(cause)));
+                if is_launch && reply.is_ok() {
+                    lease.residence.note_work();
+                }
                 lease.residence.note_use();
                 caller.leave();
                 respond(reply);

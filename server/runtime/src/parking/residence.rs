@@ -1,7 +1,7 @@
 //! A lease's tensors on its device, and parking all of them.
 
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
@@ -39,6 +39,8 @@ pub struct Residence {
     /// The scratch of its long runs that are under way.
     pub(super) long_scratch: Arc<Allowance>,
     pub(super) history: Mutex<History>,
+    /// Whether it has computed anything, or begun to write over a tensor. From then on, a refusal could cost it work.
+    has_begun_work: AtomicBool,
     made: Instant,
     /// Milliseconds from `made` until a command last came or ended.
     latest_use: AtomicU64,
@@ -50,6 +52,8 @@ pub struct Residence {
 #[derive(Default)]
 pub(super) struct History {
     pub is_waiting: bool,
+    /// Since when it has waited for the scratch of others' long runs, and how much it needs.
+    pub claim: Option<(Instant, u64)>,
     /// When tensors last came back, if the lease has ever been parked.
     pub restored: Option<Instant>,
     /// The lease for which this one was parked while it had work to do.
@@ -88,6 +92,7 @@ impl Residence {
             entrance: Default::default(),
             long_scratch: Arc::default(),
             history: Mutex::default(),
+            has_begun_work: false.into(),
             made: Instant::now(),
             latest_use: 0.into(),
             earlier_idleness: OnceLock::new(),
@@ -128,6 +133,17 @@ impl Residence {
         self.latest_use.store((self.made.elapsed().as_millis() as u64).max(1), Relaxed);
     }
 
+    pub fn note_work(&self) {
+        self.has_begun_work.store(true, Relaxed);
+    }
+
+    /// A lease that has no work to lose gets an error after `--memory-wait`. Any other gets its turn, however long that takes.
+    pub(super) fn is_newcomer(&self) -> bool {
+        !self.has_begun_work.load(Relaxed)
+            && self.holdings.parked_bytes() == 0
+            && self.history.lock().restored.is_none()
+    }
+
     /// Returns a number that changes whenever the lease is used.
     pub fn latest_use(&self) -> u64 {
         self.latest_use.load(Relaxed)
@@ -142,6 +158,13 @@ impl Residence {
 
     pub fn is_waiting(&self) -> bool {
         self.history.lock().is_waiting
+    }
+
+    /// Takes or keeps its place in the line for that much scratch, or leaves the line.
+    pub(super) fn claim(&self, bytes: Option<u64>) {
+        let claim = &mut self.history.lock().claim;
+        let since = claim.map_or_else(Instant::now, |(since, _)| since);
+        *claim = bytes.map(|bytes| (since, bytes));
     }
 
     /// Estimates how long parking would take.

@@ -1,8 +1,8 @@
 //! Decides which leases leave a device, so that a request finds memory.
 //!
 //! Idle leases go first, the longest idle before the others. Of leases that all wait for memory, the smaller make way
-//! for the larger, so that one of them can go on. A busy lease is interrupted only for one that was parked before,
-//! and only after a stay that is long beside the time of moving it.
+//! for the larger, so that one of them can go on. A busy lease is interrupted only for one that has work to lose,
+//! and only after a stay that is long beside the time of moving it. Long runs whose scratch does not fit together go in turn.
 
 use std::cmp::Reverse;
 use std::sync::atomic::AtomicU64;
@@ -70,6 +70,8 @@ pub(super) struct Asker<'a> {
 pub(super) enum Shortage {
     /// The memory is held by leases that are in use.
     ForNow,
+    /// No tensor has to move, since the request fits once other leases' runs have ended.
+    OfScratch,
     /// The user's quota has no room for what the request makes.
     Quota,
     /// Waiting would not help. The words say why not, if parking has a part in that.
@@ -179,12 +181,15 @@ impl Room {
             let arriving = self.reservations.arriving();
             let missing = need.total().saturating_sub(supply.soon.saturating_sub(reserved));
             let others = self.others(asker);
-            if let Some(victim) = self.choose(asker, &others, missing) {
+            let held_by_tensors = need.total().saturating_sub(supply.eventually + arriving);
+            if let Some(victim) = self.choose(asker, &others, missing, held_by_tensors > 0) {
                 self.park(asker, &victim).await;
             } else if let Some(reservation) = self.take_soon(need, &supply) {
                 return Ok(reservation);
+            } else if held_by_tensors == 0 {
+                return Err(Shortage::OfScratch);
             } else if !end_lapsed_for(&asker.user.book, asker.scheduler, missing).await {
-                return Err(self.shortage(&others, need.total().saturating_sub(supply.eventually + arriving)));
+                return Err(self.shortage(&others, held_by_tensors));
             }
         }
     }
@@ -211,10 +216,21 @@ impl Room {
         let free = report.memory.free;
         let own_scratch = asker.residence.map_or(0, |own| own.long_scratch.used());
         let lasting = self.long_scratch.used().saturating_sub(own_scratch);
-        let soon = free + passing.saturating_sub(lasting);
+        let eventually = free + passing;
+        let claimed = if need.is_long && need.scratch > 0 { self.claimed_before(asker) } else { 0 };
+        let soon = (free + passing.saturating_sub(lasting)).min(eventually.saturating_sub(claimed));
         // Evicting a plan frees none of the scratch that a run is using.
         let at_once = soon.min(free + report.cache.evictable_bytes);
-        Ok(Supply { mark, at_once, soon, eventually: free + passing })
+        Ok(Supply { mark, at_once, soon, eventually })
+    }
+
+    /// Returns the largest need of those who have waited longer for scratch. A long run must leave them that much, or
+    /// a lease that launches one after another would keep them out.
+    fn claimed_before(&self, asker: &Asker) -> u64 {
+        let own = asker.residence.and_then(|own| own.history.lock().claim);
+        let claims = self.residences().into_iter().filter_map(|other| other.history.lock().claim);
+        let earlier = claims.filter(|(since, _)| own.is_none_or(|(own_since, _)| *since < own_since));
+        earlier.map(|(_, bytes)| bytes).max().unwrap_or(0)
     }
 
     pub(super) fn residences(&self) -> Vec<Arc<Residence>> {
@@ -234,7 +250,13 @@ impl Room {
     }
 
     /// Picks the next lease to park. It picks none unless all that may go now would free the `missing` bytes.
-    fn choose(&self, asker: &Asker, others: &[Arc<Residence>], missing: u64) -> Option<Arc<Residence>> {
+    fn choose(
+        &self,
+        asker: &Asker,
+        others: &[Arc<Residence>],
+        missing: u64,
+        tensors_must_move: bool,
+    ) -> Option<Arc<Residence>> {
         let rank = |residence: &Residence| (residence.holdings.device_bytes(), Reverse(residence.number));
         let must_yield = |other: &Residence| {
             asker.residence.is_some_and(|own| rank(own) > rank(other))
@@ -250,7 +272,7 @@ impl Room {
             let bytes = other.holdings.device_bytes();
             if self.is_idle(other) {
                 candidates.push(((2, other.unused_for().as_millis() as u64), other));
-            } else if missing > 0 && must_yield(other) {
+            } else if tensors_must_move && must_yield(other) {
                 candidates.push(((1, bytes), other));
             } else if missing > 0 && has_had_its_turn(other) {
                 candidates.push(((0, bytes), other));
@@ -286,13 +308,16 @@ impl Room {
     }
 
     fn shortage(&self, others: &[Arc<Residence>], missing: u64) -> Shortage {
-        let movable = others.iter().filter(|other| other.obstacle().is_none());
+        // A command that has not ended yet is no reason to give up.
+        let lasting_obstacle =
+            |other: &Residence| other.obstacle().filter(|cause| cause.reason() != Reason::QueueFull);
+        let movable = others.iter().filter(|other| lasting_obstacle(other).is_none());
         let movable: u64 = movable.map(|other| other.holdings.device_bytes()).sum();
         if movable.min(self.store.capacity()) >= missing {
             return Shortage::ForNow;
         }
         let obstacle =
-            others.iter().find_map(|other| other.obstacle()).map(|cause| cause.message().to_owned());
+            others.iter().find_map(|other| lasting_obstacle(other)).map(|cause| cause.message().to_owned());
         let too_small = "the server's --park-memory is too small for them, and it has no --state";
         let cause = obstacle.or_else(|| (movable >= missing).then(|| too_small.to_owned()));
         Shortage::ForGood(cause.map(|cause| format!("Other leases could not be parked, since {cause}")))

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use foldhash::HashSet;
 use humantime::format_duration;
 use parking_lot::Mutex;
-use telegpu_graph::{Error, Reason, Result};
+use telegpu_graph::{Error, Reason, Result, Size};
 use tokio::sync::OwnedRwLockReadGuard;
 use tokio::time::timeout;
 
@@ -59,8 +59,8 @@ impl Visit {
         Self { residence, room, has_stake: overwrites, has_warned: false.into(), inside: Mutex::default() }
     }
 
-    /// Waits until the tensors are on the device, and `need` has been looked for. If there is no room for that, it
-    /// succeeds all the same, and the worker gives the error. `unbroken` is held while this must not be dropped.
+    /// Waits until the tensors are on the device, and `need` has been looked for. If there can be no room for that,
+    /// it succeeds all the same, and the worker gives the error. `unbroken` is held while this must not be dropped.
     pub async fn enter(&self, used: &Used<'_>, need: Need, unbroken: &tokio::sync::Mutex<()>) -> Result<()> {
         let earlier = std::mem::take(&mut *self.inside.lock()).gate;
         let gate = match earlier {
@@ -97,7 +97,9 @@ impl Visit {
         let mut inside = self.inside.lock();
         inside.gate = None;
         inside.reservation = None;
-        inside.long_scratch = None;
+        if inside.long_scratch.take().is_some() {
+            self.room.reservations.changed.notify_waiters();
+        }
     }
 
     /// Says that the worker now knows of all that the command allocates.
@@ -167,16 +169,17 @@ impl Visit {
         let with_parked = need.with_parked(&self.parked_among(used));
         let was_dormant = with_parked.uncharged > 0;
         let mut found = self.look_for_room(with_parked, waited, has_tried).await;
+        self.residence.claim(matches!(found, Err(Shortage::OfScratch)).then_some(with_parked.total()));
         let lacks_quota = matches!(found, Err(Shortage::Quota));
         if lacks_quota && was_dormant && self.residence.displace_own(&self.room, true).await {
             return Attempt::Again;
         }
         let spares_values = self.has_stake && with_parked.parked > 0 && (was_dormant || !lacks_quota);
-        if let Err(shortage) = &found
-            && ((spares_values && self.could_ever_fit(with_parked))
-                || self.keeps_waiting(shortage, with_parked, waited))
-        {
-            return Attempt::Later;
+        match &found {
+            Err(_) if spares_values && self.could_ever_fit(with_parked) => return Attempt::Later,
+            Err(Shortage::ForNow | Shortage::OfScratch) => return self.wait_for_others(with_parked, waited),
+            Err(Shortage::ForGood(Some(words))) => self.note_shortage(words),
+            _ => {}
         }
         let gate = self.residence.gate.clone().read_owned().await;
         let parked = self.parked_among(used);
@@ -234,35 +237,29 @@ impl Visit {
             return Err(Shortage::ForNow);
         }
         history.lock().gave_way_to = Default::default();
-        let may_interrupt = has_waited_long && self.takes_turns(need);
+        let may_interrupt = has_waited_long && !self.residence.is_newcomer();
         let asker = Asker { user, scheduler, residence: Some(&self.residence), may_interrupt };
         if has_tried { self.room.make(&asker, need).await } else { self.room.find(&asker, need).await }
     }
 
-    /// A lease that was parked had its memory once, so it gets its turn however long that takes. So does a command
-    /// whose failure would cost values. A newcomer gets an error.
-    fn takes_turns(&self, need: Need) -> bool {
-        self.has_stake
-            || need.parked > 0
-            || self.residence.holdings.parked_bytes() > 0
-            || self.residence.history.lock().restored.is_some()
+    /// A newcomer that gives up does not ask the worker, which might give it memory that another request counts on.
+    fn wait_for_others(&self, need: Need, waited: Duration) -> Attempt {
+        let limit = self.room.limits.memory_wait;
+        if !self.residence.is_newcomer() || (waited < limit && self.recent_shortage().is_none()) {
+            return Attempt::Later;
+        }
+        let words = format!(
+            "Other leases hold the rest, and stayed busy for {} (--memory-wait); `telegpu top` shows them",
+            format_duration(limit)
+        );
+        self.note_shortage(&words);
+        let problem =
+            format!("the command needs {}, which the device does not have free", Size(need.total()));
+        Attempt::Ended(Err(Reason::OutOfMemory.error(problem).followed_by(words)))
     }
 
-    /// Returns whether to wait on after a shortage. If not, it keeps the cause for the error.
-    fn keeps_waiting(&self, shortage: &Shortage, need: Need, waited: Duration) -> bool {
-        let limit = self.room.limits.memory_wait;
-        let words = match shortage {
-            Shortage::ForNow if self.takes_turns(need) => return true,
-            Shortage::ForNow if waited < limit && self.recent_shortage().is_none() => return true,
-            Shortage::ForNow => format!(
-                "Other leases hold the rest, and stayed busy for {} (--memory-wait); `telegpu top` shows them",
-                format_duration(limit)
-            ),
-            Shortage::ForGood(Some(words)) => words.clone(),
-            Shortage::Quota | Shortage::ForGood(None) => return false,
-        };
-        self.residence.history.lock().shortage = Some((Instant::now(), words));
-        false
+    fn note_shortage(&self, words: &str) {
+        self.residence.history.lock().shortage = Some((Instant::now(), words.to_owned()));
     }
 
     fn could_ever_fit(&self, need: Need) -> bool {
@@ -314,5 +311,6 @@ impl<'a> Waiting<'a> {
 impl Drop for Waiting<'_> {
     fn drop(&mut self) {
         self.0.history.lock().is_waiting = false;
+        self.0.claim(None);
     }
 }

@@ -286,6 +286,10 @@ impl Program {
     pub fn flag(&self) -> Option<usize> {
         self.graph()?.flag()
     }
+
+    pub fn has_spared_state(&self) -> bool {
+        self.graph().is_some_and(|graph| graph.states().len() > graph.unspared_states().len())
+    }
 }
 
 impl Launch {
