@@ -139,6 +139,7 @@ def test_writes_in_place_lose_no_tensor_that_has_no_room_for_a_copy(backend, meb
         x[5] = 7
         second = x[:8].copy()
         x *= 2
+        x -= x[3:4]
         return first, second, x.copy()
 
     with telegpu.local(backend, flags=["--max-user-memory", f"{mebibytes * 3 // 2}MiB"]) as gpu:
@@ -151,3 +152,15 @@ def test_writes_in_place_lose_no_tensor_that_has_no_room_for_a_copy(backend, meb
         assert_array_equal(second.numpy(), expected[1])
         with pytest.raises(telegpu.OutOfMemoryError):
             whole.wait()
+
+
+def test_a_copy_from_one_tensor_to_another_needs_no_third_when_it_runs_again(backend):
+    with telegpu.local(backend, flags=["--max-user-memory", "20MiB"]) as gpu:
+        values = np.arange(2 << 20, dtype=np.float32)
+        x = gpu.zeros(values.shape).wait()
+        y = gpu.tensor(values).wait()
+        failed = y[gpu.tensor([1 << 30])]
+        x[...] = y
+        assert_array_equal(x.numpy(), values)
+        with pytest.raises(telegpu.OutOfRangeError):
+            failed.wait()

@@ -62,6 +62,10 @@ impl Operation {
         IDENTITY.clone()
     }
 
+    pub(crate) fn is_identity(&self) -> bool {
+        self.digest() == IDENTITY.digest()
+    }
+
     /// Gives the two casts that round a 16-bit value which a fused kernel would keep in f32.
     pub(crate) fn rounding(half: DType) -> [(Self, DType); 2] {
         [(CASTS[2].clone(), DType::F32), (CASTS[usize::from(half == DType::BF16)].clone(), half)]

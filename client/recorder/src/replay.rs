@@ -127,7 +127,9 @@ fn pieces(program: &Program, update: Option<Id>) -> BTreeMap<Id, Vec<Id>> {
         let may_join = |&root: &Id| {
             let mut conflicts = value.operands().filter_map(|operand| writes.get(&operand)).flatten();
             let comes_between = |&write: &Id| (id..root).contains(&own_root(write));
-            matches!(values[root].kind, Kind::Store(_)) && !conflicts.any(comes_between)
+            matches!(values[root].kind, Kind::Store(_))
+                && !conflicts.any(comes_between)
+                && !is_spread_over_itself(value, &values[root], values)
         };
         let root = match &value.kind {
             Kind::Result(_) => value.operand(0),
@@ -154,9 +156,18 @@ fn is_one_number(value: &Value, values: &[Value]) -> bool {
     matches!(value.kind, Kind::View(_)) && matches!(values[value.operand(0)].kind, Kind::Number(_))
 }
 
+/// In `x -= x[0]`, one piece would need a copy of all of `x`, where a piece of its own copies only the row.
+fn is_spread_over_itself(value: &Value, store: &Value, values: &[Value]) -> bool {
+    matches!(value.kind, Kind::View(_))
+        && value.operand(0) == store.operand(0)
+        && value.spec.elements() < values[store.operand(1)].spec.elements()
+}
+
 fn is_elementwise(value: &Value) -> bool {
     match &value.kind {
-        Kind::Operation(operation) => matches!(operation.op(), Op::Elementwise(_) | Op::Cast(_)),
+        Kind::Operation(operation) => {
+            matches!(operation.op(), Op::Elementwise(_) | Op::Cast(_)) || operation.is_identity()
+        }
         kind => matches!(kind, Kind::View(_)),
     }
 }
