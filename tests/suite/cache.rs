@@ -13,7 +13,7 @@ on_both_backends!(
     a_freed_tensor_is_never_read_or_written_again,
     many_callers_each_get_their_own_answer,
     ever_new_shapes_stay_within_the_cache,
-    idle_plans_are_evicted_before_memory_runs_out,
+    idle_plans_give_up_their_scratch_before_memory_runs_out,
     idle_pooled_memory_goes_back,
     refused_launches_leave_no_plan_behind,
     a_plans_host_memory_counts_against_the_cache,
@@ -132,15 +132,23 @@ async fn ever_new_shapes_stay_within_the_cache(backend: Backend) {
     }
 }
 
-async fn idle_plans_are_evicted_before_memory_runs_out(backend: Backend) {
+async fn idle_plans_give_up_their_scratch_before_memory_runs_out(backend: Backend) {
     const FOUR_MIB: u64 = 1 << 20;
     let server = Server::start(backend, "--device-memory 14MiB");
     let gpu = server.client().await;
     let graph = gpu.build_graph(&with_scratch()).unwrap();
-    graph.launch().input("x", counting(FOUR_MIB, 0)).input("step", scalar(1.0)).await.unwrap();
-    assert!(server.cache().await.size_bytes >= 4 << 20);
+    let run = async || {
+        let launch = graph.launch().input("x", counting(FOUR_MIB, 0)).input("step", scalar(1.0));
+        launch.await.unwrap().get("again").unwrap().clone()
+    };
+    let first = run().await;
+    let before = server.cache().await;
+    assert!(before.size_bytes >= 4 << 20);
     gpu.upload(&counting(3 * FOUR_MIB, 0)).unwrap().ready().await.unwrap();
-    assert_eq!(server.cache().await.plans, 0);
+    let after = server.cache().await;
+    assert!(after.plans == 1 && after.size_bytes <= before.size_bytes - (4 << 20), "{after:?}");
+    assert!(run().await == first);
+    assert_eq!(server.cache().await.instantiations, before.instantiations);
 }
 
 async fn idle_pooled_memory_goes_back(backend: Backend) {
