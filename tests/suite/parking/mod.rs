@@ -5,6 +5,7 @@ mod floods;
 mod lapsed;
 mod pressure;
 mod restarts;
+mod turns;
 mod usage;
 
 use std::fs::File;

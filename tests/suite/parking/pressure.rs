@@ -1,17 +1,13 @@
-//! Idle leases make way when the device is short of memory, and busy ones do not thrash.
+//! Idle leases make way when the device is short of memory.
 
-use std::cell::Cell;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use futures_util::future::join_all;
 use rustix::process::Signal;
 use telegpu_client::DType::{F32, I64};
-use telegpu_client::{Client, Graph, GraphBuilder, HostTensor, Reason, Tensor, Transport};
+use telegpu_client::{GraphBuilder, HostTensor, Reason, Transport};
 
 use super::{FLOATS_PER_MIB, Site, add_one_in_place, assert_holds, hold, pattern, plus};
-use crate::sharing::checked_gemm;
 use crate::support::lab::Lab;
 use crate::support::process::signal;
 use crate::support::{Backend, adder, assert_refused, eventually, filled, on_both_backends, scalar};
@@ -19,26 +15,11 @@ use crate::support::{Backend, adder, assert_refused, eventually, filled, on_both
 on_both_backends!(
     eight_users_with_three_times_the_device_get_right_answers,
     a_plans_scratch_parks_an_idle_lease_whose_launches_then_go_on,
-    long_runs_whose_scratch_does_not_fit_together_go_in_turn,
     a_parked_lease_outlives_its_worker,
     with_park_idle_the_device_is_left_to_other_programs,
 );
 
 const QUICK: &str = "--device-memory 16MiB --park-after 50ms";
-
-/// Keeps a tensor from `hold` in use until `is_over`, and returns how many launches have read it.
-async fn keep_busy(gpu: &Client, x: &Tensor, is_over: &AtomicBool) -> u64 {
-    let builder = GraphBuilder::default();
-    builder.input("x", F32, ["n"]).reduce_max(&[0]).output("largest");
-    let graph = gpu.build_graph(&builder).unwrap();
-    let mut launches = 0;
-    while !is_over.load(SeqCst) {
-        let outputs = graph.launch().input("x", x).await.unwrap();
-        assert_eq!(outputs.get("largest").unwrap().to_f64_vec(), [65_520.0]);
-        launches += 1;
-    }
-    launches
-}
 
 /// They all start at once, so each has a part of its tensors when the device is full. The budget holds half of the rest.
 async fn eight_users_with_three_times_the_device_get_right_answers(backend: Backend) {
@@ -95,42 +76,6 @@ async fn a_plans_scratch_parks_an_idle_lease_whose_launches_then_go_on(backend: 
     add().await;
     add().await;
     assert!(x.download().await.unwrap() == plus(&pattern(6 * FLOATS_PER_MIB, 1), 5));
-}
-
-/// All tensors fit beside one run's scratch, so nobody has to be parked, to wait for `--memory-wait`, or to plan again.
-async fn long_runs_whose_scratch_does_not_fit_together_go_in_turn(backend: Backend) {
-    const ROWS: u64 = 256 * 12;
-    let users = ["alice", "bob", "carol"];
-    let lab = Lab::start(backend.name(), "--device-memory 20MiB --park-after 1h --memory-wait 1h", &users);
-    let builder = GraphBuilder::default();
-    let table = builder.input("column", F32, [ROWS, 1]) + builder.input("row", F32, [1024]);
-    table.reduce_sum(&[1]).output("y");
-    builder.no_fuse(true);
-    let repeats = if backend == Backend::Cpu { 30 } else { 2000 };
-    let run = async |graph: &Graph| {
-        let launch = graph.launch().input("column", filled(F32, &[ROWS, 1], 1.0)).repeat(repeats);
-        let sums = launch.input("row", filled(F32, &[1024], 2.0)).await.unwrap();
-        assert_eq!(sums.get("y").unwrap().to_f64_vec(), vec![3072.0; ROWS as usize]);
-    };
-    let mut graphs = Vec::new();
-    for user in users {
-        let graph = lab.client(user).await.build_graph(&builder).unwrap();
-        run(&graph).await;
-        graphs.push(graph);
-    }
-    let runs = users.map(|_| Cell::new(0));
-    let keep_running = async |graph: &Graph, own: &Cell<u32>| {
-        while runs.iter().any(|count| count.get() < 10) {
-            run(graph).await;
-            own.set(own.get() + 1);
-            assert!(own.get() <= 30, "one user keeps the others out: {runs:?}");
-        }
-    };
-    // Alice always has a further launch in her queue.
-    let loops = [0, 0, 1, 2].map(|user| keep_running(&graphs[user], &runs[user]));
-    join_all(loops).await;
-    assert_eq!(lab.times_parked(), 0);
-    assert_eq!(lab.device("alice").await.cache.unwrap().evictions, 0);
 }
 
 #[tokio::test]
@@ -190,88 +135,6 @@ async fn a_request_that_is_bound_to_fail_parks_nobody() {
     let _own = hold(&carol, 8, 4).await.unwrap();
     assert_refused(hold(&carol, 9, 5).await, Reason::OutOfMemory, "");
     assert_eq!(lab.times_parked(), 0);
-}
-
-#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
-async fn a_newcomer_waits_for_a_busy_lease_and_then_hears_why_it_failed() {
-    let lab = Lab::start("cpu", "--device-memory 16MiB --park-after 1m --memory-wait 1s", &["alice", "bob"]);
-    let alice = lab.client("alice").await;
-    let x = hold(&alice, 10, 1).await.unwrap();
-    let is_over = AtomicBool::new(false);
-    let bob = lab.client("bob").await;
-    let newcomer = async {
-        let waits = lab.wait_for_lease("bob", "it is shown as waiting", |lease| lease.waits_for_memory);
-        let (refusal, ()) = tokio::join!(hold(&bob, 10, 2), waits);
-        assert_refused(refusal, Reason::OutOfMemory, "stayed busy for 1s (--memory-wait)");
-        let builder = GraphBuilder::default();
-        builder.op("Expand", [builder.input("x", F32, [0_u64; 0]), builder.ints(&[10 << 18])]).output("y");
-        let made = bob.build_graph(&builder).unwrap().launch().input("x", scalar(1.0)).resident().unwrap();
-        assert_refused(made.get("y").unwrap().download().await, Reason::OutOfMemory, "(--memory-wait)");
-        is_over.store(true, SeqCst);
-    };
-    tokio::join!(keep_busy(&alice, &x, &is_over), newcomer);
-    assert_eq!(lab.times_parked(), 0);
-}
-
-#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
-async fn a_write_waits_for_its_turn_rather_than_lose_its_tensor() {
-    let lab =
-        Lab::start("cpu", "--device-memory 16MiB --park-after 1m --memory-wait 200ms", &["alice", "bob"]);
-    let [alice, bob] = [lab.client("alice").await, lab.client("bob").await];
-    let hers = hold(&alice, 10, 1).await.unwrap();
-    let his = hold(&bob, 4, 2).await.unwrap();
-    let builder = GraphBuilder::default();
-    let one = builder.input("one", F32, [0_u64; 0]);
-    (builder.input("x", F32, ["n"]) + one + one).output("y");
-    builder.no_fuse(true);
-    let is_over = AtomicBool::new(false);
-    let writer = async {
-        let launch = bob.build_graph(&builder).unwrap().launch().input("one", scalar(1.0));
-        launch.input("x", &his).output("y", &his).await.unwrap();
-        is_over.store(true, SeqCst);
-    };
-    tokio::join!(keep_busy(&alice, &hers, &is_over), writer);
-    assert!(lab.times_parked() > 0);
-    assert!(his.download().await.unwrap() == plus(&pattern(4 * FLOATS_PER_MIB, 2), 2));
-}
-
-#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
-async fn a_lease_that_has_begun_its_work_waits_for_its_turn_rather_than_fail() {
-    let lab =
-        Lab::start("cpu", "--device-memory 16MiB --park-after 1m --memory-wait 200ms", &["alice", "bob"]);
-    let bob = lab.client("bob").await;
-    checked_gemm(&bob, 1).await.unwrap();
-    let alice = lab.client("alice").await;
-    let hers = hold(&alice, 10, 1).await.unwrap();
-    let is_over = AtomicBool::new(false);
-    let next_batch = async {
-        assert_holds(&hold(&bob, 10, 2).await.unwrap(), 2).await;
-        is_over.store(true, SeqCst);
-    };
-    tokio::join!(keep_busy(&alice, &hers, &is_over), next_batch);
-}
-
-#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
-async fn busy_leases_that_do_not_fit_together_take_long_turns() {
-    let lab =
-        Lab::start("cpu", "--device-memory 16MiB --park-after 500ms --memory-wait 1s", &["alice", "bob"]);
-    let clients = [lab.client("alice").await, lab.client("bob").await];
-    let tensors = [hold(&clients[0], 10, 0).await.unwrap(), hold(&clients[1], 10, 1).await.unwrap()];
-    let is_over = AtomicBool::new(false);
-    let start = std::time::Instant::now();
-    let watch = async {
-        eventually("they have changed places three times", async || lab.times_parked() > 3).await;
-        is_over.store(true, SeqCst);
-    };
-    let (first, second, ()) = tokio::join!(
-        keep_busy(&clients[0], &tensors[0], &is_over),
-        keep_busy(&clients[1], &tensors[1], &is_over),
-        watch
-    );
-    assert!(lab.times_parked() as f64 <= 2.0 + 2.0 * start.elapsed().as_secs_f64(), "{}", lab.log());
-    assert!(first > 1 && second > 1, "{first} and {second} launches: {}", lab.log());
-    assert_holds(&tensors[0], 0).await;
-    assert_holds(&tensors[1], 1).await;
 }
 
 #[tokio::test]

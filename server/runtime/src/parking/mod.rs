@@ -1,7 +1,8 @@
 //! Moves the tensors of idle leases off a device, and brings each back when a command next needs it.
 //!
 //! A lease has a `residence` on its device, and each of its commands is a `visit` there. A visit that needs memory asks
-//! the device's `room`, which parks other residences in the `store`. Each tensor knows its `whereabouts`.
+//! the device's `room`, which parks other residences in the `store`. `turns` keeps the order among those that wait.
+//! Each tensor knows its `whereabouts`.
 
 mod own_limits;
 pub(crate) mod parked;
@@ -11,6 +12,7 @@ mod restoring;
 mod room;
 mod rooms;
 mod store;
+mod turns;
 mod visit;
 pub(crate) mod whereabouts;
 

@@ -38,6 +38,8 @@ pub struct Residence {
     pub(super) entrance: tokio::sync::Mutex<()>,
     /// The scratch of its long runs that are under way.
     pub(super) long_scratch: Arc<Allowance>,
+    /// The tensors that its running commands make, which its holdings may not count yet.
+    pub(super) being_made: Arc<Allowance>,
     pub(super) history: Mutex<History>,
     /// Whether it has computed anything, or begun to write over a tensor. From then on, a refusal could cost it work.
     has_begun_work: AtomicBool,
@@ -52,16 +54,26 @@ pub struct Residence {
 #[derive(Default)]
 pub(super) struct History {
     pub is_waiting: bool,
-    /// Since when it has waited for the scratch of others' long runs, and how much it needs.
-    pub claim: Option<(Instant, u64)>,
-    /// When tensors last came back, if the lease has ever been parked.
-    pub restored: Option<Instant>,
+    /// Since when it has waited for other leases, and for what.
+    pub claim: Option<(Instant, Claim)>,
+    /// When its latest turn began, which is when tensors came back or a long wait ended.
+    pub turn_began: Option<Instant>,
+    /// The most scratch that one of its runs has needed since.
+    pub turn_scratch: u64,
     /// The lease for which this one was parked while it had work to do.
     pub gave_way_to: Weak<Residence>,
     /// When and why parking last failed.
     pub obstacle: Option<(Instant, Error)>,
     /// When a command last found no room, with words for its error.
     pub shortage: Option<(Instant, String)>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Claim {
+    /// It needs this much in all, which it gets once others' long runs have ended.
+    Scratch(u64),
+    /// Others' tensors have to move.
+    Turn,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -91,6 +103,7 @@ impl Residence {
             gate: Arc::default(),
             entrance: Default::default(),
             long_scratch: Arc::default(),
+            being_made: Arc::default(),
             history: Mutex::default(),
             has_begun_work: false.into(),
             made: Instant::now(),
@@ -141,7 +154,7 @@ impl Residence {
     pub(super) fn is_newcomer(&self) -> bool {
         !self.has_begun_work.load(Relaxed)
             && self.holdings.parked_bytes() == 0
-            && self.history.lock().restored.is_none()
+            && self.history.lock().turn_began.is_none()
     }
 
     /// Returns a number that changes whenever the lease is used.
@@ -160,11 +173,17 @@ impl Residence {
         self.history.lock().is_waiting
     }
 
-    /// Takes or keeps its place in the line for that much scratch, or leaves the line.
-    pub(super) fn claim(&self, bytes: Option<u64>) {
+    pub(super) fn begin_turn(&self) {
+        let mut history = self.history.lock();
+        history.turn_began = Some(Instant::now());
+        history.turn_scratch = 0;
+    }
+
+    /// Takes or keeps its place in the line, or leaves the line.
+    pub(super) fn claim(&self, wanted: Option<Claim>) {
         let claim = &mut self.history.lock().claim;
         let since = claim.map_or_else(Instant::now, |(since, _)| since);
-        *claim = bytes.map(|bytes| (since, bytes));
+        *claim = wanted.map(|wanted| (since, wanted));
     }
 
     /// Estimates how long parking would take.
@@ -218,7 +237,10 @@ impl Residence {
                 false => self.store.to_memory(&self.user, &left).await,
             };
             match stored {
-                Ok(stored) => self.leave_device(left.drain(..stored.len()).collect(), stored).await,
+                Ok(stored) => {
+                    obstacles.extend((stored.len() < left.len()).then(|| self.store.budget_is_used_up()));
+                    self.leave_device(left.drain(..stored.len()).collect(), stored).await;
+                }
                 Err(cause) => obstacles.push(cause),
             }
         }

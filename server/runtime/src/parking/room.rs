@@ -11,7 +11,7 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use telegpu_graph::Reason;
+use telegpu_graph::{Error, Reason};
 use tokio::time::timeout;
 
 use super::reservations::{Mark, Reservation, Reservations};
@@ -88,6 +88,8 @@ struct Supply {
     soon: u64,
     /// This counts the scratch of other leases' long runs too.
     eventually: u64,
+    /// So much must stay free of this request's tensors, for the runs of a lease whose turn it is.
+    spared: u64,
 }
 
 impl Need {
@@ -173,6 +175,8 @@ impl Room {
     ) -> Result<Reservation, Shortage> {
         let _choosing = self.choosing.lock().await;
         loop {
+            // Tensors come and go while the worker reports, so those that could move are counted before and after.
+            let movable_before = self.movable_bytes(asker);
             let supply = self.measure(asker, need).await?;
             if let Some(reservation) = self.take_at_once(need, &supply) {
                 return Ok(reservation);
@@ -186,10 +190,11 @@ impl Room {
                 self.park(asker, &victim).await;
             } else if let Some(reservation) = self.take_soon(need, &supply) {
                 return Ok(reservation);
-            } else if held_by_tensors == 0 {
+            } else if need.total().saturating_add(supply.spared) <= supply.eventually + arriving {
                 return Err(Shortage::OfScratch);
             } else if !end_lapsed_for(&asker.user.book, asker.scheduler, missing).await {
-                return Err(self.shortage(&others, held_by_tensors));
+                let movable = movable_before.max(self.movable_bytes(asker));
+                return Err(self.shortage(&others, movable, held_by_tensors));
             }
         }
     }
@@ -213,35 +218,39 @@ impl Room {
         if asker.user.memory_quota().is_some_and(|quota| wanted > quota) {
             return Err(Shortage::Quota);
         }
+        let own_bytes = asker.residence.map_or(0, |own| own.holdings.device_bytes());
+        if need.total().saturating_add(own_bytes) > asker.scheduler.total_bytes() {
+            return Err(Shortage::ForGood(None));
+        }
         let free = report.memory.free;
         let own_scratch = asker.residence.map_or(0, |own| own.long_scratch.used());
         let lasting = self.long_scratch.used().saturating_sub(own_scratch);
         let eventually = free + passing;
         let claimed = if need.is_long && need.scratch > 0 { self.claimed_before(asker) } else { 0 };
-        let soon = (free + passing.saturating_sub(lasting)).min(eventually.saturating_sub(claimed));
+        let spared =
+            if need.parked > 0 { self.scratch_in_turn(asker).saturating_sub(need.scratch) } else { 0 };
+        let soon =
+            (free + passing.saturating_sub(lasting)).min(eventually.saturating_sub(claimed.max(spared)));
         // Evicting a plan frees none of the scratch that a run is using.
         let at_once = soon.min(free + report.cache.evictable_bytes);
-        Ok(Supply { mark, at_once, soon, eventually })
-    }
-
-    /// Returns the largest need of those who have waited longer for scratch. A long run must leave them that much, or
-    /// a lease that launches one after another would keep them out.
-    fn claimed_before(&self, asker: &Asker) -> u64 {
-        let own = asker.residence.and_then(|own| own.history.lock().claim);
-        let claims = self.residences().into_iter().filter_map(|other| other.history.lock().claim);
-        let earlier = claims.filter(|(since, _)| own.is_none_or(|(own_since, _)| *since < own_since));
-        earlier.map(|(_, bytes)| bytes).max().unwrap_or(0)
+        Ok(Supply { mark, at_once, soon, eventually, spared })
     }
 
     pub(super) fn residences(&self) -> Vec<Arc<Residence>> {
         self.residences.lock().iter().filter_map(Weak::upgrade).collect()
     }
 
-    fn others(&self, asker: &Asker) -> Vec<Arc<Residence>> {
+    pub(super) fn others(&self, asker: &Asker) -> Vec<Arc<Residence>> {
         let mut others = self.residences();
-        let is_asker = |other: &Arc<Residence>| asker.residence.is_some_and(|own| Arc::ptr_eq(own, other));
-        others.retain(|other| !is_asker(other) && other.holdings.device_bytes() > 0);
+        others.retain(|other| !asker.is(other) && other.holdings.device_bytes() > 0);
         others
+    }
+
+    /// Counts the tensors of other leases that could be parked, now or once their commands have ended.
+    fn movable_bytes(&self, asker: &Asker) -> u64 {
+        let mut movable = self.residences();
+        movable.retain(|other| !asker.is(other) && lasting_obstacle(other).is_none());
+        movable.iter().map(|other| other.being_made.used() + other.holdings.device_bytes()).sum()
     }
 
     pub(super) fn is_idle(&self, residence: &Residence) -> bool {
@@ -265,7 +274,7 @@ impl Room {
         };
         let has_had_its_turn = |other: &Residence| {
             let stay = self.limits.memory_wait + STAY_PER_MOVE * other.moving_time();
-            asker.may_interrupt && other.history.lock().restored.is_none_or(|since| since.elapsed() >= stay)
+            asker.may_interrupt && other.history.lock().turn_began.is_none_or(|since| since.elapsed() >= stay)
         };
         let mut candidates = Vec::new();
         for other in others.iter().filter(|other| other.obstacle().is_none()) {
@@ -307,12 +316,7 @@ impl Room {
         }
     }
 
-    fn shortage(&self, others: &[Arc<Residence>], missing: u64) -> Shortage {
-        // A command that has not ended yet is no reason to give up.
-        let lasting_obstacle =
-            |other: &Residence| other.obstacle().filter(|cause| cause.reason() != Reason::QueueFull);
-        let movable = others.iter().filter(|other| lasting_obstacle(other).is_none());
-        let movable: u64 = movable.map(|other| other.holdings.device_bytes()).sum();
+    fn shortage(&self, others: &[Arc<Residence>], movable: u64, missing: u64) -> Shortage {
         if movable.min(self.store.capacity()) >= missing {
             return Shortage::ForNow;
         }
@@ -322,6 +326,17 @@ impl Room {
         let cause = obstacle.or_else(|| (movable >= missing).then(|| too_small.to_owned()));
         Shortage::ForGood(cause.map(|cause| format!("Other leases could not be parked, since {cause}")))
     }
+}
+
+impl Asker<'_> {
+    fn is(&self, residence: &Arc<Residence>) -> bool {
+        self.residence.is_some_and(|own| Arc::ptr_eq(own, residence))
+    }
+}
+
+/// A command that has not ended yet is no reason to give up.
+fn lasting_obstacle(residence: &Residence) -> Option<Error> {
+    residence.obstacle().filter(|cause| cause.reason() != Reason::QueueFull)
 }
 
 impl Drop for Listing {

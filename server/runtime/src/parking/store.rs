@@ -122,7 +122,7 @@ impl Store {
         }
     }
 
-    fn budget_is_used_up(&self) -> Error {
+    pub fn budget_is_used_up(&self) -> Error {
         let used = Size(self.budget.used());
         let limit = Size(self.budget.limit());
         Reason::QuotaExceeded

@@ -14,7 +14,7 @@ use tokio::time::timeout;
 
 use super::parked::Parked;
 use super::reservations::Reservation;
-use super::residence::Residence;
+use super::residence::{Claim, Residence};
 use super::room::{Asker, Need, Room, Shortage};
 use crate::scheduler::{DeviceTensor, make_room_in_quota};
 use crate::users::Share;
@@ -41,6 +41,7 @@ struct Inside {
     gate: Option<OwnedRwLockReadGuard<()>>,
     reservation: Option<Reservation>,
     long_scratch: Option<[Share; 2]>,
+    being_made: Option<Share>,
     need: Need,
 }
 
@@ -84,7 +85,8 @@ impl Visit {
         let totals = [&self.room.long_scratch, &self.residence.long_scratch];
         let long_scratch =
             (need.is_long && need.scratch > 0).then(|| totals.map(|total| total.count(need.scratch)));
-        *self.inside.lock() = Inside { gate: Some(gate), reservation, long_scratch, need };
+        let being_made = (need.tensors > 0).then(|| self.residence.being_made.count(need.tensors));
+        *self.inside.lock() = Inside { gate: Some(gate), reservation, long_scratch, being_made, need };
     }
 
     /// Enters again after [`leave`](Self::leave), with the same need.
@@ -96,6 +98,7 @@ impl Visit {
     pub fn leave(&self) {
         let mut inside = self.inside.lock();
         inside.gate = None;
+        inside.being_made = None;
         inside.reservation = None;
         if inside.long_scratch.take().is_some() {
             self.room.reservations.changed.notify_waiters();
@@ -169,7 +172,11 @@ impl Visit {
         let with_parked = need.with_parked(&self.parked_among(used));
         let was_dormant = with_parked.uncharged > 0;
         let mut found = self.look_for_room(with_parked, waited, has_tried).await;
-        self.residence.claim(matches!(found, Err(Shortage::OfScratch)).then_some(with_parked.total()));
+        self.residence.claim(match found {
+            Err(Shortage::OfScratch) => Some(Claim::Scratch(with_parked.total())),
+            Err(Shortage::ForNow) => Some(Claim::Turn),
+            _ => None,
+        });
         let lacks_quota = matches!(found, Err(Shortage::Quota));
         if lacks_quota && was_dormant && self.residence.displace_own(&self.room, true).await {
             return Attempt::Again;
@@ -195,10 +202,21 @@ impl Visit {
                 self.after_refusal(cause, may_pass).await
             }
             outcome => {
+                if found.is_ok() {
+                    self.note_admission(need, waited);
+                }
                 self.go_inside(gate, found.ok(), need);
                 Attempt::Ended(outcome)
             }
         }
+    }
+
+    fn note_admission(&self, need: Need, waited: Duration) {
+        if waited >= self.room.limits.memory_wait && self.residence.is_waiting() {
+            self.residence.begin_turn();
+        }
+        let mut history = self.residence.history.lock();
+        history.turn_scratch = history.turn_scratch.max(need.scratch);
     }
 
     /// Decides what to do once the worker has had no room for the parked tensors.
@@ -233,7 +251,7 @@ impl Visit {
             let is_entering = winner.entrance.try_lock().is_err();
             is_entering || (winner.holdings.device_bytes() > 0 && !self.room.is_idle(&winner))
         };
-        if winner.is_some_and(wants_the_room) {
+        if winner.is_some_and(wants_the_room) || self.room.is_anothers_turn_due(&self.residence) {
             return Err(Shortage::ForNow);
         }
         history.lock().gave_way_to = Default::default();
@@ -277,12 +295,12 @@ impl Visit {
         if parked.is_empty() {
             return Ok(());
         }
-        let Residence { user, scheduler, store, history, .. } = &*self.residence;
+        let Residence { user, scheduler, store, .. } = &*self.residence;
         make_room_in_quota(user, Need::default().with_parked(parked).uncharged, Some(&scheduler.link)).await;
         let _unbroken = unbroken.lock().await;
         let note_allocated = |bytes| reservation.iter_mut().for_each(|own| own.note_allocated(bytes));
         store.restore(parked, note_allocated).await?;
-        history.lock().restored = Some(Instant::now());
+        self.residence.begin_turn();
         reservation.into_iter().for_each(Reservation::note_arrived);
         Ok(())
     }
