@@ -282,6 +282,8 @@ pub struct Report {
     pub bytes_in_use: u64,
     pub tensors: u64,
     pub tensor_bytes: u64,
+    /// Whether a run is on the device that is too long for an allocation to wait for.
+    pub has_long_runs: bool,
     pub graphs: u64,
     pub cache: CacheCounters,
     pub streams: StreamCounters,

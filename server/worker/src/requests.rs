@@ -236,6 +236,7 @@ impl<B: Backend> Worker<B> {
             bytes_in_use: self.ledger.used(),
             tensors: self.tensors.count(),
             tensor_bytes: self.tensors.bytes(),
+            has_long_runs: self.streams.has_long_runs(),
             graphs: self.graphs.by_id.len() as u64,
             cache: self.cache.report(),
             streams: self.streams.counters(),

@@ -109,9 +109,12 @@ impl Leases {
         let lease = lease.clone();
         tokio::spawn(async move {
             lease.live(leases.grace()).await;
-            drop((private, listing));
+            drop(private);
             leases.tickets.lock().remove(&lease.ticket);
             leases.retire(&lease);
+            // Its cancelled commands hold tensors for a moment more, and a request must know that those are worth waiting for.
+            lease.drained().await;
+            drop(listing);
         });
     }
 

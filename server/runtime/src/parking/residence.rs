@@ -38,7 +38,7 @@ pub struct Residence {
     pub(super) entrance: tokio::sync::Mutex<()>,
     /// The scratch of its long runs that are under way.
     pub(super) long_scratch: Arc<Allowance>,
-    /// The tensors that its running commands make, which its holdings may not count yet.
+    /// The tensors that its running commands make.
     pub(super) being_made: Arc<Allowance>,
     pub(super) history: Mutex<History>,
     /// Whether it has computed anything, or begun to write over a tensor. From then on, a refusal could cost it work.

@@ -52,6 +52,8 @@ pub struct Room {
     count: AtomicU64,
     /// The scratch of the long runs that are under way.
     pub(super) long_scratch: Arc<Allowance>,
+    /// The tensors that running commands make, which their leases' holdings may not count yet.
+    pub(super) being_made: Arc<Allowance>,
     pub(super) reservations: Arc<Reservations>,
     /// This is held while leases are chosen and parked, so that the room goes to whoever made it.
     choosing: tokio::sync::Mutex<()>,
@@ -110,6 +112,7 @@ impl Room {
             residences: Mutex::default(),
             count: 0.into(),
             long_scratch: Arc::default(),
+            being_made: Arc::default(),
             reservations: Arc::default(),
             choosing: Default::default(),
         })
@@ -233,6 +236,8 @@ impl Room {
             (free + passing.saturating_sub(lasting)).min(eventually.saturating_sub(claimed.max(spared)));
         // Evicting a plan frees none of the scratch that a run is using.
         let at_once = soon.min(free + report.cache.evictable_bytes);
+        // The worker does not wait for a long run, and that of a cancelled command holds memory which the front has let go.
+        let soon = if report.has_long_runs && own_scratch == 0 { at_once } else { soon };
         Ok(Supply { mark, at_once, soon, eventually, spared })
     }
 
@@ -242,15 +247,17 @@ impl Room {
 
     pub(super) fn others(&self, asker: &Asker) -> Vec<Arc<Residence>> {
         let mut others = self.residences();
-        others.retain(|other| !asker.is(other) && other.holdings.device_bytes() > 0);
+        let is_asker = |other: &Arc<Residence>| asker.residence.is_some_and(|own| Arc::ptr_eq(own, other));
+        others.retain(|other| !is_asker(other) && other.holdings.device_bytes() > 0);
         others
     }
 
     /// Counts the tensors of other leases that could be parked, now or once their commands have ended.
     fn movable_bytes(&self, asker: &Asker) -> u64 {
-        let mut movable = self.residences();
-        movable.retain(|other| !asker.is(other) && lasting_obstacle(other).is_none());
-        movable.iter().map(|other| other.being_made.used() + other.holdings.device_bytes()).sum()
+        let own = asker.residence.map_or(0, |own| own.being_made.used());
+        let being_made = self.being_made.used().saturating_sub(own);
+        let movable = self.others(asker).into_iter().filter(|other| lasting_obstacle(other).is_none());
+        being_made + movable.map(|other| other.holdings.device_bytes()).sum::<u64>()
     }
 
     pub(super) fn is_idle(&self, residence: &Residence) -> bool {
@@ -325,12 +332,6 @@ impl Room {
         let too_small = "the server's --park-memory is too small for them, and it has no --state";
         let cause = obstacle.or_else(|| (movable >= missing).then(|| too_small.to_owned()));
         Shortage::ForGood(cause.map(|cause| format!("Other leases could not be parked, since {cause}")))
-    }
-}
-
-impl Asker<'_> {
-    fn is(&self, residence: &Arc<Residence>) -> bool {
-        self.residence.is_some_and(|own| Arc::ptr_eq(own, residence))
     }
 }
 

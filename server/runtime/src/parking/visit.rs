@@ -41,7 +41,8 @@ struct Inside {
     gate: Option<OwnedRwLockReadGuard<()>>,
     reservation: Option<Reservation>,
     long_scratch: Option<[Share; 2]>,
-    being_made: Option<Share>,
+    /// These outlast `leave`, since a command that has failed frees its results only afterwards.
+    _being_made: Option<[Share; 2]>,
     need: Need,
 }
 
@@ -85,8 +86,10 @@ impl Visit {
         let totals = [&self.room.long_scratch, &self.residence.long_scratch];
         let long_scratch =
             (need.is_long && need.scratch > 0).then(|| totals.map(|total| total.count(need.scratch)));
-        let being_made = (need.tensors > 0).then(|| self.residence.being_made.count(need.tensors));
-        *self.inside.lock() = Inside { gate: Some(gate), reservation, long_scratch, being_made, need };
+        let totals = [&self.room.being_made, &self.residence.being_made];
+        let being_made = (need.tensors > 0).then(|| totals.map(|total| total.count(need.tensors)));
+        *self.inside.lock() =
+            Inside { gate: Some(gate), reservation, long_scratch, _being_made: being_made, need };
     }
 
     /// Enters again after [`leave`](Self::leave), with the same need.
@@ -98,7 +101,6 @@ impl Visit {
     pub fn leave(&self) {
         let mut inside = self.inside.lock();
         inside.gate = None;
-        inside.being_made = None;
         inside.reservation = None;
         if inside.long_scratch.take().is_some() {
             self.room.reservations.changed.notify_waiters();
