@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import lzma
 import os
 import subprocess
 import sys
@@ -12,6 +13,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 ARCHIVE = ROOT / "gpu-kit.tar.xz"
 LIMIT_MIB = 40
+# The programs share much of their code, which only a large dictionary finds.
+COMPRESSION = [{"id": lzma.FILTER_X86}, {"id": lzma.FILTER_LZMA2, "preset": 2, "dict_size": 64 << 20}]
 
 
 def copy_executables(kit: Path, *arguments: str) -> None:
@@ -51,7 +54,7 @@ def main() -> None:
     profile = parser.parse_args().profile
     with tempfile.TemporaryDirectory() as folder:
         fill(Path(folder), profile)
-        with tarfile.open(ARCHIVE, "w:xz", preset=2) as archive:
+        with lzma.open(ARCHIVE, "wb", filters=COMPRESSION) as file, tarfile.open(mode="w", fileobj=file) as archive:
             archive.add(folder, "gpu-kit")
     size = ARCHIVE.stat().st_size / 2**20
     print(f"{ARCHIVE.name} has {size:.1f} MiB")
