@@ -18,7 +18,7 @@ struct Rewriter<'p> {
     holders: HashMap<Id, Id>,
 }
 
-/// A write that fails must leave its error in the tensor, since later pieces read that.
+/// Later pieces read the written tensors, so this suits only a replay in which a failed write leaves its error there.
 pub(crate) fn rewrite(call: Call) -> Call {
     let old = &call.program.values;
     let targets = targets(old, &call.writes);

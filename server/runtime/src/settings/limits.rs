@@ -103,7 +103,7 @@ pub struct Limits {
     /// Park a lease that is idle for this long even if no lease needs its memory, on a card that other programs use too
     #[arg(long, value_name = "TIME", value_parser = time_limit, help_heading = PARKING)]
     pub park_idle: Option<Duration>,
-    /// How long a command waits for memory that busy leases hold
+    /// How long a command waits for memory that busy leases hold, before it interrupts one or, in a new lease, fails
     #[arg(long, value_name = "TIME", default_value = "30s", value_parser = time, help_heading = PARKING)]
     pub memory_wait: Duration,
 }
