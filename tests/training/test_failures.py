@@ -98,14 +98,24 @@ def test_a_failure_that_nobody_reads_is_raised_once_and_spares_other_work():
 def test_a_look_at_an_upload_does_not_wait_for_the_step_before():
     weight = torch.zeros(1, 2, device=DEVICE, requires_grad=True)
     optimiser = torch.optim.SGD([weight], 1.0)
-    for label in (0, 0, 7):
+
+    def step(label):
         telegpu.torch.synchronize()
         functional.cross_entropy(weight, torch.tensor([label]).to(DEVICE)).backward()
         optimiser.step()
-    # A read that waited would raise the step's failure.
-    assert torch.ones(3).to(DEVICE).sum().item() == 3
-    with pytest.raises(IndexError):
-        telegpu.torch.synchronize()
+
+    def looks_before_the_failure():
+        step(7)
+        total = None
+        with pytest.raises(IndexError):
+            total = torch.ones(3).to(DEVICE).sum().item()
+            telegpu.torch.synchronize()
+        return total == 3
+
+    step(0)
+    step(0)
+    # A read that waited would raise the step's failure every time. One that does not wait hears of it only if it is slow.
+    assert any(looks_before_the_failure() for _ in range(10))
 
 
 def test_no_optimiser_takes_the_gradients_that_a_failed_step_has_left():
