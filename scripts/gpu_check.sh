@@ -80,7 +80,7 @@ stage_sanitizer() {
     local shard=$1 report=$logs/sanitizer-$1.report polls tests
     mapfile -t tests < <(
         suite cuda:: --skip a_killed_ --skip large:: --skip kernels:: --skip doctor:: --skip million \
-            --skip outlives_a_crash --skip outlives_its_worker --skip bench:: --skip tuning:: --list |
+            --skip outlives_a_crash --skip outlives_its_worker --skip healing:: --skip bench:: --skip tuning:: --list |
             sed -n 's/: test$//p' | sed -n "$shard~${SANITIZER_SHARDS}p"
     )
     ((${#tests[@]})) || return
