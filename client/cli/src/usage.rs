@@ -33,6 +33,7 @@ fn parse_moment(text: &str) -> Result<SystemTime> {
     if let Ok(ago) = humantime::parse_duration(text) {
         return Ok(SystemTime::now().checked_sub(ago).unwrap_or(UNIX_EPOCH));
     }
+    let text = text.trim_end_matches('Z');
     let omitted = match text.len() {
         7 => "-01T00:00:00",
         10 => "T00:00:00",

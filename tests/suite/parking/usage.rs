@@ -97,9 +97,10 @@ async fn periods_that_adjoin_share_no_hour_and_a_bad_one_is_refused() {
     };
     let first = hours("").remove(0);
     let within_it = first.replace(":00:00Z", ":30");
+    let with_zone = format!("{within_it}Z");
     let (its_day, _) = first.split_once('T').unwrap();
     let (its_month, _) = its_day.rsplit_once('-').unwrap();
-    for border in [&first, &within_it, its_day, its_month, "2h"] {
+    for border in [&first, &within_it, &with_zone, its_day, its_month, "2h"] {
         assert_eq!(hours(&format!("--since 2020-01-01 --until {border}")), [""; 0]);
         assert_eq!(hours(&format!("--since {border} --until 9999-12-31"))[0], first);
     }
