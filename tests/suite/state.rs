@@ -1,5 +1,7 @@
 //! What a launch does to its inputs: it writes parts of them, spares them when it fails, or uses them up.
 
+use std::time::Instant;
+
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
@@ -21,6 +23,7 @@ on_both_backends!(
     state_fails_with_a_launch_whose_input_is_known_to_have_failed,
     a_malformed_launch_fails_the_flag_and_no_other_state,
     a_cancelled_launch_spares_its_state_in_the_midst_of_its_segments,
+    a_cancelled_launch_has_written_its_state_only_if_it_succeeds,
     a_donated_tensor_makes_room_for_the_result,
     what_cannot_be_spared_or_donated_is_refused,
 );
@@ -277,6 +280,35 @@ async fn a_cancelled_launch_spares_its_state_in_the_midst_of_its_segments(backen
         assert_refused(launch.await, Reason::Cancelled, "cancelled");
         let [total, count] = trainer.state().await;
         assert!(total == count && count > 0.0, "{count} runs began, and {total} ended");
+    }
+}
+
+/// A client runs such a launch again if it hears of a failure, so a false one would have it run twice.
+async fn a_cancelled_launch_has_written_its_state_only_if_it_succeeds(backend: Backend) {
+    let server = Server::start(backend, "");
+    let gpu = server.client().await;
+    let size = if backend == Backend::Cpu { 1024 } else { 10_240 };
+    let count = gpu.upload(&filled(F32, &[], 0.0)).unwrap();
+    let builder = GraphBuilder::default();
+    let steps = builder.bound("count", &count);
+    steps.assign(steps + builder.scalar(F32, 1.0));
+    let matrix = builder.input("x", F32, [0_u64; 0]).expand(builder.ints(&[size, size]));
+    matrix.matmul(matrix).reduce_max(&[0, 1]).output("largest");
+    builder.spare_state(builder.input("flag", Bool, [0_u64; 0]));
+    let graph = gpu.build_graph(&builder).unwrap();
+    let step = || graph.launch().input("flag", new_flag(&gpu)).input("x", filled(F32, &[], 1.0));
+    step().await.unwrap();
+    let start = Instant::now();
+    step().await.unwrap();
+    let run_time = start.elapsed();
+
+    let mut successes = 2.0;
+    for delay in (0..8).map(|eighths| run_time * eighths / 8) {
+        let cancelled = step().submit().unwrap();
+        tokio::time::sleep(delay).await;
+        cancelled.cancel();
+        successes += f64::from(cancelled.await.is_ok());
+        assert_eq!(count.download().await.unwrap().to_f64_vec(), [successes], "after {delay:?}");
     }
 }
 

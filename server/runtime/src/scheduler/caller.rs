@@ -1,5 +1,9 @@
 //! On whose behalf work is sent to a device.
 
+use std::future::pending;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
 use telegpu_graph::{Error, Result, refuse};
 use tokio::sync::{Mutex, watch};
 use tokio::time::{Instant, sleep_until};
@@ -19,6 +23,7 @@ pub struct Caller {
     pub shares: Vec<(User, f64)>,
     /// This is held while a run must not be broken off.
     pub(super) unbroken: Mutex<()>,
+    is_committed: AtomicBool,
     /// A lease's command has this, since its tensors may be parked.
     visit: Option<Visit>,
 }
@@ -32,6 +37,7 @@ impl Caller {
             deadline: None,
             shares: Vec::new(),
             unbroken: Mutex::default(),
+            is_committed: false.into(),
             visit: None,
         }
     }
@@ -52,7 +58,10 @@ impl Caller {
                 Some(deadline) => drop(cancel.run_until_cancelled(Box::pin(sleep_until(deadline))).await),
                 None => cancel.cancelled().await,
             }
-            self.unbroken.lock().await
+            drop(self.unbroken.lock().await);
+            if self.is_committed.load(Relaxed) {
+                pending().await
+            }
         };
         if !cancel.is_cancelled() && !is_late() {
             tokio::select! {
@@ -68,6 +77,11 @@ impl Caller {
             );
         }
         refuse!(Cancelled, "the command was cancelled")
+    }
+
+    /// Says that the work has taken effect, so that neither a cancellation nor the deadline can withdraw it any more.
+    pub(super) fn commit(&self) {
+        self.is_committed.store(true, Relaxed);
     }
 
     /// Lifts the deadline, for work that must not be withdrawn.

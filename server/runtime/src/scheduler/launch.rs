@@ -151,6 +151,10 @@ impl Scheduler {
             turn.into_iter().for_each(Turn::give_back);
             Box::pin(self.send_segments(launch, &plan, caller, &mut sent)).await?
         };
+        // Its last run will write the state, and a failure would tell the client that the state was spared.
+        if launch.program.flag().is_some() {
+            caller.commit();
+        }
         // Reads that waited for a long run inside the worker would hold streams and arena slots that others need.
         if run_time > LONG_RUN {
             sent.wait_for_run().await?;
