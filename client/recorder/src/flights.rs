@@ -280,14 +280,18 @@ impl GraphLaunch {
 
 /// Fails if the outcome cannot be known, since a launch that did succeed must never run again.
 async fn has_succeeded(proof: &Tensor) -> Result<bool> {
-    let is_unknown = |error: &Error| error.is_lease_lost() || error.reason() == Reason::Unreachable;
-    let outcome = match proof.ready().await {
-        // The command keeps its place through an outage, so only a new question tells what became of it.
-        Err(error) if is_unknown(&error) => proof.download_range(0..0).await.map(drop),
-        outcome => outcome,
+    let is_unknown = |error: &Error| {
+        error.is_lease_lost() || matches!(error.reason(), Reason::Unreachable | Reason::ReplyLost)
     };
-    match outcome {
-        Err(error) if is_unknown(&error) => Err(error),
-        outcome => Ok(outcome.is_ok()),
+    let outcome = proof.ready().await;
+    if !outcome.as_ref().is_err_and(is_unknown) {
+        return Ok(outcome.is_ok());
+    }
+    // The command keeps its place through an outage, and may have lost only its reply, so the tensor has to tell.
+    let is_of_the_launch = |error: &Error| error.is_inherited() || error.reason() == Reason::HandleNotFound;
+    match proof.download_range(0..0).await {
+        Ok(_) => Ok(true),
+        Err(error) if is_of_the_launch(&error) && !is_unknown(&error) => Ok(false),
+        Err(error) => Err(error),
     }
 }
