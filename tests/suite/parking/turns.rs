@@ -155,34 +155,89 @@ async fn busy_leases_that_do_not_fit_together_take_long_turns() {
     assert_holds(&tensors[1], 1).await;
 }
 
+/// Records whose steps follow one another.
+#[derive(Default)]
+struct Steps(RefCell<Vec<&'static str>>);
+
+impl Steps {
+    /// Lists whose turns have followed one another. A lease that loses its turn may still end its step, which counts as none.
+    fn turns(&self) -> Vec<&'static str> {
+        let steps = self.0.borrow();
+        let stretches = steps.chunk_by(|a, b| a == b).filter(|stretch| stretch.len() >= 3);
+        let mut turns = Vec::from_iter(stretches.map(|stretch| stretch[0]));
+        turns.dedup();
+        turns
+    }
+
+    fn note(&self, user: &'static str) {
+        self.0.borrow_mut().push(user);
+        let changes = self.0.borrow().chunk_by(|a, b| a == b).count();
+        let turns = self.turns();
+        assert!(turns.len() <= 15, "somebody starves: {turns:?}");
+        assert!(changes <= 10 * (turns.len() + 3), "they thrash, with {changes} changes in {turns:?}");
+    }
+
+    fn all_have_had_turns(&self, users: &[&str]) -> bool {
+        let turns = self.turns();
+        users.iter().all(|user| turns.iter().filter(|&whose| whose == user).count() >= 3)
+    }
+}
+
+/// Gives a client for each user, which has begun its work and so waits for its turn.
+async fn at_work(lab: &Lab, users: &[&'static str]) -> Vec<(&'static str, Client)> {
+    let mut clients = Vec::new();
+    for &user in users {
+        let gpu = lab.client(user).await;
+        checked_gemm(&gpu, 1).await.unwrap();
+        clients.push((user, gpu));
+    }
+    clients
+}
+
 /// No two of them fit together. Alice lacks only scratch, which is free between her runs.
 #[tokio::test]
 async fn each_of_three_gets_whole_turns_although_one_needs_only_scratch() {
     let users = ["alice", "bob", "carol"];
     let lab = Lab::start("cpu", "--device-memory 20MiB --park-after 1m --memory-wait 500ms", &users);
-    let steps = RefCell::new(Vec::new());
-    let turns = || Vec::from_iter(steps.borrow().chunk_by(|a, b| a == b).map(|turn| (turn[0], turn.len())));
-    let has_had_turns =
-        |user| turns().iter().filter(|&&(whose, steps)| whose == user && steps >= 3).count() >= 3;
-    let mut clients = Vec::new();
-    for user in users {
-        let gpu = lab.client(user).await;
-        checked_gemm(&gpu, 1).await.unwrap();
-        clients.push((user, gpu));
-    }
+    let steps = Steps::default();
     let work = async |(user, gpu): &(&'static str, Client)| {
         let graph = gpu.build_graph(&row_sums()).unwrap();
         let x = hold(gpu, if *user == "alice" { 4 } else { 12 }, 1).await.unwrap();
-        while !users.into_iter().all(has_had_turns) {
+        while !steps.all_have_had_turns(&users) {
             x.download_range(0..1).await.unwrap();
             if *user == "alice" {
                 use_scratch(&graph, 1).await;
             }
-            steps.borrow_mut().push(*user);
-            assert!(turns().len() < 40, "somebody starves: {:?}", turns());
+            steps.note(user);
         }
     };
-    join_all(clients.iter().map(work)).await;
+    join_all(at_work(&lab, &users).await.iter().map(work)).await;
+}
+
+/// The first tensors of a step fit beside another lease, and the others do not.
+#[tokio::test]
+async fn a_lease_whose_tensors_return_one_by_one_gets_whole_turns() {
+    for users in [&["alice", "bob"][..], &["alice", "bob", "carol"]] {
+        let lab = Lab::start("cpu", "--device-memory 32MiB --park-after 1m --memory-wait 500ms", users);
+        let steps = Steps::default();
+        let work = async |(user, gpu): &(&'static str, Client)| {
+            let graph = gpu.build_graph(&row_sums()).unwrap();
+            let mut tensors = Vec::new();
+            for seed in 0..4 {
+                tensors.push(hold(gpu, 4, seed).await.unwrap());
+            }
+            while !steps.all_have_had_turns(users) {
+                for tensor in &tensors {
+                    tensor.download_range(0..1).await.unwrap();
+                }
+                use_scratch(&graph, 1).await;
+                steps.note(user);
+            }
+        };
+        let clients = at_work(&lab, users).await;
+        let outcome = tokio::time::timeout(Duration::from_secs(90), join_all(clients.iter().map(work))).await;
+        assert!(outcome.is_ok(), "somebody starves: {:?}", steps.turns());
+    }
 }
 
 #[tokio::test]

@@ -4,6 +4,7 @@
 //! the device's `room`, which parks other residences in the `store`. `turns` keeps the order among those that wait.
 //! Each tensor knows its `whereabouts`.
 
+mod line;
 mod own_limits;
 pub(crate) mod parked;
 mod reservations;

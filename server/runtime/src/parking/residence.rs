@@ -10,6 +10,7 @@ use telegpu_graph::{Error, Reason, Result, Size, TensorSpec};
 use telegpu_ipc::messages::Request;
 use tokio::sync::{OwnedRwLockWriteGuard, RwLock};
 
+use super::line::Place;
 use super::parked::Parked;
 use super::store::{Source, Store, Stored};
 use super::whereabouts::Holdings;
@@ -54,8 +55,7 @@ pub struct Residence {
 #[derive(Default)]
 pub(super) struct History {
     pub is_waiting: bool,
-    /// Since when it has waited for other leases, and for what.
-    pub claim: Option<(Instant, Claim)>,
+    pub place: Place,
     /// When its latest turn began, which is when tensors came back or a long wait ended.
     pub turn_began: Option<Instant>,
     /// The most scratch that one of its runs has needed since.
@@ -69,19 +69,18 @@ pub(super) struct History {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Claim {
-    /// It needs this much in all, which it gets once others' long runs have ended.
-    Scratch(u64),
-    /// Others' tensors have to move.
-    Turn,
-}
-
-#[derive(Clone, Copy, PartialEq)]
 pub enum Purpose {
     /// Its client will soon be back, so host memory comes first.
     ShortStay,
     /// It should outlive the server, so the disk comes first.
     LongStay,
+}
+
+impl History {
+    pub fn begin_turn(&mut self) {
+        self.turn_began = Some(Instant::now());
+        self.turn_scratch = 0;
+    }
 }
 
 impl Residence {
@@ -171,19 +170,6 @@ impl Residence {
 
     pub fn is_waiting(&self) -> bool {
         self.history.lock().is_waiting
-    }
-
-    pub(super) fn begin_turn(&self) {
-        let mut history = self.history.lock();
-        history.turn_began = Some(Instant::now());
-        history.turn_scratch = 0;
-    }
-
-    /// Takes or keeps its place in the line, or leaves the line.
-    pub(super) fn claim(&self, wanted: Option<Claim>) {
-        let claim = &mut self.history.lock().claim;
-        let since = claim.map_or_else(Instant::now, |(since, _)| since);
-        *claim = wanted.map(|wanted| (since, wanted));
     }
 
     /// Estimates how long parking would take.

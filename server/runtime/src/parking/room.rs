@@ -1,8 +1,9 @@
 //! Decides which leases leave a device, so that a request finds memory.
 //!
-//! Idle leases go first, the longest idle before the others. Of leases that all wait for memory, the smaller make way
-//! for the larger, so that one of them can go on. A busy lease is interrupted only for one that has work to lose,
-//! and only after a stay that is long beside the time of moving it. Long runs whose scratch does not fit together go in turn.
+//! Idle leases go first, the longest idle before the others. Of leases that all wait for memory, one goes on, and the
+//! others make way: the one whose turn it is, or else the largest. A busy lease is interrupted only for one that has
+//! work to lose, and only after a stay that is long beside the time of moving it. Long runs whose scratch does not fit
+//! together go in turn.
 
 use std::cmp::Reverse;
 use std::sync::atomic::AtomicU64;
@@ -273,7 +274,10 @@ impl Room {
         missing: u64,
         tensors_must_move: bool,
     ) -> Option<Arc<Residence>> {
-        let rank = |residence: &Residence| (residence.holdings.device_bytes(), Reverse(residence.number));
+        let rank = |residence: &Residence| {
+            let seniority = residence.history.lock().place.seniority();
+            (seniority.map(Reverse), residence.holdings.device_bytes(), Reverse(residence.number))
+        };
         let must_yield = |other: &Residence| {
             asker.residence.is_some_and(|own| rank(own) > rank(other))
                 && other.is_waiting()
@@ -314,7 +318,9 @@ impl Room {
             },
         };
         if let Some(winner) = asker.residence.filter(|_| has_work) {
-            victim.history.lock().gave_way_to = Arc::downgrade(winner);
+            let mut history = victim.history.lock();
+            history.gave_way_to = Arc::downgrade(winner);
+            history.place.cut_short();
         }
         // A failure is noted in the lease, and the next choice passes it over.
         drop(victim.park(gate, Purpose::ShortStay).await);

@@ -3,14 +3,15 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::residence::{Claim, Residence};
+use super::line::Claim;
+use super::residence::Residence;
 use super::room::{Asker, Room};
 
 impl Room {
     /// Lists the claims that are older than the lease's own, or all if it has none.
     fn earlier_claims(&self, own: Option<&Arc<Residence>>) -> impl Iterator<Item = (Instant, Claim)> {
-        let own = own.and_then(|own| own.history.lock().claim);
-        let claims = self.residences().into_iter().filter_map(|other| other.history.lock().claim);
+        let own = own.and_then(|own| own.history.lock().place.claim);
+        let claims = self.residences().into_iter().filter_map(|other| other.history.lock().place.claim);
         claims.filter(move |(since, _)| own.is_none_or(|(own_since, _)| *since < own_since))
     }
 
@@ -24,7 +25,7 @@ impl Room {
     /// Returns whether a lease that waits for its turn must let one go first that has waited longer. It need not while
     /// some lease cannot be parked, since that may keep the first waiting for long.
     pub(super) fn is_anothers_turn_due(&self, own: &Arc<Residence>) -> bool {
-        let is_in_line = matches!(own.history.lock().claim, Some((_, Claim::Turn)));
+        let is_in_line = own.history.lock().place.time_in_line().is_some();
         let is_due = |(since, claim): (Instant, Claim)| {
             claim == Claim::Turn && since.elapsed() >= self.limits.memory_wait
         };

@@ -12,9 +12,10 @@ use telegpu_graph::{Error, Reason, Result, Size};
 use tokio::sync::OwnedRwLockReadGuard;
 use tokio::time::timeout;
 
+use super::line::Claim;
 use super::parked::Parked;
 use super::reservations::Reservation;
-use super::residence::{Claim, Residence};
+use super::residence::Residence;
 use super::room::{Asker, Need, Room, Shortage};
 use crate::scheduler::{DeviceTensor, make_room_in_quota};
 use crate::users::Share;
@@ -174,7 +175,8 @@ impl Visit {
         let with_parked = need.with_parked(&self.parked_among(used));
         let was_dormant = with_parked.uncharged > 0;
         let mut found = self.look_for_room(with_parked, waited, has_tried).await;
-        self.residence.claim(match found {
+        let earlier_claim = self.residence.history.lock().place.claim;
+        self.residence.history.lock().place.set_claim(match found {
             Err(Shortage::OfScratch) => Some(Claim::Scratch(with_parked.total())),
             Err(Shortage::ForNow) => Some(Claim::Turn),
             _ => None,
@@ -205,7 +207,7 @@ impl Visit {
             }
             outcome => {
                 if found.is_ok() {
-                    self.note_admission(need, waited);
+                    self.note_admission(need, earlier_claim.map(|(since, _)| since));
                 }
                 self.go_inside(gate, found.ok(), need);
                 Attempt::Ended(outcome)
@@ -213,11 +215,15 @@ impl Visit {
         }
     }
 
-    fn note_admission(&self, need: Need, waited: Duration) {
-        if waited >= self.room.limits.memory_wait && self.residence.is_waiting() {
-            self.residence.begin_turn();
-        }
+    fn note_admission(&self, need: Need, in_line_since: Option<Instant>) {
         let mut history = self.residence.history.lock();
+        // A command that needs no parked tensor may get in while its lease still makes way for another.
+        let makes_way = history.gave_way_to.strong_count() > 0;
+        if !makes_way
+            && in_line_since.is_some_and(|since| history.place.admit(since, self.room.limits.memory_wait))
+        {
+            history.begin_turn();
+        }
         history.turn_scratch = history.turn_scratch.max(need.scratch);
     }
 
@@ -256,8 +262,12 @@ impl Visit {
         if winner.is_some_and(wants_the_room) || self.room.is_anothers_turn_due(&self.residence) {
             return Err(Shortage::ForNow);
         }
-        history.lock().gave_way_to = Default::default();
-        let may_interrupt = has_waited_long && !self.residence.is_newcomer();
+        if need.parked > 0 || has_waited_long {
+            history.lock().gave_way_to = Default::default();
+        }
+        let is_due =
+            history.lock().place.time_in_line().is_some_and(|time| time >= self.room.limits.memory_wait);
+        let may_interrupt = (has_waited_long || is_due) && !self.residence.is_newcomer();
         let asker = Asker { user, scheduler, residence: Some(&self.residence), may_interrupt };
         if has_tried { self.room.make(&asker, need).await } else { self.room.find(&asker, need).await }
     }
@@ -302,7 +312,7 @@ impl Visit {
         let _unbroken = unbroken.lock().await;
         let note_allocated = |bytes| reservation.iter_mut().for_each(|own| own.note_allocated(bytes));
         store.restore(parked, note_allocated).await?;
-        self.residence.begin_turn();
+        self.residence.history.lock().begin_turn();
         reservation.into_iter().for_each(Reservation::note_arrived);
         Ok(())
     }
@@ -330,7 +340,8 @@ impl<'a> Waiting<'a> {
 
 impl Drop for Waiting<'_> {
     fn drop(&mut self) {
-        self.0.history.lock().is_waiting = false;
-        self.0.claim(None);
+        let mut history = self.0.history.lock();
+        history.is_waiting = false;
+        history.place.set_claim(None);
     }
 }
