@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use rustix::process::Signal;
-use telegpu_client::DType::F32;
+use telegpu_client::DType::{Bool, F32};
 use telegpu_client::{Client, GraphBuilder, Reason, Transport};
 
 use super::{FLOATS_PER_MIB, Site, add_one_in_place, assert_holds, hold, pattern, plus, telegpud};
@@ -14,7 +14,7 @@ use crate::support::lab::{add_user, administer};
 use crate::support::process::signal;
 use crate::support::raw::{self, ADDER, RawLease};
 use crate::support::{
-    Backend, Frozen, adder, assert_refused, counting, eventually, on_both_backends, scalar,
+    Backend, Frozen, adder, assert_refused, counting, eventually, filled, on_both_backends, scalar,
 };
 
 on_both_backends!(
@@ -187,6 +187,25 @@ async fn a_command_that_does_not_end_in_time_costs_only_what_it_writes() {
     assert_refused(endless.await, Reason::Cancelled, "--drain-time");
     assert_refused(x.download().await, Reason::Cancelled, "--drain-time");
     assert_holds(&kept, 1).await;
+}
+
+#[tokio::test]
+async fn a_read_behind_a_launch_that_does_not_end_in_time_gets_its_values() {
+    let mut site = Site::start(Backend::Cpu, "--drain-time 300ms", &["alice"]);
+    let gpu = site.client("alice").await;
+    let count = gpu.upload(&scalar(0.0)).unwrap();
+    let builder = GraphBuilder::default();
+    let steps = builder.bound("count", &count);
+    steps.assign(steps.min(builder.scalar(F32, 6.0)) + builder.scalar(F32, 1.0));
+    builder.spare_state(builder.input("flag", Bool, [0_u64; 0]));
+    let flag = gpu.upload(&filled(Bool, &[], 0.0)).unwrap();
+    let launch = gpu.build_graph(&builder).unwrap().launch().input("flag", &flag);
+    let endless = launch.repeat(u32::MAX).submit().unwrap();
+    let read = count.start_download().unwrap();
+    eventually("it runs", async || site.device("alice").await.cache.unwrap().replays > 10).await;
+    site.restart("").await;
+    assert_refused(endless.await, Reason::Cancelled, "--drain-time");
+    assert_eq!(read.await.unwrap(), scalar(7.0));
 }
 
 #[tokio::test]

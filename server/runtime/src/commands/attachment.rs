@@ -257,7 +257,8 @@ impl CommandSink {
             Err(refusal) => return respond_at_once(Err(refusal)),
         };
         let charge = lease.backlog.charge(job.host_bytes);
-        let cancel = lease.cancel.child_token();
+        let parent = if let Work::Launch(..) = job.work { &lease.cancel_launches } else { &lease.cancel };
+        let cancel = parent.child_token();
         let transfer =
             if let Work::Transfer(open) = &mut job.work { Some(open.numbered(sequence)) } else { None };
         stream.add_running(sequence, Running { cancel: Some(cancel.clone()), transfer, fingerprint });

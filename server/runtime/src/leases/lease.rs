@@ -53,6 +53,8 @@ pub struct Lease {
     pub(crate) transfer_calls: watch::Sender<TransferCalls>,
     /// The parent of every command's cancellation token, so that ending the lease cancels them all.
     pub(crate) cancel: CancellationToken,
+    /// The parent of the tokens of the stream's launches, which a stop cancels first.
+    pub(crate) cancel_launches: CancellationToken,
     pub(crate) life: Life,
 }
 
@@ -86,6 +88,7 @@ impl Lease {
     ) -> Self {
         let key = key_of(&terms.id).to_owned();
         let stated_reply_bytes = Some(terms.request.max_reply_bytes).filter(|&bytes| bytes > 0);
+        let cancel = CancellationToken::new();
         Self {
             ticket: format!("{:032x}", rand::random::<u128>()),
             regions: Mutex::default(),
@@ -105,7 +108,8 @@ impl Lease {
             stream: Mutex::new(CommandStream::new(&limits, &user)),
             handles: Mutex::new(Handles::new(limits.max_handles.get(), &user)),
             transfer_calls: watch::Sender::default(),
-            cancel: CancellationToken::new(),
+            cancel_launches: cancel.child_token(),
+            cancel,
             life: Life::default(),
             max_reply_bytes: stated_reply_bytes.unwrap_or(u64::MAX).min(limits.max_message),
             limits,
@@ -194,7 +198,7 @@ impl Lease {
     pub(crate) fn fail(&self, place: &Place, written: &[Handle], cause: Error) -> Error {
         self.notice_lost_worker();
         let cause = self.end_if_damaged(cause);
-        let is_cut_short = cause.reason() == Reason::Cancelled && self.cancel.is_cancelled();
+        let is_cut_short = cause.reason() == Reason::Cancelled && self.cancel_launches.is_cancelled();
         let cause = if is_cut_short { Reason::Cancelled.error(CUT_SHORT) } else { cause };
         self.handles.lock().record_failure(place, written, &cause);
         self.ending().unwrap_or(cause)

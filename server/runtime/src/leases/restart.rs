@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use telegpu_graph::{Error, Reason, Result, printable, refuse};
 use tokio::sync::Semaphore;
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::hibernation::Occasion;
 use super::registry::Entry;
@@ -19,6 +19,8 @@ use crate::users::User;
 
 /// If the time runs out, few leases are then half written, and the others whole.
 const LEASES_AT_ONCE: usize = 4;
+/// Reads and uploads may only have been waiting behind the launches that a stop cancels, and get this long to end.
+const TIME_FOR_COPIES: Duration = Duration::from_secs(5);
 const PAUSE: Duration = Duration::from_millis(10);
 
 impl Leases {
@@ -80,7 +82,7 @@ impl Leases {
         Ok(())
     }
 
-    /// Takes no more commands, and puts every lease into the state folder. Commands that are still running at
+    /// Takes no more commands, and puts every lease into the state folder. Launches that are still running at
     /// `work_ends` are cancelled.
     pub async fn save_all(self: &Arc<Self>, work_ends: Instant) {
         self.is_stopping.store(true, SeqCst);
@@ -159,15 +161,20 @@ impl Leases {
 impl Lease {
     async fn finish_work(&self, deadline: Instant) {
         self.stream.lock().freeze();
-        let is_quiet = async {
-            self.drained().await;
-            while !self.handles.lock().memory.are_clear(true) {
-                sleep(PAUSE).await;
-            }
-        };
-        if timeout_at(deadline, is_quiet).await.is_err() {
+        if timeout_at(deadline, self.quiet()).await.is_ok() {
+            return;
+        }
+        self.cancel_launches.cancel();
+        if timeout(TIME_FOR_COPIES, self.quiet()).await.is_err() {
             self.cancel.cancel();
             self.drained().await;
+        }
+    }
+
+    async fn quiet(&self) {
+        self.drained().await;
+        while !self.handles.lock().memory.are_clear(true) {
+            sleep(PAUSE).await;
         }
     }
 }
