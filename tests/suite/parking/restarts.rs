@@ -196,7 +196,10 @@ async fn a_read_behind_a_launch_that_does_not_end_in_time_gets_its_values() {
     let count = gpu.upload(&scalar(0.0)).unwrap();
     let builder = GraphBuilder::default();
     let steps = builder.bound("count", &count);
-    steps.assign(steps.min(builder.scalar(F32, 6.0)) + builder.scalar(F32, 1.0));
+    // A run of many segments takes a while to end, during which the read still waits.
+    let padded = (0..3000).fold(steps, |value, _| value.abs());
+    steps.assign(padded.max(builder.scalar(F32, 7.0)));
+    builder.no_fuse(true);
     builder.spare_state(builder.input("flag", Bool, [0_u64; 0]));
     let flag = gpu.upload(&filled(Bool, &[], 0.0)).unwrap();
     let launch = gpu.build_graph(&builder).unwrap().launch().input("flag", &flag);
