@@ -240,6 +240,24 @@ async fn a_lease_whose_tensors_return_one_by_one_gets_whole_turns() {
     }
 }
 
+/// Its tensors would otherwise return without a reservation, and take memory that another lease's command counts on.
+#[tokio::test]
+async fn a_launch_that_can_never_fit_takes_no_memory_out_of_turn() {
+    let lab = Lab::start("cpu", "--device-memory 16MiB --park-after 0s --memory-wait 1h", &["alice", "bob"]);
+    let bob = lab.client("bob").await;
+    let his = hold(&bob, 10, 2).await.unwrap();
+    let alice = lab.client("alice").await;
+    let hers = hold(&alice, 10, 1).await.unwrap();
+    let builder = GraphBuilder::default();
+    let x = builder.input("x", F32, ["n"]);
+    (x + x).output("y");
+    let refusal = bob.build_graph(&builder).unwrap().launch().input("x", &his).await;
+    // The error is about the result, so the tensor has come back, and only in the room that was made for it.
+    assert_refused(refusal, Reason::OutOfMemory, "result needs 10.0 MiB");
+    assert_holds(&his, 2).await;
+    assert_holds(&hers, 1).await;
+}
+
 #[tokio::test]
 async fn a_private_workers_request_that_can_never_fit_fails_without_a_wait() {
     let flags = "--device-memory 16MiB --park-after 1h --memory-wait 1h";

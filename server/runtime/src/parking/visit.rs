@@ -175,16 +175,23 @@ impl Visit {
         let with_parked = need.with_parked(&self.parked_among(used));
         let was_dormant = with_parked.uncharged > 0;
         let mut found = self.look_for_room(with_parked, waited, has_tried).await;
-        let earlier_claim = self.residence.history.lock().place.claim;
-        self.residence.history.lock().place.set_claim(match found {
-            Err(Shortage::OfScratch) => Some(Claim::Scratch(with_parked.total())),
-            Err(Shortage::ForNow) => Some(Claim::Turn),
-            _ => None,
-        });
         let lacks_quota = matches!(found, Err(Shortage::Quota));
         if lacks_quota && was_dormant && self.residence.displace_own(&self.room, true).await {
             return Attempt::Again;
         }
+        // The worker refuses such a command only once its tensors are back, and those must not take what others count on.
+        let is_hopeless =
+            matches!(found, Err(Shortage::Quota | Shortage::ForGood(_))) && !self.could_ever_fit(with_parked);
+        let wanted = if is_hopeless { Need { tensors: 0, scratch: 0, ..with_parked } } else { with_parked };
+        if is_hopeless && wanted.parked > 0 {
+            found = self.look_for_room(wanted, waited, has_tried).await;
+        }
+        let earlier_claim = self.residence.history.lock().place.claim;
+        self.residence.history.lock().place.set_claim(match found {
+            Err(Shortage::OfScratch) => Some(Claim::Scratch(wanted.total())),
+            Err(Shortage::ForNow) => Some(Claim::Turn),
+            _ => None,
+        });
         let spares_values = self.has_stake && with_parked.parked > 0 && (was_dormant || !lacks_quota);
         match &found {
             Err(_) if spares_values && self.could_ever_fit(with_parked) => return Attempt::Later,
@@ -206,6 +213,8 @@ impl Visit {
                 self.after_refusal(cause, may_pass).await
             }
             outcome => {
+                // A refused command holds no scratch, so nobody must wait for that.
+                let need = if is_hopeless { Need::default() } else { need };
                 if found.is_ok() {
                     self.note_admission(need, earlier_claim.map(|(since, _)| since));
                 }
