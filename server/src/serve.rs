@@ -38,7 +38,7 @@ pub struct Serve {
     /// How long work may go on after SIGTERM
     #[arg(long, value_name = "TIME", default_value = "25s", value_parser = values::time)]
     drain_time: Duration,
-    /// How long a stop may take after that, to write the leases to the state folder
+    /// How long a stop may take after that, to finish the leases' queues and write the leases to the state folder
     #[arg(long, value_name = "TIME", default_value = "10m", value_parser = values::time, help_heading = PARKING)]
     save_time: Duration,
     #[command(flatten)]

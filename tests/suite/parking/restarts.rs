@@ -190,6 +190,27 @@ async fn a_command_that_does_not_end_in_time_costs_only_what_it_writes() {
 }
 
 #[tokio::test]
+async fn a_queue_that_outlasts_the_drain_time_is_worked_off() {
+    const LAUNCHES: u32 = 40;
+    let mut site = Site::start(Backend::Cpu, "--drain-time 0s", &["alice"]);
+    let gpu = site.client("alice").await;
+    let x = gpu.upload(&filled(F32, &[FLOATS_PER_MIB], 0.0)).unwrap();
+    let graph = gpu.build_graph(&adder()).unwrap();
+    let add =
+        |times| graph.launch().input("x", &x).input("step", scalar(1.0)).output("sum", &x).repeat(times);
+    add(1).await.unwrap();
+    let start = std::time::Instant::now();
+    add(100).await.unwrap();
+    // The queue takes about 8 s, which is more than a stop waits for one launch.
+    let times = (100.0 * 0.2 / start.elapsed().as_secs_f64()).ceil() as u32;
+    let queue = Vec::from_iter((0..LAUNCHES).map(|_| add(times).submit().unwrap()));
+    site.wait_for_usage("alice", "the server has the queue", |usage| usage.queued_commands > 1).await;
+    site.restart("").await;
+    join_all(queue).await.into_iter().for_each(|outcome| drop(outcome.unwrap()));
+    assert_eq!(x.download_range(0..1).await.unwrap().to_f64_vec(), [f64::from(101 + LAUNCHES * times)]);
+}
+
+#[tokio::test]
 async fn a_read_behind_a_launch_that_does_not_end_in_time_gets_its_values() {
     let mut site = Site::start(Backend::Cpu, "--drain-time 300ms", &["alice"]);
     let gpu = site.client("alice").await;

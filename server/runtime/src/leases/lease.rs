@@ -27,8 +27,7 @@ use crate::settings::Limits;
 use crate::state::key_of;
 use crate::users::{Share, User};
 
-const CUT_SHORT: &str =
-    "the command was cancelled, since the server stopped and it did not end in time (--drain-time)";
+const CUT_SHORT: &str = "the command was cancelled, since the server stopped and it did not end in time (--drain-time, --save-time)";
 
 pub struct Lease {
     pub(crate) terms: Terms,

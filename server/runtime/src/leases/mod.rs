@@ -10,6 +10,7 @@ mod backlog;
 mod claim;
 mod dormant;
 pub(crate) mod fingerprint;
+mod finishing;
 pub(crate) mod handles;
 pub(crate) mod hazards;
 pub(crate) mod hibernation;

@@ -7,20 +7,19 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use telegpu_graph::{Error, Reason, Result, printable, refuse};
 use tokio::sync::Semaphore;
-use tokio::time::{Instant, sleep, timeout, timeout_at};
+use tokio::time::{Instant, sleep};
 
+use super::Leases;
+use super::finishing::WorkTime;
 use super::hibernation::Occasion;
 use super::registry::Entry;
 use super::snapshot::Snapshot;
-use super::{Lease, Leases};
 use crate::parking::Purpose;
 use crate::state::{Found, key_of};
 use crate::users::User;
 
 /// If the time runs out, few leases are then half written, and the others whole.
 const LEASES_AT_ONCE: usize = 4;
-/// Reads and uploads may only have been waiting behind the launches that a stop cancels, and get this long to end.
-const TIME_FOR_COPIES: Duration = Duration::from_secs(5);
 const PAUSE: Duration = Duration::from_millis(10);
 
 impl Leases {
@@ -82,9 +81,9 @@ impl Leases {
         Ok(())
     }
 
-    /// Takes no more commands, and puts every lease into the state folder. Launches that are still running at
-    /// `work_ends` are cancelled.
-    pub async fn save_all(self: &Arc<Self>, work_ends: Instant) {
+    /// Takes no more commands, lets those end that it has taken, and puts every lease into the state folder.
+    pub async fn save_all(self: &Arc<Self>, work_ends: Instant, overtime: Duration) {
+        let time = WorkTime { ends: work_ends, overtime };
         self.is_stopping.store(true, SeqCst);
         let turns = Semaphore::new(LEASES_AT_ONCE);
         let mut tried = foldhash::HashSet::default();
@@ -97,7 +96,7 @@ impl Leases {
                 return;
             }
             let saves = entries.iter().map(async |entry| {
-                if let Err(cause) = self.save(entry, work_ends, &turns).await {
+                if let Err(cause) = self.save(entry, time, &turns).await {
                     self.give_up(entry, &cause.to_string()).await;
                 }
             });
@@ -105,7 +104,7 @@ impl Leases {
         }
     }
 
-    async fn save(self: &Arc<Self>, entry: &Entry, work_ends: Instant, turns: &Semaphore) -> Result<()> {
+    async fn save(self: &Arc<Self>, entry: &Entry, time: WorkTime, turns: &Semaphore) -> Result<()> {
         let lease = match entry {
             Entry::Awake(lease) => lease,
             Entry::Dormant(dormant) => {
@@ -113,7 +112,7 @@ impl Leases {
                 return dormant.save().await;
             }
         };
-        lease.finish_work(work_ends).await;
+        lease.finish_work(time).await;
         let _turn = turns.acquire().await;
         while lease.ending().is_none() {
             if lease.has_kernel_variables() {
@@ -154,27 +153,6 @@ impl Leases {
             if let Some(folder) = &self.parking.store.folder {
                 folder.note_loss(key_of(entry.id()), &what_happened);
             }
-        }
-    }
-}
-
-impl Lease {
-    async fn finish_work(&self, deadline: Instant) {
-        self.stream.lock().freeze();
-        if timeout_at(deadline, self.quiet()).await.is_ok() {
-            return;
-        }
-        self.cancel_launches.cancel();
-        if timeout(TIME_FOR_COPIES, self.quiet()).await.is_err() {
-            self.cancel.cancel();
-            self.drained().await;
-        }
-    }
-
-    async fn quiet(&self) {
-        self.drained().await;
-        while !self.handles.lock().memory.are_clear(true) {
-            sleep(PAUSE).await;
         }
     }
 }

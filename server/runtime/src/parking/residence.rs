@@ -172,6 +172,11 @@ impl Residence {
         self.history.lock().is_waiting
     }
 
+    /// Unlike other waits for memory, this one ends by itself.
+    pub fn waits_for_other_leases(&self) -> bool {
+        self.history.lock().place.claim.is_some()
+    }
+
     /// Estimates how long parking would take.
     pub(super) fn moving_time(&self) -> Duration {
         Duration::from_secs_f64(self.holdings.device_bytes() as f64 / MOVING_RATE)
