@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 #[derive(Default)]
-pub(super) struct Place {
+pub(super) struct PlaceInLine {
     /// Since when it has waited for other leases, and for what.
     pub claim: Option<(Instant, Claim)>,
     standing: Option<Standing>,
@@ -37,7 +37,7 @@ enum Stage {
     CutShort,
 }
 
-impl Place {
+impl PlaceInLine {
     fn standing(&self) -> Option<Standing> {
         self.standing.filter(|standing| standing.reached.elapsed() < standing.length)
     }

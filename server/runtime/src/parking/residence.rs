@@ -10,7 +10,7 @@ use telegpu_graph::{Error, Reason, Result, Size, TensorSpec};
 use telegpu_ipc::messages::Request;
 use tokio::sync::{OwnedRwLockWriteGuard, RwLock};
 
-use super::line::Place;
+use super::line::PlaceInLine;
 use super::parked::Parked;
 use super::store::{Source, Store, Stored};
 use super::whereabouts::Holdings;
@@ -55,7 +55,7 @@ pub struct Residence {
 #[derive(Default)]
 pub(super) struct History {
     pub is_waiting: bool,
-    pub place: Place,
+    pub place: PlaceInLine,
     /// When its latest turn began, which is when tensors came back or a long wait ended.
     pub turn_began: Option<Instant>,
     /// The most scratch that one of its runs has needed since.
