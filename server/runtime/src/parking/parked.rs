@@ -1,6 +1,6 @@
 //! The values of a tensor that is off the device.
 
-use std::ops::{Deref, DerefMut, Range};
+use std::ops::{Deref, Range};
 use std::sync::Arc;
 
 use memmap2::{Advice, MmapMut};
@@ -42,6 +42,12 @@ pub enum Piece {
     Large(MmapMut),
 }
 
+/// Memory for a piece that has not been touched yet, so that the thread which fills it pays for its pages.
+pub struct BlankPiece {
+    memory: Piece,
+    length: usize,
+}
+
 /// Cuts a tensor's bytes into pieces. An empty tensor is one empty piece.
 pub fn pieces(bytes: u64) -> impl Iterator<Item = Range<u64>> {
     (0..bytes.max(1)).step_by(PIECE_BYTES as usize).map(move |start| start..bytes.min(start + PIECE_BYTES))
@@ -73,15 +79,26 @@ impl Parked {
     }
 }
 
-impl Piece {
+impl BlankPiece {
     pub fn new(length: usize) -> std::io::Result<Self> {
         if length < HUGE_PAGE_BYTES {
-            return Ok(Self::Small(vec![0; length]));
+            return Ok(Self { memory: Piece::Small(Vec::with_capacity(length)), length });
         }
         let memory = MmapMut::map_anon(length)?;
         // A kernel without huge pages refuses the advice, and is only slower.
         drop(memory.advise(Advice::HugePage));
-        Ok(Self::Large(memory))
+        Ok(Self { memory: Piece::Large(memory), length })
+    }
+
+    pub fn fill(mut self, write: impl FnOnce(&mut [u8]) -> Result<()>) -> Result<Piece> {
+        match &mut self.memory {
+            Piece::Small(bytes) => {
+                bytes.resize(self.length, 0);
+                write(bytes)?;
+            }
+            Piece::Large(bytes) => write(bytes)?,
+        }
+        Ok(self.memory)
     }
 }
 
@@ -89,15 +106,6 @@ impl Deref for Piece {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        match self {
-            Piece::Small(bytes) => bytes,
-            Piece::Large(bytes) => bytes,
-        }
-    }
-}
-
-impl DerefMut for Piece {
-    fn deref_mut(&mut self) -> &mut [u8] {
         match self {
             Piece::Small(bytes) => bytes,
             Piece::Large(bytes) => bytes,

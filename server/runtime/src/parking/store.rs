@@ -9,7 +9,7 @@ use telegpu_ipc::cores;
 use tokio::sync::Semaphore;
 use tokio::task::spawn_blocking;
 
-use super::parked::{Extent, InMemory, Parked, Piece, pieces};
+use super::parked::{BlankPiece, Extent, InMemory, Parked, pieces};
 use crate::scheduler::{DeviceTensor, chunks};
 use crate::settings::CHUNK_BYTES;
 use crate::state::{StateFolder, TensorWriter};
@@ -87,14 +87,13 @@ impl Store {
         let sizes = Vec::from_iter(tensors.iter().map(|tensor| tensor.spec.bytes()));
         let shares = self.shares_of_budget(&sizes)?;
         let sizes = &sizes[..shares.len()];
+        let mut blanks = self.blank_pieces(sizes).await?.into_iter();
         let copy = |index: usize, range: Range<u64>| {
             let tensor = tensors[index].clone();
+            let blank = blanks.next();
             move || {
-                let mut piece = Piece::new((range.end - range.start) as usize).map_err(no_host_memory)?;
-                for (offset, length) in chunks(range.clone()) {
-                    tensor.read_blocking(offset, &mut piece[(offset - range.start) as usize..][..length])?;
-                }
-                Ok(piece)
+                let blank = blank.ok_or_else(|| Error::internal("a piece has no memory"))?;
+                blank.fill(|bytes| read_piece(&tensor, range, bytes))
             }
         };
         let copied = by_pieces(&self.memory_threads, sizes, copy).await?;
@@ -104,6 +103,14 @@ impl Store {
             Ok(Arc::new(Parked::Memory(InMemory { pieces: pieces?, shares: [share, of_user] })))
         });
         Ok(stored.collect())
+    }
+
+    /// Maps the memory for all pieces before any is filled, since each new mapping stalls the threads that fault in pages.
+    async fn blank_pieces(&self, sizes: &[u64]) -> Result<Vec<BlankPiece>> {
+        let ranges = Vec::from_iter(sizes.iter().flat_map(|&bytes| pieces(bytes)));
+        let blank =
+            |range: Range<u64>| BlankPiece::new((range.end - range.start) as usize).map_err(no_host_memory);
+        on_a_thread(&self.memory_threads, move || ranges.into_iter().map(blank).collect()).await
     }
 
     fn shares_of_budget(&self, sizes: &[u64]) -> Result<Vec<Share>> {
@@ -184,6 +191,13 @@ impl Store {
     }
 }
 
+fn read_piece(tensor: &DeviceTensor, range: Range<u64>, bytes: &mut [u8]) -> Result<()> {
+    let start = range.start;
+    chunks(range).try_for_each(|(offset, length)| {
+        tensor.read_blocking(offset, &mut bytes[(offset - start) as usize..][..length])
+    })
+}
+
 fn write_piece(writer: &TensorWriter, start: u64, source: &Source, range: Range<u64>) -> Result<u32> {
     let mut checksum = crc32fast::Hasher::new();
     let bytes = range.end - range.start;
@@ -200,7 +214,7 @@ fn write_piece(writer: &TensorWriter, start: u64, source: &Source, range: Range<
 async fn by_pieces<T, F>(
     threads: &Arc<Semaphore>,
     sizes: &[u64],
-    work_for: impl Fn(usize, Range<u64>) -> F,
+    mut work_for: impl FnMut(usize, Range<u64>) -> F,
 ) -> Result<Vec<Result<Vec<T>>>>
 where
     T: Send + 'static,
