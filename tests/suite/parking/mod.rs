@@ -3,6 +3,7 @@
 mod crashes;
 mod floods;
 mod lapsed;
+mod outgrowing;
 mod pressure;
 mod restarts;
 mod turns;

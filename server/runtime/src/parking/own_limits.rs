@@ -1,7 +1,7 @@
-//! Lets tensors come back although their own user's other tensors are in the way.
+//! Keeps a lease small enough to come back whole, and lets tensors come back although their own user's others are in the way.
 //!
-//! That happens only to a lease that has been dormant, since its user may have filled their quota meanwhile, and the
-//! quota or the device may have shrunk.
+//! The latter happens only to a lease that has been dormant, since its user may have filled their quota meanwhile,
+//! and the quota or the device may have shrunk.
 
 use std::sync::Arc;
 
@@ -14,6 +14,15 @@ impl Residence {
     /// Returns the most that the lease could ever have on its device.
     pub(super) fn largest_size(&self) -> u64 {
         self.scheduler.total_bytes().min(self.user.memory_quota().unwrap_or(u64::MAX))
+    }
+
+    fn size(&self) -> u64 {
+        self.holdings.device_bytes() + self.holdings.parked_bytes()
+    }
+
+    /// Returns whether the lease fits as a whole now, and would not with so many more bytes.
+    pub(super) fn may_outgrow(&self, bytes: u64) -> bool {
+        self.largest_size().checked_sub(self.size()).is_some_and(|spare| bytes > spare)
     }
 
     /// Moves some of the user's own tensors out of the way, and returns whether that has made any room.
@@ -34,8 +43,7 @@ impl Residence {
 
     /// Parks the lease itself if it cannot fit as a whole, so that each of its tensors can still be used.
     async fn displace_itself(&self) -> bool {
-        let size = self.holdings.device_bytes() + self.holdings.parked_bytes();
-        size > self.largest_size() && self.set_aside().await
+        self.size() > self.largest_size() && self.set_aside().await
     }
 
     async fn set_aside(&self) -> bool {

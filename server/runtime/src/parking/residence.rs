@@ -137,7 +137,7 @@ impl Residence {
         tensor
     }
 
-    fn tensors(&self) -> Vec<Arc<DeviceTensor>> {
+    pub(super) fn tensors(&self) -> Vec<Arc<DeviceTensor>> {
         self.tensors.lock().iter().filter_map(Weak::upgrade).collect()
     }
 

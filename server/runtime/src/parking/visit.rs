@@ -71,7 +71,7 @@ impl Visit {
             None => self.residence.gate.clone().read_owned().await,
         };
         let is_listed = u64::from(self.residence.number > 0);
-        if self.parked_among(used).is_empty()
+        if self.to_restore(used, need).is_empty()
             && !self.room.may_be_short(&self.residence.scheduler, need, is_listed)
         {
             let reservation = (need.total() > 0).then(|| self.room.reservations.reserve(need.total()));
@@ -132,12 +132,15 @@ impl Visit {
             .map(|(_, words)| words.clone())
     }
 
-    fn parked_among(&self, used: &Used) -> Vec<(Arc<DeviceTensor>, Arc<Parked>)> {
+    fn to_restore(&self, used: &Used, need: Need) -> Vec<(Arc<DeviceTensor>, Arc<Parked>)> {
         if !self.residence.holdings.has_absent_tensors() {
             return Vec::new();
         }
+        // With all tensors back, the worker refuses what it would refuse a lease that had never been parked.
+        let all =
+            if self.residence.may_outgrow(need.tensors) { self.residence.tensors() } else { Vec::new() };
         let mut seen = HashSet::default();
-        let distinct = used.iter().copied().flatten().filter(|tensor| seen.insert(tensor.id));
+        let distinct = used.iter().copied().flatten().chain(&all).filter(|tensor| seen.insert(tensor.id));
         distinct.filter_map(|tensor| Some((tensor.clone(), tensor.parked()?))).collect()
     }
 
@@ -172,7 +175,7 @@ impl Visit {
         has_tried: bool,
         unbroken: &tokio::sync::Mutex<()>,
     ) -> Attempt {
-        let with_parked = need.with_parked(&self.parked_among(used));
+        let with_parked = need.with_parked(&self.to_restore(used, need));
         let was_dormant = with_parked.uncharged > 0;
         let mut found = self.look_for_room(with_parked, waited, has_tried).await;
         let lacks_quota = matches!(found, Err(Shortage::Quota));
@@ -200,7 +203,7 @@ impl Visit {
             _ => {}
         }
         let gate = self.residence.gate.clone().read_owned().await;
-        let parked = self.parked_among(used);
+        let parked = self.to_restore(used, need);
         if need.with_parked(&parked).parked > with_parked.parked {
             return Attempt::Again;
         }
@@ -210,7 +213,7 @@ impl Visit {
                 let is_crowded_out = lacks_quota && was_dormant && self.could_ever_fit(with_parked);
                 let may_pass = (found.is_ok() || is_crowded_out) && waited < self.room.limits.memory_wait;
                 drop((gate, found));
-                self.after_refusal(cause, may_pass).await
+                self.after_refusal(cause, with_parked, may_pass).await
             }
             outcome => {
                 // A refused command holds no scratch, so nobody must wait for that.
@@ -237,11 +240,20 @@ impl Visit {
     }
 
     /// Decides what to do once the worker has had no room for the parked tensors.
-    async fn after_refusal(&self, cause: Error, may_pass: bool) -> Attempt {
+    async fn after_refusal(&self, cause: Error, need: Need, may_pass: bool) -> Attempt {
         let residence = &self.residence;
         let lacks_quota = cause.reason() == Reason::QuotaExceeded;
         if residence.displace_own(&self.room, lacks_quota).await {
             return Attempt::Again;
+        }
+        // A quota can be raised while a write waits, but a device grows only through a restart, which would cancel it.
+        let device_bytes = residence.scheduler.total_bytes();
+        if need.parked > device_bytes {
+            return Attempt::Ended(Err(Reason::OutOfMemory.error(format!(
+                "the command's tensors take {} together, and the device now has {} in all; work in smaller pieces",
+                Size(need.parked),
+                Size(device_bytes)
+            ))));
         }
         if self.has_stake && !self.has_warned.swap(true, Relaxed) {
             let user = &residence.user.name;

@@ -1,0 +1,47 @@
+//! A lease whose tensors do not fit together could not use them in one command.
+
+use telegpu_client::DType::F32;
+use telegpu_client::{GraphBuilder, Reason};
+
+use super::{Site, assert_holds, hold};
+use crate::support::{Backend, assert_refused, on_both_backends};
+
+on_both_backends!(a_lease_does_not_outgrow_the_device_while_it_is_parked);
+
+async fn a_lease_does_not_outgrow_the_device_while_it_is_parked(backend: Backend) {
+    let site = Site::start(backend, "--device-memory 64MiB --park-idle 1s", &["alice"]);
+    let gpu = site.client("alice").await;
+    let first = hold(&gpu, 40, 1).await.unwrap();
+    site.wait_for_lease("alice", "it is parked", |lease| lease.parked_bytes > 0).await;
+    let small = hold(&gpu, 4, 2).await.unwrap();
+    assert!(site.leases("alice").await[0].parked_bytes >= first.spec().bytes());
+    assert_refused(hold(&gpu, 40, 3).await, Reason::OutOfMemory, "40.0 MiB");
+    assert_holds(&first, 1).await;
+    assert_holds(&small, 2).await;
+}
+
+#[tokio::test]
+async fn a_lease_that_was_saved_does_not_outgrow_its_quota() {
+    let mut site = Site::start(Backend::Cpu, "", &["alice --memory 16MiB"]);
+    let gpu = site.client("alice").await;
+    let first = hold(&gpu, 10, 1).await.unwrap();
+    site.restart("").await;
+    assert_refused(hold(&gpu, 10, 2).await, Reason::QuotaExceeded, "10.0 MiB");
+    assert_holds(&first, 1).await;
+}
+
+#[tokio::test]
+async fn a_write_whose_tensors_no_longer_fit_the_device_together_fails_and_the_lease_goes_on() {
+    let mut site = Site::start(Backend::Cpu, "", &["alice"]);
+    let gpu = site.client("alice").await;
+    let builder = GraphBuilder::default();
+    let total = builder.input("total", F32, ["n"]);
+    total.assign(total + builder.input("step", F32, ["n"]));
+    let graph = gpu.build_graph(&builder).unwrap();
+    let total = hold(&gpu, 5, 1).await.unwrap();
+    let step = hold(&gpu, 5, 2).await.unwrap();
+    site.restart("--device-memory 8MiB").await;
+    let write = graph.launch().input("total", &total).input("step", &step);
+    assert_refused(write.await, Reason::OutOfMemory, "take 10.0 MiB together");
+    assert_holds(&step, 2).await;
+}
