@@ -181,6 +181,7 @@ impl<B: Backend> Worker<B> {
             sizes.extend(plan.loaded.scratch_sizes());
         }
         let mut buffers = self.allocate(&sizes, || match specs.as_slice() {
+            [] => "running the graph".to_owned(),
             [output] => format!("computing a {output} result"),
             outputs => format!("computing {} results", outputs.len()),
         })?;
