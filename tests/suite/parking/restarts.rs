@@ -176,7 +176,7 @@ async fn the_folder_is_private_has_a_version_and_serves_one_server() {
 
 #[tokio::test]
 async fn a_command_that_does_not_end_in_time_costs_only_what_it_writes() {
-    let mut site = Site::start(Backend::Cpu, "--drain-time 300ms", &["alice"]);
+    let mut site = Site::start(Backend::Cpu, "--drain-time 300ms --max-operation-time 5s", &["alice"]);
     let gpu = site.client("alice").await;
     let kept = hold(&gpu, 1, 1).await.unwrap();
     let x = gpu.upload(&counting(4, 0)).unwrap();
@@ -187,12 +187,21 @@ async fn a_command_that_does_not_end_in_time_costs_only_what_it_writes() {
     assert_refused(endless.await, Reason::Cancelled, "--drain-time");
     assert_refused(x.download().await, Reason::Cancelled, "--drain-time");
     assert_holds(&kept, 1).await;
+    assert!(site.log().contains("the stop cancels commands"));
 }
 
 #[tokio::test]
 async fn a_queue_that_outlasts_the_drain_time_is_worked_off() {
-    const LAUNCHES: u32 = 40;
-    let mut site = Site::start(Backend::Cpu, "--drain-time 0s", &["alice"]);
+    work_through_a_restart("--drain-time 0s --max-operation-time 5s", 40).await;
+}
+
+#[tokio::test]
+async fn a_launch_within_the_operation_time_outlasts_the_drain_time() {
+    work_through_a_restart("--drain-time 0s", 1).await;
+}
+
+async fn work_through_a_restart(flags: &str, launches: u32) {
+    let mut site = Site::start(Backend::Cpu, flags, &["alice"]);
     let gpu = site.client("alice").await;
     let x = gpu.upload(&filled(F32, &[FLOATS_PER_MIB], 0.0)).unwrap();
     let graph = gpu.build_graph(&adder()).unwrap();
@@ -201,18 +210,21 @@ async fn a_queue_that_outlasts_the_drain_time_is_worked_off() {
     add(1).await.unwrap();
     let start = std::time::Instant::now();
     add(100).await.unwrap();
-    // The queue takes about 8 s, which is more than a stop waits for one launch.
-    let times = (100.0 * 0.2 / start.elapsed().as_secs_f64()).ceil() as u32;
-    let queue = Vec::from_iter((0..LAUNCHES).map(|_| add(times).submit().unwrap()));
-    site.wait_for_usage("alice", "the server has the queue", |usage| usage.queued_commands > 1).await;
+    // The queue takes about 8 s, which is more than the least time that a stop waits for one launch.
+    let times = (100.0 * 8.0 / f64::from(launches) / start.elapsed().as_secs_f64()).ceil() as u32;
+    let queue = Vec::from_iter((0..launches).map(|_| add(times).submit().unwrap()));
+    site.wait_for_usage("alice", "the server has the queue", |usage| {
+        usage.queued_commands >= launches.min(2).into()
+    })
+    .await;
     site.restart("").await;
     join_all(queue).await.into_iter().for_each(|outcome| drop(outcome.unwrap()));
-    assert_eq!(x.download_range(0..1).await.unwrap().to_f64_vec(), [f64::from(101 + LAUNCHES * times)]);
+    assert_eq!(x.download_range(0..1).await.unwrap().to_f64_vec(), [f64::from(101 + launches * times)]);
 }
 
 #[tokio::test]
 async fn a_read_behind_a_launch_that_does_not_end_in_time_gets_its_values() {
-    let mut site = Site::start(Backend::Cpu, "--drain-time 300ms", &["alice"]);
+    let mut site = Site::start(Backend::Cpu, "--drain-time 300ms --max-operation-time 5s", &["alice"]);
     let gpu = site.client("alice").await;
     let count = gpu.upload(&scalar(0.0)).unwrap();
     let builder = GraphBuilder::default();

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep, timeout, timeout_at};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::Lease;
 
@@ -25,6 +25,11 @@ impl Lease {
         if self.works_off_its_queue(time).await {
             return;
         }
+        tracing::warn!(
+            user = self.user.name,
+            lease = self.terms.number,
+            "the stop cancels commands that did not end in time, which may cost the tensors that they write"
+        );
         self.cancel_launches.cancel();
         if timeout(TIME_FOR_COPIES, self.quiet()).await.is_err() {
             self.cancel.cancel();
@@ -33,12 +38,17 @@ impl Lease {
     }
 
     async fn works_off_its_queue(&self, time: WorkTime) -> bool {
-        let patience = time.ends.saturating_duration_since(Instant::now()).max(LEAST_PATIENCE);
+        let drain_left = time.ends.saturating_duration_since(Instant::now());
+        // A queue whose first run is as long as the server allows is not stuck.
+        let patience = drain_left.max(self.limits.max_operation_time).max(LEAST_PATIENCE);
         let last_moment = time.ends + time.overtime;
         let queued = || self.stream.lock().running.len();
         loop {
             let queued_before = queued();
-            if timeout_at(last_moment.min(Instant::now() + patience), self.quiet()).await.is_ok() {
+            if timeout(patience.min(last_moment.saturating_duration_since(Instant::now())), self.quiet())
+                .await
+                .is_ok()
+            {
                 return true;
             }
             let gets_on = queued() < queued_before || self.residence.waits_for_other_leases();

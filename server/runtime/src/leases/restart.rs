@@ -47,9 +47,9 @@ impl Leases {
 
     fn load_one(self: &Arc<Self>, found: &Found, users: &[User]) -> Result<()> {
         let Some(path) = &found.record else {
-            tracing::warn!("the lease {} was not saved when the server ended, so it is lost", found.key);
             let cause =
                 found.cause_of_loss().unwrap_or_else(|| "the server ended without saving it".to_owned());
+            tracing::warn!("the lease {} is lost: {}", found.key, printable(&cause));
             return Err(Reason::LeaseExpired.error(cause));
         };
         let name = printable(&path.to_string_lossy());
