@@ -46,8 +46,9 @@ def read(logs: list[Path]) -> Parts:
 
 
 def row(name: str, runs: list[Figure]) -> str:
-    # Of an even number of runs, a miss is preferred, so that the page never flatters.
-    runs = sorted(runs, key=Figure.leading_number)
+    # Of two middle runs, the page gets a miss or else the worse one, so that it never flatters. `max` keeps the first of equals.
+    is_less_better = not runs[0].target.startswith("≥")
+    runs = sorted(runs, key=Figure.leading_number, reverse=is_less_better)
     median = max(runs[(len(runs) - 1) // 2 : len(runs) // 2 + 1], key=lambda figure: figure.is_missed)
     verdict = "**missed:** " if median.is_missed else ""
     return f"| {name} | {median.target} | {verdict}{median.measured} | {len(runs)} |\n"
