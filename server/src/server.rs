@@ -107,10 +107,10 @@ impl Server {
         let _ = timeout_at(start + time, self.leases_are_quiet()).await;
     }
 
-    /// Puts every lease into the state folder. It may take `limit` beyond `work_ends`, and a long queue of commands may use half of that.
+    /// Puts every lease into the state folder. It may take `limit` beyond `work_ends`, and the commands under way may use half of that.
     pub async fn save_leases(&self, work_ends: Instant, limit: Duration) {
         self.front.supervisor.draining.cancel();
-        let saving = self.front.leases.save_all(work_ends, limit / 2);
+        let saving = self.front.leases.save_all(work_ends + limit / 2);
         if timeout_at(work_ends.max(Instant::now()) + limit, saving).await.is_err() {
             self.front.leases.give_up_unsaved(&format!("that took more than {limit:?} (--save-time)")).await;
         }

@@ -31,6 +31,28 @@ async fn a_lease_that_was_saved_does_not_outgrow_its_quota() {
 }
 
 #[tokio::test]
+async fn a_lease_that_is_too_large_grows_only_by_what_one_command_can_make() {
+    let trial = async |(flag, reason)| {
+        let mut site = Site::start(Backend::Cpu, "", &["alice"]);
+        let gpu = site.client("alice").await;
+        let old = [hold(&gpu, 5, 0).await.unwrap(), hold(&gpu, 5, 1).await.unwrap()];
+        site.restart(&format!("{flag} 8MiB")).await;
+        let new = hold(&gpu, 6, 2).await.unwrap();
+        // This read parks the new tensor, so the device alone would have room for the next.
+        assert_holds(&old[0], 0).await;
+        assert_refused(hold(&gpu, 3, 3).await, reason, "the lease holds 16.0 MiB already");
+        assert_holds(&new, 2).await;
+        drop(new);
+        assert_holds(&hold(&gpu, 1, 3).await.unwrap(), 3).await;
+        assert_holds(&old[1], 1).await;
+    };
+    tokio::join!(
+        trial(("--device-memory", Reason::OutOfMemory)),
+        trial(("--max-user-memory", Reason::QuotaExceeded))
+    );
+}
+
+#[tokio::test]
 async fn a_write_whose_tensors_no_longer_fit_the_device_together_fails_and_the_lease_goes_on() {
     let mut site = Site::start(Backend::Cpu, "", &["alice"]);
     let gpu = site.client("alice").await;
@@ -43,5 +65,6 @@ async fn a_write_whose_tensors_no_longer_fit_the_device_together_fails_and_the_l
     site.restart("--device-memory 8MiB").await;
     let write = graph.launch().input("total", &total).input("step", &step);
     assert_refused(write.await, Reason::OutOfMemory, "take 10.0 MiB together");
+    assert_refused(total.download().await, Reason::OutOfMemory, "now holds this error");
     assert_holds(&step, 2).await;
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use rustix::process::Signal;
 use telegpu_client::DType::{Bool, F32};
-use telegpu_client::{Client, GraphBuilder, Reason, Transport};
+use telegpu_client::{Client, Graph, GraphBuilder, Reason, Tensor, Transport};
 
 use super::{FLOATS_PER_MIB, Site, add_one_in_place, assert_holds, hold, pattern, plus, telegpud};
 use crate::support::lab::{add_user, administer};
@@ -169,6 +169,8 @@ async fn the_folder_is_private_has_a_version_and_serves_one_server() {
     assert!(refusal().contains("another server is using it"));
     std::fs::write(site.folder.path().join("state/version"), "2\n").unwrap();
     assert!(refusal().contains("upgrade telegpud"));
+    std::fs::write(site.folder.path().join("state/version"), "").unwrap();
+    assert!(refusal().contains("version is damaged"));
     site.stop(Signal::TERM).await;
     assert_eq!(site.state_files("lease").len(), 1);
     assert_private(&site.folder.path().join("state"));
@@ -176,7 +178,7 @@ async fn the_folder_is_private_has_a_version_and_serves_one_server() {
 
 #[tokio::test]
 async fn a_command_that_does_not_end_in_time_costs_only_what_it_writes() {
-    let mut site = Site::start(Backend::Cpu, "--drain-time 300ms --max-operation-time 5s", &["alice"]);
+    let mut site = Site::start(Backend::Cpu, "--drain-time 300ms --save-time 12s", &["alice"]);
     let gpu = site.client("alice").await;
     let kept = hold(&gpu, 1, 1).await.unwrap();
     let x = gpu.upload(&counting(4, 0)).unwrap();
@@ -187,44 +189,62 @@ async fn a_command_that_does_not_end_in_time_costs_only_what_it_writes() {
     assert_refused(endless.await, Reason::Cancelled, "--drain-time");
     assert_refused(x.download().await, Reason::Cancelled, "--drain-time");
     assert_holds(&kept, 1).await;
+    assert!(site.log().contains("the stop waits up to"));
     assert!(site.log().contains("the stop cancels commands"));
 }
 
 #[tokio::test]
 async fn a_queue_that_outlasts_the_drain_time_is_worked_off() {
-    work_through_a_restart("--drain-time 0s --max-operation-time 5s", 40).await;
+    work_through_a_restart(&["alice"], 40).await;
 }
 
 #[tokio::test]
-async fn a_launch_within_the_operation_time_outlasts_the_drain_time() {
-    work_through_a_restart("--drain-time 0s", 1).await;
+async fn a_launch_that_outlasts_the_drain_time_is_finished() {
+    work_through_a_restart(&["alice"], 1).await;
 }
 
-async fn work_through_a_restart(flags: &str, launches: u32) {
-    let mut site = Site::start(Backend::Cpu, flags, &["alice"]);
-    let gpu = site.client("alice").await;
-    let x = gpu.upload(&filled(F32, &[FLOATS_PER_MIB], 0.0)).unwrap();
-    let graph = gpu.build_graph(&adder()).unwrap();
-    let add =
-        |times| graph.launch().input("x", &x).input("step", scalar(1.0)).output("sum", &x).repeat(times);
-    add(1).await.unwrap();
-    let start = std::time::Instant::now();
-    add(100).await.unwrap();
-    // The queue takes about 8 s, which is more than the least time that a stop waits for one launch.
-    let times = (100.0 * 8.0 / f64::from(launches) / start.elapsed().as_secs_f64()).ceil() as u32;
-    let queue = Vec::from_iter((0..launches).map(|_| add(times).submit().unwrap()));
-    site.wait_for_usage("alice", "the server has the queue", |usage| {
-        usage.queued_commands >= launches.min(2).into()
-    })
-    .await;
+#[tokio::test]
+async fn short_launches_that_wait_for_each_other_are_finished() {
+    work_through_a_restart(&["alice", "bob", "carol", "dave"], 1).await;
+}
+
+/// The work of all users together takes about 8 s, which is more than one operation may take.
+async fn work_through_a_restart(users: &[&str], launches: u32) {
+    let mut site = Site::start(Backend::Cpu, "--drain-time 0s --max-operation-time 5s", users);
+    let add = |graph: &Graph, x: &Tensor, times| {
+        graph.launch().input("x", x).input("step", scalar(1.0)).output("sum", x).repeat(times)
+    };
+    let mut leases = Vec::new();
+    let mut seconds = 0.0;
+    for user in users {
+        let gpu = site.client(user).await;
+        let x = gpu.upload(&filled(F32, &[FLOATS_PER_MIB], 0.0)).unwrap();
+        let graph = gpu.build_graph(&adder()).unwrap();
+        add(&graph, &x, 1).await.unwrap();
+        let start = std::time::Instant::now();
+        add(&graph, &x, 100).await.unwrap();
+        seconds += start.elapsed().as_secs_f64();
+        leases.push((graph, x));
+    }
+    let times = (100.0 * 8.0 / f64::from(launches) / seconds).ceil() as u32;
+    let mut queue = Vec::new();
+    for (user, (graph, x)) in users.iter().zip(&leases) {
+        queue.extend((0..launches).map(|_| add(graph, x, times).submit().unwrap()));
+        site.wait_for_usage(user, "the server has the queue", |usage| {
+            usage.queued_commands >= launches.min(2).into()
+        })
+        .await;
+    }
     site.restart("").await;
     join_all(queue).await.into_iter().for_each(|outcome| drop(outcome.unwrap()));
-    assert_eq!(x.download_range(0..1).await.unwrap().to_f64_vec(), [f64::from(101 + launches * times)]);
+    for (_, x) in leases {
+        assert_eq!(x.download_range(0..1).await.unwrap().to_f64_vec(), [f64::from(101 + launches * times)]);
+    }
 }
 
 #[tokio::test]
 async fn a_read_behind_a_launch_that_does_not_end_in_time_gets_its_values() {
-    let mut site = Site::start(Backend::Cpu, "--drain-time 300ms --max-operation-time 5s", &["alice"]);
+    let mut site = Site::start(Backend::Cpu, "--drain-time 300ms --save-time 12s", &["alice"]);
     let gpu = site.client("alice").await;
     let count = gpu.upload(&scalar(0.0)).unwrap();
     let builder = GraphBuilder::default();

@@ -2,60 +2,44 @@
 
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep, timeout_at};
 
 use super::Lease;
 
-/// However short the drain is, a queue does not count as stuck before this.
-const LEAST_PATIENCE: Duration = Duration::from_secs(5);
+/// After this time, the log says which lease holds up the stop.
+const TIME_TO_NOTICE: Duration = Duration::from_secs(2);
 /// Reads and uploads may only have been waiting behind the launches that a stop cancels, and get this long to end.
 const TIME_FOR_COPIES: Duration = Duration::from_secs(5);
 const PAUSE: Duration = Duration::from_millis(10);
 
-#[derive(Clone, Copy)]
-pub(super) struct WorkTime {
-    pub ends: Instant,
-    /// A queue that keeps getting shorter may take this much longer.
-    pub overtime: Duration,
-}
-
 impl Lease {
-    pub(super) async fn finish_work(&self, time: WorkTime) {
+    /// Nothing is cancelled before `deadline`, since a long launch on a shared device cannot be told from one that never ends.
+    pub(super) async fn finish_work(&self, deadline: Instant) {
         self.stream.lock().freeze();
-        if self.works_off_its_queue(time).await {
+        if self.is_quiet_by(deadline.min(Instant::now() + TIME_TO_NOTICE)).await {
+            return;
+        }
+        let user = &self.user.name;
+        let lease = self.terms.number;
+        let time_left = deadline.saturating_duration_since(Instant::now());
+        tracing::info!(user, lease, "the stop waits up to {time_left:.0?} more for a lease's commands");
+        if self.is_quiet_by(deadline).await {
             return;
         }
         tracing::warn!(
-            user = self.user.name,
-            lease = self.terms.number,
+            user,
+            lease,
             "the stop cancels commands that did not end in time, which may cost the tensors that they write"
         );
         self.cancel_launches.cancel();
-        if timeout(TIME_FOR_COPIES, self.quiet()).await.is_err() {
+        if !self.is_quiet_by(Instant::now() + TIME_FOR_COPIES).await {
             self.cancel.cancel();
             self.drained().await;
         }
     }
 
-    async fn works_off_its_queue(&self, time: WorkTime) -> bool {
-        let drain_left = time.ends.saturating_duration_since(Instant::now());
-        // A queue whose first run is as long as the server allows is not stuck.
-        let patience = drain_left.max(self.limits.max_operation_time).max(LEAST_PATIENCE);
-        let last_moment = time.ends + time.overtime;
-        let queued = || self.stream.lock().running.len();
-        loop {
-            let queued_before = queued();
-            if timeout(patience.min(last_moment.saturating_duration_since(Instant::now())), self.quiet())
-                .await
-                .is_ok()
-            {
-                return true;
-            }
-            let gets_on = queued() < queued_before || self.residence.waits_for_other_leases();
-            if !gets_on || Instant::now() >= last_moment {
-                return false;
-            }
-        }
+    async fn is_quiet_by(&self, deadline: Instant) -> bool {
+        timeout_at(deadline, self.quiet()).await.is_ok()
     }
 
     async fn quiet(&self) {

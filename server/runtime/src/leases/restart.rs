@@ -10,7 +10,6 @@ use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep};
 
 use super::Leases;
-use super::finishing::WorkTime;
 use super::hibernation::Occasion;
 use super::registry::Entry;
 use super::snapshot::Snapshot;
@@ -81,9 +80,8 @@ impl Leases {
         Ok(())
     }
 
-    /// Takes no more commands, lets those end that it has taken, and puts every lease into the state folder.
-    pub async fn save_all(self: &Arc<Self>, work_ends: Instant, overtime: Duration) {
-        let time = WorkTime { ends: work_ends, overtime };
+    /// Takes no more commands, lets those that it has taken run until `work_ends`, and puts every lease into the state folder.
+    pub async fn save_all(self: &Arc<Self>, work_ends: Instant) {
         self.is_stopping.store(true, SeqCst);
         let turns = Semaphore::new(LEASES_AT_ONCE);
         let mut tried = foldhash::HashSet::default();
@@ -96,7 +94,7 @@ impl Leases {
                 return;
             }
             let saves = entries.iter().map(async |entry| {
-                if let Err(cause) = self.save(entry, time, &turns).await {
+                if let Err(cause) = self.save(entry, work_ends, &turns).await {
                     self.give_up(entry, &cause.to_string()).await;
                 }
             });
@@ -104,7 +102,7 @@ impl Leases {
         }
     }
 
-    async fn save(self: &Arc<Self>, entry: &Entry, time: WorkTime, turns: &Semaphore) -> Result<()> {
+    async fn save(self: &Arc<Self>, entry: &Entry, work_ends: Instant, turns: &Semaphore) -> Result<()> {
         let lease = match entry {
             Entry::Awake(lease) => lease,
             Entry::Dormant(dormant) => {
@@ -112,7 +110,7 @@ impl Leases {
                 return dormant.save().await;
             }
         };
-        lease.finish_work(time).await;
+        lease.finish_work(work_ends).await;
         let _turn = turns.acquire().await;
         while lease.ending().is_none() {
             if lease.has_kernel_variables() {

@@ -5,6 +5,7 @@
 
 use std::sync::Arc;
 
+use telegpu_graph::{Reason, Result, Size};
 use tokio::time::timeout;
 
 use super::residence::{Purpose, Residence};
@@ -23,6 +24,33 @@ impl Residence {
     /// Returns whether the lease fits as a whole now, and would not with so many more bytes.
     pub(super) fn may_outgrow(&self, bytes: u64) -> bool {
         self.largest_size().checked_sub(self.size()).is_some_and(|spare| bytes > spare)
+    }
+
+    /// A lease that is too large already may grow by what one command can make, since even a write may need an upload or a
+    /// temporary tensor. The worker cannot enforce this, because it never sees such a lease whole.
+    pub(super) fn check_growth(&self, bytes: u64) -> Result<()> {
+        let size = self.size();
+        let largest = self.largest_size();
+        let mut history = self.history.lock();
+        if size <= largest || self.holdings.parked_bytes() == 0 {
+            history.least_oversize = None;
+            return Ok(());
+        }
+        let least = history.least_oversize.map_or(size, |earlier| earlier.min(size));
+        history.least_oversize = Some(least);
+        if (size - least).saturating_add(bytes) <= largest {
+            return Ok(());
+        }
+        let (reason, limit) = match largest < self.scheduler.total_bytes() {
+            true => (Reason::QuotaExceeded, "your quota"),
+            false => (Reason::OutOfMemory, "the device"),
+        };
+        Err(reason.error(format!(
+            "the command needs {}, and the lease holds {} already, where {limit} now has {} in all; free some tensors",
+            Size(bytes),
+            Size(size),
+            Size(largest)
+        )))
     }
 
     /// Moves some of the user's own tensors out of the way, and returns whether that has made any room.

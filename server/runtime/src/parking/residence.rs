@@ -66,6 +66,8 @@ pub(super) struct History {
     pub obstacle: Option<(Instant, Error)>,
     /// When a command last found no room, with words for its error.
     pub shortage: Option<(Instant, String)>,
+    /// The least size that the lease has had since it became too large for its device or its quota.
+    pub least_oversize: Option<u64>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -170,11 +172,6 @@ impl Residence {
 
     pub fn is_waiting(&self) -> bool {
         self.history.lock().is_waiting
-    }
-
-    /// Unlike other waits for memory, this one ends by itself.
-    pub fn waits_for_other_leases(&self) -> bool {
-        self.history.lock().place.claim.is_some()
     }
 
     /// Estimates how long parking would take.

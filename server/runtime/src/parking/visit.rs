@@ -65,6 +65,9 @@ impl Visit {
     /// Waits until the tensors are on the device, and `need` has been looked for. If there can be no room for that,
     /// it succeeds all the same, and the worker gives the error. `unbroken` is held while this must not be dropped.
     pub async fn enter(&self, used: &Used<'_>, need: Need, unbroken: &tokio::sync::Mutex<()>) -> Result<()> {
+        if need.tensors > 0 && !self.has_stake {
+            self.residence.check_growth(need.tensors)?;
+        }
         let earlier = std::mem::take(&mut *self.inside.lock()).gate;
         let gate = match earlier {
             Some(gate) => gate,
@@ -249,8 +252,12 @@ impl Visit {
         // A quota can be raised while a write waits, but a device grows only through a restart, which would cancel it.
         let device_bytes = residence.scheduler.total_bytes();
         if need.parked > device_bytes {
+            let remedy = match self.has_stake {
+                true => "what it would have written now holds this error. Use fewer tensors in one command",
+                false => "use fewer tensors in one command",
+            };
             return Attempt::Ended(Err(Reason::OutOfMemory.error(format!(
-                "the command's tensors take {} together, and the device now has {} in all; work in smaller pieces",
+                "the command's tensors take {} together, and the device now has {} in all; {remedy}",
                 Size(need.parked),
                 Size(device_bytes)
             ))));

@@ -85,8 +85,12 @@ impl StateFolder {
         let path = root.join("version");
         match fs::read_to_string(&path) {
             Ok(version) if version.trim() == VERSION => Ok(true),
-            Ok(_) => bail!(
+            Ok(version) if version.trim().parse::<u32>().is_ok() => bail!(
                 "{} does not say {VERSION}, which is the version that this release reads; upgrade telegpud",
+                path.display()
+            ),
+            Ok(_) => bail!(
+                "{} is damaged, since it holds no number; write {VERSION} to it, unless a later release has used the folder",
                 path.display()
             ),
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(false),
