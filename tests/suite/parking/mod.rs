@@ -6,6 +6,7 @@ mod lapsed;
 mod outgrowing;
 mod pressure;
 mod restarts;
+mod siblings;
 mod turns;
 mod usage;
 
@@ -14,6 +15,7 @@ use std::ops::Deref;
 use std::path::PathBuf;
 use std::process::{Command, ExitStatus};
 
+use futures_util::future::try_join_all;
 use rustix::process::Signal;
 use telegpu_client::diagnostics::LeaseUsage;
 use telegpu_client::{Client, Graph, HostTensor, Result, Tensor};
@@ -37,6 +39,11 @@ async fn hold(gpu: &Client, mebibytes: u64, seed: u64) -> Result<Tensor> {
     tensor.ready().await.map(|()| tensor)
 }
 
+/// Each tensor has its index for a seed.
+async fn hold_several(gpu: &Client, mebibytes: u64, count: u64) -> Vec<Tensor> {
+    try_join_all((0..count).map(|seed| hold(gpu, mebibytes, seed))).await.unwrap()
+}
+
 /// A failed comparison must not print millions of values.
 async fn assert_holds(tensor: &Tensor, seed: u64) {
     assert!(
@@ -47,6 +54,12 @@ async fn assert_holds(tensor: &Tensor, seed: u64) {
 
 async fn add_one_in_place(graph: &Graph, x: &Tensor) {
     graph.launch().input("x", x).input("step", scalar(1.0)).output("sum", x).await.unwrap();
+}
+
+/// Uploads the step by a command of its own, as Python's `x += 1` does. A refusal of that would cost `x` its values.
+async fn add_uploaded_one(gpu: &Client, graph: &Graph, x: &Tensor) {
+    let step = gpu.upload(&scalar(1.0)).unwrap();
+    graph.launch().input("x", x).input("step", &step).output("sum", x).await.unwrap();
 }
 
 fn plus(values: &HostTensor, amount: u64) -> HostTensor {

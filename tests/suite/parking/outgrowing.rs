@@ -3,10 +3,13 @@
 use telegpu_client::DType::F32;
 use telegpu_client::{GraphBuilder, Reason};
 
-use super::{Site, assert_holds, hold};
-use crate::support::{Backend, assert_refused, on_both_backends};
+use super::{FLOATS_PER_MIB, Site, add_uploaded_one, assert_holds, hold, hold_several, pattern, plus};
+use crate::support::{Backend, adder, assert_refused, on_both_backends};
 
-on_both_backends!(a_lease_does_not_outgrow_the_device_while_it_is_parked);
+on_both_backends!(
+    a_lease_does_not_outgrow_the_device_while_it_is_parked,
+    a_lease_that_is_too_large_makes_room_for_new_tensors
+);
 
 async fn a_lease_does_not_outgrow_the_device_while_it_is_parked(backend: Backend) {
     let site = Site::start(backend, "--device-memory 64MiB --park-idle 1s", &["alice"]);
@@ -28,6 +31,31 @@ async fn a_lease_that_was_saved_does_not_outgrow_its_quota() {
     site.restart("").await;
     assert_refused(hold(&gpu, 10, 2).await, Reason::QuotaExceeded, "10.0 MiB");
     assert_holds(&first, 1).await;
+}
+
+async fn a_lease_that_is_too_large_makes_room_for_new_tensors(backend: Backend) {
+    let trial = async |flag| {
+        let mut site = Site::start(backend, "", &["alice"]);
+        let gpu = site.client("alice").await;
+        let graph = gpu.build_graph(&adder()).unwrap();
+        let mut tensors = hold_several(&gpu, 2, 12).await;
+        site.restart(&format!("{flag} 16MiB")).await;
+        // Eight tensors leave no room for the next step, or for the next replacement.
+        for (seed, x) in (0..).zip(&tensors) {
+            assert_holds(x, seed).await;
+            add_uploaded_one(&gpu, &graph, x).await;
+        }
+        for (seed, x) in (0..).zip(&tensors) {
+            assert!(x.download().await.unwrap() == plus(&pattern(2 * FLOATS_PER_MIB, seed), 1));
+        }
+        for (seed, x) in (20..).zip(&mut tensors) {
+            *x = hold(&gpu, 2, seed).await.unwrap();
+        }
+        for (seed, x) in (20..).zip(&tensors) {
+            assert_holds(x, seed).await;
+        }
+    };
+    tokio::join!(trial("--device-memory"), trial("--max-user-memory"));
 }
 
 #[tokio::test]

@@ -22,7 +22,13 @@ impl Lease {
         let user = &self.user.name;
         let lease = self.terms.number;
         let time_left = deadline.saturating_duration_since(Instant::now());
-        tracing::info!(user, lease, "the stop waits up to {time_left:.0?} more for a lease's commands");
+        let cause =
+            if self.residence.is_waiting() { ", which wait for memory or a larger quota" } else { "" };
+        tracing::info!(
+            user,
+            lease,
+            "the stop waits up to {time_left:.0?} more for a lease's commands{cause}"
+        );
         if self.is_quiet_by(deadline).await {
             return;
         }

@@ -2,7 +2,7 @@
 //!
 //! A lease has a `residence` on its device, and each of its commands is a `visit` there. A visit that needs memory asks
 //! the device's `room`, which parks other residences in the `store`. `turns` keeps the order among those that wait.
-//! Each tensor knows its `whereabouts`.
+//! `siblings` and `own_limits` make room among a user's own tensors. Each tensor knows its `whereabouts`.
 
 mod line;
 mod own_limits;
@@ -12,6 +12,7 @@ mod residence;
 mod restoring;
 mod room;
 mod rooms;
+mod siblings;
 mod store;
 mod turns;
 mod visit;
@@ -21,5 +22,6 @@ pub use reservations::Reservation;
 pub(crate) use residence::{Purpose, Residence};
 pub use room::{Need, Room};
 pub use rooms::Parking;
+pub(crate) use siblings::Siblings;
 pub(crate) use store::{Source, Store};
 pub(crate) use visit::{Used, Visit};

@@ -1,15 +1,11 @@
-//! Keeps a lease small enough to come back whole, and lets tensors come back although their own user's others are in the way.
+//! Keeps a lease small enough to come back whole, and lets one work that is too large for that already.
 //!
-//! The latter happens only to a lease that has been dormant, since its user may have filled their quota meanwhile,
-//! and the quota or the device may have shrunk.
-
-use std::sync::Arc;
+//! The latter happens only if the quota or the device has shrunk.
 
 use telegpu_graph::{Reason, Result, Size};
-use tokio::time::timeout;
 
 use super::residence::{Purpose, Residence};
-use super::room::{Room, TIME_TO_INTERRUPT};
+use super::room::lasting_obstacle;
 
 impl Residence {
     /// Returns the most that the lease could ever have on its device.
@@ -17,8 +13,13 @@ impl Residence {
         self.scheduler.total_bytes().min(self.user.memory_quota().unwrap_or(u64::MAX))
     }
 
-    fn size(&self) -> u64 {
+    pub(super) fn size(&self) -> u64 {
         self.holdings.device_bytes() + self.holdings.parked_bytes()
+    }
+
+    /// A lease with nothing parked only seems too large, since its size counts the tensors that the worker has refused.
+    pub(super) fn is_too_large(&self) -> bool {
+        self.holdings.parked_bytes() > 0 && self.size() > self.largest_size()
     }
 
     /// Returns whether the lease fits as a whole now, and would not with so many more bytes.
@@ -32,7 +33,7 @@ impl Residence {
         let size = self.size();
         let largest = self.largest_size();
         let mut history = self.history.lock();
-        if size <= largest || self.holdings.parked_bytes() == 0 {
+        if !self.is_too_large() {
             history.least_oversize = None;
             return Ok(());
         }
@@ -53,33 +54,14 @@ impl Residence {
         )))
     }
 
-    /// Moves some of the user's own tensors out of the way, and returns whether that has made any room.
-    pub(super) async fn displace_own(self: &Arc<Self>, room: &Room, lacks_quota: bool) -> bool {
-        (lacks_quota && self.displace_a_sibling(room).await) || self.displace_itself().await
-    }
-
-    /// Takes one of the user's other idle leases on this device out of their quota.
-    async fn displace_a_sibling(self: &Arc<Self>, room: &Room) -> bool {
-        let is_sibling = |other: &Arc<Residence>| other.user == self.user && !Arc::ptr_eq(other, self);
-        for sibling in room.residences().into_iter().filter(is_sibling) {
-            if room.is_idle(&sibling) && sibling.set_aside().await {
-                return true;
-            }
+    /// Parks the lease if it cannot fit as a whole, so that each of its tensors can still be used, and new ones made.
+    /// Returns whether that has made any room. It waits for the lease's running commands.
+    pub(super) async fn displace_itself(&self) -> bool {
+        if !self.is_too_large() {
+            return false;
         }
-        false
-    }
-
-    /// Parks the lease itself if it cannot fit as a whole, so that each of its tensors can still be used.
-    async fn displace_itself(&self) -> bool {
-        self.size() > self.largest_size() && self.set_aside().await
-    }
-
-    async fn set_aside(&self) -> bool {
-        if self.holdings.device_bytes() > 0
-            && self.obstacle().is_none()
-            && let Ok(gate) = timeout(TIME_TO_INTERRUPT, self.close_gate()).await
-        {
-            drop(self.park(gate, Purpose::ShortStay).await);
+        if self.holdings.device_bytes() > 0 && lasting_obstacle(self).is_none() {
+            drop(self.park(self.close_gate().await, Purpose::ShortStay).await);
         }
         self.waive_charges()
     }

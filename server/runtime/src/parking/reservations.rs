@@ -27,6 +27,8 @@ pub struct Reservation {
     bytes: u64,
     arriving: u64,
     wakes_waiters: bool,
+    /// The same request's part of its user's quota, if leases take turns at that.
+    in_quota: Option<Box<Reservation>>,
 }
 
 impl Reservations {
@@ -45,7 +47,7 @@ impl Reservations {
 
     pub fn reserve(self: &Arc<Self>, bytes: u64) -> Reservation {
         self.granted.fetch_add(bytes, SeqCst);
-        Reservation { all: self.clone(), bytes, arriving: 0, wakes_waiters: false }
+        Reservation { all: self.clone(), bytes, arriving: 0, wakes_waiters: false, in_quota: None }
     }
 
     /// Reserves the bytes, if they fit into `supply` beside all that has been reserved since the mark.
@@ -55,11 +57,16 @@ impl Reservations {
             (bytes <= supply.saturating_sub(others)).then(|| granted.wrapping_add(bytes))
         };
         self.granted.fetch_update(SeqCst, SeqCst, grant).ok()?;
-        Some(Reservation { all: self.clone(), bytes, arriving: 0, wakes_waiters: true })
+        Some(Reservation { all: self.clone(), bytes, arriving: 0, wakes_waiters: true, in_quota: None })
     }
 }
 
 impl Reservation {
+    pub(super) fn with_quota(mut self, in_quota: Option<Self>) -> Self {
+        self.in_quota = in_quota.map(Box::new);
+        self
+    }
+
     /// Says that the worker has been asked for this part, which its reports therefore count from now on.
     pub(super) fn note_allocated(&mut self, bytes: u64) {
         let bytes = bytes.min(self.bytes);
@@ -77,6 +84,8 @@ impl Reservation {
 
 impl Drop for Reservation {
     fn drop(&mut self) {
+        // This goes first, so that those who are woken find it free too.
+        self.in_quota = None;
         if self.arriving > 0 {
             self.note_arrived();
         }

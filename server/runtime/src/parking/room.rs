@@ -13,6 +13,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use telegpu_graph::{Error, Reason};
+use telegpu_ipc::messages::Report;
 use tokio::time::timeout;
 
 use super::reservations::{Mark, Reservation, Reservations};
@@ -25,7 +26,7 @@ use crate::users::{Allowance, User};
 /// A busy lease stays for this many times as long as it takes to move it.
 const STAY_PER_MOVE: u32 = 10;
 /// How long a busy lease's running commands get to end, before it is left alone.
-pub(super) const TIME_TO_INTERRUPT: Duration = Duration::from_secs(5);
+const TIME_TO_INTERRUPT: Duration = Duration::from_secs(5);
 /// One part in this many is asked for on top of a need, for the allocator's rounding.
 const ROUNDING_SHARE: u64 = 16;
 /// How often the worker is asked, before a request joins those that wait for a lease to be parked.
@@ -61,7 +62,11 @@ pub struct Room {
 }
 
 /// Keeps a lease among those that may be parked.
-pub struct Listing(Arc<Room>, Weak<Residence>);
+pub struct Listing {
+    room: Arc<Room>,
+    user: User,
+    residence: Weak<Residence>,
+}
 
 pub(super) struct Asker<'a> {
     pub user: &'a User,
@@ -122,7 +127,8 @@ impl Room {
     pub(crate) fn list(self: &Arc<Self>, residence: &Arc<Residence>) -> Listing {
         self.residences.lock().push(Arc::downgrade(residence));
         self.count.fetch_add(1, SeqCst);
-        Listing(self.clone(), Arc::downgrade(residence))
+        residence.user.siblings.residences.lock().push(Arc::downgrade(residence));
+        Listing { room: self.clone(), user: residence.user.clone(), residence: Arc::downgrade(residence) }
     }
 
     /// Returns whether the worker has to be asked before this much is taken. `own` counts the asker among the leases.
@@ -190,7 +196,8 @@ impl Room {
             let missing = need.total().saturating_sub(supply.soon.saturating_sub(reserved));
             let others = self.others(asker);
             let held_by_tensors = need.total().saturating_sub(supply.eventually + arriving);
-            if let Some(victim) = self.choose(asker, &others, missing, held_by_tensors > 0) {
+            let on_device = |other: &Residence| other.holdings.device_bytes();
+            if let Some(victim) = self.choose(asker, &others, on_device, missing, held_by_tensors > 0) {
                 self.park(asker, &victim).await;
             } else if let Some(reservation) = self.take_soon(need, &supply) {
                 return Ok(reservation);
@@ -215,8 +222,7 @@ impl Room {
     async fn measure(&self, asker: &Asker<'_>, need: Need) -> Result<Supply, Shortage> {
         let mark = self.reservations.mark();
         let report = asker.scheduler.report().await.map_err(|_| Shortage::ForGood(None))?;
-        let served_plans = report.cache.bytes - report.cache.evictable_bytes;
-        let passing = report.bytes_in_use.saturating_sub(report.tensor_bytes + served_plans);
+        let passing = passing_bytes(&report);
         let held = asker.user.memory().saturating_sub(passing);
         let wanted = [need.tensors, need.scratch, need.uncharged].into_iter().fold(held, u64::saturating_add);
         if asker.user.memory_quota().is_some_and(|quota| wanted > quota) {
@@ -267,10 +273,11 @@ impl Room {
     }
 
     /// Picks the next lease to park. It picks none unless all that may go now would free the `missing` bytes.
-    fn choose(
+    pub(super) fn choose(
         &self,
         asker: &Asker,
         others: &[Arc<Residence>],
+        bytes_of: fn(&Residence) -> u64,
         missing: u64,
         tensors_must_move: bool,
     ) -> Option<Arc<Residence>> {
@@ -289,7 +296,7 @@ impl Room {
         };
         let mut candidates = Vec::new();
         for other in others.iter().filter(|other| other.obstacle().is_none()) {
-            let bytes = other.holdings.device_bytes();
+            let bytes = bytes_of(other);
             if self.is_idle(other) {
                 candidates.push(((2, other.unused_for().as_millis() as u64), other));
             } else if tensors_must_move && must_yield(other) {
@@ -298,12 +305,12 @@ impl Room {
                 candidates.push(((0, bytes), other));
             }
         }
-        let movable: u64 = candidates.iter().map(|(_, other)| other.holdings.device_bytes()).sum();
+        let movable: u64 = candidates.iter().map(|(_, other)| bytes_of(other)).sum();
         let first = candidates.into_iter().max_by_key(|(priority, _)| *priority)?.1;
         (movable.min(self.store.capacity()) >= missing.max(1)).then(|| first.clone())
     }
 
-    async fn park(&self, asker: &Asker<'_>, victim: &Arc<Residence>) {
+    pub(super) async fn park(&self, asker: &Asker<'_>, victim: &Arc<Residence>) {
         let has_work = !self.is_idle(victim);
         let gate = match victim.try_close_gate() {
             Some(gate) => gate,
@@ -341,14 +348,22 @@ impl Room {
     }
 }
 
+/// Returns the memory of runs and cached plans, which the worker gets back without help.
+pub(super) fn passing_bytes(report: &Report) -> u64 {
+    let served_plans = report.cache.bytes - report.cache.evictable_bytes;
+    report.bytes_in_use.saturating_sub(report.tensor_bytes + served_plans)
+}
+
 /// A command that has not ended yet is no reason to give up.
-fn lasting_obstacle(residence: &Residence) -> Option<Error> {
+pub(super) fn lasting_obstacle(residence: &Residence) -> Option<Error> {
     residence.obstacle().filter(|cause| cause.reason() != Reason::QueueFull)
 }
 
 impl Drop for Listing {
     fn drop(&mut self) {
-        self.0.residences.lock().retain(|listed| !listed.ptr_eq(&self.1));
-        self.0.count.fetch_sub(1, SeqCst);
+        for list in [&self.room.residences, &self.user.siblings.residences] {
+            list.lock().retain(|listed| !listed.ptr_eq(&self.residence));
+        }
+        self.room.count.fetch_sub(1, SeqCst);
     }
 }

@@ -74,7 +74,10 @@ impl Visit {
             None => self.residence.gate.clone().read_owned().await,
         };
         let is_listed = u64::from(self.residence.number > 0);
+        let may_need_own_room =
+            need.total() > 0 && (self.residence.is_too_large() || self.residence.is_user_overcommitted());
         if self.to_restore(used, need).is_empty()
+            && !may_need_own_room
             && !self.room.may_be_short(&self.residence.scheduler, need, is_listed)
         {
             let reservation = (need.total() > 0).then(|| self.room.reservations.reserve(need.total()));
@@ -182,12 +185,12 @@ impl Visit {
         let was_dormant = with_parked.uncharged > 0;
         let mut found = self.look_for_room(with_parked, waited, has_tried).await;
         let lacks_quota = matches!(found, Err(Shortage::Quota));
-        if lacks_quota && was_dormant && self.residence.displace_own(&self.room, true).await {
+        let is_short_for_good = matches!(found, Err(Shortage::Quota | Shortage::ForGood(_)));
+        if is_short_for_good && self.residence.displace_itself().await {
             return Attempt::Again;
         }
         // The worker refuses such a command only once its tensors are back, and those must not take what others count on.
-        let is_hopeless =
-            matches!(found, Err(Shortage::Quota | Shortage::ForGood(_))) && !self.could_ever_fit(with_parked);
+        let is_hopeless = is_short_for_good && !self.could_ever_fit(with_parked);
         let wanted = if is_hopeless { Need { tensors: 0, scratch: 0, ..with_parked } } else { with_parked };
         if is_hopeless && wanted.parked > 0 {
             found = self.look_for_room(wanted, waited, has_tried).await;
@@ -212,9 +215,8 @@ impl Visit {
         }
         match self.restore(&parked, found.as_mut().ok(), unbroken).await {
             Err(cause) if matches!(cause.reason(), Reason::OutOfMemory | Reason::QuotaExceeded) => {
-                // Another process may have taken the room since it was found, and the user's other leases may become idle.
-                let is_crowded_out = lacks_quota && was_dormant && self.could_ever_fit(with_parked);
-                let may_pass = (found.is_ok() || is_crowded_out) && waited < self.room.limits.memory_wait;
+                // Another process may have taken the room since it was found.
+                let may_pass = found.is_ok() && waited < self.room.limits.memory_wait;
                 drop((gate, found));
                 self.after_refusal(cause, with_parked, may_pass).await
             }
@@ -245,8 +247,7 @@ impl Visit {
     /// Decides what to do once the worker has had no room for the parked tensors.
     async fn after_refusal(&self, cause: Error, need: Need, may_pass: bool) -> Attempt {
         let residence = &self.residence;
-        let lacks_quota = cause.reason() == Reason::QuotaExceeded;
-        if residence.displace_own(&self.room, lacks_quota).await {
+        if residence.displace_itself().await {
             return Attempt::Again;
         }
         // A quota can be raised while a write waits, but a device grows only through a restart, which would cancel it.
@@ -297,7 +298,10 @@ impl Visit {
             history.lock().place.time_in_line().is_some_and(|time| time >= self.room.limits.memory_wait);
         let may_interrupt = (has_waited_long || is_due) && !self.residence.is_newcomer();
         let asker = Asker { user, scheduler, residence: Some(&self.residence), may_interrupt };
-        if has_tried { self.room.make(&asker, need).await } else { self.room.find(&asker, need).await }
+        let in_quota = self.room.find_in_quota(&asker, &self.residence, need).await?;
+        let on_device =
+            if has_tried { self.room.make(&asker, need).await } else { self.room.find(&asker, need).await };
+        on_device.map(|reservation| reservation.with_quota(in_quota))
     }
 
     /// A newcomer that gives up does not ask the worker, which might give it memory that another request counts on.

@@ -15,6 +15,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_util::sync::CancellationToken;
 
 use super::{Allowance, MemoryBook, Share};
+use crate::parking::Siblings;
 use crate::settings::Limits;
 
 /// Graphs take host memory for each node, so a user's are limited to this many times `--max-nodes` nodes in all.
@@ -45,6 +46,7 @@ pub struct Account {
     pub quotas: Quotas,
     /// Bytes of every tensor that a command has named, whether or not it has been allocated yet.
     pub promised_bytes: AtomicU64,
+    pub(crate) siblings: Siblings,
     device_nanoseconds: AtomicU64,
     planning_turns: Arc<Semaphore>,
 }
@@ -99,6 +101,7 @@ impl User {
             removed: CancellationToken::new(),
             quotas: Quotas::default(),
             promised_bytes: 0.into(),
+            siblings: Siblings::default(),
             device_nanoseconds: 0.into(),
             planning_turns: Arc::new(Semaphore::new(PLANS_AT_ONCE)),
         });
@@ -220,6 +223,11 @@ impl Account {
 
     pub fn parked_bytes(&self) -> u64 {
         self.quotas.parked_host_bytes.used() + self.quotas.disk_bytes.used()
+    }
+
+    /// Returns the part of the parked tensors that counts against the quota.
+    pub fn charged_while_parked(&self) -> u64 {
+        self.book.held_while_parked(self.payer())
     }
 
     /// Returns all that counts against the user's quota of memory.

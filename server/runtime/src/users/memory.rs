@@ -72,6 +72,10 @@ impl MemoryBook {
         (0..PARKED_ROW).map(|row| self.tally.held_in(row, payer)).sum()
     }
 
+    pub fn held_while_parked(&self, payer: Payer) -> u64 {
+        self.tally.held_in(PARKED_ROW, payer)
+    }
+
     pub fn has_free_row(&self) -> bool {
         self.rows.lock().iter().any(Option::is_none)
     }
