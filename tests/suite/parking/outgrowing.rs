@@ -54,6 +54,12 @@ async fn a_lease_that_is_too_large_makes_room_for_new_tensors(backend: Backend) 
         for (seed, x) in (20..).zip(&tensors) {
             assert_holds(x, seed).await;
         }
+        // Now its tensors fit, but a temporary does not fit beside them.
+        tensors.truncate(7);
+        for (seed, x) in (20..).zip(&tensors) {
+            assert_holds(x, seed).await;
+        }
+        assert_holds(&hold(&gpu, 6, 1).await.unwrap(), 1).await;
     };
     tokio::join!(trial("--device-memory"), trial("--max-user-memory"));
 }

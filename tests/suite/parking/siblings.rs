@@ -5,7 +5,8 @@ use std::cell::Cell;
 use telegpu_client::{Client, Reason, Tensor};
 
 use super::{FLOATS_PER_MIB, Site, add_uploaded_one, assert_holds, hold, hold_several, pattern, plus};
-use crate::support::{Backend, adder, assert_refused, on_both_backends};
+use crate::support::lab::administer;
+use crate::support::{Backend, adder, assert_refused, eventually, on_both_backends};
 
 on_both_backends!(busy_leases_that_exceed_the_quota_together_take_turns_and_lose_nothing);
 
@@ -56,11 +57,66 @@ async fn a_lease_that_wakes_does_not_cost_its_sibling_a_write() {
 }
 
 #[tokio::test]
+async fn a_lease_that_wakes_may_begin_with_an_upload() {
+    let (_site, [(gpu, _early), (second, late)]) = overcommit(Backend::Cpu, "--park-after 50ms").await;
+    let _rest_of_quota = hold(&second, 4, 8).await.unwrap();
+    assert_holds(&hold(&gpu, 2, 9).await.unwrap(), 9).await;
+    assert_holds(&late[0], 0).await;
+}
+
+#[tokio::test]
 async fn taking_turns_lets_no_lease_outgrow_the_quota_and_no_newcomer_in() {
     let (site, [(first, early), (_, late)]) = overcommit(Backend::Cpu, "--park-after 50ms").await;
     assert_holds(&early[0], 0).await;
     assert_refused(hold(&site.client("alice").await, 6, 9).await, Reason::QuotaExceeded, "6.0 MiB");
     assert_refused(hold(&first, 6, 9).await, Reason::QuotaExceeded, "6.0 MiB");
     assert_holds(&early[5], 5).await;
+    assert_holds(&late[5], 5).await;
+}
+
+#[tokio::test]
+async fn a_lease_keeps_its_room_for_temporaries_although_all_tensors_fit() {
+    let mut site = Site::start(Backend::Cpu, "", &["alice --memory 16MiB"]);
+    let early = hold(&site.client("alice").await, 7, 1).await.unwrap();
+    site.restart("--park-after 50ms").await;
+    let gpu = site.client("alice").await;
+    let late = hold(&gpu, 7, 2).await.unwrap();
+    add_uploaded_one(&gpu, &gpu.build_graph(&adder()).unwrap(), &late).await;
+    assert_holds(&early, 1).await;
+    assert_holds(&hold(&gpu, 6, 3).await.unwrap(), 3).await;
+    assert_holds(&early, 1).await;
+}
+
+#[tokio::test]
+async fn lowering_the_quota_of_a_running_server_costs_no_write() {
+    let trial = async |leases, tensors_each| {
+        let site = Site::start(Backend::Cpu, "--park-after 50ms", &["alice"]);
+        let mut held = Vec::new();
+        for _ in 0..leases {
+            let gpu = site.client("alice").await;
+            let graph = gpu.build_graph(&adder()).unwrap();
+            let tensors = hold_several(&gpu, 2, tensors_each).await;
+            add_uploaded_one(&gpu, &graph, &tensors[0]).await;
+            held.push((gpu, graph, tensors));
+        }
+        administer(&site.folder, "user set alice --memory 10MiB --users users.toml");
+        let newcomer = site.client("alice").await;
+        eventually("the quota holds", async || hold(&newcomer, 11, 0).await.is_err()).await;
+        for (gpu, graph, tensors) in &held {
+            add_uploaded_one(gpu, graph, &tensors[0]).await;
+            assert!(tensors[0].download().await.unwrap() == plus(&pattern(2 * FLOATS_PER_MIB, 0), 2));
+            assert_holds(&tensors[2], 2).await;
+        }
+    };
+    tokio::join!(trial(1, 6), trial(1, 5), trial(2, 3));
+}
+
+#[tokio::test]
+async fn a_refusal_says_if_the_other_leases_could_not_be_parked() {
+    let (_site, [(_, early), (_, late)]) =
+        overcommit(Backend::Cpu, "--park-after 50ms --park-memory 0 --max-user-disk 12MiB").await;
+    assert_holds(&early[0], 0).await;
+    assert_holds(&early[1], 1).await;
+    assert_refused(early[2].download().await, Reason::QuotaExceeded, "other leases could not be parked");
     assert_holds(&late[5], 5).await;
 }

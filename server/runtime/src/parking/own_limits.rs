@@ -2,10 +2,20 @@
 //!
 //! The latter happens only if the quota or the device has shrunk.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use telegpu_graph::{Reason, Result, Size};
 
 use super::residence::{Purpose, Residence};
 use super::room::lasting_obstacle;
+
+/// A lease has this from when it becomes too large for its device or its quota.
+#[derive(Clone, Copy)]
+pub(super) struct Oversize {
+    limit: u64,
+    /// The least size that the lease has had since.
+    least: u64,
+}
 
 impl Residence {
     /// Returns the most that the lease could ever have on its device.
@@ -17,29 +27,43 @@ impl Residence {
         self.holdings.device_bytes() + self.holdings.parked_bytes()
     }
 
-    /// A lease with nothing parked only seems too large, since its size counts the tensors that the worker has refused.
+    /// A lease stays too large until it has shrunk to half of the limit, since its temporaries and scratch need room too.
+    fn oversize(&self) -> Option<Oversize> {
+        let size = self.size();
+        let limit = self.largest_size();
+        // The size also counts tensors that the worker has refused, so it is no proof alone.
+        let is_past_limit = size > limit && self.holdings.parked_bytes() > 0;
+        let has_become_so = is_past_limit
+            || (self.has_lower_quota() && size > limit / 2 && limit < self.scheduler.total_bytes());
+        let mut history = self.history.lock();
+        let earlier = history.oversize.filter(|earlier| limit <= earlier.limit && size > limit / 2);
+        let least = earlier.map_or(size, |earlier| earlier.least.min(size));
+        history.oversize = (has_become_so || earlier.is_some()).then_some(Oversize { limit, least });
+        history.oversize
+    }
+
+    /// Returns whether the admin has lowered the quota under a lease that has work to lose.
+    pub(super) fn has_lower_quota(&self) -> bool {
+        let quota = self.user.memory_quota().unwrap_or(u64::MAX);
+        self.largest_quota.fetch_max(quota, Relaxed) > quota && !self.is_newcomer()
+    }
+
     pub(super) fn is_too_large(&self) -> bool {
-        self.holdings.parked_bytes() > 0 && self.size() > self.largest_size()
+        self.oversize().is_some()
     }
 
     /// Returns whether the lease fits as a whole now, and would not with so many more bytes.
     pub(super) fn may_outgrow(&self, bytes: u64) -> bool {
         self.largest_size().checked_sub(self.size()).is_some_and(|spare| bytes > spare)
+            && !self.is_too_large()
     }
 
     /// A lease that is too large already may grow by what one command can make, since even a write may need an upload or a
     /// temporary tensor. The worker cannot enforce this, because it never sees such a lease whole.
     pub(super) fn check_growth(&self, bytes: u64) -> Result<()> {
+        let Some(Oversize { limit: largest, least }) = self.oversize() else { return Ok(()) };
         let size = self.size();
-        let largest = self.largest_size();
-        let mut history = self.history.lock();
-        if !self.is_too_large() {
-            history.least_oversize = None;
-            return Ok(());
-        }
-        let least = history.least_oversize.map_or(size, |earlier| earlier.min(size));
-        history.least_oversize = Some(least);
-        if (size - least).saturating_add(bytes) <= largest {
+        if size.saturating_sub(least).saturating_add(bytes) <= largest {
             return Ok(());
         }
         let (reason, limit) = match largest < self.scheduler.total_bytes() {

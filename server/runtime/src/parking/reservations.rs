@@ -27,7 +27,7 @@ pub struct Reservation {
     bytes: u64,
     arriving: u64,
     wakes_waiters: bool,
-    /// The same request's part of its user's quota, if leases take turns at that.
+    /// The same request's part of its user's quota, if they have one.
     in_quota: Option<Box<Reservation>>,
 }
 

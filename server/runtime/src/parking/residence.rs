@@ -11,6 +11,7 @@ use telegpu_ipc::messages::Request;
 use tokio::sync::{OwnedRwLockWriteGuard, RwLock};
 
 use super::line::PlaceInLine;
+use super::own_limits::Oversize;
 use super::parked::Parked;
 use super::store::{Source, Store, Stored};
 use super::whereabouts::Holdings;
@@ -44,6 +45,10 @@ pub struct Residence {
     pub(super) history: Mutex<History>,
     /// Whether it has computed anything, or begun to write over a tensor. From then on, a refusal could cost it work.
     has_begun_work: AtomicBool,
+    /// This is set once the quota has left its tensors uncounted, or such tensors have come back beside them.
+    pub(super) takes_turns_at_quota: AtomicBool,
+    /// The largest quota under which it has worked.
+    pub(super) largest_quota: AtomicU64,
     made: Instant,
     /// Milliseconds from `made` until a command last came or ended.
     latest_use: AtomicU64,
@@ -65,9 +70,8 @@ pub(super) struct History {
     /// When and why parking last failed.
     pub obstacle: Option<(Instant, Error)>,
     /// When a command last found no room, with words for its error.
-    pub shortage: Option<(Instant, String)>,
-    /// The least size that the lease has had since it became too large for its device or its quota.
-    pub least_oversize: Option<u64>,
+    pub shortage: Option<(Instant, Error)>,
+    pub oversize: Option<Oversize>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -94,6 +98,7 @@ impl Residence {
         key: String,
     ) -> Arc<Self> {
         Arc::new(Self {
+            largest_quota: user.memory_quota().unwrap_or(u64::MAX).into(),
             user,
             scheduler,
             store,
@@ -107,6 +112,7 @@ impl Residence {
             being_made: Arc::default(),
             history: Mutex::default(),
             has_begun_work: false.into(),
+            takes_turns_at_quota: false.into(),
             made: Instant::now(),
             latest_use: 0.into(),
             earlier_idleness: OnceLock::new(),
@@ -123,6 +129,7 @@ impl Residence {
     pub fn parked_tensor(&self, spec: TensorSpec, values: Arc<Parked>) -> Arc<DeviceTensor> {
         let tensor = self.tensor_of_any_size(spec);
         tensor.start_parked(values);
+        self.takes_turns_at_quota.store(true, Relaxed);
         tensor
     }
 
@@ -270,6 +277,7 @@ impl Residence {
 
     /// Stops counting the parked tensors against their user's quota, and says whether any was counted.
     pub fn waive_charges(&self) -> bool {
+        self.takes_turns_at_quota.store(true, Relaxed);
         self.tensors().iter().filter(|tensor| tensor.waive_charge()).count() > 0
     }
 }

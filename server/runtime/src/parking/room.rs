@@ -28,7 +28,7 @@ const STAY_PER_MOVE: u32 = 10;
 /// How long a busy lease's running commands get to end, before it is left alone.
 const TIME_TO_INTERRUPT: Duration = Duration::from_secs(5);
 /// One part in this many is asked for on top of a need, for the allocator's rounding.
-const ROUNDING_SHARE: u64 = 16;
+pub(super) const ROUNDING_SHARE: u64 = 16;
 /// How often the worker is asked, before a request joins those that wait for a lease to be parked.
 const MEASUREMENTS: usize = 3;
 
@@ -80,8 +80,8 @@ pub(super) enum Shortage {
     ForNow,
     /// No tensor has to move, since the request fits once other leases' runs have ended.
     OfScratch,
-    /// The user's quota has no room for what the request makes.
-    Quota,
+    /// The user's quota has no room for what the request makes. The words say why not, if parking has a part in that.
+    Quota(Option<String>),
     /// Waiting would not help. The words say why not, if parking has a part in that.
     ForGood(Option<String>),
 }
@@ -226,7 +226,7 @@ impl Room {
         let held = asker.user.memory().saturating_sub(passing);
         let wanted = [need.tensors, need.scratch, need.uncharged].into_iter().fold(held, u64::saturating_add);
         if asker.user.memory_quota().is_some_and(|quota| wanted > quota) {
-            return Err(Shortage::Quota);
+            return Err(Shortage::Quota(None));
         }
         let own_bytes = asker.residence.map_or(0, |own| own.holdings.device_bytes());
         if need.total().saturating_add(own_bytes) > asker.scheduler.total_bytes() {

@@ -1,16 +1,17 @@
 //! Lets the leases of one user take turns at a quota that they do not fit together.
 //!
-//! A dormant lease does not count against the quota, so its user may have filled that by the time it wakes. None of the
-//! leases is at fault then, and a refusal could cost any of them a tensor. They give way to each other by the rules of a `room`.
+//! A dormant lease does not count against the quota, so its user may have filled that by the time it wakes. The quota may
+//! also be lowered. None of the leases is at fault then, and a refusal could cost any of them a tensor. They give way to each
+//! other by the rules of a `room`.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
 use super::reservations::{Reservation, Reservations};
 use super::residence::Residence;
-use super::room::{Asker, Need, Room, Shortage, lasting_obstacle, passing_bytes};
+use super::room::{Asker, Need, ROUNDING_SHARE, Room, Shortage, lasting_obstacle, passing_bytes};
 
 /// The leases of one user that are awake, on all devices.
 #[derive(Default)]
@@ -26,17 +27,28 @@ impl Residence {
         self.user.siblings.residences.lock().iter().filter_map(Weak::upgrade).collect()
     }
 
-    /// Returns whether the user's leases hold more than the quota, which they can only by leaving parked tensors uncounted.
-    pub(super) fn is_user_overcommitted(&self) -> bool {
+    /// Reserves without a check. This must come before `may_need_siblings_room`, or a lease that wakes just then could miss it.
+    pub(super) fn reserve_in_quota(&self, need: Need) -> Option<Reservation> {
+        let is_counted = need.total() > 0 && self.user.memory_quota().is_some();
+        is_counted.then(|| self.user.siblings.reservations.reserve(need.total()))
+    }
+
+    /// Returns whether the lease takes turns at the quota, and may have to for this need.
+    pub(super) fn may_need_siblings_room(&self, need: Need) -> bool {
         let user = &self.user;
-        let Some(quota) = user.memory_quota().filter(|&quota| user.promised_bytes.load(Relaxed) > quota)
-        else {
-            return false;
-        };
-        let leases = self.with_siblings();
-        let size: u64 = leases.iter().map(|lease| lease.size()).sum();
-        let parked: u64 = leases.iter().map(|lease| lease.holdings.parked_bytes()).sum();
-        size > quota && parked > user.charged_while_parked()
+        let Some(quota) = user.memory_quota() else { return false };
+        let takes_turns = self.takes_turns_at_quota.load(SeqCst) || self.has_lower_quota();
+        let promised = user.promised_bytes.load(SeqCst).saturating_add(need.scratch);
+        takes_turns
+            && promised.max(user.memory().saturating_add(need.total())) > quota - quota / ROUNDING_SHARE
+    }
+
+    /// Lets the user's leases take turns from now on. They go on doing so once their tensors fit, since their temporaries may not.
+    fn note_return(&self) {
+        for lease in self.with_siblings().iter().filter(|lease| lease.size() > 0) {
+            lease.takes_turns_at_quota.store(true, SeqCst);
+            lease.note_work();
+        }
     }
 
     /// Returns the part of the quota that setting the lease aside would free.
@@ -49,7 +61,6 @@ impl Residence {
 
 impl Room {
     /// Reserves a part of the quota, and sets the user's other leases aside for it where that is allowed now.
-    /// It gives `None` if the leases do not have to take turns.
     pub(super) async fn find_in_quota(
         &self,
         asker: &Asker<'_>,
@@ -57,16 +68,20 @@ impl Room {
         need: Need,
     ) -> Result<Option<Reservation>, Shortage> {
         let user = asker.user;
-        let Some(quota) = user.memory_quota() else { return Ok(None) };
-        let returns_past_quota = need.uncharged > 0 || (need.parked > 0 && user.memory() > quota);
-        if !returns_past_quota && !own.is_user_overcommitted() {
-            return Ok(None);
+        if need.uncharged > 0 && user.memory_quota().is_some() {
+            own.note_return();
         }
+        let unchecked = own.reserve_in_quota(need);
+        let Some(quota) = user.memory_quota().filter(|_| own.may_need_siblings_room(need)) else {
+            return Ok(unchecked);
+        };
+        drop(unchecked);
         let reservations = &user.siblings.reservations;
+        // Tensors lose their charge while they come back, so the reservation stands for those too.
+        let charged = need.parked - need.uncharged;
         loop {
             let mark = reservations.mark();
-            // Tensors lose their charge while they come back, so the reservation stands for those too.
-            let held = held_in_quota(own).await?.saturating_sub(need.parked - need.uncharged);
+            let held = held_in_quota(own).await?.saturating_sub(charged);
             if let Some(reservation) =
                 reservations.try_reserve(need.total(), quota.saturating_sub(held), mark)
             {
@@ -77,12 +92,21 @@ impl Room {
                 return Err(Shortage::ForNow);
             }
             let mut siblings = own.with_siblings();
-            siblings.retain(|other| {
-                !Arc::ptr_eq(other, own) && lasting_obstacle(other).is_none() && other.charged_bytes() > 0
-            });
+            siblings.retain(|other| !Arc::ptr_eq(other, own) && other.charged_bytes() > 0);
+            let obstacle = siblings.iter().find_map(|other| lasting_obstacle(other));
+            siblings.retain(|other| lasting_obstacle(other).is_none());
             let movable: u64 = siblings.iter().map(|other| other.charged_bytes()).sum();
-            if own.is_newcomer() || movable < missing {
-                return Err(Shortage::Quota);
+            // The worker counts a sibling's tensors from before they have arrived, and only then can they be moved.
+            let fits_alone = own.charged_bytes().saturating_add(need.total() - charged) <= quota;
+            if movable < missing && fits_alone && reservations.since(mark) > 0 {
+                return Err(Shortage::ForNow);
+            }
+            if movable < missing {
+                let words = obstacle
+                    .map(|cause| format!("Your other leases could not be parked, since {}", cause.message()));
+                // This count may be too high, so the worker's decides, unless the lease can make room by itself.
+                let is_certain = words.is_some() || own.is_too_large();
+                return if is_certain { Err(Shortage::Quota(words)) } else { Ok(own.reserve_in_quota(need)) };
             }
             let victim = self.choose(asker, &siblings, Residence::charged_bytes, missing, true);
             let victim = victim.ok_or(Shortage::ForNow)?;

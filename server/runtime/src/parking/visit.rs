@@ -74,18 +74,20 @@ impl Visit {
             None => self.residence.gate.clone().read_owned().await,
         };
         let is_listed = u64::from(self.residence.number > 0);
-        let may_need_own_room =
-            need.total() > 0 && (self.residence.is_too_large() || self.residence.is_user_overcommitted());
+        let in_quota = self.residence.reserve_in_quota(need);
+        let may_need_own_room = need.total() > 0
+            && (self.residence.is_too_large() || self.residence.may_need_siblings_room(need));
         if self.to_restore(used, need).is_empty()
             && !may_need_own_room
             && !self.room.may_be_short(&self.residence.scheduler, need, is_listed)
         {
-            let reservation = (need.total() > 0).then(|| self.room.reservations.reserve(need.total()));
+            let reservation =
+                (need.total() > 0).then(|| self.room.reservations.reserve(need.total()).with_quota(in_quota));
             self.go_inside(gate, reservation, need);
             return Ok(());
         }
         // While it waits, the lease may itself be parked. Otherwise leases could all wait for each other.
-        drop(gate);
+        drop((gate, in_quota));
         Box::pin(self.wait_and_enter(used, need, unbroken)).await
     }
 
@@ -122,20 +124,20 @@ impl Visit {
     /// Adds to the worker's refusal why no room could be made.
     pub fn explain(&self, error: Error) -> Error {
         let is_lacking =
-            |words: &String| error.reason() == Reason::OutOfMemory && !error.message().contains(words);
+            |cause: &Error| cause.reason() == error.reason() && !error.message().contains(cause.message());
         match self.recent_shortage().filter(is_lacking) {
-            Some(words) => error.followed_by(words),
+            Some(cause) => error.followed_by(cause.message()),
             None => error,
         }
     }
 
-    fn recent_shortage(&self) -> Option<String> {
+    fn recent_shortage(&self) -> Option<Error> {
         let history = self.residence.history.lock();
         history
             .shortage
             .as_ref()
             .filter(|(when, _)| when.elapsed() < DISCOURAGED)
-            .map(|(_, words)| words.clone())
+            .map(|(_, cause)| cause.clone())
     }
 
     fn to_restore(&self, used: &Used, need: Need) -> Vec<(Arc<DeviceTensor>, Arc<Parked>)> {
@@ -184,8 +186,8 @@ impl Visit {
         let with_parked = need.with_parked(&self.to_restore(used, need));
         let was_dormant = with_parked.uncharged > 0;
         let mut found = self.look_for_room(with_parked, waited, has_tried).await;
-        let lacks_quota = matches!(found, Err(Shortage::Quota));
-        let is_short_for_good = matches!(found, Err(Shortage::Quota | Shortage::ForGood(_)));
+        let lacks_quota = matches!(found, Err(Shortage::Quota(_)));
+        let is_short_for_good = matches!(found, Err(Shortage::Quota(_) | Shortage::ForGood(_)));
         if is_short_for_good && self.residence.displace_itself().await {
             return Attempt::Again;
         }
@@ -205,7 +207,8 @@ impl Visit {
         match &found {
             Err(_) if spares_values && self.could_ever_fit(with_parked) => return Attempt::Later,
             Err(Shortage::ForNow | Shortage::OfScratch) => return self.wait_for_others(with_parked, waited),
-            Err(Shortage::ForGood(Some(words))) => self.note_shortage(words),
+            Err(Shortage::ForGood(Some(words))) => self.note_shortage(Reason::OutOfMemory, words),
+            Err(Shortage::Quota(Some(words))) => self.note_shortage(Reason::QuotaExceeded, words),
             _ => {}
         }
         let gate = self.residence.gate.clone().read_owned().await;
@@ -314,14 +317,14 @@ impl Visit {
             "Other leases hold the rest, and stayed busy for {} (--memory-wait); `telegpu top` shows them",
             format_duration(limit)
         );
-        self.note_shortage(&words);
+        self.note_shortage(Reason::OutOfMemory, &words);
         let problem =
             format!("the command needs {}, which the device does not have free", Size(need.total()));
         Attempt::Ended(Err(Reason::OutOfMemory.error(problem).followed_by(words)))
     }
 
-    fn note_shortage(&self, words: &str) {
-        self.residence.history.lock().shortage = Some((Instant::now(), words.to_owned()));
+    fn note_shortage(&self, reason: Reason, words: &str) {
+        self.residence.history.lock().shortage = Some((Instant::now(), reason.error(words)));
     }
 
     fn could_ever_fit(&self, need: Need) -> bool {
