@@ -95,6 +95,7 @@ impl Lease {
                 user.clone(),
                 scheduler.clone(),
                 parking.store.clone(),
+                parking.siblings(&user),
                 terms.number,
                 key,
             ),

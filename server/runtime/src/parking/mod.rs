@@ -22,6 +22,5 @@ pub use reservations::Reservation;
 pub(crate) use residence::{Purpose, Residence};
 pub use room::{Need, Room};
 pub use rooms::Parking;
-pub(crate) use siblings::Siblings;
 pub(crate) use store::{Source, Store};
 pub(crate) use visit::{Used, Visit};

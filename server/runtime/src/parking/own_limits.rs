@@ -6,16 +6,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use telegpu_graph::{Reason, Result, Size};
 
-use super::residence::{Purpose, Residence};
+use super::residence::{Oversize, Purpose, Residence};
 use super::room::lasting_obstacle;
-
-/// A lease has this from when it becomes too large for its device or its quota.
-#[derive(Clone, Copy)]
-pub(super) struct Oversize {
-    limit: u64,
-    /// The least size that the lease has had since.
-    least: u64,
-}
 
 impl Residence {
     /// Returns the most that the lease could ever have on its device.

@@ -11,8 +11,8 @@ use telegpu_ipc::messages::Request;
 use tokio::sync::{OwnedRwLockWriteGuard, RwLock};
 
 use super::line::PlaceInLine;
-use super::own_limits::Oversize;
 use super::parked::Parked;
+use super::reservations::Reservations;
 use super::store::{Source, Store, Stored};
 use super::whereabouts::Holdings;
 use crate::scheduler::{DeviceTensor, Scheduler};
@@ -28,6 +28,7 @@ pub struct Residence {
     pub(super) user: User,
     pub(super) scheduler: Arc<Scheduler>,
     pub(super) store: Arc<Store>,
+    pub(super) siblings: Arc<Siblings>,
     /// The lease's number, and the name that its files start with.
     pub(super) number: u64,
     key: String,
@@ -56,6 +57,14 @@ pub struct Residence {
     pub earlier_idleness: OnceLock<Duration>,
 }
 
+/// The leases of one user that are awake, on all devices.
+#[derive(Default)]
+pub struct Siblings {
+    pub(super) residences: Mutex<Vec<Weak<Residence>>>,
+    /// The parts of the quota that have been promised to requests.
+    pub(super) reservations: Arc<Reservations>,
+}
+
 /// What decides who gives way to whom.
 #[derive(Default)]
 pub(super) struct History {
@@ -72,6 +81,14 @@ pub(super) struct History {
     /// When a command last found no room, with words for its error.
     pub shortage: Option<(Instant, Error)>,
     pub oversize: Option<Oversize>,
+}
+
+/// A lease has this from when it becomes too large for its device or its quota.
+#[derive(Clone, Copy)]
+pub(super) struct Oversize {
+    pub limit: u64,
+    /// The least size that the lease has had since.
+    pub least: u64,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -94,6 +111,7 @@ impl Residence {
         user: User,
         scheduler: Arc<Scheduler>,
         store: Arc<Store>,
+        siblings: Arc<Siblings>,
         number: u64,
         key: String,
     ) -> Arc<Self> {
@@ -102,6 +120,7 @@ impl Residence {
             user,
             scheduler,
             store,
+            siblings,
             number,
             key,
             holdings: Arc::default(),

@@ -17,7 +17,7 @@ use telegpu_ipc::messages::Report;
 use tokio::time::timeout;
 
 use super::reservations::{Mark, Reservation, Reservations};
-use super::residence::{Purpose, Residence};
+use super::residence::{Purpose, Residence, Siblings};
 use super::store::Store;
 use crate::scheduler::{Scheduler, end_lapsed_for};
 use crate::settings::Limits;
@@ -64,7 +64,7 @@ pub struct Room {
 /// Keeps a lease among those that may be parked.
 pub struct Listing {
     room: Arc<Room>,
-    user: User,
+    siblings: Arc<Siblings>,
     residence: Weak<Residence>,
 }
 
@@ -127,8 +127,12 @@ impl Room {
     pub(crate) fn list(self: &Arc<Self>, residence: &Arc<Residence>) -> Listing {
         self.residences.lock().push(Arc::downgrade(residence));
         self.count.fetch_add(1, SeqCst);
-        residence.user.siblings.residences.lock().push(Arc::downgrade(residence));
-        Listing { room: self.clone(), user: residence.user.clone(), residence: Arc::downgrade(residence) }
+        residence.siblings.residences.lock().push(Arc::downgrade(residence));
+        Listing {
+            room: self.clone(),
+            siblings: residence.siblings.clone(),
+            residence: Arc::downgrade(residence),
+        }
     }
 
     /// Returns whether the worker has to be asked before this much is taken. `own` counts the asker among the leases.
@@ -361,7 +365,7 @@ pub(super) fn lasting_obstacle(residence: &Residence) -> Option<Error> {
 
 impl Drop for Listing {
     fn drop(&mut self) {
-        for list in [&self.room.residences, &self.user.siblings.residences] {
+        for list in [&self.room.residences, &self.siblings.residences] {
             list.lock().retain(|listed| !listed.ptr_eq(&self.residence));
         }
         self.room.count.fetch_sub(1, SeqCst);

@@ -1,19 +1,24 @@
-//! All of a server's parking: one store, and a room for each device.
+//! All of a server's parking: one store, a room for each device, and a list of leases for each user.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use parking_lot::Mutex;
+use telegpu_shm::Payer;
+
+use super::residence::Siblings;
 use super::room::Room;
 use super::store::Store;
 use crate::scheduler::Scheduler;
 use crate::settings::Limits;
 use crate::state::StateFolder;
 use crate::supervisor::Supervisor;
-use crate::users::MemoryBook;
+use crate::users::{MemoryBook, User};
 
 pub struct Parking {
     pub(crate) store: Arc<Store>,
     rooms: HashMap<String, Arc<Room>>,
+    siblings: Mutex<HashMap<Payer, Arc<Siblings>>>,
 }
 
 impl Parking {
@@ -38,11 +43,15 @@ impl Parking {
             .devices()
             .iter()
             .map(|device| (device.label.clone(), Room::new(store.clone(), limits)));
-        Arc::new(Self { rooms: rooms.collect(), store })
+        Arc::new(Self { rooms: rooms.collect(), store, siblings: Mutex::default() })
     }
 
     pub fn room(&self, scheduler: &Scheduler) -> &Arc<Room> {
         &self.rooms[&scheduler.link.label]
+    }
+
+    pub(crate) fn siblings(&self, user: &User) -> Arc<Siblings> {
+        self.siblings.lock().entry(user.payer()).or_default().clone()
     }
 
     /// Returns the host memory that parked tensors take.

@@ -7,30 +7,20 @@
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Weak};
 
-use parking_lot::Mutex;
-
-use super::reservations::{Reservation, Reservations};
+use super::reservations::Reservation;
 use super::residence::Residence;
 use super::room::{Asker, Need, ROUNDING_SHARE, Room, Shortage, lasting_obstacle, passing_bytes};
-
-/// The leases of one user that are awake, on all devices.
-#[derive(Default)]
-pub struct Siblings {
-    pub(super) residences: Mutex<Vec<Weak<Residence>>>,
-    /// The parts of the quota that have been promised to requests.
-    reservations: Arc<Reservations>,
-}
 
 impl Residence {
     /// Returns the user's leases, this one among them.
     fn with_siblings(&self) -> Vec<Arc<Residence>> {
-        self.user.siblings.residences.lock().iter().filter_map(Weak::upgrade).collect()
+        self.siblings.residences.lock().iter().filter_map(Weak::upgrade).collect()
     }
 
     /// Reserves without a check. This must come before `may_need_siblings_room`, or a lease that wakes just then could miss it.
     pub(super) fn reserve_in_quota(&self, need: Need) -> Option<Reservation> {
         let is_counted = need.total() > 0 && self.user.memory_quota().is_some();
-        is_counted.then(|| self.user.siblings.reservations.reserve(need.total()))
+        is_counted.then(|| self.siblings.reservations.reserve(need.total()))
     }
 
     /// Returns whether the lease takes turns at the quota, and may have to for this need.
@@ -76,7 +66,7 @@ impl Room {
             return Ok(unchecked);
         };
         drop(unchecked);
-        let reservations = &user.siblings.reservations;
+        let reservations = &own.siblings.reservations;
         // Tensors lose their charge while they come back, so the reservation stands for those too.
         let charged = need.parked - need.uncharged;
         loop {

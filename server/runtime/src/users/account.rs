@@ -15,7 +15,6 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_util::sync::CancellationToken;
 
 use super::{Allowance, MemoryBook, Share};
-use crate::parking::Siblings;
 use crate::settings::Limits;
 
 /// Graphs take host memory for each node, so a user's are limited to this many times `--max-nodes` nodes in all.
@@ -46,7 +45,6 @@ pub struct Account {
     pub quotas: Quotas,
     /// Bytes of every tensor that a command has named, whether or not it has been allocated yet.
     pub promised_bytes: AtomicU64,
-    pub(crate) siblings: Siblings,
     device_nanoseconds: AtomicU64,
     planning_turns: Arc<Semaphore>,
 }
@@ -101,7 +99,6 @@ impl User {
             removed: CancellationToken::new(),
             quotas: Quotas::default(),
             promised_bytes: 0.into(),
-            siblings: Siblings::default(),
             device_nanoseconds: 0.into(),
             planning_turns: Arc::new(Semaphore::new(PLANS_AT_ONCE)),
         });
