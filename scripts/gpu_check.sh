@@ -84,8 +84,9 @@ stage_sanitizer() {
             sed -n 's/: test$//p' | sed -n "$shard~${SANITIZER_SHARDS}p"
     )
     ((${#tests[@]})) || return
+    # Servers that start together under the sanitizer wait for each other, and one may then pass its limit on starting.
     compute-sanitizer --target-processes all --leak-check full --print-limit 0 --show-backtrace no \
-        gpu-kit/suite --ignored --test-threads "${TEST_THREADS:-8}" --exact "${tests[@]}" >"$report" || return
+        gpu-kit/suite --ignored --test-threads 1 --exact "${tests[@]}" >"$report" || return
     # The worker polls with cuEventElapsedTime, whose "not ready" counts as an error. There may be no other.
     polls=$(grep -c 'CUDA_ERROR_NOT_READY.*cuEventElapsedTime' "$report")
     grep -v -e 'CUDA_ERROR_NOT_READY.*cuEventElapsedTime' -e '^=* *$' "$report"
