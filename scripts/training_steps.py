@@ -63,9 +63,9 @@ class Training:
     def steps(self, count: int) -> float:
         for number in range(1, count + 1):
             loss = self.run(self.x.to(PLACE), self.y.to(PLACE))
-            if number % STEPS_BETWEEN_READS == 0:
-                loss.item()
-        return float(loss)
+            if number % STEPS_BETWEEN_READS == 0 or number == count:
+                latest = float(loss)
+        return latest
 
 
 trainings: list[Training] = []
