@@ -15,7 +15,7 @@ export TELEGPU_TEST_BACKEND=cuda MINILM_CONFIG=$PWD/gpu-kit/minilm.json
 
 # A GPU is often rented by the minute, so a stage that takes longer fails, and has to be split.
 STAGE_SECONDS=480
-SANITIZER_SHARDS=4
+SANITIZER_SHARDS=8
 
 suite() { gpu-kit/suite --ignored --test-threads "${TEST_THREADS:-8}" --skip boundaries:: "$@"; }
 
